@@ -1,0 +1,1 @@
+"""Benchmarks of hotrow beside its peers. Run `python -m bench --help` from the repository root."""

@@ -1,0 +1,50 @@
+"""The machine's limits, measured in the same run and with the same thread count as the cases."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyximport
+
+import hotrow as hr
+
+STREAMED_BYTES = 512 << 20
+
+
+@dataclass(frozen=True)
+class Limit:
+    name: str
+    rate: Callable[[], float]  # operations or bytes a second
+
+
+@cache
+def _probes() -> Any:
+    pyximport.install(build_dir=str(Path(__file__).parents[1] / "build" / "probes"), language_level=3)
+    from bench import probes
+
+    return probes
+
+
+def _best_rate(probe: Callable[[int], float], repeats: int) -> float:
+    """`probe` takes the thread count, and returns how much it did."""
+    rates = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        done = probe(hr.get_num_threads())
+        rates.append(done / (time.perf_counter() - start))
+    return max(rates)
+
+
+def _bandwidth(probe: str) -> float:
+    memory = np.ones(STREAMED_BYTES // 4, np.float32)  # NumPy asks for huge pages
+    return _best_rate(lambda threads: getattr(_probes(), probe)(memory, threads), 5)
+
+
+# The clock of a shared machine drifts, so the arithmetic peak is measured anew beside each case.
+FMA = Limit("FMA peak", lambda: _best_rate(_probes().multiply_add, 5))
+READ = Limit("read bandwidth", cache(lambda: _bandwidth("read")))
+COPY = Limit("copy bandwidth", cache(lambda: _bandwidth("copy")))  # counts the bytes read and the bytes written

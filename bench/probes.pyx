@@ -1,0 +1,70 @@
+# cython: boundscheck=False, wraparound=False, cdivision=True
+"""Loops that do nothing but reach one limit of the machine. Each returns the operations or bytes that it did."""
+
+from cython.parallel cimport prange
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy
+
+from hotrow.cpu.kernels.simd cimport LANES, vadd, vec, vfma, vload, vsplat, vsum, vzero
+
+
+cdef enum:
+    CHAINS = 12  # more than the latency times the number of pipes
+    STEPS = 2_000_000
+    STREAMS = 4
+
+cdef float sink = 0
+
+
+cdef float _multiply_add(float factor) noexcept nogil:
+    cdef vec chains[CHAINS]
+    cdef int chain
+    for chain in range(CHAINS):
+        chains[chain] = vsplat(chain)
+    for _ in range(STEPS):
+        for chain in range(CHAINS):
+            chains[chain] = vfma(chains[chain], vsplat(factor), vsplat(factor))
+    for chain in range(1, CHAINS):
+        chains[0] = vadd(chains[0], chains[chain])
+    return vsum(chains[0])
+
+
+def multiply_add(int threads):
+    global sink
+    cdef int thread
+    cdef float total = 0
+    for thread in prange(threads, num_threads=threads, nogil=True):
+        total += _multiply_add(0.5 / (1 + thread))
+    sink = total
+    return 2.0 * threads * <double>STEPS * <double>CHAINS * <double>LANES
+
+
+cdef float _read(const float* memory, int64_t count) noexcept nogil:
+    cdef vec sums[STREAMS]
+    cdef int64_t length = count // STREAMS, position
+    cdef int stream
+    for stream in range(STREAMS):
+        sums[stream] = vzero()
+    for position in range(length // LANES):
+        for stream in range(STREAMS):
+            sums[stream] = vadd(sums[stream], vload(memory + stream * length + position * LANES))
+    return vsum(vadd(vadd(sums[0], sums[1]), vadd(sums[2], sums[3])))
+
+
+def read(float[::1] memory, int threads):
+    global sink
+    cdef int64_t share = memory.shape[0] // threads
+    cdef int thread
+    cdef float total = 0
+    for thread in prange(threads, num_threads=threads, nogil=True):
+        total += _read(&memory[thread * share], share)
+    sink = total
+    return 4.0 * share * threads
+
+
+def copy(float[::1] memory, int threads):
+    cdef int64_t share = memory.shape[0] // (2 * threads)
+    cdef int thread
+    for thread in prange(threads, num_threads=threads, nogil=True):
+        memcpy(&memory[(threads + thread) * share], &memory[thread * share], 4 * share)
+    return 8.0 * share * threads

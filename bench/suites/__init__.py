@@ -1,0 +1,1 @@
+"""One module for each area. Each lists its comparisons in `COMPARISONS`."""

@@ -1,0 +1,17 @@
+"""`python -m hotrow` prints what this installation runs on."""
+
+import hotrow
+from hotrow.cpu.runtime import machine
+
+
+def main() -> None:
+    l1, l2 = machine.cache_sizes()
+    print(f"hotrow {hotrow.__version__}")
+    print(f"instruction set: {machine.instruction_sets[-1]}")
+    print(f"caches per core: L1 {l1 >> 10} KiB, L2 {l2 >> 10} KiB")
+    print(f"threads: {hotrow.get_num_threads()}")
+    print("CUDA architectures: none")
+
+
+if __name__ == "__main__":
+    main()

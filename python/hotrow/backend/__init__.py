@@ -1,0 +1,43 @@
+"""What a back end offers, and the choice between them.
+
+The modules `hotrow.cpu` and `hotrow.gpu` each satisfy `Backend`. Its functions take arrays with any strides and return
+new contiguous arrays of the same kind. The facade has checked dtypes and shapes; the back end checks whatever depends
+on the contents (ids, offsets), and knows nothing of autograd.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from hotrow import cpu
+from hotrow.arrays import is_tensor
+
+
+class Backend(
+    Protocol,
+):
+    """One protocol for each family of operators."""
+
+
+CPU: Backend = cpu
+
+
+def backend_for(arguments: Sequence[Any]) -> Backend:
+    """The back end for the place where the arrays among `arguments` live."""
+    places = {
+        "NumPy" if isinstance(argument, np.ndarray) else str(argument.device)
+        for argument in arguments
+        if isinstance(argument, np.ndarray) or is_tensor(argument)
+    }
+    if len(places) > 1:
+        if "NumPy" in places:
+            raise TypeError("the arguments mix NumPy arrays and torch tensors; pass one kind")
+        raise ValueError(f"the arguments are on different devices: {' and '.join(sorted(places))}")
+    return backend_on(places.pop())
+
+
+def backend_on(device: str) -> Backend:
+    if device in ("NumPy", "cpu"):
+        return CPU
+    raise ValueError(f"hotrow has no back end for the device {device!r}")

@@ -1,0 +1,3 @@
+instruction_sets: tuple[str, ...]
+
+def cache_sizes() -> tuple[int, int]: ...

@@ -1,0 +1,1 @@
+"""Complete programs, each run with `python -m hotrow.examples.NAME`. They need the `examples` extra."""

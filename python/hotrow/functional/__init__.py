@@ -1,0 +1,1 @@
+"""The facade: each public function checks its arguments once, then calls an `Operator`."""

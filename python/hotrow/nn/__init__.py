@@ -1,0 +1,3 @@
+"""Torch modules. Importing this package imports torch."""
+
+__all__: list[str] = []

@@ -1,0 +1,37 @@
+from libc.stdint cimport int64_t
+
+
+cdef enum:
+    MAX_DIMS = 16
+
+cdef struct View:
+    char* data
+    int dtype  # from dtypes.h
+    int itemsize
+    int ndim
+    int64_t size
+    int64_t shape[MAX_DIMS]
+    int64_t strides[MAX_DIMS]  # in elements; may be zero or negative
+
+cdef struct Matrix:
+    char* data
+    int dtype
+    int itemsize
+    int64_t rows
+    int64_t cols
+    int64_t row_stride  # in elements
+    int64_t col_stride
+
+# Each of these describes an ndarray or a CPU tensor, and returns the array that owns the memory: the argument, or a
+# copy if its layout would not do. Hold on to it while the description is in use. None gives NULL data and size 0.
+cdef object view(object array, View* out)
+cdef object contiguous(object array, View* out)
+# The last axis makes the columns and the others, flattened, the rows. `rows` also promises a column stride of 1.
+cdef object matrix(object array, Matrix* out)
+cdef object rows(object array, Matrix* out)
+
+# A new contiguous array from the pool, of the same kind as `like`. With `dtype` SAME_DTYPE, it has that one's dtype.
+cdef object empty(object like, int ndim, const int64_t* shape, int dtype, char** data)
+
+cdef enum:
+    SAME_DTYPE = -1

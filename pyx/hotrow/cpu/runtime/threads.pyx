@@ -1,0 +1,74 @@
+"""The thread-count policy, and the `prange` loops through which every driver deals out its work."""
+
+import operator
+import os
+import sys
+
+cimport openmp
+from cython.parallel cimport prange, threadid
+from libc.stdint cimport int64_t
+
+MAX_THREADS = 1024
+
+cdef int _chosen = 0
+cdef bint _forked = False
+cdef dict _modules = sys.modules
+
+
+def _after_fork():
+    global _forked
+    _forked = True
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+cpdef int get_num_threads() except -1:
+    """The most threads that one call uses. Unless set, it is torch's count when torch is loaded, else OpenMP's.
+
+    In a forked child it is 1, because libgomp hangs there when it starts a team.
+    """
+    if _forked:
+        return 1
+    if _chosen:
+        return _chosen
+    torch = _modules.get("torch")
+    return openmp.omp_get_max_threads() if torch is None else torch.get_num_threads()
+
+
+def set_num_threads(n):
+    """Sets the most threads that one call uses, for the whole process; None returns to the default."""
+    global _chosen
+    if n is not None and not 1 <= operator.index(n) <= MAX_THREADS:
+        raise ValueError(f"the number of threads must be from 1 to {MAX_THREADS}, not {n}")
+    _chosen = n or 0
+
+
+cdef int team_size(double work, double grain) except -1:
+    if work < 2 * grain:
+        return 1
+    return <int>min(work / grain, <double>get_num_threads())
+
+
+cdef inline bint _ran_alone(Task task, void* job, int64_t items, int team) noexcept nogil:
+    """Runs the items here if there is no use for a team: even a team of one costs an allocation."""
+    cdef int64_t item
+    if team > 1 and items > 1:
+        return False
+    for item in range(items):
+        task(job, item, 0)
+    return True
+
+
+cdef void for_each(Task task, void* job, int64_t items, int team) noexcept nogil:
+    cdef int64_t item
+    if not _ran_alone(task, job, items, team):
+        for item in prange(items, num_threads=team, schedule="dynamic"):
+            task(job, item, threadid())
+
+
+cdef void for_each_static(Task task, void* job, int64_t items, int team) noexcept nogil:
+    cdef int64_t item
+    if not _ran_alone(task, job, items, team):
+        for item in prange(items, num_threads=team, schedule="static"):
+            task(job, item, threadid())
