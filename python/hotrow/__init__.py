@@ -5,6 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from hotrow.cpu.runtime.pool import empty_cache
 from hotrow.cpu.runtime.threads import get_num_threads, set_num_threads
+from hotrow.embeddings import *
+from hotrow.functional.attention import *
+from hotrow.functional.dense import *
+from hotrow.functional.jagged import *
+from hotrow.functional.normalization import *
 
 if TYPE_CHECKING:
     from hotrow import nn as nn

@@ -12,11 +12,14 @@ import numpy as np
 
 from hotrow import cpu
 from hotrow.arrays import is_tensor
+from hotrow.backend.attention import AttentionBackend
+from hotrow.backend.dense import DenseBackend
+from hotrow.backend.embeddings import EmbeddingsBackend
+from hotrow.backend.jagged import JaggedBackend
+from hotrow.backend.normalization import NormalizationBackend
 
 
-class Backend(
-    Protocol,
-):
+class Backend(AttentionBackend, DenseBackend, EmbeddingsBackend, JaggedBackend, NormalizationBackend, Protocol):
     """One protocol for each family of operators."""
 
 

@@ -1,3 +1,5 @@
 """Torch modules. Importing this package imports torch."""
 
-__all__: list[str] = []
+from hotrow.nn.embeddings import *
+from hotrow.nn.linear import *
+from hotrow.nn.normalization import *

@@ -1,0 +1,5 @@
+from typing import Protocol
+
+
+class AttentionBackend(Protocol):
+    """The attention operators."""

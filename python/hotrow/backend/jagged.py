@@ -1,0 +1,5 @@
+from typing import Protocol
+
+
+class JaggedBackend(Protocol):
+    """The jagged operators."""

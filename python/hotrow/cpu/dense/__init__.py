@@ -1,0 +1,3 @@
+"""The CPU drivers of the dense operators."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""The CPU drivers of the embedding tables."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""The CPU drivers of the normalization operators."""
+
+__all__: list[str] = []

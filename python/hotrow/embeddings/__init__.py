@@ -1,0 +1,3 @@
+"""The embedding tables."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""The attention operators."""
+
+__all__: list[str] = []

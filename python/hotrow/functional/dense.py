@@ -1,0 +1,3 @@
+"""The dense operators."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""The jagged operators."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Torch modules: embeddings."""
+
+__all__: list[str] = []

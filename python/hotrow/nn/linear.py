@@ -1,0 +1,3 @@
+"""Torch modules: linear."""
+
+__all__: list[str] = []

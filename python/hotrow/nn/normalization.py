@@ -1,0 +1,3 @@
+"""Torch modules: normalization."""
+
+__all__: list[str] = []
