@@ -1,0 +1,89 @@
+"""The optimizers' settings. Their formulas are in rules.h, which both back ends include.
+
+In each, g is the sum of all of a row's gradients in the step. Rows that the step does not touch neither move nor decay.
+A touched row is first multiplied by 1 - lr * weight_decay.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+
+def check_setting(name: str, value: float, below: float = math.inf) -> float:
+    if not 0 <= value < below:
+        raise ValueError(f"{name} must be at least 0 and below {below}, not {value}")
+    return float(value)
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    lr: float
+
+    rule: ClassVar[int]  # from rules.h
+
+    def __post_init__(self) -> None:
+        for name, value in list(vars(self).items()):
+            if name == "betas":
+                first, second = value
+                value = check_setting("betas[0]", first, 1), check_setting("betas[1]", second, 1)
+            else:
+                value = check_setting(name, value)
+            object.__setattr__(self, name, value)
+
+    def state_size(self, dim: int) -> int:
+        """How many float32 numbers it keeps for a row."""
+        return 0
+
+    def settings(self) -> tuple[float, float, float, float]:
+        """weight_decay, eps and the two betas; zero for those that it lacks."""
+        given = vars(self)
+        return given["weight_decay"], given.get("eps", 0.0), *given.get("betas", (0.0, 0.0))
+
+
+@dataclass(frozen=True)
+class SGD(Optimizer):
+    """w -= lr * g"""
+
+    weight_decay: float = 0.0
+
+    rule = 0
+
+
+@dataclass(frozen=True)
+class Adagrad(Optimizer):
+    """s += g * g; w -= lr * g / (sqrt(s) + eps)"""
+
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+
+    rule = 1
+
+    def state_size(self, dim: int) -> int:
+        return dim
+
+
+@dataclass(frozen=True)
+class RowwiseAdagrad(Optimizer):
+    """Adagrad with one s for a whole row: s += mean(g * g)."""
+
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+
+    rule = 2
+
+    def state_size(self, dim: int) -> int:
+        return 1
+
+
+@dataclass(frozen=True)
+class Adam(Optimizer):
+    """Adam on the touched rows. Its bias correction counts the steps of each table."""
+
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+
+    rule = 3
+
+    def state_size(self, dim: int) -> int:
+        return 2 * dim

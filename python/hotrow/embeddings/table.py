@@ -1,0 +1,82 @@
+"""The description of one table."""
+
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, cast
+
+from hotrow.arrays import FLOAT_DTYPES
+
+POOLINGS = ("sum", "mean", None)
+QUANTIZED_DTYPES = ("int8", "int4")
+MOST_ROWS = 2**63 - 1
+WIDEST_ROW = 2**24
+
+
+def _whole_number(name: str, value: Any, most: int) -> int:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    if not 1 <= operator.index(value) <= most:
+        raise ValueError(f"{name} must be from 1 to {most:,}, not {value}")
+    return operator.index(value)
+
+
+@dataclass(frozen=True)
+class Table:
+    """`rows` vectors of `dim` numbers, which start uniform in [-init_range, init_range).
+
+    `pooling` is "sum", "mean" or None. `features` names the inputs that share the table, by default `[name]`; a mapping
+    gives each its own pooling. Once the table is made, `features` is always such a mapping.
+    `dtype` is "float32", "bfloat16" or "float16"; `Embeddings.quantize` makes tables of "int8" and "int4".
+    """
+
+    name: str
+    rows: int
+    dim: int
+    pooling: str | None = "sum"
+    features: Sequence[str] | Mapping[str, str | None] | None = None
+    _: KW_ONLY
+    dtype: str = "float32"
+    init_range: float = 0.01
+    trainable: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise TypeError(f"a table's name must be a string, not {type(self.name).__name__}")
+        of_table = f"of table {self.name!r}"
+        dtype = getattr(self.dtype, "__name__", str(self.dtype)).removeprefix("torch.")
+        if dtype not in FLOAT_DTYPES + QUANTIZED_DTYPES:
+            raise TypeError(f"the dtype {of_table} must be float32, bfloat16 or float16, not {dtype}")
+        if not 0 <= self.init_range < math.inf:
+            raise ValueError(f"init_range {of_table} must be finite and not negative, not {self.init_range}")
+        settled = {
+            "rows": _whole_number(f"rows {of_table}", self.rows, MOST_ROWS),
+            "dim": _whole_number(f"dim {of_table}", self.dim, WIDEST_ROW),
+            "features": self._feature_poolings(of_table),
+            "dtype": dtype,
+            "init_range": float(self.init_range),
+            "trainable": bool(self.trainable) and dtype in FLOAT_DTYPES,
+        }
+        for field, value in settled.items():
+            object.__setattr__(self, field, value)
+
+    def _feature_poolings(self, of_table: str) -> dict[str, str | None]:
+        features = [self.name] if self.features is None else self.features
+        if isinstance(features, str) or not all(isinstance(feature, str) for feature in features):
+            raise TypeError(f"features {of_table} must be a list of names, or a mapping from names to poolings")
+        poolings = dict(features) if isinstance(features, Mapping) else dict.fromkeys(features, self.pooling)
+        if len(poolings) != len(features):
+            raise ValueError(f"features {of_table} has a name twice: {list(features)}")
+        for pooling in (self.pooling, *poolings.values()):
+            if pooling not in POOLINGS:
+                raise ValueError(f"the pooling {of_table} must be 'sum', 'mean' or None, not {pooling!r}")
+        return poolings
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.rows, self.dim))
+
+    @property
+    def poolings(self) -> Mapping[str, str | None]:
+        """Each feature's pooling, by name."""
+        return cast(Mapping[str, str | None], self.features)
