@@ -39,12 +39,18 @@ def _best_rate(probe: Callable[[int], float], repeats: int) -> float:
     return max(rates)
 
 
+def _peak(per_word: int) -> float:
+    return _best_rate(lambda threads: _probes().multiply_add(threads, per_word), 5)
+
+
 def _bandwidth(probe: str) -> float:
     memory = np.ones(STREAMED_BYTES // 4, np.float32)  # NumPy asks for huge pages
     return _best_rate(lambda threads: getattr(_probes(), probe)(memory, threads), 5)
 
 
 # The clock of a shared machine drifts, so the arithmetic peak is measured anew beside each case.
-FMA = Limit("FMA peak", lambda: _best_rate(_probes().multiply_add, 5))
+FMA = Limit("FMA peak", lambda: _peak(1))
+BFLOAT16 = Limit("bfloat16 peak", lambda: _peak(2))
+INT8 = Limit("int8 peak", lambda: _peak(4))
 READ = Limit("read bandwidth", cache(lambda: _bandwidth("read")))
 COPY = Limit("copy bandwidth", cache(lambda: _bandwidth("copy")))  # counts the bytes read and the bytes written

@@ -6,37 +6,46 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from hotrow.cpu.kernels.simd cimport LANES, vadd, vec, vfma, vload, vsplat, vsum, vzero
+from hotrow.cpu.kernels.simd_dot cimport NATIVE_DOT, vdot_bfloat16, vdot_int8
 
 
 cdef enum:
-    CHAINS = 12  # more than the latency times the number of pipes
+    CHAINS = 14  # more than the latency times the number of pipes
     STEPS = 2_000_000
     STREAMS = 4
 
 cdef float sink = 0
 
 
-cdef float _multiply_add(float factor) noexcept nogil:
+cdef float _multiply_add(float factor, int per_word) noexcept nogil:
     cdef vec chains[CHAINS]
     cdef int chain
     for chain in range(CHAINS):
         chains[chain] = vsplat(chain)
     for _ in range(STEPS):
-        for chain in range(CHAINS):
-            chains[chain] = vfma(chains[chain], vsplat(factor), vsplat(factor))
+        if per_word == 1:
+            for chain in range(CHAINS):
+                chains[chain] = vfma(vsplat(factor), vsplat(factor), chains[chain])
+        elif per_word == 2:
+            for chain in range(CHAINS):
+                chains[chain] = vdot_bfloat16(vsplat(factor), vsplat(factor), chains[chain])
+        else:
+            for chain in range(CHAINS):
+                chains[chain] = vdot_int8(vsplat(factor), vsplat(factor), chains[chain])
     for chain in range(1, CHAINS):
         chains[0] = vadd(chains[0], chains[chain])
     return vsum(chains[0])
 
 
-def multiply_add(int threads):
+def multiply_add(int threads, int per_word):
+    """`per_word` is 1 for float32, 2 for bfloat16 and 4 for int8."""
     global sink
     cdef int thread
     cdef float total = 0
     for thread in prange(threads, num_threads=threads, nogil=True):
-        total += _multiply_add(0.5 / (1 + thread))
+        total += _multiply_add(0.5 / (1 + thread), per_word)
     sink = total
-    return 2.0 * threads * <double>STEPS * <double>CHAINS * <double>LANES
+    return 2.0 * threads * <double>STEPS * <double>CHAINS * <double>LANES * (per_word if NATIVE_DOT else 1)
 
 
 cdef float _read(const float* memory, int64_t count) noexcept nogil:

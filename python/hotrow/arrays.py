@@ -1,5 +1,6 @@
 """Argument checks shared by the facade. An array is an ndarray or a torch tensor; torch is never imported here."""
 
+import math
 import sys
 from typing import Any, TypeAlias
 
@@ -61,3 +62,8 @@ def as_indices(name: str, indices: Any, like: Array = None) -> Array:
     if is_tensor(like) and not is_tensor(indices):
         return sys.modules["torch"].from_numpy(indices.astype(dtype)).to(like.device)
     return indices
+
+
+def flatten_rows(array: Array) -> Array:
+    """[..., N] -> [rows, N], even when either is 0."""
+    return array if array.ndim == 2 else array.reshape(math.prod(array.shape[:-1]), array.shape[-1])

@@ -29,6 +29,7 @@ cdef object contiguous(object array, View* out)
 # The last axis makes the columns and the others, flattened, the rows. `rows` also promises a column stride of 1.
 cdef object matrix(object array, Matrix* out)
 cdef object rows(object array, Matrix* out)
+cdef object view_and_matrix(object array, View* whole, Matrix* out)
 
 # A new contiguous array from the pool, of the same kind as `like`. With `dtype` SAME_DTYPE, it has that one's dtype.
 cdef object empty(object like, int ndim, const int64_t* shape, int dtype, char** data)

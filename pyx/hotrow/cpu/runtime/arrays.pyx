@@ -135,9 +135,8 @@ cdef object contiguous(object array, View* out):
     return view(_contiguous_copy(array), out)
 
 
-cdef object matrix(object array, Matrix* out):
-    cdef View whole
-    array = view(array, &whole)
+cdef object view_and_matrix(object array, View* whole, Matrix* out):
+    array = view(array, whole)
     cdef int last = whole.ndim - 1
     out.data, out.dtype, out.itemsize = whole.data, whole.dtype, whole.itemsize
     out.cols = whole.shape[last] if whole.ndim else whole.size
@@ -146,7 +145,12 @@ cdef object matrix(object array, Matrix* out):
     for axis in range(last):
         out.rows *= whole.shape[axis]
     out.row_stride = out.cols
-    return array if _flattens(&whole, last, &out.row_stride) else matrix(_contiguous_copy(array), out)
+    return array if _flattens(whole, last, &out.row_stride) else view_and_matrix(_contiguous_copy(array), whole, out)
+
+
+cdef object matrix(object array, Matrix* out):
+    cdef View whole
+    return view_and_matrix(array, &whole, out)
 
 
 cdef object rows(object array, Matrix* out):

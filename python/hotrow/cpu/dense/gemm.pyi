@@ -1,0 +1,3 @@
+from typing import Any
+
+def plan_gemm(m: int, n: int, k: int, threads: int) -> dict[str, Any]: ...

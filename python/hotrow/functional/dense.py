@@ -1,3 +1,0 @@
-"""The dense operators."""
-
-__all__: list[str] = []

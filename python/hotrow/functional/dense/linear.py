@@ -1,0 +1,81 @@
+"""A linear layer with its bias and activation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hotrow.arrays import Array, check_float, check_ndim, check_same_dtype, flatten_rows
+from hotrow.functional.dense.matmul import MATMUL
+from hotrow.functional.dense.packing import PackedWeight
+from hotrow.functional.operator import Operator, tracks_gradient
+
+ACTIVATIONS = (None, "relu", "gelu", "silu", "sigmoid")
+# The slope of the others can be read from their output.
+_NEED_THEIR_INPUT = ("gelu", "silu")
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Array) -> None:
+    x, weight, _, ctx.activation = inputs
+    ctx.save_for_backward(x, weight, output if ctx.activation else None)
+
+
+def _save_with_input(ctx: Any, inputs: Sequence[Any], output: tuple[Array, Array]) -> None:
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+    _save(ctx, inputs, output[1])
+
+
+def _backward(ctx: Any, grad: Array, *_: None) -> tuple[Any, ...]:
+    x, weight, saved = ctx.saved_tensors
+    needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+    grad_bias = None
+    if ctx.activation:
+        grad, grad_bias = _ACTIVATION_BACKWARD(grad, saved, ctx.activation)
+    elif needs_bias:
+        grad_bias = _SUM_ROWS(grad)
+    grad = flatten_rows(grad)
+    grad_x = MATMUL(grad, weight, False, False) if needs_x else None
+    if grad_x is not None and x.ndim != 2:
+        grad_x = grad_x.view(x.shape)
+    grad_weight = MATMUL(grad, flatten_rows(x), True, False) if needs_weight else None
+    return grad_x, grad_weight, grad_bias if needs_bias else None, None
+
+
+def _refuse_backward(ctx: Any, grad: Array) -> tuple[Any, ...]:
+    raise RuntimeError("a packed weight is for inference and passes no gradient; train with the plain weight")
+
+
+_LINEAR = Operator("linear", _save, _backward)
+_LINEAR_KEEPING_INPUT = Operator("linear_keeping_input", _save_with_input, _backward)
+_PACKED_LINEAR = Operator("packed_linear", backward=_refuse_backward)
+_ACTIVATION_BACKWARD = Operator("activation_backward")
+_SUM_ROWS = Operator("sum_rows")
+
+
+def check_activation(activation: str | None) -> None:
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be one of {', '.join(map(repr, ACTIVATIONS))}, not {activation!r}")
+
+
+def linear(x: Array, weight: Array | PackedWeight, bias: Array | None = None, activation: str | None = None) -> Array:
+    """activation(x weight^T + bias): [..., K] -> [..., N], in the dtype of x.
+
+    `weight` is [N, K], or the result of `pack_weight`. `activation` is "relu", "gelu", "silu", "sigmoid" or None.
+    """
+    check_float("x", x)
+    check_activation(activation)
+    packed = isinstance(weight, PackedWeight)
+    if not packed:
+        check_same_dtype("x", x, "weight", weight)
+        check_ndim("weight", weight, "[N, K]")
+    n, k = weight.shape
+    if not x.ndim or x.shape[-1] != k:
+        raise ValueError(f"x must have the shape [..., {k}] to match a weight of [{n}, {k}], not {list(x.shape)}")
+    if bias is not None:
+        check_float("bias", bias)
+        if bias.shape != (n,):
+            raise ValueError(f"bias must have the shape [{n}] to match a weight of [{n}, {k}], not {list(bias.shape)}")
+    if packed:
+        return _PACKED_LINEAR(x, weight.words_like(x), n, weight.dtype, bias, activation)
+    if activation in _NEED_THEIR_INPUT and tracks_gradient(x, weight, bias):
+        return _LINEAR_KEEPING_INPUT(x, weight, bias, activation)[0]
+    return _LINEAR(x, weight, bias, activation)

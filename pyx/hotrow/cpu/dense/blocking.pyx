@@ -1,0 +1,121 @@
+"""Plans a product at run time: K slices from its shape, thread blocks from the factors of the thread count, and cache
+blocks from the machine's L1 and L2."""
+
+from libc.stdint cimport int64_t
+
+from hotrow.cpu.kernels.gemm cimport GemmKernels, word_depth
+from hotrow.cpu.runtime cimport machine
+from hotrow.cpu.runtime.rounding cimport ceil_div, clamp, round_up, safe_div, share_start
+
+
+cdef extern from * nogil:
+    """
+    enum { MOST_FACTORS = 32, CACHED_COUNTS = 16 }; /* no thread count up to MAX_THREADS has more factors */
+    typedef struct { int number, count, values[MOST_FACTORS]; } Factors;
+    static __thread Factors factor_cache[CACHED_COUNTS];
+    """
+    enum:
+        MOST_FACTORS
+        CACHED_COUNTS
+    ctypedef struct Factors:
+        int number
+        int count
+        int values[MOST_FACTORS]
+    Factors factor_cache[CACHED_COUNTS]
+
+
+cdef enum:
+    TILES_TO_FEED_THREADS = 256
+    SHALLOWEST_SLICE = 512  # below this, writing and adding up the slices shows
+    SLICE_MULTIPLE = 64  # whole words and vectors in every format
+    BLOCK_ROW_TILES = 192  # enough rows that fetching a block of B costs under 1% of using it
+    FEW_ROW_TILES = 12
+
+cdef const GemmKernels* kernels = <const GemmKernels*>machine.load_kernels("gemm")
+
+
+cdef Factors _factors(int number) noexcept nogil:
+    """The divisors of `number`, from a cache that is local to the thread and so needs no lock."""
+    cdef Factors* entry = &factor_cache[number % CACHED_COUNTS]
+    cdef int divisor
+    if entry.number != number:
+        entry.number, entry.count = number, 0
+        for divisor in range(1, number + 1):
+            if number % divisor == 0 and entry.count < MOST_FACTORS:
+                entry.values[entry.count] = divisor
+                entry.count += 1
+    return entry[0]
+
+
+cdef int64_t count_slices(int64_t batch, int64_t m, int64_t n, int64_t k) noexcept nogil:
+    if k < 2 * SHALLOWEST_SLICE:
+        return 1
+    cdef int64_t tiles = batch * ceil_div(m, kernels.tile_rows) * ceil_div(n, kernels.tile_cols)
+    cdef int64_t wanted = min(safe_div(TILES_TO_FEED_THREADS, max(tiles, 1)), k // SHALLOWEST_SLICE), slices = 1
+    while 2 * slices <= wanted:  # a power of two divides evenly among the usual thread counts
+        slices *= 2
+    return slices
+
+
+cdef Range _run_of(int64_t length, int64_t unit, int64_t runs, int64_t index) noexcept nogil:
+    if runs == 1:
+        return Range(0, length)
+    cdef int64_t units = ceil_div(length, unit)
+    return Range(min(share_start(units, runs, index) * unit, length),
+                 min(share_start(units, runs, index + 1) * unit, length))
+
+
+cdef Range slice_of(int64_t k, int64_t slices, int64_t index) noexcept nogil:
+    return _run_of(k, SLICE_MULTIPLE, slices, index)
+
+
+cdef Share share_of(int64_t m, int64_t n, int64_t slices, Split split, int thread) noexcept nogil:
+    return Share(
+        _run_of(m, 1, split.m, thread // (split.k * split.n)),
+        _run_of(n, kernels.tile_cols, split.n, thread // split.k % split.n),
+        _run_of(slices, 1, split.k, thread % split.k),
+    )
+
+
+cdef double _cost(int64_t m, int64_t n, int64_t slices, Split split) noexcept nogil:
+    """The time of the first thread, whose share is the largest. Fetching B costs about as much as a further 12 rows of
+    arithmetic, and fetching A as much as half a vector of columns."""
+    cdef Share share = share_of(m, n, slices, split, 0)
+    return (share.rows.stop + 12.0) * (share.cols.stop + kernels.lanes / 2.0) * share.slices.stop
+
+
+cdef Split split_threads(int64_t m, int64_t n, int64_t slices, int threads) noexcept nogil:
+    cdef Split best = Split(threads, 1, 1), split
+    if threads == 1:
+        return best
+    cdef Factors factors = _factors(threads)
+    cdef double cost, least = _cost(m, n, slices, best)
+    cdef int i, j
+    for i in range(factors.count):
+        for j in range(factors.count):
+            split = Split(threads // (factors.values[i] * factors.values[j]), factors.values[j], factors.values[i])
+            if split.m * split.n * split.k == threads:
+                cost = _cost(m, n, slices, split)
+                if cost < least:
+                    best, least = split, cost
+    return best
+
+
+cdef int64_t _even_blocks(int64_t length, int64_t most, int64_t multiple) noexcept nogil:
+    """A block size of about `most` at the most, that leaves no small remainder."""
+    return round_up(max(length, 1) if length <= most else ceil_div(length, ceil_div(length, most)), multiple)
+
+
+cdef CacheBlocks cache_blocks(int64_t m, int64_t n, int64_t k, int format) noexcept nogil:
+    # A tile's rows of A take half of L1, and a block of B takes half of L2, from where it streams past them.
+    cdef int64_t most_words = machine.l1_bytes // 2 // (4 * kernels.tile_rows)
+    cdef int64_t depth = _even_blocks(k, most_words * word_depth(format), kernels.lanes * word_depth(format))
+    cdef int64_t panel_bytes = 4 * kernels.tile_cols * depth // word_depth(format)
+    # With few rows, B is hardly reused: small blocks let the next one be fetched behind the arithmetic.
+    cdef int64_t budget = machine.l2_bytes // 2 if m > FEW_ROW_TILES * kernels.tile_rows else machine.l1_bytes
+    cdef int64_t panels = clamp(budget // panel_bytes, 1, 1024 // kernels.tile_cols)
+    return CacheBlocks(
+        _even_blocks(m, BLOCK_ROW_TILES * kernels.tile_rows, kernels.tile_rows),
+        _even_blocks(n, panels * kernels.tile_cols, kernels.tile_cols),
+        depth,
+    )

@@ -1,0 +1,153 @@
+"""Deals a product, or a batch of them, out to threads.
+
+Where M and N are too small to feed many threads, K is cut into slices. Each slice is summed into a buffer of its own,
+and the buffers are then added in order, so the bits are the same whichever thread took which slice.
+"""
+
+from libc.stdint cimport int64_t
+
+from hotrow.cpu.dense.blocking cimport Range, Share, Split, count_slices, share_of, slice_of, split_threads
+from hotrow.cpu.dense.product cimport Product, compute, finish, new_product, scratch_bytes
+from hotrow.cpu.kernels.activation cimport IDENTITY, ActivationKernels
+from hotrow.cpu.kernels.gemm cimport GemmKernels, word_depth
+from hotrow.cpu.runtime.arrays cimport Matrix, View
+from hotrow.cpu.runtime.dtypes cimport FLOAT32
+from hotrow.cpu.runtime.machine cimport load_kernels
+from hotrow.cpu.runtime.pool cimport allocate, give_back
+from hotrow.cpu.runtime.rounding cimport share_start
+from hotrow.cpu.runtime.threads cimport for_each_static, team_size
+
+
+cdef enum:
+    VECTOR_STEPS_PER_THREAD = 20_000  # a few microseconds, which is what waking a thread costs
+    ADDITIONS_PER_THREAD = 40_000
+
+cdef struct Job:
+    const Product* first
+    const View* a
+    const View* b
+    int64_t batch
+    int64_t slices
+    Split split
+    int shares  # of each product
+    char* scratch
+    int64_t scratch_each
+    float* slice_sums  # [batch, slices, m, n]
+
+cdef const GemmKernels* kernels = <const GemmKernels*>load_kernels("gemm")
+cdef const ActivationKernels* activations = <const ActivationKernels*>load_kernels("activation")
+
+
+cdef int64_t _batch_offset(const View* operand, int64_t index) noexcept nogil:
+    cdef int64_t offset = 0
+    cdef int axis
+    for axis in range(operand.ndim - 3, -1, -1):
+        offset += index % operand.shape[axis] * operand.strides[axis]
+        index //= operand.shape[axis]
+    return offset * operand.itemsize
+
+
+cdef Product _member(const Job* job, int64_t index) noexcept nogil:
+    cdef Product product = job.first[0]
+    if index:
+        product.a.data += _batch_offset(job.a, index)
+        product.b.data += _batch_offset(job.b, index)
+        product.out.data += index * product.out.rows * product.out.cols * product.out.itemsize
+    return product
+
+
+cdef void _compute_share(void* context, int64_t item, int worker) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef int64_t member = item // job.shares, index
+    cdef Product product = _member(job, member)
+    cdef int64_t m = product.out.rows, n = product.out.cols, k = product.b.rows
+    cdef Share share = share_of(m, n, job.slices, job.split, item % job.shares)
+    cdef char* scratch = job.scratch + worker * job.scratch_each
+    if job.slices > 1:
+        product.bias, product.activation, product.before_activation = NULL, IDENTITY, NULL
+    for index in range(share.slices.start, share.slices.stop):
+        if job.slices > 1:
+            product.out = Matrix(<char*>(job.slice_sums + (member * job.slices + index) * m * n), FLOAT32, 4, m, n, n, 1)
+        compute(&product, share.rows, share.cols, slice_of(k, job.slices, index), scratch)
+
+
+cdef void _add_slices(void* context, int64_t item, int _worker) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef int64_t member = item // job.shares, share = item % job.shares, index
+    cdef Product product = _member(job, member)
+    cdef int64_t m = product.out.rows, n = product.out.cols
+    cdef Range rows = Range(share_start(m, job.shares, share), share_start(m, job.shares, share + 1))
+    cdef float* total = job.slice_sums + (member * job.slices * m + rows.start) * n
+    for index in range(1, job.slices):
+        activations.add(total, total + index * m * n, (rows.stop - rows.start) * n)
+    finish(&product, rows, Range(0, n), total, n)
+
+
+cdef int _team_for(const Product* product, int64_t batch) except -1:
+    # Even one row costs as much as a few, because B has to be fetched.
+    cdef double vectors = product.out.cols / <double>kernels.lanes + 1
+    cdef double steps = product.b.rows // word_depth(product.format) + 8
+    return team_size(batch * (product.out.rows + 4.0) * vectors * steps, VECTOR_STEPS_PER_THREAD)
+
+
+cdef int _run(Job* job, bint slice_k) except -1:
+    cdef int64_t m = job.first.out.rows, n = job.first.out.cols
+    if job.batch == 0 or m == 0 or n == 0:
+        return 0
+    cdef int team = _team_for(job.first, job.batch)
+    job.slices = count_slices(job.batch, m, n, job.first.b.rows) if slice_k else 1
+    # Products are split only as far as it takes to give every thread an equal part.
+    job.shares = 1
+    while job.batch < 8 * team and job.batch * job.shares % team:
+        job.shares += 1
+    job.split = split_threads(m, n, job.slices, job.shares)
+    job.scratch_each = scratch_bytes(job.first)
+    cdef int64_t sums = job.batch * job.slices * m * n if job.slices > 1 else 0
+    cdef int adding_team = min(team, team_size(sums, ADDITIONS_PER_THREAD))
+    job.scratch = <char*>allocate(team * job.scratch_each + 4 * sums)
+    job.slice_sums = <float*>(job.scratch + team * job.scratch_each)
+    with nogil:
+        for_each_static(_compute_share, job, job.batch * job.shares, team)
+        if sums:
+            for_each_static(_add_slices, job, job.batch * job.shares, adding_team)
+        give_back(job.scratch)
+    return 0
+
+
+cdef int run(const Product* product, bint slice_k) except -1:
+    cdef Job job
+    job.first, job.batch = product, 1
+    return _run(&job, slice_k)
+
+
+cdef int run_batch(const Product* first, const View* a, const View* b) except -1:
+    cdef Job job
+    job.first, job.a, job.b, job.batch = first, a, b, 1
+    for axis in range(a.ndim - 2):
+        job.batch *= a.shape[axis]
+    return _run(&job, True)
+
+
+def plan_gemm(int64_t m, int64_t n, int64_t k, int threads):
+    """The fields of `hotrow.GemmPlan` for a contiguous float32 `linear`."""
+    cdef Matrix x = Matrix(NULL, FLOAT32, 4, m, k, k, 1), weight = Matrix(NULL, FLOAT32, 4, k, n, 1, k)
+    cdef Product product = new_product(x, weight, Matrix(NULL, FLOAT32, 4, m, n, n, 1))
+    cdef int64_t slices = count_slices(1, m, n, k)
+    cdef Split split = split_threads(m, n, slices, threads)
+    cdef Share share
+    shares = []
+    for thread in range(threads):
+        share = share_of(m, n, slices, split, thread)
+        shares.append((
+            range(share.rows.start, share.rows.stop),
+            range(share.cols.start, share.cols.stop),
+            range(slice_of(k, slices, share.slices.start).start, slice_of(k, slices, share.slices.stop - 1).stop)
+            if share.slices.stop > share.slices.start else range(0),
+        ))
+    return {
+        "tile": (kernels.tile_rows, kernels.tile_cols),
+        "threads": (split.m, split.n, split.k),
+        "cache_blocks": (product.blocks.rows, product.blocks.cols, product.blocks.depth),
+        "k_slices": slices,
+        "shares": tuple(shares),
+    }

@@ -1,0 +1,111 @@
+"""DLRM's pairwise dot products, one sample at a time on the GEMM's tiles.
+
+Forward, the lower triangle of X X^T is computed in bands of one tile of columns. Backward, the gradient is spread
+into a symmetric matrix S, and dX = S X.
+"""
+
+from libc.stdint cimport int64_t
+
+from hotrow.cpu.dense.blocking cimport Range
+from hotrow.cpu.dense.product cimport Product, compute, new_product, scratch_bytes
+from hotrow.cpu.kernels.gemm cimport GemmKernels, block_of, transposed
+from hotrow.cpu.kernels.triangle cimport TriangleKernels
+from hotrow.cpu.runtime.arrays cimport Matrix, View, empty, rows, view
+from hotrow.cpu.runtime.dtypes cimport FLOAT32
+from hotrow.cpu.runtime.machine cimport load_kernels
+from hotrow.cpu.runtime.pool cimport Block, new_block
+from hotrow.cpu.runtime.rounding cimport round_up
+from hotrow.cpu.runtime.threads cimport Task, for_each_static, team_size
+
+
+cdef enum:
+    MULTIPLICATIONS_PER_THREAD = 200_000
+
+cdef struct Job:
+    Product product  # of the first sample, with its square operand or result still to be placed
+    int64_t features
+    int64_t stride  # of the squares
+    int64_t sample_bytes  # between samples of x
+    Matrix pairs  # [B, pairs]
+    char* scratch
+    int64_t square_bytes
+    int64_t scratch_each
+
+cdef const GemmKernels* kernels = <const GemmKernels*>load_kernels("gemm")
+cdef const TriangleKernels* triangles = <const TriangleKernels*>load_kernels("triangle")
+
+
+cdef void _forward(void* context, int64_t sample, int worker) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef char* scratch = job.scratch + worker * job.scratch_each
+    cdef Product product = job.product
+    cdef Matrix pairs = block_of(&job.pairs, sample, 1, 0, job.pairs.cols)
+    product.a.data += sample * job.sample_bytes
+    product.b.data += sample * job.sample_bytes
+    product.out.data = scratch
+    cdef Range cols = Range(0, 0)
+    while cols.stop < job.features - 1:
+        cols = Range(cols.stop, min(cols.stop + kernels.tile_cols, job.features - 1))
+        compute(&product, Range(cols.start + 1, job.features), cols, Range(0, product.a.cols),
+                scratch + job.square_bytes)
+    triangles.gather(<float*>scratch, job.stride, job.features, pairs.data, pairs.dtype)
+
+
+cdef void _backward(void* context, int64_t sample, int worker) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef char* scratch = job.scratch + worker * job.scratch_each
+    cdef Product product = job.product
+    cdef Matrix pairs = block_of(&job.pairs, sample, 1, 0, job.pairs.cols)
+    triangles.spread(pairs.data, pairs.dtype, job.features, <float*>scratch, job.stride)
+    product.a.data = scratch
+    product.b.data += sample * job.sample_bytes
+    product.out.data += sample * product.out.rows * product.out.cols * product.out.itemsize
+    compute(&product, Range(0, job.features), Range(0, product.out.cols), Range(0, job.features),
+            scratch + job.square_bytes)
+
+
+cdef Matrix _describe(Job* job, const View* x) noexcept:
+    """Fills in what both directions share, and returns the first sample."""
+    job.features = x.shape[1]
+    job.stride = round_up(job.features, kernels.lanes)
+    job.square_bytes = 4 * job.stride * job.stride
+    job.sample_bytes = x.strides[0] * x.itemsize
+    return Matrix(x.data, x.dtype, x.itemsize, x.shape[1], x.shape[2], x.strides[1], x.strides[2])
+
+
+cdef int _run(Task task, Job* job, const View* x) except -1:
+    cdef int team = team_size(<double>x.shape[0] * job.features * job.stride * (x.shape[2] + 8), MULTIPLICATIONS_PER_THREAD)
+    team = min(team, x.shape[0])
+    job.scratch_each = job.square_bytes + scratch_bytes(&job.product)
+    cdef Block scratch = new_block(team * job.scratch_each)
+    job.scratch = scratch.data
+    with nogil:
+        for_each_static(task, job, x.shape[0], team)
+    return 0
+
+
+def dot_interaction(x):
+    cdef Job job
+    cdef View samples
+    x = view(x, &samples)
+    cdef Matrix sample = _describe(&job, &samples)
+    cdef int64_t[2] shape = [samples.shape[0], job.features * (job.features - 1) // 2]
+    job.pairs = Matrix(NULL, samples.dtype, samples.itemsize, shape[0], shape[1], shape[1], 1)
+    result = empty(x, 2, shape, samples.dtype, &job.pairs.data)
+    cdef Matrix square = Matrix(NULL, FLOAT32, 4, job.features, job.features, job.stride, 1)
+    job.product = new_product(sample, transposed(sample), square)
+    _run(_forward, &job, &samples)
+    return result
+
+
+def dot_interaction_backward(grad, x):
+    cdef Job job
+    cdef View samples
+    x = view(x, &samples)
+    grad = rows(grad, &job.pairs)
+    cdef Matrix sample = _describe(&job, &samples)
+    cdef Matrix out = Matrix(NULL, samples.dtype, samples.itemsize, sample.rows, sample.cols, sample.cols, 1)
+    result = empty(x, 3, samples.shape, samples.dtype, &out.data)
+    job.product = new_product(Matrix(NULL, FLOAT32, 4, job.features, job.features, job.stride, 1), sample, out)
+    _run(_backward, &job, &samples)
+    return result

@@ -1,0 +1,143 @@
+"""Weights packed ahead of time, as one array of 32-bit words.
+
+It holds all of B's panels, each through the whole of K; for int8, the columns' scales and sums follow. A float32 weight
+with very few outputs would leave a panel nearly empty, and is kept as plain rows.
+"""
+
+from libc.stdint cimport int64_t
+from libc.string cimport memset
+
+from hotrow.cpu.dense.product cimport Product, packed_product, panel_width
+from hotrow.cpu.kernels.gemm cimport (
+    BFLOAT16_WORDS, FLOAT_WORDS, INT8_WORDS, GemmKernels, Panels, Scales, block_of, transposed, word_depth,
+)
+from hotrow.cpu.runtime.arrays cimport Matrix, View, contiguous, empty, matrix
+from hotrow.cpu.runtime.dtypes cimport FLOAT32, INT32
+from hotrow.cpu.runtime.machine cimport load_kernels
+from hotrow.cpu.runtime.pool cimport Block, new_block
+from hotrow.cpu.runtime.rounding cimport ceil_div, round_up, share_start
+from hotrow.cpu.runtime.threads cimport for_each_static, team_size
+
+
+cdef enum:
+    ELEMENTS_PER_THREAD = 30_000
+    MOST_PLAIN_ROWS = 4
+
+cdef struct Layout:
+    int format
+    bint plain_rows
+    int64_t width
+    int64_t panels
+    int64_t stride
+    int64_t words
+
+cdef struct Packing:
+    Layout layout
+    Matrix b
+    float* words
+
+cdef struct Quantizing:
+    Matrix x
+    int shares
+    float* words
+    int64_t stride
+    float* scale
+    float* offset
+
+cdef const GemmKernels* kernels = <const GemmKernels*>load_kernels("gemm")
+cdef dict _FORMATS = {"float32": FLOAT_WORDS, "bfloat16": BFLOAT16_WORDS, "int8": INT8_WORDS}
+
+# Weights that were packed for another panel width cannot be used here.
+packed_layout = kernels.tile_cols
+
+
+cdef Layout _layout(int64_t n, int64_t k, str dtype) except *:
+    cdef Layout layout
+    layout.format = _FORMATS[dtype]
+    layout.plain_rows = layout.format == FLOAT_WORDS and n <= MOST_PLAIN_ROWS and k >= kernels.lanes * n
+    if layout.plain_rows:
+        layout.width, layout.panels = round_up(k, kernels.lanes), 1
+        layout.stride = n * layout.width
+    else:
+        layout.width, layout.panels = panel_width(n), ceil_div(n, kernels.tile_cols)
+        layout.stride = ceil_div(k, word_depth(layout.format)) * layout.width
+    layout.words = layout.panels * (layout.stride + (2 * layout.width if layout.format == INT8_WORDS else 0))
+    return layout
+
+
+cdef inline float* _col_scale(Layout layout, float* words) noexcept nogil:
+    return words + layout.panels * layout.stride
+
+
+cdef inline float* _col_sum(Layout layout, float* words) noexcept nogil:
+    return _col_scale(layout, words) + layout.panels * layout.width
+
+
+cdef void _pack_panel(void* context, int64_t panel, int _worker) noexcept nogil:
+    cdef const Packing* job = <Packing*>context
+    cdef Layout layout = job.layout
+    cdef int64_t col = panel * layout.width
+    cdef Matrix source = block_of(&job.b, 0, job.b.rows, col, min(layout.width, job.b.cols - col))
+    cdef Panels target = Panels(job.words + panel * layout.stride, layout.width, 0)
+    if layout.format == FLOAT_WORDS:
+        kernels.pack(&source, target)
+    elif layout.format == BFLOAT16_WORDS:
+        kernels.pack_pairs(&source, target)
+    else:
+        kernels.quantize_panel(&source, target, _col_scale(layout, job.words) + col, _col_sum(layout, job.words) + col)
+
+
+def pack_weight(weight, str dtype):
+    cdef Packing job
+    weight = matrix(weight, &job.b)
+    job.layout = _layout(job.b.rows, job.b.cols, dtype)
+    if not job.layout.plain_rows:
+        job.b = transposed(job.b)
+    packed = empty(weight, 1, &job.layout.words, INT32, <char**>&job.words)
+    cdef int team = team_size(job.layout.words, ELEMENTS_PER_THREAD)
+    cdef int64_t last = max(job.layout.panels - 1, 0) * job.layout.stride
+    with nogil:
+        # The unused end of the last panel must not carry old pool memory into a saved model.
+        memset(job.words + last, 0, 4 * (job.layout.words - last))
+        for_each_static(_pack_panel, &job, job.layout.panels if job.layout.words else 0, team)
+    return packed
+
+
+cdef void _quantize_share(void* context, int64_t share, int _worker) noexcept nogil:
+    cdef const Quantizing* job = <Quantizing*>context
+    cdef int64_t row = share_start(job.x.rows, job.shares, share)
+    cdef Matrix source = block_of(&job.x, row, share_start(job.x.rows, job.shares, share + 1) - row, 0, job.x.cols)
+    kernels.quantize_rows(&source, job.words + row * job.stride, job.stride, job.scale + row, job.offset + row)
+
+
+cdef Block _quantize(Product* product):
+    """Replaces A by its rows' codes."""
+    cdef Quantizing job
+    job.x = product.a
+    job.stride = round_up(job.x.cols, kernels.lanes) // (4 if kernels.native_dot else 2)
+    cdef Block block = new_block(4 * job.x.rows * (job.stride + 2))
+    job.words = <float*>block.data
+    job.scale = job.words + job.x.rows * job.stride
+    job.offset = job.scale + job.x.rows
+    job.shares = team_size(job.x.rows * job.x.cols, ELEMENTS_PER_THREAD)
+    with nogil:
+        for_each_static(_quantize_share, &job, job.shares, job.shares)
+    product.a.data, product.a.row_stride = block.data, job.stride
+    product.scales.row_scale, product.scales.row_offset = job.scale, job.offset
+    return block
+
+
+cdef object prepare(Product* product, Matrix x, object packed, str dtype, Matrix out):
+    cdef View words
+    packed = contiguous(packed, &words)
+    cdef Layout layout = _layout(out.cols, x.cols, dtype)
+    if words.size != layout.words or words.dtype != INT32:
+        raise ValueError(f"this is not a {out.cols} x {x.cols} weight packed as {dtype}")
+    product[0] = packed_product(x, <float*>words.data, layout.format if x.cols else FLOAT_WORDS, out)
+    if layout.plain_rows:
+        product.b = Matrix(words.data, FLOAT32, 4, x.cols, out.cols, 1, layout.width)
+        product.by_rows = True
+    elif product.format == INT8_WORDS:
+        product.scales = Scales(NULL, NULL, _col_scale(layout, <float*>words.data), _col_sum(layout, <float*>words.data))
+        return packed, _quantize(product)
+    return packed

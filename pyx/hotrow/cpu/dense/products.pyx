@@ -1,0 +1,111 @@
+"""The back end's `linear`, `matmul` and their kin: from arrays to a `Product`."""
+
+from libc.stdint cimport int64_t
+
+from hotrow.cpu.dense.gemm cimport run, run_batch
+from hotrow.cpu.dense.packed cimport prepare
+from hotrow.cpu.dense.product cimport Product, new_product
+from hotrow.cpu.kernels.activation cimport activation_code
+from hotrow.cpu.kernels.gemm cimport GemmKernels, Panels, transposed
+from hotrow.cpu.runtime.arrays cimport MAX_DIMS, Matrix, View, empty, matrix, rows, view, view_and_matrix
+from hotrow.cpu.runtime.dtypes cimport FLOAT32
+from hotrow.cpu.runtime.machine cimport load_kernels
+from hotrow.cpu.runtime.pool cimport Block, new_block
+from hotrow.cpu.runtime.rounding cimport round_up
+
+
+cdef const GemmKernels* kernels = <const GemmKernels*>load_kernels("gemm")
+
+
+cdef object _empty_rows(object x, const View* like, int64_t cols, Matrix* out):
+    """An array like x, but for its last axis."""
+    cdef int64_t shape[MAX_DIMS]
+    out[0] = Matrix(NULL, like.dtype, like.itemsize, 1, cols, cols, 1)
+    for axis in range(like.ndim - 1):
+        shape[axis] = like.shape[axis]
+        out.rows *= shape[axis]
+    shape[like.ndim - 1] = cols
+    return empty(x, like.ndim, shape, like.dtype, &out.data)
+
+
+cdef object _set_epilogue(Product* product, object bias, object activation):
+    """Returns what must stay alive until the product has run."""
+    cdef Matrix row
+    product.activation = activation_code(activation)
+    if bias is None:
+        return None
+    bias = matrix(bias, &row)
+    if row.dtype == FLOAT32 and row.col_stride == 1:
+        product.bias = <float*>row.data
+        return bias
+    cdef int64_t width = round_up(row.cols, kernels.lanes)
+    cdef Block converted = new_block(4 * width)
+    kernels.pack(&row, Panels(<float*>converted.data, width, 0))
+    product.bias = <float*>converted.data
+    return converted
+
+
+cdef object _linear(x, weight, bias, activation, bint keep_input):
+    cdef View whole
+    cdef Matrix a, b, out, before
+    x = view_and_matrix(x, &whole, &a)
+    weight = matrix(weight, &b)
+    result = _empty_rows(x, &whole, b.rows, &out)
+    cdef Product product = new_product(a, transposed(b), out)
+    bias = _set_epilogue(&product, bias, activation)
+    if keep_input:
+        result = result, _empty_rows(x, &whole, b.rows, &before)
+        product.before_activation = before.data
+    run(&product, True)
+    return result
+
+
+def linear(x, weight, bias, activation):
+    return _linear(x, weight, bias, activation, False)
+
+
+def linear_keeping_input(x, weight, bias, activation):
+    return _linear(x, weight, bias, activation, True)
+
+
+def packed_linear(x, packed, int64_t out_features, str dtype, bias, activation):
+    cdef View whole
+    cdef Matrix a, out
+    cdef Product product
+    x = view_and_matrix(x, &whole, &a)
+    if a.col_stride != 1:
+        x = rows(x, &a)
+    result = _empty_rows(x, &whole, out_features, &out)
+    packed = prepare(&product, a, packed, dtype, out)
+    bias = _set_epilogue(&product, bias, activation)
+    run(&product, False)
+    return result
+
+
+cdef Matrix _last_two_axes(const View* array) noexcept:
+    cdef int row = array.ndim - 2, col = array.ndim - 1
+    return Matrix(
+        array.data, array.dtype, array.itemsize, array.shape[row], array.shape[col],
+        array.strides[row] if array.shape[row] > 1 else 1, array.strides[col] if array.shape[col] > 1 else 1,
+    )
+
+
+def matmul(a, b, bint transpose_a, bint transpose_b):
+    cdef View left, right, shape
+    cdef Matrix out
+    a, b = view(a, &left), view(b, &right)
+    cdef Matrix x = _last_two_axes(&left), y = _last_two_axes(&right)
+    x, y = transposed(x) if transpose_a else x, transposed(y) if transpose_b else y
+    shape = left
+    shape.shape[left.ndim - 2] = x.rows
+    result = _empty_rows(a, &shape, y.cols, &out)
+    out.rows = x.rows
+    cdef Product product
+    if y.cols == 1 and x.col_stride != 1:
+        # A column lies in memory like a row, and the transposed product reads `a` along its layout.
+        product = new_product(transposed(y), transposed(x), Matrix(out.data, out.dtype, out.itemsize, 1, x.rows, x.rows, 1))
+        run_batch(&product, &right, &left)
+    else:
+        product = new_product(x, y, out)
+        run_batch(&product, &left, &right)
+    return result

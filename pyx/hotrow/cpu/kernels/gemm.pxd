@@ -1,0 +1,85 @@
+"""The GEMM's kernels. They count in 32-bit words, each of which holds one step of the sum over K."""
+
+from libc.stdint cimport int64_t
+
+from hotrow.cpu.runtime.arrays cimport Matrix
+
+
+cdef enum:
+    FLOAT_WORDS  # one float32
+    BFLOAT16_WORDS  # two bfloat16s of consecutive k
+    INT8_WORDS  # four int8s of consecutive k
+
+cdef struct Scales:
+    # Turns a sum of int8 products into (sum * row_scale + row_offset * col_sum) * col_scale.
+    const float* row_scale
+    const float* row_offset
+    const float* col_scale
+    const float* col_sum
+
+cdef struct Tiles:
+    # C = A B, or C += A B, for a block of any size, one register tile at a time. Zero the fields that are not used.
+    int64_t rows
+    int64_t cols
+    int64_t depth
+    int format
+    # A(i, k) is a[i * a_row_stride + k * a_step]. Without native dot products, the narrow formats read two words of A
+    # for each of B: two float32s, or what `quantize_rows` wrote.
+    const float* a
+    int64_t a_row_stride
+    int64_t a_step
+    # B(k, j) is b[j // tile_cols * panel_stride + k * b_step + j % tile_cols], and is read in whole vectors.
+    const float* b
+    int64_t b_step
+    int64_t panel_stride
+    float* c
+    int64_t c_stride
+    bint accumulate
+    # Applied in this order while the tile is in registers; each pointer may be NULL.
+    Scales scales
+    const float* bias
+    bint relu
+    # Memory that the caller wants next, fetched into L2 a little with each step. `ahead` advances.
+    const char* ahead
+    const char* ahead_end
+
+cdef struct Panels:
+    # Where packed words go: (k, j) to data[j // width * stride + k * width + j % width]. `width` is a multiple of
+    # `lanes`, and the last vector of each row is filled up with zeros.
+    float* data
+    int64_t width
+    int64_t stride
+
+cdef struct GemmKernels:
+    int lanes
+    int tile_rows
+    int tile_cols
+    bint native_dot
+    void (*multiply)(Tiles* tiles) noexcept nogil
+    # c(i, j) = row i of `a` . row j of `b`, both of unit column stride: for products too thin to fill a tile.
+    void (*multiply_rows)(const Matrix* a, const Matrix* b, float* c, int64_t c_stride) noexcept nogil
+    # These two take any strides and floating dtype. The second pairs up rows, as bfloat16.
+    void (*pack)(const Matrix* source, Panels panels) noexcept nogil
+    void (*pack_pairs)(const Matrix* source, Panels panels) noexcept nogil
+    # Rows of unit column stride as bfloat16, filled up with zeros to whole vectors.
+    void (*narrow_rows)(const Matrix* source, float* words, int64_t stride) noexcept nogil
+    # One panel of int8 words, each column scaled to [-127, 127], with the `Scales` of its columns.
+    void (*quantize_panel)(const Matrix* source, Panels panels, float* col_scale, float* col_sum) noexcept nogil
+    # Rows of unit column stride, each mapped onto [0, 255] and filled up to whole vectors, with their `Scales`.
+    void (*quantize_rows)(const Matrix* source, float* words, int64_t stride, float* scale,
+                          float* offset) noexcept nogil
+
+
+cdef inline int word_depth(int format) noexcept nogil:
+    """How many steps over K a word holds."""
+    return 4 if format == INT8_WORDS else 2 if format == BFLOAT16_WORDS else 1
+
+
+cdef inline Matrix block_of(const Matrix* whole, int64_t row, int64_t rows, int64_t col, int64_t cols) noexcept nogil:
+    cdef char* corner = whole.data + (row * whole.row_stride + col * whole.col_stride) * whole.itemsize
+    return Matrix(corner, whole.dtype, whole.itemsize, rows, cols, whole.row_stride, whole.col_stride)
+
+
+cdef inline Matrix transposed(Matrix source) noexcept nogil:
+    return Matrix(source.data, source.dtype, source.itemsize, source.cols, source.rows, source.col_stride,
+                  source.row_stride)

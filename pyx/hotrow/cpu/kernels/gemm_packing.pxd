@@ -1,0 +1,190 @@
+"""Copies blocks of an operand into the layouts that the tiles read, transposing and converting on the way."""
+
+from libc.math cimport INFINITY
+from libc.stdint cimport int64_t
+
+from hotrow.cpu.kernels.gemm cimport Panels
+from hotrow.cpu.kernels.simd cimport (
+    LANES, first_lanes, load_as, prefetch_l2, vabs, vadd, vdiv, vec, vfma, vlargest, vless, vload, vload_as,
+    vload_part_as, vmax, vmin, vmul, vneg, vround, vselect, vsplat, vstore, vstore_as, vsub, vsum, vtranspose, vzero,
+)
+from hotrow.cpu.kernels.simd_dot cimport vinsert_byte, vpair_bfloat16, vstore_codes
+from hotrow.cpu.runtime.arrays cimport Matrix
+from hotrow.cpu.runtime.dtypes cimport BFLOAT16, FLOAT32
+from hotrow.cpu.runtime.rounding cimport ceil_div
+
+
+cdef enum:
+    ROWS_AHEAD = 8  # short pieces of far-apart rows defeat the hardware prefetcher
+
+
+cdef inline float* _column(Panels panels, int64_t col) noexcept nogil:
+    return panels.data + col // panels.width * panels.stride + col % panels.width
+
+
+cdef inline vec _load_up_to(const char* base, int64_t index, int64_t count, int dtype) noexcept nogil:
+    return vload_as(base, index, dtype) if count >= LANES else vload_part_as(base, index, count, dtype)
+
+
+cdef inline void _load_square(Matrix source, int64_t row, int64_t col, vec* square, int dtype) noexcept nogil:
+    """LANES rows by LANES columns from (row, col), with zeros beyond the edges."""
+    cdef int64_t rows = source.rows - row, cols = source.cols - col
+    cdef int64_t corner = row * source.row_stride + col * source.col_stride
+    cdef float gathered[LANES]
+    cdef int i, j
+    if source.col_stride == 1:
+        for i in range(LANES):
+            square[i] = _load_up_to(source.data, corner + i * source.row_stride, cols, dtype) if i < rows else vzero()
+    elif source.row_stride == 1:
+        for j in range(LANES):
+            square[j] = _load_up_to(source.data, corner + j * source.col_stride, rows, dtype) if j < cols else vzero()
+        vtranspose(square)
+    else:
+        for i in range(LANES):
+            vstore(gathered, vzero())
+            for j in range(min(cols, <int64_t>LANES) if i < rows else 0):
+                gathered[j] = load_as(source.data, corner + i * source.row_stride + j * source.col_stride, dtype)
+            square[i] = vload(gathered)
+
+
+cdef inline void _pack_rows(Matrix source, Panels panels, int dtype) noexcept nogil:
+    cdef int64_t row, col, end, vector
+    cdef const char* values
+    cdef float* target
+    for row in range(source.rows):
+        values = source.data + row * source.row_stride * source.itemsize
+        target = panels.data + row * panels.width
+        col = 0
+        while col < source.cols:
+            end = min(col + panels.width, source.cols)
+            for vector in range(ceil_div(end - col, LANES)):
+                prefetch_l2(values + (ROWS_AHEAD * source.row_stride + col) * source.itemsize)
+                vstore(target + vector * LANES, _load_up_to(values, col, end - col, dtype))
+                col += LANES
+            target += panels.stride
+
+
+cdef inline void _pack_squares(Matrix source, Panels panels, int dtype) noexcept nogil:
+    cdef vec square[LANES]
+    cdef int64_t group, step, row, col
+    cdef float* target
+    cdef int i
+    for group in range(ceil_div(source.cols, LANES)):
+        col = group * LANES
+        target = _column(panels, col)
+        for step in range(ceil_div(source.rows, LANES)):
+            row = step * LANES
+            if source.row_stride == 1 and row + LANES <= source.rows and col + LANES <= source.cols:
+                for i in range(LANES):
+                    square[i] = vload_as(source.data, row + (col + i) * source.col_stride, dtype)
+                vtranspose(square)
+                for i in range(LANES):
+                    vstore(target + (row + i) * panels.width, square[i])
+            else:
+                _load_square(source, row, col, square, source.dtype)
+                for i in range(min(source.rows - row, <int64_t>LANES)):
+                    vstore(target + (row + i) * panels.width, square[i])
+
+
+cdef inline void _pack(Matrix source, Panels panels, int dtype) noexcept nogil:
+    if source.col_stride == 1:
+        _pack_rows(source, panels, dtype)
+    else:
+        _pack_squares(source, panels, dtype)
+
+
+cdef inline void pack(const Matrix* source, Panels panels) noexcept nogil:
+    if source.dtype == FLOAT32:
+        _pack(source[0], panels, FLOAT32)
+    else:
+        _pack(source[0], panels, source.dtype)
+
+
+cdef inline void pack_pairs(const Matrix* source, Panels panels) noexcept nogil:
+    cdef vec square[LANES]
+    cdef int64_t groups = ceil_div(source.cols, LANES), steps = ceil_div(source.rows, LANES), outer, inner, row, col
+    cdef bint along_rows = source.col_stride == 1
+    cdef float* target
+    cdef int i
+    for outer in range(steps if along_rows else groups):
+        for inner in range(groups if along_rows else steps):
+            row, col = LANES * (outer if along_rows else inner), LANES * (inner if along_rows else outer)
+            _load_square(source[0], row, col, square, source.dtype)
+            target = _column(panels, col) + row // 2 * panels.width
+            for i in range(ceil_div(min(source.rows - row, <int64_t>LANES), 2)):
+                vstore(target + i * panels.width, vpair_bfloat16(square[2 * i], square[2 * i + 1]))
+
+
+cdef inline void narrow_rows(const Matrix* source, float* words, int64_t stride) noexcept nogil:
+    cdef int64_t row, vector, col
+    cdef vec values
+    for row in range(source.rows):
+        for vector in range(ceil_div(source.cols, LANES)):
+            col = vector * LANES
+            values = _load_up_to(source.data, row * source.row_stride + col, source.cols - col, source.dtype)
+            vstore_as(words + row * stride, col, values, BFLOAT16)
+
+
+cdef inline vec _codes(vec values, vec scale, float lowest, float highest) noexcept nogil:
+    """A division, for the reciprocal of a tiny scale would overflow. A scale of zero gives `lowest`."""
+    return vround(vmin(vmax(vdiv(values, scale), vsplat(lowest)), vsplat(highest)))
+
+
+cdef inline void quantize_panel(const Matrix* source, Panels panels, float* col_scale, float* col_sum) noexcept nogil:
+    cdef vec square[LANES]
+    cdef vec largest, poison, scale, total, words, codes
+    cdef int64_t group, step, col, steps = ceil_div(source.rows, LANES)
+    cdef int i, byte
+    for group in range(ceil_div(source.cols, LANES)):
+        col = group * LANES
+        largest = poison = total = vzero()
+        for step in range(steps):
+            _load_square(source[0], step * LANES, col, square, source.dtype)
+            for i in range(LANES):
+                largest = vmax(largest, vabs(square[i]))
+                poison = vfma(square[i], vzero(), poison)  # NaN once any value is not finite
+        scale = vadd(vdiv(largest, vsplat(127)), poison)
+        for step in range(steps):
+            _load_square(source[0], step * LANES, col, square, source.dtype)
+            for i in range(ceil_div(min(source.rows - step * LANES, <int64_t>LANES), 4)):
+                words = vzero()
+                for byte in range(4):
+                    codes = vselect(vless(vzero(), scale), _codes(square[4 * i + byte], scale, -127, 127), vzero())
+                    words = vinsert_byte(words, codes, byte)
+                    total = vadd(total, codes)
+                vstore(panels.data + (step * LANES // 4 + i) * panels.width + col, words)
+        vstore(col_scale + col, scale)
+        vstore(col_sum + col, total)
+
+
+cdef inline void _quantize_row(const char* row, int64_t cols, int dtype, float* words, float* scale,
+                               float* offset) noexcept nogil:
+    cdef vec low = vsplat(INFINITY), high = vsplat(-INFINITY), poison = vzero(), values, first, inverse
+    cdef int64_t vector, whole = cols // LANES, rest = cols % LANES
+    for vector in range(whole):
+        values = vload_as(row, vector * LANES, dtype)
+        low, high, poison = vmin(low, values), vmax(high, values), vadd(poison, vsub(values, values))
+    if rest:
+        first = vsplat(load_as(row, 0, dtype))
+        values = vselect(first_lanes(rest), vload_part_as(row, whole * LANES, rest, dtype), first)
+        low, high, poison = vmin(low, values), vmax(high, values), vadd(poison, vsub(values, values))
+    offset[0] = -vlargest(vneg(low))
+    scale[0] = (<double>vlargest(high) - offset[0]) / 255 + vsum(poison)
+    # Below the normal range the reciprocal overflows, and the row is as good as constant.
+    inverse = vsplat(1 / scale[0] if scale[0] > 1.2e-38 else 0)
+    low = vsplat(offset[0])
+    for vector in range(ceil_div(cols, LANES)):
+        values = vmul(vsub(_load_up_to(row, vector * LANES, cols - vector * LANES, dtype), low), inverse)
+        vstore_codes(words, vector * LANES, vround(vmin(vmax(values, vzero()), vsplat(255))))
+
+
+cdef inline void quantize_rows(const Matrix* source, float* words, int64_t stride, float* scale,
+                               float* offset) noexcept nogil:
+    cdef int64_t row
+    cdef const char* values
+    for row in range(source.rows):
+        values = source.data + row * source.row_stride * source.itemsize
+        if source.dtype == FLOAT32:
+            _quantize_row(values, source.cols, FLOAT32, words + row * stride, scale + row, offset + row)
+        else:
+            _quantize_row(values, source.cols, source.dtype, words + row * stride, scale + row, offset + row)

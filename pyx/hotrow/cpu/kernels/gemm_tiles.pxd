@@ -1,0 +1,221 @@
+"""Register tiles. One tile serves every shape and number format: its callers pass those as constants."""
+
+from libc.stdint cimport int64_t
+
+from hotrow.cpu.kernels.gemm cimport BFLOAT16_WORDS, FLOAT_WORDS, INT8_WORDS, Tiles
+from hotrow.cpu.kernels.simd cimport (
+    LANES, prefetch_l1, prefetch_l2, vadd, vec, vfma, vload, vload_as, vload_part, vload_part_as, vmax, vmul, vsplat,
+    vstore, vstore_part, vsum, vzero,
+)
+from hotrow.cpu.kernels.simd_dot cimport (
+    NATIVE_DOT, vbfloat16_half, vdot_bfloat16, vdot_int8, vfrom_int32, vint8_half, vsplat_word,
+)
+from hotrow.cpu.runtime.arrays cimport Matrix
+from hotrow.cpu.runtime.dtypes cimport FLOAT32
+from hotrow.cpu.runtime.rounding cimport ceil_div
+
+
+cdef extern from *:
+    """
+    /* Three quarters of the registers hold sums; the rest hold a row of B and an element of A. */
+    enum { TILE_ROWS = 6, TILE_VECTORS = REGISTERS / 8, TILE_COLS = TILE_VECTORS * LANES, DOT_ROWS = 4 };
+    """
+    enum:
+        TILE_ROWS
+        TILE_VECTORS
+        TILE_COLS
+        DOT_ROWS
+
+
+cdef inline vec _load_columns(const float* p, bint partial, int count) noexcept nogil:
+    return vload_part(p, count) if partial else vload(p)
+
+
+cdef inline void _tile(Tiles* tiles, int64_t row, int64_t col, int rows, int vectors, int format) noexcept nogil:
+    cdef vec sums[TILE_ROWS][TILE_VECTORS]
+    cdef vec b_row[TILE_VECTORS]
+    cdef vec element, total
+    cdef int64_t a_row_stride = tiles.a_row_stride, a_step = tiles.a_step, b_step = tiles.b_step
+    cdef int64_t c_stride = tiles.c_stride
+    cdef const float* a = tiles.a + row * a_row_stride
+    cdef const float* b = tiles.b + col // TILE_COLS * tiles.panel_stride
+    cdef float* c = tiles.c + row * c_stride + col
+    cdef int halves = 1 if format == FLOAT_WORDS or NATIVE_DOT else 2
+    cdef int last = min(tiles.cols - col - (vectors - 1) * LANES, <int64_t>LANES)
+    cdef const char* ahead = tiles.ahead
+    cdef int64_t ahead_step = 64 if ahead < tiles.ahead_end else 0
+    cdef int i, v, half
+    tiles.ahead += ahead_step * tiles.depth
+    if not ahead_step:
+        ahead = <const char*>b
+
+    for i in range(rows):
+        for v in range(vectors):
+            sums[i][v] = vzero()
+            prefetch_l1(c + i * c_stride + v * LANES)
+    for _ in range(tiles.depth):
+        prefetch_l2(ahead)
+        ahead += ahead_step
+        for half in range(halves):
+            for v in range(vectors):
+                b_row[v] = vload(b + v * LANES)
+                if halves == 2:
+                    b_row[v] = vint8_half(b_row[v], half) if format == INT8_WORDS else vbfloat16_half(b_row[v], half)
+            for i in range(rows):
+                element = vsplat_word(a + i * a_row_stride)
+                for v in range(vectors):
+                    if format == FLOAT_WORDS:
+                        sums[i][v] = vfma(element, b_row[v], sums[i][v])
+                    elif format == BFLOAT16_WORDS:
+                        sums[i][v] = vdot_bfloat16(element, b_row[v], sums[i][v])
+                    else:
+                        sums[i][v] = vdot_int8(element, b_row[v], sums[i][v])
+            a += a_step
+        b += b_step
+
+    if format == INT8_WORDS:
+        for i in range(rows):
+            for v in range(vectors):
+                sums[i][v] = vfrom_int32(sums[i][v])
+    if tiles.accumulate:
+        for i in range(rows):
+            for v in range(vectors):
+                sums[i][v] = vadd(sums[i][v], _load_columns(c + i * c_stride + v * LANES, v == vectors - 1, last))
+    if format == INT8_WORDS and tiles.scales.row_scale != NULL:
+        for v in range(vectors):
+            for i in range(rows):
+                total = vmul(vsplat(tiles.scales.row_offset[row + i]), vload(tiles.scales.col_sum + col + v * LANES))
+                total = vfma(sums[i][v], vsplat(tiles.scales.row_scale[row + i]), total)
+                sums[i][v] = vmul(total, vload(tiles.scales.col_scale + col + v * LANES))
+    if tiles.bias != NULL:
+        for v in range(vectors):
+            element = _load_columns(tiles.bias + col + v * LANES, v == vectors - 1, last)
+            for i in range(rows):
+                sums[i][v] = vadd(sums[i][v], element)
+    if tiles.relu:
+        for i in range(rows):
+            for v in range(vectors):
+                sums[i][v] = vmax(vzero(), sums[i][v])
+    for i in range(rows):
+        for v in range(vectors - 1):
+            vstore(c + i * c_stride + v * LANES, sums[i][v])
+        if last == LANES:
+            vstore(c + i * c_stride + (vectors - 1) * LANES, sums[i][vectors - 1])
+        else:
+            vstore_part(c + i * c_stride + (vectors - 1) * LANES, sums[i][vectors - 1], last)
+
+
+cdef inline void _row_of_tiles(Tiles* tiles, int64_t row, int rows, int format) noexcept nogil:
+    cdef int64_t col = 0, vectors = ceil_div(tiles.cols, LANES)
+    while vectors >= TILE_VECTORS:
+        _tile(tiles, row, col, rows, TILE_VECTORS, format)
+        col += TILE_COLS
+        vectors -= TILE_VECTORS
+    if vectors == 1:
+        _tile(tiles, row, col, rows, 1, format)
+    elif TILE_VECTORS > 2 and vectors == 2:
+        _tile(tiles, row, col, rows, 2, format)
+    elif TILE_VECTORS > 3 and vectors == 3:
+        _tile(tiles, row, col, rows, 3, format)
+
+
+cdef inline void _all_tiles(Tiles* tiles, int format) noexcept nogil:
+    cdef int64_t row = 0, left, rows
+    while row < tiles.rows:
+        # Fewer than four rows leave the FMA pipes waiting, so the last rows are shared evenly: 7 is 4 + 3, not 6 + 1.
+        left = tiles.rows - row
+        rows = TILE_ROWS if left > 3 * TILE_ROWS else (left + 2) // 3 if left > 2 * TILE_ROWS else (
+            (left + 1) // 2 if left > TILE_ROWS else left
+        )
+        if rows == 6:
+            _row_of_tiles(tiles, row, 6, format)
+        elif rows == 5:
+            _row_of_tiles(tiles, row, 5, format)
+        elif rows == 4:
+            _row_of_tiles(tiles, row, 4, format)
+        elif rows == 3:
+            _row_of_tiles(tiles, row, 3, format)
+        elif rows == 2:
+            _row_of_tiles(tiles, row, 2, format)
+        else:
+            _row_of_tiles(tiles, row, 1, format)
+        row += rows
+
+
+cdef inline void multiply(Tiles* tiles) noexcept nogil:
+    if tiles.format == FLOAT_WORDS:
+        _all_tiles(tiles, FLOAT_WORDS)
+    elif tiles.format == BFLOAT16_WORDS:
+        _all_tiles(tiles, BFLOAT16_WORDS)
+    else:
+        _all_tiles(tiles, INT8_WORDS)
+
+
+cdef inline void _dot_step(vec (*sums)[TILE_VECTORS], const char** many, const char** few, int count, int64_t k,
+                           int lanes, int many_dtype, int few_dtype) noexcept nogil:
+    cdef vec few_values[TILE_VECTORS]
+    cdef vec values
+    cdef int i, j
+    for j in range(count):
+        few_values[j] = vload_as(few[j], k, few_dtype) if lanes == LANES else vload_part_as(few[j], k, lanes, few_dtype)
+    for i in range(DOT_ROWS):
+        values = vload_as(many[i], k, many_dtype) if lanes == LANES else vload_part_as(many[i], k, lanes, many_dtype)
+        for j in range(count):
+            sums[i][j] = vfma(values, few_values[j], sums[i][j])
+
+
+cdef inline void _dot_tile(const char** many, const char** few, int count, int64_t depth, int many_dtype, int few_dtype,
+                           float (*totals)[TILE_VECTORS]) noexcept nogil:
+    """DOT_ROWS rows of one operand against `count` of the other, with the vectors running along K."""
+    cdef vec sums[DOT_ROWS][TILE_VECTORS]
+    cdef int64_t k
+    cdef int i, j
+    for i in range(DOT_ROWS):
+        for j in range(count):
+            sums[i][j] = vzero()
+    for k in range(depth // LANES):
+        _dot_step(sums, many, few, count, k * LANES, LANES, many_dtype, few_dtype)
+    if depth % LANES:
+        _dot_step(sums, many, few, count, depth - depth % LANES, depth % LANES, many_dtype, few_dtype)
+    for i in range(DOT_ROWS):
+        for j in range(count):
+            totals[i][j] = vsum(sums[i][j])
+
+
+cdef inline void _dot_tiles(const Matrix* many, const Matrix* few, float* c, int64_t many_stride, int64_t few_stride,
+                            int many_dtype, int few_dtype) noexcept nogil:
+    cdef const char* many_rows[DOT_ROWS]
+    cdef const char* few_rows[TILE_VECTORS]
+    cdef float totals[DOT_ROWS][TILE_VECTORS]
+    cdef int64_t group, first, spacing = ceil_div(many.rows, DOT_ROWS)
+    cdef int i, j, count
+    # A tile's rows lie far apart, so that each of its streams runs on into the next tile's and stays prefetched.
+    for group in range(spacing):
+        for i in range(DOT_ROWS):
+            many_rows[i] = many.data + min(group + i * spacing, many.rows - 1) * many.row_stride * many.itemsize
+        first = 0
+        while first < few.rows:
+            count = min(few.rows - first, <int64_t>TILE_VECTORS)
+            for j in range(TILE_VECTORS):
+                few_rows[j] = few.data + (first + min(j, count - 1)) * few.row_stride * few.itemsize
+            if count == 1:
+                _dot_tile(many_rows, few_rows, 1, many.cols, many_dtype, few_dtype, totals)
+            elif count == 2:
+                _dot_tile(many_rows, few_rows, 2, many.cols, many_dtype, few_dtype, totals)
+            else:
+                _dot_tile(many_rows, few_rows, TILE_VECTORS, many.cols, many_dtype, few_dtype, totals)
+            for i in range(DOT_ROWS):
+                if group + i * spacing < many.rows:
+                    for j in range(count):
+                        c[(group + i * spacing) * many_stride + (first + j) * few_stride] = totals[i][j]
+            first += count
+
+
+cdef inline void multiply_rows(const Matrix* a, const Matrix* b, float* c, int64_t c_stride) noexcept nogil:
+    cdef int64_t a_stride = c_stride, b_stride = 1
+    if a.rows < b.rows:
+        a, b, a_stride, b_stride = b, a, b_stride, a_stride
+    if a.dtype == FLOAT32 and b.dtype == FLOAT32:
+        _dot_tiles(a, b, c, a_stride, b_stride, FLOAT32, FLOAT32)
+    else:
+        _dot_tiles(a, b, c, a_stride, b_stride, a.dtype, b.dtype)

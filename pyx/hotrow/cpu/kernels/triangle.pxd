@@ -1,0 +1,9 @@
+from libc.stdint cimport int64_t
+
+
+# Between a float32 square, whose side is padded to `stride`, a multiple of the vector width, and the elements below its
+# diagonal, row after row.
+cdef struct TriangleKernels:
+    void (*gather)(const float* square, int64_t stride, int64_t side, char* pairs, int dtype) noexcept nogil
+    # The square becomes symmetric, with zeros on its diagonal.
+    void (*spread)(const char* pairs, int dtype, int64_t side, float* square, int64_t stride) noexcept nogil
