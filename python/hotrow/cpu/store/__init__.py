@@ -1,0 +1,1 @@
+"""The row store's log, index and I/O."""

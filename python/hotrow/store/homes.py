@@ -1,0 +1,193 @@
+"""Where a store lives: a directory, or host memory. Everything that makes a checkpoint durable is here."""
+
+import errno
+import fcntl
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from hotrow.cpu.store.checksum import crc32c
+from hotrow.cpu.store.control import Log, Sealed
+from hotrow.cpu.store.segment import segment_name
+from hotrow.store.manifest import Checkpoint, Manifest, Snapshot, damage, decode, encode
+
+MANIFEST = "manifest"
+_NEW_MANIFEST = "manifest.new"
+_OUR_FILES = re.compile(r"(?P<segment>[0-9]{8,18})\.rows|[0-9]{8,}-[0-9a-f]{16}\.extra")
+_LOCK_PATIENCE = 0.5  # seconds; a child that was forked a moment ago has yet to let go of its copy
+
+
+def sync(fd: int) -> None:
+    if hasattr(fcntl, "F_FULLFSYNC"):  # on macOS, fsync stops at the drive's cache
+        fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+    else:
+        os.fsync(fd)
+
+
+def sync_path(path: str | Path, directory: int | None = None) -> None:
+    fd = os.open(path, os.O_RDONLY, dir_fd=directory)
+    try:
+        sync(fd)
+    finally:
+        os.close(fd)
+
+
+def make_directory(path: Path) -> None:
+    """Like `mkdir -p`, and durable."""
+    if not path.exists():
+        make_directory(path.parent)
+        path.mkdir(exist_ok=True)
+        sync_path(path.parent)
+
+
+class Directory:
+    """Files are reached through the directory's descriptor, which also carries the writer's lock."""
+
+    def __init__(self, path: str, read_only: bool) -> None:
+        self.path = path
+        self.fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        self._read_only = read_only
+        self._durable: set[int] = set()
+        self._lost: set[int] = set()
+
+    def lock(self) -> None:
+        deadline = time.monotonic() + _LOCK_PATIENCE
+        while True:
+            with suppress(BlockingIOError), self._naming(""):
+                fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return
+            if time.monotonic() > deadline:
+                message = "the tables are already open for writing; close them first, or pass read_only=True"
+                raise OSError(errno.EBUSY, message, self.path)
+            time.sleep(0.01)
+
+    def after_fork(self) -> None:
+        """The lock lasts until every copy of the descriptor is closed, so a child must not keep its own."""
+        if not self._read_only and self.fd >= 0:
+            os.close(self.fd)
+            self.fd = -1
+
+    def close(self) -> None:
+        fd, self.fd = self.fd, -1
+        if fd >= 0:
+            with suppress(OSError):
+                fcntl.flock(fd, fcntl.LOCK_UN)
+            os.close(fd)
+
+    @contextmanager
+    def _naming(self, name: str) -> Iterator[str]:
+        """Makes an error name the file's whole path."""
+        try:
+            yield name
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(Path(self.path, name))) from None
+
+    def _open(self, name: str, flags: int) -> int:
+        return os.open(name, flags, 0o666, dir_fd=self.fd)
+
+    def _read(self, name: str) -> bytes:
+        with self._naming(name), open(name, "rb", opener=self._open) as file:
+            return file.read()
+
+    def _write(self, name: str, data: bytes) -> None:
+        with self._naming(name), open(name, "wb", opener=self._open) as file:
+            file.write(data)
+            file.flush()
+            sync(file.fileno())
+
+    def sync(self) -> None:
+        with self._naming(""):
+            sync(self.fd)
+
+    def is_unused(self) -> bool:
+        return not set(os.listdir(self.fd)) - {_NEW_MANIFEST, "lost+found"}
+
+    def read_manifest(self) -> Manifest:
+        manifest = decode(self._read(MANIFEST), os.path.join(self.path, MANIFEST))
+        self._durable = set(manifest.segments())
+        return manifest
+
+    def read_extra(self, checkpoint: Checkpoint) -> bytes:
+        extra = self._read(checkpoint.extra_name)
+        if (len(extra), crc32c(extra)) != checkpoint.extra:
+            raise damage("the checkpoint's extra bytes are damaged", os.path.join(self.path, checkpoint.extra_name))
+        return extra
+
+    def open_segments(self, log: Log, snapshot: Snapshot) -> list[Sealed]:
+        return [log.open_sealed(*entry) for entry in snapshot.segments]
+
+    def _sync_segment(self, number: int) -> None:
+        with self._naming(segment_name(number)) as name:
+            if number in self._lost:
+                raise OSError(errno.EIO, "rows were lost when this file failed to reach the disk; call restore()")
+            fd = self._open(name, os.O_RDONLY)
+            try:
+                sync(fd)
+            except OSError:
+                self._lost.add(number)  # a second attempt would succeed without having written anything
+                raise
+            finally:
+                os.close(fd)
+
+    def publish(self, manifest: Manifest, sealed: Sequence[Sealed], extras: Mapping[str, bytes]) -> None:
+        """Replaces the manifest, once all that the new one names is durable."""
+        needed = set(manifest.segments())
+        for number in sorted(needed - self._durable):
+            self._sync_segment(number)
+        self._durable = needed
+        for name, extra in extras.items():
+            self._write(name, extra)
+        self._write(_NEW_MANIFEST, encode(manifest))
+        self.sync()
+        with self._naming(MANIFEST):
+            os.replace(_NEW_MANIFEST, MANIFEST, src_dir_fd=self.fd, dst_dir_fd=self.fd)
+        self.sync()
+
+    def _our_files(self) -> dict[str, int]:
+        """Each segment's number by its name, and 0 for the extras."""
+        matches = filter(None, map(_OUR_FILES.fullmatch, os.listdir(self.fd)))
+        return {match[0]: int(match["segment"] or 0) for match in matches}
+
+    def last_segment(self) -> int:
+        return max(self._our_files().values(), default=0)
+
+    def sweep(self, needed: set[str], next_segment: int) -> None:
+        """Deletes our other files, but for segments that were started since `needed` was listed."""
+        for name, number in self._our_files().items():
+            if name not in needed and number < next_segment:
+                with suppress(OSError):  # the checkpoint is complete, and the next sweep tries again
+                    os.unlink(name, dir_fd=self.fd)
+
+
+class HostMemory:
+    """Holds what a directory would, for as long as the process lives."""
+
+    path = None
+    fd = None
+
+    def __init__(self) -> None:
+        self._segments: dict[str, Sealed] = {}
+        self._extras: dict[str, bytes] = {}
+
+    def after_fork(self) -> None:
+        """The child has a copy of its own."""
+
+    def close(self) -> None:
+        self.sweep(set(), 0)
+
+    def read_extra(self, checkpoint: Checkpoint) -> bytes:
+        return self._extras[checkpoint.extra_name]
+
+    def open_segments(self, log: Log, snapshot: Snapshot) -> list[Sealed]:
+        return [self._segments[segment_name(entry.number)] for entry in snapshot.segments]
+
+    def publish(self, manifest: Manifest, sealed: Sequence[Sealed], extras: Mapping[str, bytes]) -> None:
+        self._segments |= {segment_name(segment.describe()[0]): segment for segment in sealed}
+        self._extras |= extras
+
+    def sweep(self, needed: set[str], next_segment: int) -> None:
+        self._segments = {name: segment for name, segment in self._segments.items() if name in needed}
+        self._extras = {name: extra for name, extra in self._extras.items() if name in needed}

@@ -1,0 +1,327 @@
+"""The store: a row log, and the checkpoints that name its segments.
+
+A commit seals the log's last segment and publishes a manifest that lists all of them. Segments that a manifest names
+are pinned: compaction may stop using them, but only the sweep after a later commit deletes them. A read-only opener
+holds its segments open, so they outlive even that.
+"""
+
+import errno
+import json
+import operator
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hotrow.cpu.store.checksum import crc32c
+from hotrow.cpu.store.control import Log, Sealed
+from hotrow.cpu.store.segment import segment_name
+from hotrow.store.homes import MANIFEST, Directory, HostMemory, make_directory
+from hotrow.store.manifest import LARGEST_RECORD, Checkpoint, ExtraEntry, Json, Manifest, SegmentEntry, Snapshot
+
+Ids = NDArray[np.int64]
+Records = NDArray[np.uint8]
+Result = TypeVar("Result")
+
+KEPT_CHECKPOINTS = 2
+SMALLEST_SEGMENT = 256 << 10
+
+
+@dataclass(frozen=True)
+class StoreStats:
+    rows: int
+    bytes_read: int
+    bytes_written: int
+    live_bytes: int  # of the rows' latest values
+    index_bytes: int
+    bytes_held: int  # all segments and extras, those that only checkpoints need included
+
+
+class Store:
+    """Records of one fixed size per table, by table number and id. Safe to call from several threads.
+
+    With `record_bytes` an unused `path` becomes a new store, and None one in host memory. `schema` is the owner's
+    description of it, and `check` may refuse an existing store's schema by raising. `direct=False` goes through the
+    page cache, as happens anyway on file systems without direct I/O.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | None,
+        record_bytes: Sequence[int] | None,
+        schema: Json | None = None,
+        *,
+        read_only: bool = False,
+        check: Callable[[Json], None] | None = None,
+        direct: bool = True,
+        smallest_segment: int = SMALLEST_SEGMENT,
+    ) -> None:
+        fresh = None if record_bytes is None else _new_manifest(record_bytes, schema or {})
+        self.path = None if path is None else os.path.abspath(path)
+        self.read_only = read_only
+        self.closed = False
+        self._lock = threading.RLock()
+        self._maybe_published: list[Manifest] = []  # by commits that failed
+        if self.path and fresh and not read_only:
+            make_directory(Path(self.path))
+        self._home = Directory(self.path, read_only) if self.path else HostMemory()
+        self._logs: list[Log] = []
+        self._shut = weakref.finalize(self, _shut, self._logs, self._home)
+        self._shut.atexit = False  # the caller's own exit handler may still want to close the store
+        _stores.add(self)
+        try:
+            self._manifest, next_segment = self._find_manifest(fresh, check)
+            self.log = Log(
+                self.path, self._home.fd, self.record_bytes, next_segment, read_only, direct, smallest_segment
+            )
+            self._logs.append(self.log)
+            self._following_writer(lambda: self._load(self._manifest.head))
+            self._sweep()
+        except BaseException:
+            self._shut()
+            raise
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str], read_only: bool = False) -> "Store":
+        return cls(path, None, read_only=read_only)
+
+    def _find_manifest(self, fresh: Manifest | None, check: Callable[[Json], None] | None) -> tuple[Manifest, int]:
+        home = self._home
+        if isinstance(home, HostMemory):
+            if fresh is None:
+                raise ValueError("a store in host memory needs its record sizes")
+            return fresh, 1
+        if not self.read_only:
+            home.lock()
+            if fresh and home.is_unused():
+                home.publish(fresh, [], {})
+        try:
+            manifest = home.read_manifest()
+        except FileNotFoundError as error:
+            message = "the directory holds no hotrow tables, or has lost their manifest"
+            raise FileNotFoundError(errno.ENOENT, message, os.path.join(home.path, MANIFEST)) from error
+        if check:
+            check(manifest.schema)
+        if fresh and fresh.record_bytes != manifest.record_bytes:
+            raise ValueError(f"{home.path} holds records of {manifest.record_bytes} bytes, not {fresh.record_bytes}")
+        if not self.read_only:
+            home.sync()  # the last writer may have died before its rename was durable, and we are about to sweep
+        return manifest, max(manifest.next_segment, home.last_segment() + 1)
+
+    @property
+    def record_bytes(self) -> tuple[int, ...]:
+        return self._manifest.record_bytes
+
+    @property
+    def schema(self) -> Json:
+        return self._manifest.schema
+
+    def read(self, table: int, ids: Ids, out: Records) -> NDArray[np.bool_]:
+        """Fills in the rows of `out` that were ever written, and returns which they are."""
+        return self.log.read_records(table, ids, out)
+
+    def append(self, table: int, ids: Ids, records: Records) -> None:
+        self.log.append_records(table, ids, records)
+
+    def scan(self) -> Iterator[tuple[int, Ids, Records]]:
+        """Every written row, a few at a time, in the order on disk. Nothing may be appended meanwhile."""
+        with self._lock:
+            segments, _ = self.log.snapshot()
+            self._sweep()
+        for segment in segments:
+            cursor = self.log.check_keys(segment)
+            while (keys := self.log.next_live(segment, cursor)) is not None:
+                for table in np.unique(keys[:, 0]).tolist():
+                    ids = keys[keys[:, 0] == table, 1]
+                    records = np.empty((len(ids), self.record_bytes[table]), np.uint8)
+                    self.read(table, ids, records)
+                    yield table, ids, records
+
+    def stats(self) -> StoreStats:
+        rows, read, written, live, index, segments = self.log.counters()
+        held = sum((self._pinned_segments | segments).values()) + self._extra_bytes
+        return StoreStats(rows, read, written, live, index, held)
+
+    def checkpoint(
+        self, state: Json, extra: bytes | None = None, *, keep: bool = False, automatic: bool = False
+    ) -> Checkpoint:
+        """Commits under a new id. Kept are the last two, and those marked `keep` until they are released.
+
+        An `automatic` one is made on the caller's behalf: it is neither one of the two nor what `restore` prefers.
+        """
+        with self._lock:
+            snapshot, sealed = self._snapshot(state)
+            manifest = self._manifest
+            entry = None if extra is None else ExtraEntry(len(extra), crc32c(extra))
+            token = int.from_bytes(os.urandom(8), "little") >> 2
+            made = Checkpoint(manifest.next_checkpoint, token, keep, automatic, entry, snapshot)
+            checkpoints = [*manifest.checkpoints, made]
+            recent = [each.id for each in checkpoints if not each.automatic][-KEPT_CHECKPOINTS:]
+            kept = tuple(each for each in checkpoints if each.keep or each.id in recent)
+            manifest = replace(manifest, head=snapshot, checkpoints=kept, next_checkpoint=made.id + 1)
+            self._publish(manifest, sealed, {} if extra is None else {made.extra_name: extra})
+            return made
+
+    def commit(self, state: Json) -> None:
+        """Makes the current rows the ones that the store opens with."""
+        with self._lock:
+            snapshot, sealed = self._snapshot(state)
+            if snapshot != self._manifest.head or self._maybe_published:
+                self._publish(replace(self._manifest, head=snapshot), sealed, {})
+
+    def checkpoints(self) -> list[int]:
+        with self._lock:
+            self.log.check_usable(False)
+            self._refresh()
+            return [checkpoint.id for checkpoint in self._manifest.checkpoints]
+
+    def release(self, id: int) -> None:
+        with self._lock:
+            self.log.check_usable(True)
+            released = self._find(operator.index(id))
+            kept = tuple(each for each in self._manifest.checkpoints if each is not released)
+            self._publish(replace(self._manifest, checkpoints=kept), [], {})
+
+    def restore(
+        self, id: int | None = None, token: int | None = None, *, before: Callable[[], None] | None = None
+    ) -> bytes | None:
+        """Goes back to a checkpoint and returns its extra bytes. `before` runs once nothing can refuse the call."""
+
+        def attempt() -> bytes | None:
+            checkpoint = self._find(None if id is None else operator.index(id))
+            if token not in (None, checkpoint.token):
+                raise ValueError(f"checkpoint {id} was made by other tables than these")
+            extra = self._home.read_extra(checkpoint) if checkpoint.extra else None
+            self._load(checkpoint.snapshot, before or (lambda: None))
+            return extra
+
+        with self._lock:
+            self.log.check_usable(False)
+            self._refresh()
+            extra = self._following_writer(attempt)
+            self._sweep()
+            return extra
+
+    @contextmanager
+    def replacing(self) -> Iterator[None]:
+        """Empties the store for new rows to be appended. An exception brings the old ones back."""
+        with self._lock:
+            self.log.check_usable(True)
+            sealed, rows = self.log.snapshot()
+            try:
+                self.log.load([], [0] * len(rows))
+                yield
+            except BaseException:
+                self.log.load(sealed, rows)
+                raise
+            finally:
+                self._sweep()
+
+    def close(self) -> None:
+        """Lets go of the files and the lock. What was not committed is dropped."""
+        with self._lock:
+            self.closed = True
+            self._shut()
+
+    def _find(self, id: int | None) -> Checkpoint:
+        checkpoints = self._manifest.checkpoints
+        if id is None and checkpoints:
+            return max(checkpoints, key=lambda each: (not each.automatic, each.id))
+        for checkpoint in checkpoints:
+            if checkpoint.id == id:
+                return checkpoint
+        if not checkpoints:
+            raise ValueError("the tables have no checkpoint")
+        raise ValueError(f"there is no checkpoint {id}; those kept are {[each.id for each in checkpoints]}")
+
+    def _refresh(self) -> bool:
+        """Catches a reader up with the writer's manifest. Returns whether that had changed."""
+        if not self.read_only or isinstance(self._home, HostMemory):
+            return False
+        before, self._manifest = self._manifest, self._home.read_manifest()
+        return self._manifest != before
+
+    def _following_writer(self, attempt: Callable[[], Result]) -> Result:
+        """A writer may delete a file between a reader's look at the manifest and its opening the file."""
+        while True:
+            try:
+                return attempt()
+            except FileNotFoundError:
+                if not self._refresh():
+                    raise
+
+    def _load(self, snapshot: Snapshot, before: Callable[[], None] | None = None) -> None:
+        sealed = self._home.open_segments(self.log, snapshot)
+        if before:
+            for segment in sealed:
+                self.log.check_keys(segment)
+            before()
+        self.state = snapshot.state
+        self.log.load(sealed, snapshot.rows)
+
+    def _snapshot(self, state: Json) -> tuple[Snapshot, list[Sealed]]:
+        self.log.check_usable(True)
+        sealed, rows = self.log.snapshot()
+        entries = tuple(SegmentEntry(*segment.describe()) for segment in sealed)
+        return Snapshot(entries, tuple(rows), json.loads(json.dumps(state))), sealed
+
+    def _publish(self, manifest: Manifest, sealed: Sequence[Sealed], extras: Mapping[str, bytes]) -> None:
+        manifest = replace(manifest, next_segment=max(manifest.next_segment, max(manifest.segments(), default=0) + 1))
+        # Should this fail or be interrupted, a crash could leave either manifest: both keep their files.
+        self._maybe_published.append(manifest)
+        try:
+            self._home.publish(manifest, sealed, extras)
+        except OSError:
+            with suppress(OSError):  # going back frees the room that the attempt took, which a full disk needs
+                self._home.publish(self._manifest, [], {})
+                self._maybe_published.clear()
+                self._sweep()
+            raise
+        self._manifest, self.state = manifest, manifest.head.state
+        self._maybe_published.clear()
+        self._sweep()
+
+    def _sweep(self) -> None:
+        self._pinned_segments = self._manifest.segments()
+        self._extra_bytes = sum(self._manifest.extras().values())
+        if self.read_only:
+            return
+        manifests = [self._manifest, *self._maybe_published]
+        in_use, next_segment = self.log.pin_only({number for each in manifests for number in each.segments()})
+        self._home.sweep(set(map(segment_name, in_use)).union(*(each.file_names() for each in manifests)), next_segment)
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+        self._home.after_fork()
+        for log in self._logs:
+            log.after_fork()
+
+
+def _new_manifest(record_bytes: Sequence[int], schema: Json) -> Manifest:
+    sizes = tuple(map(operator.index, record_bytes))
+    for size in sizes:
+        if not 1 <= size <= LARGEST_RECORD:
+            raise ValueError(f"a stored row takes from 1 to {LARGEST_RECORD} bytes, not {size}")
+    return Manifest(sizes, json.loads(json.dumps(schema)), Snapshot((), (0,) * len(sizes), {}))
+
+
+def _shut(logs: list[Log], home: Directory | HostMemory) -> None:
+    for log in logs:
+        log.close()
+    home.close()
+
+
+def _after_fork() -> None:
+    for store in _stores:
+        store._after_fork()
+
+
+_stores: weakref.WeakSet[Store] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_after_fork)

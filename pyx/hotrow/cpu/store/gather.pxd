@@ -1,0 +1,15 @@
+from libc.stdint cimport int64_t, uint32_t
+
+from hotrow.cpu.store.segment cimport Segment
+from hotrow.cpu.store.types cimport Fault, Row
+
+
+cdef struct Wanted:
+    Row* row
+    Segment* segment
+    uint32_t offset
+    uint32_t slot
+
+# Fills the rows from their segments' files. `wanted` has room for twice `count`, and is reordered.
+# Returns the bytes read, or -1.
+cdef int64_t gather(Wanted* wanted, int64_t count, const int64_t* record_bytes, Fault* fault) noexcept nogil

@@ -1,0 +1,105 @@
+"""From the places of records to as few reads as pay: sorts them, merges neighbours, and checks what comes back."""
+
+from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memcpy, memset
+
+from hotrow.cpu.runtime.pool cimport give_back, take
+from hotrow.cpu.runtime.rounding cimport round_up
+from hotrow.cpu.store.checksum cimport CHECKSUM_BYTES, unpack_record
+from hotrow.cpu.store.reads cimport Extent, read_extents
+from hotrow.cpu.store.types cimport DAMAGED_RECORD, OUT_OF_MEMORY, Fault, fail
+
+
+cdef enum:
+    WIDEST_GAP = 8 << 10  # a device reads this much in the time that one more request costs
+    LONGEST_EXTENT = 64 << 10
+    DIGIT_BITS = 8
+    DIGITS = 1 << DIGIT_BITS
+
+cdef struct Job:
+    const Wanted* wanted
+    const int64_t* record_bytes
+
+
+cdef inline uint64_t _page(const Wanted* wanted) noexcept nogil:
+    return (<uint64_t>wanted.slot << 32 | wanted.offset) >> 12
+
+
+cdef void _sort_by_page(Wanted* wanted, int64_t count) noexcept nogil:
+    """A radix sort that skips the digits on which all agree."""
+    cdef int64_t starts[DIGITS + 1]
+    cdef Wanted* source = wanted
+    cdef Wanted* target = wanted + count
+    cdef uint64_t differing = 0
+    cdef int64_t i, digit
+    cdef int shift = 0
+    for i in range(count):
+        differing |= _page(wanted + i) ^ _page(wanted)
+    while differing >> shift:
+        if not differing >> shift & 1:
+            shift += 1
+            continue
+        memset(starts, 0, sizeof(starts))
+        for i in range(count):
+            starts[(_page(source + i) >> shift) % DIGITS + 1] += 1
+        for digit in range(DIGITS):
+            starts[digit + 1] += starts[digit]
+        for i in range(count):
+            digit = (_page(source + i) >> shift) % DIGITS
+            target[starts[digit]] = source[i]
+            starts[digit] += 1
+        source, target = target, source
+        shift += DIGIT_BITS
+    if source != wanted:
+        memcpy(wanted, source, count * sizeof(Wanted))
+
+
+cdef int64_t _merge(const Job* job, int64_t count, Extent* extents) noexcept nogil:
+    cdef Extent* last = NULL
+    cdef const Wanted* wanted
+    cdef int64_t i, start, end, made = 0
+    for i in range(count):
+        wanted = job.wanted + i
+        start = wanted.offset - wanted.offset % wanted.segment.alignment
+        end = round_up(wanted.offset + job.record_bytes[wanted.row.table] + CHECKSUM_BYTES, wanted.segment.alignment)
+        if (
+            last != NULL
+            and last.segment == wanted.segment
+            and start <= last.offset + last.size + WIDEST_GAP
+            and end <= last.offset + LONGEST_EXTENT
+        ):
+            end = max(end, last.offset + last.size)
+            last.offset = min(start, last.offset)  # within a page, records are in no order
+            last.size = end - last.offset
+            last.end = i + 1
+        else:
+            last = extents + made
+            last[0] = Extent(wanted.segment, start, end - start, i, i + 1)
+            made += 1
+    return made
+
+
+cdef int _deliver(void* argument, const Extent* extent, const char* data, Fault* fault) noexcept nogil:
+    cdef const Job* job = <const Job*>argument
+    cdef const Wanted* wanted
+    cdef int64_t i
+    for i in range(extent.first, extent.end):
+        wanted = job.wanted + i
+        if not unpack_record(data + (wanted.offset - extent.offset), job.record_bytes[wanted.row.table], wanted.row):
+            return fail(fault, DAMAGED_RECORD, extent.segment.number)
+    return 0
+
+
+cdef int64_t gather(Wanted* wanted, int64_t count, const int64_t* record_bytes, Fault* fault) noexcept nogil:
+    cdef Job job = Job(wanted, record_bytes)
+    cdef Extent* extents = <Extent*>take(count * sizeof(Extent))
+    if extents == NULL:
+        return fail(fault, OUT_OF_MEMORY)
+    _sort_by_page(wanted, count)
+    cdef int64_t i, total = 0, made = _merge(&job, count, extents)
+    for i in range(made):
+        total += extents[i].size
+    if read_extents(extents, made, _deliver, &job, fault) < 0:
+        total = -1
+    give_back(extents)
+    return total

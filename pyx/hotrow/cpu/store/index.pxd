@@ -1,0 +1,71 @@
+from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
+
+from hotrow.cpu.store.system cimport prefetch
+
+
+cdef packed struct Entry:
+    uint64_t key  # the id plus one; 0 marks a free entry
+    uint32_t offset
+    uint16_t slot  # stands for a segment
+
+cdef struct Shard:
+    Entry* entries
+    uint32_t capacity
+    uint32_t count
+
+cdef struct Index:
+    # One table's. All zeros is an empty index.
+    Shard* shards
+    int64_t shard_count
+    uint64_t mask  # covers the shard numbers
+    int64_t rows
+    int64_t bytes
+
+# The id's entry, made if it is missing, which sets `is_new`. NULL when memory runs out.
+cdef Entry* find_or_add(Index* index, int64_t id, bint* is_new) noexcept nogil
+# Sizes an empty index for `rows`. Returns False when memory runs out.
+cdef bint reserve(Index* index, int64_t rows) noexcept nogil
+cdef void clear(Index* index) noexcept nogil
+
+
+cdef inline uint64_t scramble(uint64_t key) noexcept nogil:
+    key = (key ^ (key >> 32)) * 0x9E3779B97F4A7C15ULL
+    key = (key ^ (key >> 29)) * 0xD6E8FEB86659FD93ULL
+    return key ^ (key >> 32)
+
+
+cdef inline Shard* shard_of(const Index* index, uint64_t hashed) noexcept nogil:
+    cdef int64_t number = hashed & index.mask
+    return index.shards + (number if number < index.shard_count else number & (index.mask >> 1))
+
+
+cdef inline Entry* home_of(const Shard* shard, uint64_t hashed) noexcept nogil:
+    return shard.entries + ((hashed >> 32) * shard.capacity >> 32)
+
+
+cdef inline Entry* probe(const Shard* shard, uint64_t key, uint64_t hashed) noexcept nogil:
+    """The key's entry, or the free one where it would go."""
+    cdef Entry* entry = home_of(shard, hashed)
+    while entry.key != key and entry.key != 0:
+        entry += 1
+        if entry == shard.entries + shard.capacity:
+            entry = shard.entries
+    return entry
+
+
+cdef inline Entry* find(const Index* index, int64_t id) noexcept nogil:
+    if index.shard_count == 0:
+        return NULL
+    cdef uint64_t key = <uint64_t>id + 1
+    cdef uint64_t hashed = scramble(key)
+    cdef Entry* entry = probe(shard_of(index, hashed), key, hashed)
+    return entry if entry.key else NULL
+
+
+cdef inline void prefetch_entry(const Index* index, int64_t id) noexcept nogil:
+    if index.shard_count == 0:
+        return
+    cdef uint64_t hashed = scramble(<uint64_t>id + 1)
+    cdef const char* home = <const char*>home_of(shard_of(index, hashed), hashed)
+    prefetch(home)
+    prefetch(home + 64)

@@ -1,0 +1,75 @@
+/* The instructions and system calls of the store that differ between platforms. */
+#ifndef HOTROW_STORE_SYSTEM_H
+#define HOTROW_STORE_SYSTEM_H
+
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdint.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "the storage format is little-endian"
+#endif
+
+#define atomic_add(counter, amount) __atomic_add_fetch(counter, amount, __ATOMIC_ACQ_REL)
+
+/* One step of CRC32C. Assembly needs no compiler flag, which would let the instruction into other code. */
+#if defined(__x86_64__)
+#define has_crc_instruction() __builtin_cpu_supports("sse4.2")
+static inline uint64_t crc_word(uint64_t crc, uint64_t word) { __asm__("crc32q %1, %0" : "+r"(crc) : "rm"(word)); return crc; }
+static inline uint32_t crc_byte(uint32_t crc, uint8_t byte) { __asm__("crc32b %1, %0" : "+r"(crc) : "rm"(byte)); return crc; }
+#elif defined(__ARM_FEATURE_CRC32)
+#include <arm_acle.h>
+#define has_crc_instruction() 1
+#define crc_word __crc32cd
+#define crc_byte __crc32cb
+#else
+#define has_crc_instruction() 0
+#define crc_word(crc, word) (crc)
+#define crc_byte(crc, byte) (crc)
+#endif
+
+/* Whether a file's reads and writes go around the page cache. Returns -1 where they cannot. */
+static inline int set_direct(int fd, int direct) {
+#if defined(O_DIRECT)
+    return fcntl(fd, F_SETFL, direct ? O_DIRECT : 0);
+#elif defined(F_NOCACHE)
+    return fcntl(fd, F_NOCACHE, direct);
+#else
+    return -1;
+#endif
+}
+
+#ifdef __linux__
+#include <linux/aio_abi.h>
+#include <sys/syscall.h>
+
+typedef struct iocb AioRequest;
+typedef struct io_event AioEvent;
+
+static inline void aio_prepare(AioRequest *request, int fd, char *buffer, int64_t size, int64_t offset, uint64_t tag) {
+    *request = (AioRequest){.aio_data = tag, .aio_lio_opcode = IOCB_CMD_PREAD, .aio_fildes = fd,
+                            .aio_buf = (uintptr_t)buffer, .aio_nbytes = size, .aio_offset = offset};
+}
+#define aio_setup(depth, context) syscall(SYS_io_setup, (long)(depth), context)
+#define aio_submit(context, count, requests) syscall(SYS_io_submit, context, (long)(count), requests)
+#define aio_wait(context, least, most, events) syscall(SYS_io_getevents, context, (long)(least), (long)(most), events, NULL)
+#define aio_destroy(context) syscall(SYS_io_destroy, context)
+#define keep_from_children(memory, size) madvise(memory, size, MADV_DONTFORK)
+#define expect_random_reads(fd) posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM)
+#else
+typedef struct { char unused; } AioRequest;
+typedef struct { uint64_t data; int64_t res; } AioEvent;
+
+#define aio_prepare(request, fd, buffer, size, offset, tag) ((void)0)
+#define aio_setup(depth, context) (-1)
+#define aio_submit(context, count, requests) (-1)
+#define aio_wait(context, least, most, events) (-1)
+#define aio_destroy(context) ((void)0)
+#define keep_from_children(memory, size) ((void)0)
+#define expect_random_reads(fd) ((void)0)
+#endif
+
+#endif
