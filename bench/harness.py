@@ -97,11 +97,23 @@ def _time_round(contender: Contender, inputs: Iterator[Any], seconds: float) -> 
     return elapsed / calls
 
 
+def _wait_for_threads_to_spread() -> None:
+    """The scheduler may wake a whole team on one core, where each barrier then takes a time slice."""
+    values = torch.zeros(torch.get_num_threads() << 16)
+    for _ in range(50):
+        start = time.perf_counter()
+        for _ in range(10):
+            values.add_(1)
+        if time.perf_counter() - start < 3e-3:
+            return
+
+
 def measure(case: Case, seconds: float) -> list[float]:
     """The median over the rounds, for hotrow and then each peer, spending about `seconds` on each."""
     contenders = [case.ours, *case.peers.values()]
     inputs = itertools.cycle(case.inputs)
     gc.collect()
+    _wait_for_threads_to_spread()
     rounds = [[_time_round(contender, inputs, seconds / ROUNDS) for contender in contenders] for _ in range(ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 

@@ -20,7 +20,7 @@ _DOT_INTERACTION_BACKWARD = Operator("dot_interaction_backward")
 
 
 def dot_interaction(x: Array) -> Array:
-    """The dot product of each pair of features: [B, F, D] -> [B, F*(F-1)/2], in `torch.tril_indices(F, F, -1)` order."""
+    """Dot products of all pairs of features: [B, F, D] -> [B, F*(F-1)/2], in `torch.tril_indices(F, F, -1)` order."""
     check_float("x", x)
     check_ndim("x", x, "[B, F, D]")
     return _DOT_INTERACTION(x)
