@@ -16,7 +16,7 @@ from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport round_up
 from hotrow.cpu.store cimport types
 from hotrow.cpu.store.checksum cimport CHECKSUM_BYTES
-from hotrow.cpu.store.index cimport Index, clear, prefetch_entry, reserve
+from hotrow.cpu.store.index cimport Index, clear, free_arena, prefetch_entry, reserve
 from hotrow.cpu.store.log cimport KEYS_PER_STEP, LOOKAHEAD, MOST_SEGMENTS, RowLog
 from hotrow.cpu.store.segment cimport (
     IN_MEMORY,
@@ -104,6 +104,7 @@ cdef class Log(RowLog):
         self.tables = len(record_bytes)
         for table, size in enumerate(record_bytes):
             self.record_bytes[table] = size
+            self.indexes[table].arena = &self.arena
 
     def __dealloc__(self):
         if self.refusal != types.FORKED:  # a writer may have been half way through anything at the fork
@@ -122,6 +123,7 @@ cdef class Log(RowLog):
         forget_segment(&self.tail)
         for table in range(self.tables):
             clear(self.indexes + table)
+        free_arena(&self.arena)
         self.row_bytes = self.live_bytes = 0
         pthread_rwlock_unlock(&self.layout)
         for slot in range(self.slots_used):
@@ -323,12 +325,11 @@ cdef class Log(RowLog):
         """Rows, bytes read, written, of rows and of the index, and the size of each segment by its number."""
         cdef Block block = new_block(2 * MOST_SEGMENTS * sizeof(int64_t))
         cdef int64_t* pairs = <int64_t*>block.data
-        cdef int64_t i, rows = 0, index_bytes = 0, count = 0
+        cdef int64_t i, rows = 0, count = 0
         with nogil:
             pthread_rwlock_rdlock(&self.layout)
             for i in range(0 if self.refusal else self.tables):
                 rows += self.indexes[i].rows
-                index_bytes += self.indexes[i].bytes
             for i in range(0 if self.refusal else self.slots_used):
                 if self.slots[i]:
                     pairs[2 * count] = self.slots[i].number
@@ -336,7 +337,7 @@ cdef class Log(RowLog):
                     count += 1
             pthread_rwlock_unlock(&self.layout)
         sizes = {pairs[2 * i]: pairs[2 * i + 1] for i in range(count)}
-        return rows, self.bytes_read, self.bytes_written, self.row_bytes, index_bytes, sizes
+        return rows, self.bytes_read, self.bytes_written, self.row_bytes, self.arena.bytes, sizes
 
     def check_usable(self, bint for_writing):
         """Raises what a call would now get. A restore that failed half way does not count."""

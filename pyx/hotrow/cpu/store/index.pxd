@@ -3,29 +3,44 @@ from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 from hotrow.cpu.store.system cimport prefetch
 
 
+cdef enum:
+    BLOCK_ENTRIES = 512
+
 cdef packed struct Entry:
     uint64_t key  # the id plus one; 0 marks a free entry
     uint32_t offset
     uint16_t slot  # stands for a segment
 
 cdef struct Shard:
-    Entry* entries
+    Entry** blocks  # its entries, BLOCK_ENTRIES to a block but for the last
     uint32_t capacity
     uint32_t count
 
+cdef struct Chunk:
+    Chunk* older
+    int64_t size
+
+cdef struct Arena:
+    # The whole blocks of all of a store's indexes. All zeros is an empty arena.
+    Chunk* newest
+    void* free_blocks  # each starts with a pointer to the next
+    int64_t bytes  # of the indexes, with all that they hold outside the arena
+
 cdef struct Index:
-    # One table's. All zeros is an empty index.
+    # One table's.
+    Arena* arena
     Shard* shards
     int64_t shard_count
     uint64_t mask  # covers the shard numbers
     int64_t rows
-    int64_t bytes
 
 # The id's entry, made if it is missing, which sets `is_new`. NULL when memory runs out.
 cdef Entry* find_or_add(Index* index, int64_t id, bint* is_new) noexcept nogil
 # Sizes an empty index for `rows`. Returns False when memory runs out.
 cdef bint reserve(Index* index, int64_t rows) noexcept nogil
 cdef void clear(Index* index) noexcept nogil
+# Once every index of the arena is clear.
+cdef void free_arena(Arena* arena) noexcept nogil
 
 
 cdef inline uint64_t scramble(uint64_t key) noexcept nogil:
@@ -39,17 +54,21 @@ cdef inline Shard* shard_of(const Index* index, uint64_t hashed) noexcept nogil:
     return index.shards + (number if number < index.shard_count else number & (index.mask >> 1))
 
 
-cdef inline Entry* home_of(const Shard* shard, uint64_t hashed) noexcept nogil:
-    return shard.entries + ((hashed >> 32) * shard.capacity >> 32)
+cdef inline uint64_t home_of(const Shard* shard, uint64_t hashed) noexcept nogil:
+    return (hashed >> 32) * shard.capacity >> 32
+
+
+cdef inline Entry* entry_at(const Shard* shard, uint64_t position) noexcept nogil:
+    return shard.blocks[position // BLOCK_ENTRIES] + position % BLOCK_ENTRIES
 
 
 cdef inline Entry* probe(const Shard* shard, uint64_t key, uint64_t hashed) noexcept nogil:
     """The key's entry, or the free one where it would go."""
-    cdef Entry* entry = home_of(shard, hashed)
+    cdef uint64_t position = home_of(shard, hashed)
+    cdef Entry* entry = entry_at(shard, position)
     while entry.key != key and entry.key != 0:
-        entry += 1
-        if entry == shard.entries + shard.capacity:
-            entry = shard.entries
+        position = position + 1 if position + 1 < shard.capacity else 0
+        entry = entry_at(shard, position)
     return entry
 
 
@@ -66,6 +85,7 @@ cdef inline void prefetch_entry(const Index* index, int64_t id) noexcept nogil:
     if index.shard_count == 0:
         return
     cdef uint64_t hashed = scramble(<uint64_t>id + 1)
-    cdef const char* home = <const char*>home_of(shard_of(index, hashed), hashed)
+    cdef const Shard* shard = shard_of(index, hashed)
+    cdef const char* home = <const char*>entry_at(shard, home_of(shard, hashed))
     prefetch(home)
     prefetch(home + 64)

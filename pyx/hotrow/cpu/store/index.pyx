@@ -2,46 +2,107 @@
 
 It is a linear hash of small open-addressed shards. A shard grows by a quarter when it is 80% full, and one shard
 splits whenever the table has gained another shard's worth of rows. So entries of 14 bytes cost 17.5 to 22 bytes a
-row at every moment, and no insertion moves more than a few thousand of them.
+row at every moment, and no insertion moves more than a few thousand of them. Shards are made of equal blocks, which
+can come from huge pages and leave no holes when they are reused.
 """
 
 from libc.stdint cimport int64_t, uint64_t
-from libc.stdlib cimport calloc, free, realloc
+from libc.stdlib cimport calloc, free, malloc, realloc
 from libc.string cimport memset
 
+from hotrow.cpu.runtime.pool cimport map_huge_pages, unmap_huge_pages
 from hotrow.cpu.runtime.rounding cimport round_up_pow2
 
 
 cdef enum:
-    ROWS_PER_SHARD = 2048
+    ROWS_PER_SHARD = 4096
+    HUGE_CHUNK = 2 << 20
+    FIRST_HUGE_AT = 32 << 20  # bytes of index, from which one more huge page hardly counts
+    CHUNK_HEADER = 64
+
+cdef int64_t BLOCK_BYTES = BLOCK_ENTRIES * sizeof(Entry)
 
 
-cdef bint _allocate(Index* index, Shard* shard, int64_t rows) noexcept nogil:
-    """An empty shard that `rows` will fill to 64%."""
-    shard.count = 0
-    shard.capacity = rows * 25 // 16 + 4
-    shard.entries = <Entry*>calloc(shard.capacity, sizeof(Entry))
-    if shard.entries == NULL:
-        return False
-    index.bytes += shard.capacity * sizeof(Entry)
-    return True
+cdef void _free_block(Arena* arena, void* block) noexcept nogil:
+    (<void**>block)[0] = arena.free_blocks
+    arena.free_blocks = block
+
+
+cdef Entry* _take_block(Arena* arena) noexcept nogil:
+    cdef int64_t size, i
+    cdef Chunk* chunk
+    if arena.free_blocks == NULL:
+        size = HUGE_CHUNK if arena.bytes >= FIRST_HUGE_AT else CHUNK_HEADER + BLOCK_BYTES
+        chunk = <Chunk*>(map_huge_pages(size) if size == HUGE_CHUNK else malloc(size))
+        if chunk == NULL:
+            return NULL
+        chunk[0] = Chunk(arena.newest, size)
+        arena.newest = chunk
+        arena.bytes += size
+        for i in range((size - CHUNK_HEADER) // BLOCK_BYTES):
+            _free_block(arena, <char*>chunk + <int>CHUNK_HEADER + i * BLOCK_BYTES)
+    cdef void* block = arena.free_blocks
+    arena.free_blocks = (<void**>block)[0]
+    return <Entry*>memset(block, 0, BLOCK_BYTES)
+
+
+cdef void free_arena(Arena* arena) noexcept nogil:
+    cdef Chunk* chunk
+    while arena.newest:
+        chunk = arena.newest
+        arena.newest = chunk.older
+        if chunk.size == HUGE_CHUNK:
+            unmap_huge_pages(chunk, chunk.size)
+        else:
+            free(chunk)
+    memset(arena, 0, sizeof(Arena))
+
+
+cdef int64_t _own_bytes(const Shard* shard) noexcept nogil:
+    """A shard's list of blocks and its last, short block are one allocation."""
+    return (shard.capacity // BLOCK_ENTRIES + 1) * sizeof(Entry*) + shard.capacity % BLOCK_ENTRIES * sizeof(Entry)
 
 
 cdef void _release(Index* index, Shard* shard) noexcept nogil:
-    index.bytes -= shard.capacity * sizeof(Entry)
-    free(shard.entries)
+    cdef int64_t i
+    for i in range(shard.capacity // BLOCK_ENTRIES):
+        if shard.blocks[i]:
+            _free_block(index.arena, shard.blocks[i])
+    index.arena.bytes -= _own_bytes(shard)
+    free(shard.blocks)
+
+
+cdef bint _allocate(Index* index, Shard* shard, int64_t rows) noexcept nogil:
+    """An empty shard that `rows` will fill to about 64%."""
+    shard.count = 0
+    shard.capacity = rows * 25 // 16 + 4
+    if index.shard_count > 16:  # among many shards, rounding evens out
+        shard.capacity = max((shard.capacity + BLOCK_ENTRIES // 2) // BLOCK_ENTRIES, rows // 384 + 1) * BLOCK_ENTRIES
+    cdef int64_t i, whole = shard.capacity // BLOCK_ENTRIES
+    shard.blocks = <Entry**>calloc(_own_bytes(shard), 1)
+    if shard.blocks == NULL:
+        return False
+    index.arena.bytes += _own_bytes(shard)
+    shard.blocks[whole] = <Entry*>(shard.blocks + whole + 1)
+    for i in range(whole):
+        shard.blocks[i] = _take_block(index.arena)
+        if shard.blocks[i] == NULL:
+            _release(index, shard)
+            return False
+    return True
 
 
 cdef void _redistribute(Index* index, Shard old) noexcept nogil:
     """Moves the entries of a shard that has been replaced to where they now belong."""
     cdef Shard* shard
-    cdef uint64_t hashed
-    cdef int64_t position
+    cdef const Entry* entry
+    cdef uint64_t hashed, position
     for position in range(old.capacity):
-        if old.entries[position].key:
-            hashed = scramble(old.entries[position].key)
+        entry = entry_at(&old, position)
+        if entry.key:
+            hashed = scramble(entry.key)
             shard = shard_of(index, hashed)
-            probe(shard, old.entries[position].key, hashed)[0] = old.entries[position]
+            probe(shard, entry.key, hashed)[0] = entry[0]
             shard.count += 1
     _release(index, &old)
 
@@ -65,7 +126,7 @@ cdef bint _widen(Index* index, int64_t shards) noexcept nogil:
         return False
     index.shards = wider
     index.mask = length - 1
-    index.bytes += (length - before) * sizeof(Shard)
+    index.arena.bytes += (length - before) * sizeof(Shard)
     return True
 
 
@@ -75,9 +136,9 @@ cdef bint _split(Index* index) noexcept nogil:
     cdef uint64_t bit = (index.mask + 1) >> 1
     cdef Shard* source = index.shards + index.shard_count - bit
     cdef Shard old = source[0], low, high
-    cdef int64_t position, leaving = 0
+    cdef uint64_t position, leaving = 0
     for position in range(old.capacity):
-        leaving += (old.entries[position].key != 0) & ((scramble(old.entries[position].key) & bit) != 0)
+        leaving += (scramble(entry_at(&old, position).key) & bit) != 0  # the key of a free entry scrambles to 0
     if not _allocate(index, &low, old.count - leaving):
         return False
     if not _allocate(index, &high, leaving):
@@ -128,6 +189,6 @@ cdef Entry* find_or_add(Index* index, int64_t id, bint* is_new) noexcept nogil:
 cdef void clear(Index* index) noexcept nogil:
     cdef int64_t number
     for number in range(index.shard_count):
-        free(index.shards[number].entries)
+        _release(index, index.shards + number)
     free(index.shards)
-    memset(index, 0, sizeof(Index))
+    index[0] = Index(index.arena, NULL, 0, 0, 0)

@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t
 
-from hotrow.cpu.store.index cimport Index
+from hotrow.cpu.store.index cimport Arena, Index
 from hotrow.cpu.store.segment cimport Keys, Segment
 from hotrow.cpu.store.system cimport pthread_mutex_t, pthread_rwlock_t
 from hotrow.cpu.store.tail cimport Tail
@@ -28,6 +28,7 @@ cdef class RowLog:
     cdef pthread_rwlock_t layout
     cdef int refusal  # the fault that every call now gets
     cdef Index* indexes
+    cdef Arena arena
     cdef Segment** slots
     cdef int slots_used
     cdef int segment_count

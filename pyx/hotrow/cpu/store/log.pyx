@@ -65,7 +65,7 @@ _REFUSALS = {
     types.BAD_KEY: (IndexError, "a row has a negative id, or a table that the store does not"),
     types.READ_ONLY: (ValueError, "the tables are open read-only"),
     types.CLOSED: (ValueError, "the tables are closed"),
-    types.FORKED: (RuntimeError, "the tables belong to the parent of this forked process; open them with read_only=True"),
+    types.FORKED: (RuntimeError, "a forked child cannot use its parent's tables; open them with read_only=True"),
     types.HALF_RESTORED: (OSError, "a restore failed half way; restore again, or reopen the tables"),
 }
 

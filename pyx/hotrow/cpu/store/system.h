@@ -15,6 +15,9 @@
 
 #define atomic_add(counter, amount) __atomic_add_fetch(counter, amount, __ATOMIC_ACQ_REL)
 
+/* Without the empty statement, gcc finds that a function which only prefetches does nothing, and drops its calls. */
+static inline void prefetch(const void *address) { __builtin_prefetch(address); __asm__ volatile(""); }
+
 /* One step of CRC32C. Assembly needs no compiler flag, which would let the instruction into other code. */
 #if defined(__x86_64__)
 #define has_crc_instruction() __builtin_cpu_supports("sse4.2")

@@ -6,7 +6,7 @@ cdef enum:
 
 cdef extern from "hotrow/cpu/store/system.h" nogil:
     int64_t atomic_add(int64_t* counter, int64_t amount)
-    void prefetch "__builtin_prefetch"(const void* address)
+    void prefetch(const void* address)
 
     bint has_crc_instruction()
     uint64_t crc_word(uint64_t crc, uint64_t word)
