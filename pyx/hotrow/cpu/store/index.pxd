@@ -15,6 +15,7 @@ cdef struct Shard:
     Entry** blocks  # its entries, BLOCK_ENTRIES to a block but for the last
     uint32_t capacity
     uint32_t count
+    uint32_t arena_blocks
 
 cdef struct Chunk:
     Chunk* older

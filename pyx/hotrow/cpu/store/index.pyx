@@ -17,7 +17,8 @@ from hotrow.cpu.runtime.rounding cimport round_up_pow2
 cdef enum:
     ROWS_PER_SHARD = 4096
     HUGE_CHUNK = 2 << 20
-    FIRST_HUGE_AT = 32 << 20  # bytes of index, from which one more huge page hardly counts
+    FIRST_BLOCK_AT = 4 << 20  # bytes of index, from which a few idle blocks hardly count
+    FIRST_HUGE_AT = 32 << 20  # and from which an idle huge page hardly does
     CHUNK_HEADER = 64
 
 cdef int64_t BLOCK_BYTES = BLOCK_ENTRIES * sizeof(Entry)
@@ -59,13 +60,14 @@ cdef void free_arena(Arena* arena) noexcept nogil:
 
 
 cdef int64_t _own_bytes(const Shard* shard) noexcept nogil:
-    """A shard's list of blocks and its last, short block are one allocation."""
-    return (shard.capacity // BLOCK_ENTRIES + 1) * sizeof(Entry*) + shard.capacity % BLOCK_ENTRIES * sizeof(Entry)
+    """A shard's list of blocks, and its entries that are not in the arena, are one allocation."""
+    cdef int64_t own_entries = shard.capacity - <int64_t>shard.arena_blocks * BLOCK_ENTRIES
+    return (shard.capacity // BLOCK_ENTRIES + 1) * sizeof(Entry*) + own_entries * sizeof(Entry)
 
 
 cdef void _release(Index* index, Shard* shard) noexcept nogil:
     cdef int64_t i
-    for i in range(shard.capacity // BLOCK_ENTRIES):
+    for i in range(shard.arena_blocks):
         if shard.blocks[i]:
             _free_block(index.arena, shard.blocks[i])
     index.arena.bytes -= _own_bytes(shard)
@@ -79,12 +81,14 @@ cdef bint _allocate(Index* index, Shard* shard, int64_t rows) noexcept nogil:
     if index.shard_count > 16:  # among many shards, rounding evens out
         shard.capacity = max((shard.capacity + BLOCK_ENTRIES // 2) // BLOCK_ENTRIES, rows // 384 + 1) * BLOCK_ENTRIES
     cdef int64_t i, whole = shard.capacity // BLOCK_ENTRIES
+    shard.arena_blocks = whole if index.arena.bytes >= FIRST_BLOCK_AT else 0
     shard.blocks = <Entry**>calloc(_own_bytes(shard), 1)
     if shard.blocks == NULL:
         return False
     index.arena.bytes += _own_bytes(shard)
-    shard.blocks[whole] = <Entry*>(shard.blocks + whole + 1)
-    for i in range(whole):
+    for i in range(shard.arena_blocks, whole + 1):
+        shard.blocks[i] = <Entry*>(shard.blocks + whole + 1) + (i - shard.arena_blocks) * BLOCK_ENTRIES
+    for i in range(shard.arena_blocks):
         shard.blocks[i] = _take_block(index.arena)
         if shard.blocks[i] == NULL:
             _release(index, shard)
