@@ -29,5 +29,5 @@ cdef Range slice_of(int64_t k, int64_t slices, int64_t index) noexcept nogil
 cdef Split split_threads(int64_t m, int64_t n, int64_t slices, int threads) noexcept nogil
 cdef Share share_of(int64_t m, int64_t n, int64_t slices, Split split, int thread) noexcept nogil
 
-# `depth` decides where the sums are rounded, so it depends only on `k` and `format`.
-cdef CacheBlocks cache_blocks(int64_t m, int64_t n, int64_t k, int format) noexcept nogil
+# `depth` decides where the sums are rounded, so it never depends on `m`.
+cdef CacheBlocks cache_blocks(int64_t m, int64_t n, int64_t k, int format, bint packs_a) noexcept nogil

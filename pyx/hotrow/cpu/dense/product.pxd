@@ -12,6 +12,8 @@ cdef struct Product:
     Matrix out  # of unit column stride
     int format
     bint by_rows  # too thin for tiles: computed as dot products of rows
+    bint flipped  # computed as (B^T A^T)^T, which spares packing the larger operand
+    bint a_in_place
     bint b_in_place
     CacheBlocks blocks
 

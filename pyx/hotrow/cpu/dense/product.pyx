@@ -16,13 +16,16 @@ from hotrow.cpu.kernels.gemm cimport (
 from hotrow.cpu.runtime cimport machine
 from hotrow.cpu.runtime.arrays cimport Matrix
 from hotrow.cpu.runtime.dtypes cimport BFLOAT16, FLOAT32
-from hotrow.cpu.runtime.rounding cimport ceil_div, round_up
+from hotrow.cpu.runtime.rounding cimport ceil_div, round_up, safe_div
 
 
 cdef enum:
     STRIP_ROWS = 48  # whole tiles, whole vectors and whole cache lines
+    SPAN_COLS = 1024  # that share one packing of A
     MOST_DOT_ROWS = 8
-    MOST_ROWS_FOR_B_IN_PLACE = 12
+    MOST_FLIPPED_ROWS = 112  # from here on, packing B costs less than the lanes that flipping leaves empty
+    FLIPPED_SIDE = 384
+    MOST_ROWS_FOR_B_IN_PLACE = 18
     STREAMED_DEPTH = 32  # rows of an unpacked B that the hardware can prefetch side by side
 
 cdef struct Scratch:
@@ -34,49 +37,11 @@ cdef const GemmKernels* kernels = <const GemmKernels*>machine.load_kernels("gemm
 cdef const ActivationKernels* activations = <const ActivationKernels*>machine.load_kernels("activation")
 
 
-cdef Product _plain_product(Matrix a, Matrix b, Matrix out) noexcept nogil:
-    cdef Product product
-    memset(&product, 0, sizeof(Product))
-    product.a, product.b, product.out = a, b, out
-    return product
-
-
-cdef Product new_product(Matrix a, Matrix b, Matrix out) noexcept nogil:
-    cdef Product product = _plain_product(a, b, out)
-    cdef int64_t m = a.rows, n = b.cols, k = a.cols, thin = min(m, n)
-    product.by_rows = (
-        a.col_stride == 1 and b.row_stride == 1 and thin <= MOST_DOT_ROWS and k >= kernels.lanes * thin
-        and (b.col_stride != 1 or n == 1)
-    )
-    if kernels.native_dot and a.dtype == BFLOAT16 and b.dtype == BFLOAT16 and m > MOST_ROWS_FOR_B_IN_PLACE:
-        product.format = BFLOAT16_WORDS
-    product.blocks = cache_blocks(m, n, k, product.format)
-    if b.dtype == FLOAT32 and b.col_stride == 1 and n >= kernels.lanes:
-        if 0 <= b.row_stride <= kernels.tile_cols or 4 * k * llabs(b.row_stride) <= machine.l1_bytes // 2:
-            product.b_in_place = True
-        elif m <= MOST_ROWS_FOR_B_IN_PLACE:
-            product.b_in_place = True
-            product.blocks.depth = STREAMED_DEPTH
-            product.blocks.cols = min(round_up(n, kernels.tile_cols), 1024)
-    return product
-
-
-cdef Product packed_product(Matrix a, const float* packed, int format, Matrix out) noexcept nogil:
-    cdef Product product = _plain_product(a, Matrix(NULL, FLOAT32, 4, a.cols, out.cols, 0, 0), out)
-    product.packed, product.format = packed, format
-    product.blocks = cache_blocks(a.rows, out.cols, a.cols, format)
-    return product
-
-
-cdef int64_t panel_width(int64_t n) noexcept nogil:
-    return min(round_up(n, kernels.lanes), kernels.tile_cols)
-
-
 cdef inline bint _pairs_a(const Product* product) noexcept nogil:
     return product.format == BFLOAT16_WORDS and kernels.native_dot
 
 
-cdef bint _a_in_place(const Product* product) noexcept nogil:
+cdef bint _tiles_can_read_a(const Product* product) noexcept nogil:
     cdef const Matrix* a = &product.a
     if product.format == INT8_WORDS:
         return True
@@ -84,54 +49,130 @@ cdef bint _a_in_place(const Product* product) noexcept nogil:
         return False
     if _pairs_a(product):
         return a.dtype == BFLOAT16 and a.col_stride == 1 and a.row_stride % 2 == 0
-    return a.dtype == FLOAT32 and (0 <= a.col_stride <= STRIP_ROWS or 4 * a.cols * llabs(a.col_stride) <= machine.l1_bytes)
+    cdef int64_t step = llabs(a.col_stride)
+    return a.dtype == FLOAT32 and (step <= STRIP_ROWS or 4 * a.cols * step <= machine.l1_bytes)
+
+
+cdef Product _tiled_product(Matrix a, Matrix b, Matrix out, int format) noexcept nogil:
+    cdef Product product
+    memset(&product, 0, sizeof(Product))
+    product.a, product.b, product.out, product.format = a, b, out, format
+    product.a_in_place = _tiles_can_read_a(&product)
+    product.blocks = cache_blocks(a.rows, b.cols, a.cols, format, a.col_stride != 1 and not product.a_in_place)
+    return product
+
+
+cdef Product _unflipped_product(Matrix a, Matrix b, Matrix out) noexcept nogil:
+    cdef bint native = kernels.native_dot and a.dtype == BFLOAT16 and b.dtype == BFLOAT16
+    cdef Product product = _tiled_product(a, b, out, BFLOAT16_WORDS if native else FLOAT_WORDS)
+    if b.dtype == FLOAT32 and b.col_stride == 1 and b.cols >= kernels.lanes:
+        if 0 <= b.row_stride <= kernels.tile_cols or 4 * b.rows * llabs(b.row_stride) <= machine.l1_bytes // 2:
+            product.b_in_place = True
+        elif a.rows <= MOST_ROWS_FOR_B_IN_PLACE:
+            product.b_in_place = True
+            product.blocks.depth = STREAMED_DEPTH
+            product.blocks.cols = min(round_up(b.cols, kernels.tile_cols), <int64_t>SPAN_COLS)
+    return product
+
+
+cdef Product new_product(Matrix a, Matrix b, Matrix out) noexcept nogil:
+    cdef Product product = _unflipped_product(a, b, out)
+    cdef int64_t m = a.rows, n = b.cols, k = a.cols, thin = min(m, n)
+    cdef bint b_runs_along_k = b.row_stride == 1 and (b.col_stride != 1 or n == 1)
+    if a.col_stride == 1 and b_runs_along_k and thin <= MOST_DOT_ROWS and k >= kernels.lanes * thin:
+        product.by_rows = True
+    elif k >= 4 * kernels.lanes:
+        product.flipped = (
+            (b_runs_along_k and m <= MOST_FLIPPED_ROWS and n >= 2 * m)
+            or (a.row_stride == 1 and a.col_stride != 1 and n <= MOST_ROWS_FOR_B_IN_PLACE and m >= 2 * n)
+        )
+    return product
+
+
+cdef Product packed_product(Matrix a, const float* packed, int format, Matrix out) noexcept nogil:
+    cdef Product product = _tiled_product(a, Matrix(NULL, FLOAT32, 4, a.cols, out.cols, 0, 0), out, format)
+    product.packed = packed
+    return product
+
+
+cdef int64_t panel_width(int64_t n) noexcept nogil:
+    return min(round_up(n, kernels.lanes), kernels.tile_cols)
+
+
+cdef Product _flip(const Product* product) noexcept nogil:
+    """The transposed product. Its `out` is one block of float32 sums, yet to be placed."""
+    cdef int64_t rows = min(product.out.cols, <int64_t>FLIPPED_SIDE), cols = min(product.out.rows, <int64_t>FLIPPED_SIDE)
+    rows, cols = round_up(rows, kernels.lanes), round_up(cols, kernels.lanes)
+    return _unflipped_product(transposed(product.b), transposed(product.a), Matrix(NULL, FLOAT32, 4, rows, cols, cols, 1))
+
+
+cdef inline int64_t _span(const Product* product) noexcept nogil:
+    return product.blocks.cols * min(safe_div(SPAN_COLS, product.blocks.cols), ceil_div(product.b.cols, product.blocks.cols))
+
+
+cdef inline int64_t _strip_words(const Product* product) noexcept nogil:
+    return STRIP_ROWS * product.blocks.depth // (2 if _pairs_a(product) else 1)
 
 
 cdef int64_t _lay_out(const Product* product, char* memory, Scratch* scratch) noexcept nogil:
     cdef CacheBlocks blocks = product.blocks
     cdef int64_t words = blocks.depth // word_depth(product.format)
-    cdef int64_t a_size = 0 if _a_in_place(product) else STRIP_ROWS * blocks.depth
+    cdef int64_t a_size = 0 if product.a_in_place else ceil_div(blocks.rows, STRIP_ROWS) * _strip_words(product)
     cdef int64_t b_size = 0 if product.packed else words * (kernels.tile_cols if product.b_in_place else blocks.cols)
     scratch.a = <float*>memory
     scratch.b = scratch.a + a_size
     scratch.sums = scratch.b + b_size
-    return 4 * (a_size + b_size + (0 if product.out.dtype == FLOAT32 else blocks.rows * blocks.cols))
+    return 4 * (a_size + b_size + (0 if product.out.dtype == FLOAT32 else blocks.rows * _span(product)))
 
 
 cdef int64_t scratch_bytes(const Product* product) noexcept nogil:
     cdef Scratch unused
+    cdef Product flip
+    if product.flipped:
+        flip = _flip(product)
+        return 8 * flip.out.rows * flip.out.cols + scratch_bytes(&flip)
     return round_up(_lay_out(product, NULL, &unused), 64)
 
 
 cdef int64_t most_scratch_bytes() noexcept nogil:
-    cdef CacheBlocks deep = cache_blocks(1 << 30, 1 << 30, 1 << 30, BFLOAT16_WORDS)
-    cdef CacheBlocks wide = cache_blocks(1 << 30, 1 << 30, 1, FLOAT_WORDS)
-    return 4 * ((STRIP_ROWS + kernels.tile_cols) * deep.depth + wide.rows * wide.cols) + machine.l2_bytes
+    cdef CacheBlocks most = cache_blocks(1 << 30, 1 << 30, 1 << 30, BFLOAT16_WORDS, False)
+    cdef int64_t words = round_up(most.rows, STRIP_ROWS) * (most.depth + SPAN_COLS) + kernels.tile_cols * most.depth
+    return 4 * (words + 2 * FLIPPED_SIDE * FLIPPED_SIDE) + machine.l2_bytes
 
 
-cdef void _point_at_a(const Product* product, Range rows, Range depth, float* scratch, Tiles* tiles) noexcept nogil:
-    cdef int64_t steps = depth.stop - depth.start
-    cdef Matrix strip = block_of(&product.a, rows.start, rows.stop - rows.start, depth.start, steps)
-    if product.format == INT8_WORDS:
-        tiles.a = <float*>product.a.data + rows.start * strip.row_stride + depth.start // (4 if kernels.native_dot else 2)
-        tiles.a_row_stride, tiles.a_step = strip.row_stride, 1
-    elif _a_in_place(product):
-        tiles.a = <float*>strip.data
-        tiles.a_row_stride, tiles.a_step = strip.row_stride * strip.itemsize // 4, strip.col_stride
-    elif strip.col_stride == 1 or (product.format == BFLOAT16_WORDS and not kernels.native_dot):
-        tiles.a, tiles.a_row_stride, tiles.a_step = scratch, round_up(steps, kernels.lanes), 1
+cdef inline bint _packs_a_by_rows(const Product* product) noexcept nogil:
+    return product.a.col_stride == 1
+
+
+cdef void _pack_a(const Product* product, Range rows, Range depth, float* target) noexcept nogil:
+    cdef Matrix block = block_of(&product.a, rows.start, rows.stop - rows.start, depth.start, depth.stop - depth.start)
+    cdef Panels panels = Panels(target, STRIP_ROWS, _strip_words(product))
+    if _packs_a_by_rows(product):
+        panels.width = panels.stride // STRIP_ROWS
         if _pairs_a(product):
-            tiles.a_row_stride //= 2
-            kernels.narrow_rows(&strip, scratch, tiles.a_row_stride)
+            kernels.narrow_rows(&block, target, panels.width)
         else:
-            kernels.pack(&strip, Panels(scratch, tiles.a_row_stride, 0))
+            kernels.pack(&block, panels)
     else:
-        tiles.a, tiles.a_row_stride, tiles.a_step = scratch, 1, STRIP_ROWS
-        strip = transposed(strip)
+        block = transposed(block)
         if _pairs_a(product):
-            kernels.pack_pairs(&strip, Panels(scratch, STRIP_ROWS, 0))
+            kernels.pack_pairs(&block, panels)
         else:
-            kernels.pack(&strip, Panels(scratch, STRIP_ROWS, 0))
+            kernels.pack(&block, panels)
+
+
+cdef void _point_at_a(const Product* product, int64_t row, int64_t k, const float* packed, Tiles* tiles) noexcept nogil:
+    cdef const Matrix* a = &product.a
+    if product.format == INT8_WORDS:
+        tiles.a = <float*>a.data + row * a.row_stride + k // (4 if kernels.native_dot else 2)
+        tiles.a_row_stride, tiles.a_step = a.row_stride, 1
+    elif product.a_in_place:
+        tiles.a = <float*>block_of(a, row, 0, k, 0).data
+        tiles.a_row_stride, tiles.a_step = a.row_stride * a.itemsize // 4, a.col_stride
+    elif _packs_a_by_rows(product):
+        tiles.a, tiles.a_row_stride, tiles.a_step = packed, _strip_words(product) // STRIP_ROWS, 1
+    else:
+        tiles.a, tiles.a_row_stride, tiles.a_step = packed, 1, STRIP_ROWS
 
 
 cdef void _point_at_b(const Product* product, Range cols, Range depth, float* scratch, Tiles* tiles) noexcept nogil:
@@ -164,62 +205,104 @@ cdef void finish(const Product* product, Range rows, Range cols, const float* su
     activations.finish(sums, stride, product.bias + cols.start if product.bias else NULL, product.activation, &out, before)
 
 
-cdef void _compute_block(const Product* product, Range rows, Range cols, Range depth, Scratch scratch) noexcept nogil:
+cdef inline bint _advance(Range* block, int64_t size, Range whole) noexcept nogil:
+    """Moves on to the next block of `whole`, if there is one. Start from an empty block at its start."""
+    block[0] = Range(block.stop, min(block.stop + size, whole.stop))
+    return block.start < whole.stop
+
+
+cdef inline Range _before(Range whole) noexcept nogil:
+    return Range(whole.start, whole.start)
+
+
+cdef void _compute_block(const Product* product, Range rows, Range cols, Range depth, bint first, bint last,
+                         bint pack_a, Scratch scratch, int64_t stride) noexcept nogil:
+    """One block of B against every strip of A. `scratch.sums` points at the sum of (rows.start, cols.start)."""
     cdef bint sums_in_out = product.out.dtype == FLOAT32
-    cdef int64_t stride = product.out.row_stride if sums_in_out else product.blocks.cols
-    cdef float* sums = <float*>product.out.data + rows.start * stride + cols.start if sums_in_out else scratch.sums
+    # Bias and ReLU fit in the tile's registers. Anything more follows each strip, while that is still in cache.
+    cdef bint tile_finishes = sums_in_out and product.activation <= RELU and product.before_activation == NULL
+    cdef Tiles tiles
+    memset(&tiles, 0, sizeof(Tiles))
+    tiles.format, tiles.c_stride, tiles.accumulate = product.format, stride, not first
+    _point_at_b(product, cols, depth, scratch.b, &tiles)
+    if last and tile_finishes:
+        tiles.bias = product.bias + cols.start if product.bias else NULL
+        tiles.relu = product.activation == RELU
+    cdef Range strip = _before(rows)
+    while _advance(&strip, rows.stop - rows.start if tile_finishes and product.a_in_place else STRIP_ROWS, rows):
+        if pack_a:
+            _pack_a(product, strip, depth, scratch.a)
+        _point_at_a(product, strip.start, depth.start, scratch.a, &tiles)
+        tiles.rows = strip.stop - strip.start
+        tiles.c = scratch.sums + (0 if first and last and not sums_in_out else (strip.start - rows.start) * stride)
+        if last and product.format == INT8_WORDS:
+            tiles.scales = Scales(product.scales.row_scale + strip.start, product.scales.row_offset + strip.start,
+                                  product.scales.col_scale + cols.start, product.scales.col_sum + cols.start)
+        kernels.multiply(&tiles)
+        if last and not tile_finishes:
+            finish(product, strip, cols, tiles.c, stride)
+        if not pack_a:
+            scratch.a += _strip_words(product)
+
+
+cdef void _compute_span(const Product* product, Range rows, Range span, Range depth, Scratch scratch) noexcept nogil:
+    cdef int64_t stride = _span(product), ragged
+    cdef float* sums = scratch.sums
+    if product.out.dtype == FLOAT32:
+        stride = product.out.row_stride
+        sums = <float*>product.out.data + rows.start * stride + span.start
     cdef Matrix a, b
     if product.by_rows:
         a = block_of(&product.a, rows.start, rows.stop - rows.start, depth.start, depth.stop - depth.start)
-        b = transposed(block_of(&product.b, depth.start, a.cols, cols.start, cols.stop - cols.start))
+        b = transposed(block_of(&product.b, depth.start, a.cols, span.start, span.stop - span.start))
         kernels.multiply_rows(&a, &b, sums, stride)
-        finish(product, rows, cols, sums, stride)
+        finish(product, rows, span, sums, stride)
         return
 
-    # Bias and ReLU fit in the tile's registers. Anything more follows each strip, while that is still in cache.
-    cdef bint tile_finishes = sums_in_out and product.activation <= RELU and product.before_activation == NULL
-    cdef int64_t strip_rows = rows.stop - rows.start if tile_finishes and _a_in_place(product) else STRIP_ROWS
-    cdef Range steps = Range(depth.start, depth.start), strip
-    cdef bint last = False
-    cdef Tiles tiles
-    memset(&tiles, 0, sizeof(Tiles))
-    tiles.format, tiles.c_stride = product.format, stride
-    while not last:
-        steps = Range(steps.stop, min(steps.stop + product.blocks.depth, depth.stop))
-        last = steps.stop == depth.stop
-        _point_at_b(product, cols, steps, scratch.b, &tiles)
-        tiles.accumulate = steps.start > depth.start
-        if last and tile_finishes:
-            tiles.bias = product.bias + cols.start if product.bias else NULL
-            tiles.relu = product.activation == RELU
-        strip.stop = rows.start
-        while strip.stop < rows.stop:
-            strip = Range(strip.stop, min(strip.stop + strip_rows, rows.stop))
-            _point_at_a(product, strip, steps, scratch.a, &tiles)
-            tiles.rows = strip.stop - strip.start
-            tiles.c = sums + (strip.start - rows.start) * stride if sums_in_out or tiles.accumulate or not last else sums
-            if last and product.format == INT8_WORDS:
-                tiles.scales = Scales(product.scales.row_scale + strip.start, product.scales.row_offset + strip.start,
-                                      product.scales.col_scale + cols.start, product.scales.col_sum + cols.start)
-            kernels.multiply(&tiles)
-            if last and not tile_finishes:
-                finish(product, strip, cols, tiles.c, stride)
+    # Rows of A that are used once are packed strip by strip, which keeps them in cache.
+    cdef bint by_strip = not product.a_in_place and _packs_a_by_rows(product) and span.stop - span.start <= product.blocks.cols
+    cdef Range steps = _before(depth), cols
+    while True:  # at least once, for an empty sum still gets its bias
+        _advance(&steps, product.blocks.depth, depth)
+        if not product.a_in_place and not by_strip:
+            _pack_a(product, rows, steps, scratch.a)
+        cols = _before(span)
+        while _advance(&cols, product.blocks.cols, span):
+            ragged = cols.stop % kernels.tile_cols
+            if product.b_in_place and ragged % kernels.lanes and cols.stop - ragged > cols.start:
+                cols.stop -= ragged  # tiles read whole vectors, so the last panel is packed, as a block of its own
+            scratch.sums = sums + cols.start - span.start
+            _compute_block(product, rows, cols, steps, steps.start == depth.start, steps.stop == depth.stop, by_strip,
+                           scratch, stride)
+        if steps.stop == depth.stop:
+            return
+
+
+cdef void _compute_flipped(const Product* product, Range rows, Range cols, Range depth, char* memory) noexcept nogil:
+    cdef Product flip = _flip(product)
+    cdef Matrix a = flip.a, b = flip.b, sums = flip.out
+    cdef float* turned = <float*>memory + sums.rows * sums.cols
+    cdef Range block_rows = _before(rows), block_cols
+    flip.out.data = memory
+    while _advance(&block_rows, FLIPPED_SIDE, rows):
+        flip.b = block_of(&b, 0, b.rows, block_rows.start, block_rows.stop - block_rows.start)
+        block_cols = _before(cols)
+        while _advance(&block_cols, FLIPPED_SIDE, cols):
+            flip.a = block_of(&a, block_cols.start, block_cols.stop - block_cols.start, 0, a.cols)
+            compute(&flip, Range(0, flip.a.rows), Range(0, flip.b.cols), depth, memory + 8 * flip.out.rows * flip.out.cols)
+            sums = transposed(block_of(&flip.out, 0, flip.a.rows, 0, flip.b.cols))
+            kernels.pack(&sums, Panels(turned, flip.out.rows, 0))
+            finish(product, block_rows, block_cols, turned, flip.out.rows)
 
 
 cdef void compute(const Product* product, Range rows, Range cols, Range depth, char* memory) noexcept nogil:
+    if product.flipped:
+        _compute_flipped(product, rows, cols, depth, memory)
+        return
     cdef Scratch scratch
     _lay_out(product, memory, &scratch)
-    cdef Range block_rows = Range(rows.start, rows.start), block_cols
-    while block_rows.stop < rows.stop:
-        block_rows = Range(block_rows.stop, min(block_rows.stop + product.blocks.rows, rows.stop))
-        block_cols.stop = cols.start
-        while block_cols.stop < cols.stop:
-            block_cols = Range(block_cols.stop, min(block_cols.stop + product.blocks.cols, cols.stop))
-            if product.by_rows and product.out.dtype == FLOAT32:
-                block_cols.stop = cols.stop
-            elif product.b_in_place and block_cols.stop % kernels.lanes:
-                # Tiles read whole vectors, so a ragged last panel makes a block of its own, which is packed.
-                block_cols.stop = max(block_cols.stop - block_cols.stop % kernels.tile_cols, block_cols.start)
-                if block_cols.stop == block_cols.start:
-                    block_cols.stop = cols.stop
-            _compute_block(product, block_rows, block_cols, depth, scratch)
+    cdef Range block_rows = _before(rows), span
+    while _advance(&block_rows, product.blocks.rows, rows):
+        span = _before(cols)
+        while _advance(&span, _span(product), cols):
+            _compute_span(product, block_rows, span, depth, scratch)

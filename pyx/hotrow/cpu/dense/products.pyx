@@ -100,12 +100,6 @@ def matmul(a, b, bint transpose_a, bint transpose_b):
     shape.shape[left.ndim - 2] = x.rows
     result = _empty_rows(a, &shape, y.cols, &out)
     out.rows = x.rows
-    cdef Product product
-    if y.cols == 1 and x.col_stride != 1:
-        # A column lies in memory like a row, and the transposed product reads `a` along its layout.
-        product = new_product(transposed(y), transposed(x), Matrix(out.data, out.dtype, out.itemsize, 1, x.rows, x.rows, 1))
-        run_batch(&product, &right, &left)
-    else:
-        product = new_product(x, y, out)
-        run_batch(&product, &left, &right)
+    cdef Product product = new_product(x, y, out)
+    run_batch(&product, &left, &right)
     return result
