@@ -24,8 +24,9 @@ def dtype_name(name: str, array: Array) -> str:
     if isinstance(array, np.ndarray):
         # NumPy takes microseconds to spell a name.
         return _dtype_names.get(array.dtype) or _dtype_names.setdefault(array.dtype, array.dtype.name)
-    if is_tensor(array):
-        return str(array.dtype)[len("torch.") :]
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(array, torch.Tensor):
+        return "float32" if array.dtype is torch.float32 else str(array.dtype).removeprefix("torch.")
     raise TypeError(f"{name} must be a NumPy array or a torch tensor, not {type(array).__name__}")
 
 
@@ -39,6 +40,9 @@ def check_float(name: str, array: Array) -> str:
 
 
 def check_same_dtype(name: str, array: Array, other_name: str, other: Array) -> None:
+    """`array` has passed `check_float`."""
+    if array.dtype is getattr(other, "dtype", None) and (type(other) is type(array) or is_tensor(other)):
+        return
     dtype, other_dtype = dtype_name(name, array), dtype_name(other_name, other)
     if dtype != other_dtype:
         raise TypeError(f"{name} is {dtype} and {other_name} is {other_dtype}; cast one to the dtype of the other")

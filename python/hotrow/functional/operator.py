@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from hotrow.backend import CPU, backend_for
+from hotrow.functional.routing import ON_CPU, RECORDED, route
 
 
 def tracks_gradient(*arguments: Any) -> bool:
@@ -39,25 +38,19 @@ class Operator:
         self._on_cpu = getattr(CPU, name)
 
     def __call__(self, *arguments: Any) -> Any:
-        if tracks_gradient(*arguments):
+        way = route(arguments)
+        if way == ON_CPU:
+            return self._on_cpu(*arguments)
+        if way == RECORDED:
             return self._recorded(*arguments)
-        return self.compute(*arguments)
-
-    def compute(self, *arguments: Any) -> Any:
-        """The result alone, unseen by autograd."""
-        from_numpy = isinstance(arguments[0], np.ndarray)
-        for argument in arguments:
-            on_cpu = getattr(argument, "is_cpu", None)
-            if (on_cpu is not None) if from_numpy else (on_cpu is False or isinstance(argument, np.ndarray)):
-                return getattr(backend_for(arguments), self.name)(*arguments)
-        return self._on_cpu(*arguments)
+        return getattr(backend_for(arguments), self.name)(*arguments)
 
     @cached_property
     def _recorded(self) -> Callable[..., Any]:
         import torch
 
         def forward(ctx: Any, *inputs: Any) -> Any:
-            output = self.compute(*inputs)
+            output = self(*inputs)  # autograd is off in here
             if self.save:
                 self.save(ctx, inputs, output)
             return output

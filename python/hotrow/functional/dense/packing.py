@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hotrow.arrays import Array, check_float, check_ndim
+from hotrow.arrays import Array, check_float, check_ndim, is_tensor
 from hotrow.cpu.dense.packed import packed_layout
 from hotrow.functional.operator import Operator
 
@@ -60,4 +60,4 @@ def pack_weight(weight: Array, dtype: str = "float32") -> PackedWeight:
     if name not in PACKED_DTYPES:
         raise ValueError(f"dtype must be one of {', '.join(map(repr, PACKED_DTYPES))}, not {dtype!r}")
     n, k = weight.shape
-    return PackedWeight(_PACK_WEIGHT.compute(weight, name), (n, k), name)
+    return PackedWeight(_PACK_WEIGHT(weight.detach() if is_tensor(weight) else weight, name), (n, k), name)

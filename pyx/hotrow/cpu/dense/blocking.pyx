@@ -109,7 +109,7 @@ cdef int64_t _even_blocks(int64_t length, int64_t most, int64_t multiple) noexce
 cdef CacheBlocks cache_blocks(int64_t m, int64_t n, int64_t k, int format, bint packs_a) noexcept nogil:
     # A tile's rows of A take half of L1, and a block of B takes half of L2, from where it streams past them.
     # Packing A is cheaper in shallow blocks, since B's then get wider and the packed A is read fewer times.
-    cdef int64_t most_words = machine.l1_bytes // (8 if packs_a else 2) // (4 * kernels.tile_rows)
+    cdef int64_t most_words = machine.l1_bytes // (4 if packs_a else 2) // (4 * kernels.tile_rows)
     cdef int64_t depth = _even_blocks(k, most_words * word_depth(format), kernels.lanes * word_depth(format))
     cdef int64_t panel_bytes = 4 * kernels.tile_cols * depth // word_depth(format)
     # With few rows, B is hardly reused: small blocks let the next one be fetched behind the arithmetic.

@@ -25,7 +25,8 @@ cdef enum:
     MOST_DOT_ROWS = 8
     MOST_FLIPPED_ROWS = 112  # from here on, packing B costs less than the lanes that flipping leaves empty
     FLIPPED_SIDE = 384
-    MOST_ROWS_FOR_B_IN_PLACE = 18
+    MOST_ROWS_FOR_STREAMED_B = 72
+    MOST_ROWS_FOR_B_IN_PLACE = 13
     STREAMED_DEPTH = 32  # rows of an unpacked B that the hardware can prefetch side by side
 
 cdef struct Scratch:
@@ -65,13 +66,15 @@ cdef Product _tiled_product(Matrix a, Matrix b, Matrix out, int format) noexcept
 cdef Product _unflipped_product(Matrix a, Matrix b, Matrix out) noexcept nogil:
     cdef bint native = kernels.native_dot and a.dtype == BFLOAT16 and b.dtype == BFLOAT16
     cdef Product product = _tiled_product(a, b, out, BFLOAT16_WORDS if native else FLOAT_WORDS)
-    if b.dtype == FLOAT32 and b.col_stride == 1 and b.cols >= kernels.lanes:
-        if 0 <= b.row_stride <= kernels.tile_cols or 4 * b.rows * llabs(b.row_stride) <= machine.l1_bytes // 2:
-            product.b_in_place = True
-        elif a.rows <= MOST_ROWS_FOR_B_IN_PLACE:
-            product.b_in_place = True
-            product.blocks.depth = STREAMED_DEPTH
-            product.blocks.cols = min(round_up(b.cols, kernels.tile_cols), <int64_t>SPAN_COLS)
+    if b.col_stride != 1 or b.cols < kernels.lanes:
+        return product
+    if 0 <= b.row_stride <= kernels.tile_cols or 4 * b.rows * llabs(b.row_stride) <= machine.l1_bytes // 2:
+        product.b_in_place = b.dtype == FLOAT32
+    elif a.rows <= MOST_ROWS_FOR_STREAMED_B:
+        # Fetching B is most of the work, so it is read along its rows, a few at a time.
+        product.b_in_place = b.dtype == FLOAT32 and a.rows <= MOST_ROWS_FOR_B_IN_PLACE
+        product.blocks.depth = STREAMED_DEPTH if product.b_in_place else 2 * STREAMED_DEPTH * word_depth(product.format)
+        product.blocks.cols = min(round_up(b.cols, kernels.tile_cols), <int64_t>SPAN_COLS)
     return product
 
 
@@ -84,7 +87,7 @@ cdef Product new_product(Matrix a, Matrix b, Matrix out) noexcept nogil:
     elif k >= 4 * kernels.lanes:
         product.flipped = (
             (b_runs_along_k and m <= MOST_FLIPPED_ROWS and n >= 2 * m)
-            or (a.row_stride == 1 and a.col_stride != 1 and n <= MOST_ROWS_FOR_B_IN_PLACE and m >= 2 * n)
+            or (a.row_stride == 1 and a.col_stride != 1 and n <= kernels.lanes and m >= 2 * n)
         )
     return product
 
@@ -220,7 +223,8 @@ cdef void _compute_block(const Product* product, Range rows, Range cols, Range d
     """One block of B against every strip of A. `scratch.sums` points at the sum of (rows.start, cols.start)."""
     cdef bint sums_in_out = product.out.dtype == FLOAT32
     # Bias and ReLU fit in the tile's registers. Anything more follows each strip, while that is still in cache.
-    cdef bint tile_finishes = sums_in_out and product.activation <= RELU and product.before_activation == NULL
+    cdef bint narrows = product.format == BFLOAT16_WORDS and product.out.dtype == BFLOAT16
+    cdef bint tile_finishes = (sums_in_out or narrows) and product.activation <= RELU and product.before_activation == NULL
     cdef Tiles tiles
     memset(&tiles, 0, sizeof(Tiles))
     tiles.format, tiles.c_stride, tiles.accumulate = product.format, stride, not first
@@ -233,8 +237,14 @@ cdef void _compute_block(const Product* product, Range rows, Range cols, Range d
         if pack_a:
             _pack_a(product, strip, depth, scratch.a)
         _point_at_a(product, strip.start, depth.start, scratch.a, &tiles)
+        if not pack_a and not product.a_in_place and not product.packed:
+            tiles.ahead = <char*>(scratch.a + _strip_words(product))
+            tiles.ahead_end = tiles.ahead + 4 * _strip_words(product)
         tiles.rows = strip.stop - strip.start
         tiles.c = scratch.sums + (0 if first and last and not sums_in_out else (strip.start - rows.start) * stride)
+        if last and tile_finishes and narrows:
+            tiles.narrow_c = block_of(&product.out, strip.start, 0, cols.start, 0).data
+            tiles.narrow_stride = product.out.row_stride
         if last and product.format == INT8_WORDS:
             tiles.scales = Scales(product.scales.row_scale + strip.start, product.scales.row_offset + strip.start,
                                   product.scales.col_scale + cols.start, product.scales.col_sum + cols.start)

@@ -39,6 +39,8 @@ cdef struct Tiles:
     Scales scales
     const float* bias
     bint relu
+    char* narrow_c  # with BFLOAT16_WORDS: takes the result, as bfloat16, in place of C
+    int64_t narrow_stride
     # Memory that the caller wants next, fetched into L2 a little with each step. `ahead` advances.
     const char* ahead
     const char* ahead_end

@@ -48,20 +48,23 @@ cdef inline void _load_square(Matrix source, int64_t row, int64_t col, vec* squa
 
 
 cdef inline void _pack_rows(Matrix source, Panels panels, int dtype) noexcept nogil:
-    cdef int64_t row, col, end, vector
+    cdef int64_t row, col, end, ahead = ROWS_AHEAD * source.row_stride * source.itemsize
+    cdef int64_t whole = source.cols - source.cols % LANES
     cdef const char* values
     cdef float* target
     for row in range(source.rows):
         values = source.data + row * source.row_stride * source.itemsize
         target = panels.data + row * panels.width
-        col = 0
-        while col < source.cols:
-            end = min(col + panels.width, source.cols)
-            for vector in range(ceil_div(end - col, LANES)):
-                prefetch_l2(values + (ROWS_AHEAD * source.row_stride + col) * source.itemsize)
-                vstore(target + vector * LANES, _load_up_to(values, col, end - col, dtype))
-                col += LANES
-            target += panels.stride
+        col, end = 0, panels.width
+        while col < whole:
+            prefetch_l2(values + ahead + col * source.itemsize)
+            vstore(target + col, vload_as(values, col, dtype))
+            col += LANES
+            if col == end:
+                target += panels.stride - panels.width
+                end += panels.width
+        if col < source.cols:
+            vstore(target + col, vload_part_as(values, col, source.cols - col, dtype))
 
 
 cdef inline void _pack_squares(Matrix source, Panels panels, int dtype) noexcept nogil:
@@ -79,6 +82,7 @@ cdef inline void _pack_squares(Matrix source, Panels panels, int dtype) noexcept
                     square[i] = vload_as(source.data, row + (col + i) * source.col_stride, dtype)
                 vtranspose(square)
                 for i in range(LANES):
+                    prefetch_l2(source.data + (row + (col + LANES + i) * source.col_stride) * source.itemsize)
                     vstore(target + (row + i) * panels.width, square[i])
             else:
                 _load_square(source, row, col, square, source.dtype)

@@ -5,13 +5,13 @@ from libc.stdint cimport int64_t
 from hotrow.cpu.kernels.gemm cimport BFLOAT16_WORDS, FLOAT_WORDS, INT8_WORDS, Tiles
 from hotrow.cpu.kernels.simd cimport (
     LANES, prefetch_l1, prefetch_l2, vadd, vec, vfma, vload, vload_as, vload_part, vload_part_as, vmax, vmul, vsplat,
-    vstore, vstore_part, vsum, vzero,
+    vstore, vstore_part, vstore_part_as, vsum, vzero,
 )
 from hotrow.cpu.kernels.simd_dot cimport (
     NATIVE_DOT, vbfloat16_half, vdot_bfloat16, vdot_int8, vfrom_int32, vint8_half, vsplat_word,
 )
 from hotrow.cpu.runtime.arrays cimport Matrix
-from hotrow.cpu.runtime.dtypes cimport FLOAT32
+from hotrow.cpu.runtime.dtypes cimport BFLOAT16, FLOAT32
 from hotrow.cpu.runtime.rounding cimport ceil_div
 
 
@@ -54,7 +54,8 @@ cdef inline void _tile(Tiles* tiles, int64_t row, int64_t col, int rows, int vec
     for i in range(rows):
         for v in range(vectors):
             sums[i][v] = vzero()
-            prefetch_l1(c + i * c_stride + v * LANES + c_ahead)
+            if format != BFLOAT16_WORDS or tiles.narrow_c == NULL or tiles.accumulate:
+                prefetch_l1(c + i * c_stride + v * LANES + c_ahead)
     for _ in range(tiles.depth):
         prefetch_l2(ahead)
         ahead += ahead_step
@@ -98,6 +99,12 @@ cdef inline void _tile(Tiles* tiles, int64_t row, int64_t col, int rows, int vec
         for i in range(rows):
             for v in range(vectors):
                 sums[i][v] = vmax(vzero(), sums[i][v])
+    if format == BFLOAT16_WORDS and tiles.narrow_c != NULL:
+        for i in range(rows):
+            for v in range(vectors):
+                vstore_part_as(tiles.narrow_c, (row + i) * tiles.narrow_stride + col + v * LANES, sums[i][v],
+                               last if v == vectors - 1 else LANES, BFLOAT16)
+        return
     for i in range(rows):
         for v in range(vectors - 1):
             vstore(c + i * c_stride + v * LANES, sums[i][v])
@@ -107,50 +114,63 @@ cdef inline void _tile(Tiles* tiles, int64_t row, int64_t col, int rows, int vec
             vstore_part(c + i * c_stride + (vectors - 1) * LANES, sums[i][vectors - 1], last)
 
 
-cdef inline void _row_of_tiles(Tiles* tiles, int64_t row, int rows, int format) noexcept nogil:
-    cdef int64_t col = 0, vectors = ceil_div(tiles.cols, LANES)
-    while vectors >= TILE_VECTORS:
+cdef inline void _tile_of_width(Tiles* tiles, int64_t row, int64_t col, int rows, int format) noexcept nogil:
+    cdef int64_t cols = tiles.cols - col
+    if cols > TILE_COLS - LANES:
         _tile(tiles, row, col, rows, TILE_VECTORS, format)
-        col += TILE_COLS
-        vectors -= TILE_VECTORS
-    if vectors == 1:
+    elif cols <= LANES:
         _tile(tiles, row, col, rows, 1, format)
-    elif TILE_VECTORS > 2 and vectors == 2:
+    elif TILE_VECTORS > 2 and cols <= 2 * LANES:
         _tile(tiles, row, col, rows, 2, format)
-    elif TILE_VECTORS > 3 and vectors == 3:
+    elif TILE_VECTORS > 3:
         _tile(tiles, row, col, rows, 3, format)
 
 
-cdef inline void _all_tiles(Tiles* tiles, int format) noexcept nogil:
-    cdef int64_t row = 0, left, rows
+cdef inline void _tile_of_shape(Tiles* tiles, int64_t row, int64_t col, int rows, int format) noexcept nogil:
+    if rows == 6:
+        _tile_of_width(tiles, row, col, 6, format)
+    elif rows == 5:
+        _tile_of_width(tiles, row, col, 5, format)
+    elif rows == 4:
+        _tile_of_width(tiles, row, col, 4, format)
+    elif rows == 3:
+        _tile_of_width(tiles, row, col, 3, format)
+    elif rows == 2:
+        _tile_of_width(tiles, row, col, 2, format)
+    else:
+        _tile_of_width(tiles, row, col, 1, format)
+
+
+cdef inline void _float_tile(Tiles* tiles, int64_t row, int64_t col, int rows) noexcept nogil:
+    _tile_of_shape(tiles, row, col, rows, FLOAT_WORDS)
+
+
+cdef inline void _bfloat16_tile(Tiles* tiles, int64_t row, int64_t col, int rows) noexcept nogil:
+    _tile_of_shape(tiles, row, col, rows, BFLOAT16_WORDS)
+
+
+cdef inline void _int8_tile(Tiles* tiles, int64_t row, int64_t col, int rows) noexcept nogil:
+    _tile_of_shape(tiles, row, col, rows, INT8_WORDS)
+
+
+cdef inline void multiply(Tiles* tiles) noexcept nogil:
+    # Called through a pointer: inlined into these loops, the tiles run out of address registers.
+    cdef void (*tile)(Tiles*, int64_t, int64_t, int) noexcept nogil
+    tile = _float_tile
+    if tiles.format == BFLOAT16_WORDS:
+        tile = _bfloat16_tile
+    elif tiles.format == INT8_WORDS:
+        tile = _int8_tile
+    cdef int64_t row = 0, left, rows, panel
     while row < tiles.rows:
         # Fewer than four rows leave the FMA pipes waiting, so the last rows are shared evenly: 7 is 4 + 3, not 6 + 1.
         left = tiles.rows - row
         rows = TILE_ROWS if left > 3 * TILE_ROWS else (left + 2) // 3 if left > 2 * TILE_ROWS else (
             (left + 1) // 2 if left > TILE_ROWS else left
         )
-        if rows == 6:
-            _row_of_tiles(tiles, row, 6, format)
-        elif rows == 5:
-            _row_of_tiles(tiles, row, 5, format)
-        elif rows == 4:
-            _row_of_tiles(tiles, row, 4, format)
-        elif rows == 3:
-            _row_of_tiles(tiles, row, 3, format)
-        elif rows == 2:
-            _row_of_tiles(tiles, row, 2, format)
-        else:
-            _row_of_tiles(tiles, row, 1, format)
+        for panel in range(ceil_div(tiles.cols, TILE_COLS)):
+            tile(tiles, row, panel * TILE_COLS, rows)
         row += rows
-
-
-cdef inline void multiply(Tiles* tiles) noexcept nogil:
-    if tiles.format == FLOAT_WORDS:
-        _all_tiles(tiles, FLOAT_WORDS)
-    elif tiles.format == BFLOAT16_WORDS:
-        _all_tiles(tiles, BFLOAT16_WORDS)
-    else:
-        _all_tiles(tiles, INT8_WORDS)
 
 
 cdef inline void _dot_step(vec (*sums)[TILE_VECTORS], const char** many, const char** few, int count, int64_t k,

@@ -194,6 +194,9 @@ PRIMITIVE vec widen(hvec h, int dtype) {
 PRIMITIVE hvec narrow(vec a, int dtype) {
     uvec bits = (uvec)a;
     if (dtype == BFLOAT16) {
+#ifdef __AVX512BF16__
+        return (hvec)_mm512_cvtneps_pbh(a); /* flushes subnormals, as the bfloat16 dot product does */
+#endif
         vec rounded = (vec)(bits + 0x7fff + (bits >> 16 & 1));
         return __builtin_convertvector((uvec)vselect(a != a, (vec)(bits | 0x400000), rounded) >> 16, hvec);
     }

@@ -1,0 +1,7 @@
+from typing import Any
+
+ON_CPU: int
+RECORDED: int
+ELSEWHERE: int
+
+def route(arguments: tuple[Any, ...]) -> int: ...
