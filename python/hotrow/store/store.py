@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from hotrow.cpu.store.checksum import crc32c
@@ -47,9 +48,12 @@ class StoreStats:
 class Store:
     """Records of one fixed size per table, by table number and id. Safe to call from several threads.
 
-    With `record_bytes` an unused `path` becomes a new store, and None one in host memory. `schema` is the owner's
-    description of it, and `check` may refuse an existing store's schema by raising. `direct=False` goes through the
+    With `record_bytes` an unused `path` becomes a new store, and None one in host memory. `schema` and `state` are the
+    owner's, and `check` may refuse an existing store's schema by raising. `direct=False` goes through the
     page cache, as happens anyway on file systems without direct I/O.
+
+    `indexed=False` is for copying in bounded memory. Such a store cannot `read`; it may be scanned, which then gives
+    the older values of a row before the latest, or have its rows replaced by distinct ones.
     """
 
     def __init__(
@@ -58,12 +62,14 @@ class Store:
         record_bytes: Sequence[int] | None,
         schema: Json | None = None,
         *,
+        state: Json | None = None,
         read_only: bool = False,
         check: Callable[[Json], None] | None = None,
+        indexed: bool = True,
         direct: bool = True,
         smallest_segment: int = SMALLEST_SEGMENT,
     ) -> None:
-        fresh = None if record_bytes is None else _new_manifest(record_bytes, schema or {})
+        fresh = None if record_bytes is None else _new_manifest(record_bytes, schema or {}, state or {})
         self.path = None if path is None else os.path.abspath(path)
         self.read_only = read_only
         self.closed = False
@@ -79,7 +85,7 @@ class Store:
         try:
             self._manifest, next_segment = self._find_manifest(fresh, check)
             self.log = Log(
-                self.path, self._home.fd, self.record_bytes, next_segment, read_only, direct, smallest_segment
+                self.path, self._home.fd, self.record_bytes, next_segment, read_only, indexed, direct, smallest_segment
             )
             self._logs.append(self.log)
             self._following_writer(lambda: self._load(self._manifest.head))
@@ -132,17 +138,23 @@ class Store:
 
     def scan(self) -> Iterator[tuple[int, Ids, Records]]:
         """Every written row, a few at a time, in the order on disk. Nothing may be appended meanwhile."""
-        with self._lock:
-            segments, _ = self.log.snapshot()
-            self._sweep()
-        for segment in segments:
+        for segment in self._sealed()[0]:
             cursor = self.log.check_keys(segment)
-            while (keys := self.log.next_live(segment, cursor)) is not None:
-                for table in np.unique(keys[:, 0]).tolist():
-                    ids = keys[keys[:, 0] == table, 1]
-                    records = np.empty((len(ids), self.record_bytes[table]), np.uint8)
-                    self.read(table, ids, records)
-                    yield table, ids, records
+            while step := self.log.read_next(segment, cursor):
+                keys, data = step[0], np.frombuffer(step[1], np.uint8)
+                for table in np.flatnonzero(np.bincount(keys[:, 0])).tolist():
+                    _, ids, starts = keys[keys[:, 0] == table].T
+                    yield table, ids.copy(), sliding_window_view(data, self.record_bytes[table])[starts]
+
+    def row_counts(self) -> list[int]:
+        """How many rows of each table were ever written."""
+        return self._sealed()[1]
+
+    def _sealed(self) -> tuple[list[Sealed], list[int]]:
+        with self._lock:
+            snapshot = self.log.snapshot()
+            self._sweep()  # nothing needs to stay pinned
+            return snapshot
 
     def stats(self) -> StoreStats:
         rows, read, written, live, index, segments = self.log.counters()
@@ -259,12 +271,14 @@ class Store:
 
     def _load(self, snapshot: Snapshot, before: Callable[[], None] | None = None) -> None:
         sealed = self._home.open_segments(self.log, snapshot)
-        if before:
-            for segment in sealed:
-                self.log.check_keys(segment)
-            before()
-        self.state = snapshot.state
-        self.log.load(sealed, snapshot.rows)
+        for segment in sealed if before else ():
+            self.log.check_keys(segment)
+        try:
+            if before:
+                before()
+        finally:  # Ctrl-C must not part the owner's step from ours
+            self.state = snapshot.state
+            self.log.load(sealed, snapshot.rows)
 
     def _snapshot(self, state: Json) -> tuple[Snapshot, list[Sealed]]:
         self.log.check_usable(True)
@@ -299,17 +313,18 @@ class Store:
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
+        self.closed |= bool(self.path) and not self.read_only
         self._home.after_fork()
         for log in self._logs:
             log.after_fork()
 
 
-def _new_manifest(record_bytes: Sequence[int], schema: Json) -> Manifest:
+def _new_manifest(record_bytes: Sequence[int], schema: Json, state: Json) -> Manifest:
     sizes = tuple(map(operator.index, record_bytes))
     for size in sizes:
         if not 1 <= size <= LARGEST_RECORD:
             raise ValueError(f"a stored row takes from 1 to {LARGEST_RECORD} bytes, not {size}")
-    return Manifest(sizes, json.loads(json.dumps(schema)), Snapshot((), (0,) * len(sizes), {}))
+    return Manifest(sizes, json.loads(json.dumps(schema)), Snapshot((), (0,) * len(sizes), state))
 
 
 def _shut(logs: list[Log], home: Directory | HostMemory) -> None:

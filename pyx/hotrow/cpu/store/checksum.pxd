@@ -1,5 +1,6 @@
 from libc.stdint cimport int64_t, uint32_t
 
+from hotrow.cpu.store.system cimport prefetch
 from hotrow.cpu.store.types cimport Row
 
 
@@ -12,3 +13,10 @@ cdef uint32_t checksum(const char* data, int64_t size) noexcept nogil
 cdef void pack_record(const Row* row, int64_t size, char* record) noexcept nogil
 # Copies a sound record to its row. Returns False for a damaged one.
 cdef bint unpack_record(const char* record, int64_t size, Row* row) noexcept nogil
+
+
+cdef inline void prefetch_record(const char* record, int64_t size) noexcept nogil:
+    """Its first kilobyte; the processor follows from there."""
+    cdef int64_t line
+    for line in range(0, min(size + 63, 1024), 64):
+        prefetch(record + line)

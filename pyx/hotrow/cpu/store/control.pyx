@@ -82,7 +82,7 @@ cdef class Cursor:
 
 @cython.final
 cdef class Log(RowLog):
-    def __cinit__(self, path, directory, record_bytes, int64_t next_number, bint read_only, bint direct,
+    def __cinit__(self, path, directory, record_bytes, int64_t next_number, bint read_only, bint indexed, bint direct,
                   int64_t smallest_segment):
         pthread_mutex_init(&self.writing, NULL)
         pthread_rwlock_init(&self.layout, NULL)
@@ -90,6 +90,7 @@ cdef class Log(RowLog):
         self.directory = IN_MEMORY if directory is None else directory
         self.next_number = next_number
         self.read_only = read_only
+        self.indexed = indexed
         self.direct = direct
         self.smallest_segment = smallest_segment
         self.victim = -1
@@ -247,11 +248,11 @@ cdef class Log(RowLog):
             self.raise_fault(&fault)
         return cursor
 
-    def next_live(self, Sealed sealed not None, Cursor cursor not None):
-        """The (table, id) pairs of a segment's next few live rows, or None at its end."""
+    def read_next(self, Sealed sealed not None, Cursor cursor not None):
+        """A segment's next few live rows, or None at its end: a (table, id, start) for each, and their bytes."""
         if cursor.keys.next == cursor.keys.end:
             return None
-        cdef Block block = new_block(KEYS_PER_STEP * sizeof(Row))
+        cdef Block block = new_block(self._step_bytes())
         cdef Row* rows = <Row*>block.data
         cdef int64_t i, count = -1
         cdef int slot = 0
@@ -260,18 +261,21 @@ cdef class Log(RowLog):
             if self._enter(&fault) == 0:
                 while slot < self.slots_used and self.slots[slot] != sealed.segment:
                     slot += 1
-                count = self._next_live(slot, &cursor.keys, rows, &fault) if self.slots[slot] else -2
+                count = self._read_step(slot, &cursor.keys, rows, &fault) if self.slots[slot] else -2
             pthread_mutex_unlock(&self.writing)
         if count == -2:
             raise RuntimeError("the store changed while it was being scanned")
         if count < 0:
             self.raise_fault(&fault)
-        cdef View pairs
-        keys = contiguous(np.empty((count, 2), np.int64), &pairs)
+        cdef View triples
+        cdef int64_t size = 0
+        keys = contiguous(np.empty((count, 3), np.int64), &triples)
         for i in range(count):
-            (<int64_t*>pairs.data)[2 * i] = rows[i].table
-            (<int64_t*>pairs.data)[2 * i + 1] = rows[i].id
-        return keys
+            (<int64_t*>triples.data)[3 * i] = rows[i].table
+            (<int64_t*>triples.data)[3 * i + 1] = rows[i].id
+            (<int64_t*>triples.data)[3 * i + 2] = size
+            size += self.record_bytes[rows[i].table]
+        return keys, rows.data[:size] if count else b""
 
     cdef int _replay(self, Segment* segment, Row* rows, Fault* fault) noexcept nogil:
         cdef int64_t offsets[KEYS_PER_STEP]
@@ -279,6 +283,9 @@ cdef class Log(RowLog):
         memset(&keys, 0, sizeof(Keys))
         atomic_add(&segment.references, 1)
         cdef int slot = self._add_segment(segment)
+        if not self.indexed:
+            segment.live = segment.size
+            return 0
         cdef int64_t i, count = 1 if load_keys(segment, &keys, fault) == 0 else -1
         while count > 0:
             count = self._next_keys(slot, &keys, rows, offsets, fault)
@@ -310,7 +317,9 @@ cdef class Log(RowLog):
                 status = 0
                 self._empty(types.HALF_RESTORED)  # readers look no further than the refusal
                 for i in range(self.tables):
-                    if expected[i]:
+                    if not self.indexed:
+                        self.indexes[i].rows = expected[i]
+                    elif expected[i]:
                         reserve(self.indexes + i, expected[i])
                 for i in range(count):
                     status = status or self._replay(segments[i], <Row*>block.data, &fault)

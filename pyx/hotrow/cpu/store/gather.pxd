@@ -10,6 +10,6 @@ cdef struct Wanted:
     uint32_t offset
     uint32_t slot
 
-# Fills the rows from their segments' files. `wanted` has room for twice `count`, and is reordered.
+# Fills the rows from their segments. `wanted` has room for twice `count`, which is not 0, and is reordered.
 # Returns the bytes read, or -1.
 cdef int64_t gather(Wanted* wanted, int64_t count, const int64_t* record_bytes, Fault* fault) noexcept nogil

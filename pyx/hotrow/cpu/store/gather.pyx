@@ -5,7 +5,7 @@ from libc.string cimport memcpy, memset
 
 from hotrow.cpu.runtime.pool cimport give_back, take
 from hotrow.cpu.runtime.rounding cimport round_up
-from hotrow.cpu.store.checksum cimport CHECKSUM_BYTES, unpack_record
+from hotrow.cpu.store.checksum cimport CHECKSUM_BYTES, prefetch_record, unpack_record
 from hotrow.cpu.store.reads cimport Extent, read_extents
 from hotrow.cpu.store.types cimport DAMAGED_RECORD, OUT_OF_MEMORY, Fault, fail
 
@@ -90,7 +90,23 @@ cdef int _deliver(void* argument, const Extent* extent, const char* data, Fault*
     return 0
 
 
+cdef int64_t _copy_from_memory(const Wanted* wanted, int64_t count, const int64_t* record_bytes,
+                               Fault* fault) noexcept nogil:
+    cdef const Wanted* ahead
+    cdef int64_t i, size, total = 0
+    for i in range(count):
+        ahead = wanted + min(i + 4, count - 1)
+        prefetch_record(ahead.segment.memory + ahead.offset, record_bytes[ahead.row.table])
+        size = record_bytes[wanted[i].row.table]
+        if not unpack_record(wanted[i].segment.memory + wanted[i].offset, size, wanted[i].row):
+            return fail(fault, DAMAGED_RECORD, wanted[i].segment.number)
+        total += size
+    return total
+
+
 cdef int64_t gather(Wanted* wanted, int64_t count, const int64_t* record_bytes, Fault* fault) noexcept nogil:
+    if wanted.segment.memory:
+        return _copy_from_memory(wanted, count, record_bytes, fault)
     cdef Job job = Job(wanted, record_bytes)
     cdef Extent* extents = <Extent*>take(count * sizeof(Extent))
     if extents == NULL:

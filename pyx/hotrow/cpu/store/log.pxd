@@ -1,5 +1,6 @@
 from libc.stdint cimport int64_t
 
+from hotrow.cpu.store.gather cimport Wanted
 from hotrow.cpu.store.index cimport Arena, Index
 from hotrow.cpu.store.segment cimport Keys, Segment
 from hotrow.cpu.store.system cimport pthread_mutex_t, pthread_rwlock_t
@@ -10,6 +11,7 @@ from hotrow.cpu.store.types cimport Fault, Row
 cdef enum:
     MOST_SEGMENTS = 1 << 16
     KEYS_PER_STEP = 4096
+    BYTES_PER_STEP = 4 << 20
     LOOKAHEAD = 16  # rows between the prefetch of an index entry and its use
 
 cdef class RowLog:
@@ -18,6 +20,7 @@ cdef class RowLog:
     cdef int directory
     cdef bint direct
     cdef bint read_only
+    cdef bint indexed  # without an index, a log can only be filled with distinct rows, or scanned
     cdef int64_t tables
     cdef int64_t* record_bytes
     cdef int64_t largest_record
@@ -52,12 +55,15 @@ cdef class RowLog:
     cdef int append(self, const Row* rows, int64_t count, Fault* fault) noexcept nogil
     cdef int raise_fault(self, const Fault* fault) except -1
 
+    cdef int _fetch(self, Wanted* wanted, int64_t count, Fault* fault) noexcept nogil
+
     # The rest need `writing`; `_add_segment` and `_point` need `layout` too.
     cdef int _add_segment(self, Segment* segment) noexcept nogil
     cdef void _drop_segment(self, int slot) noexcept nogil
     cdef bint _point(self, const Row* row, int slot, int64_t offset) noexcept nogil
     cdef int64_t _next_keys(self, int slot, Keys* keys, Row* rows, int64_t* offsets, Fault* fault) noexcept nogil
-    cdef int64_t _next_live(self, int slot, Keys* keys, Row* rows, Fault* fault) noexcept nogil
+    cdef int64_t _step_bytes(self) noexcept nogil
+    cdef int64_t _read_step(self, int slot, Keys* keys, Row* rows, Fault* fault) noexcept nogil
     cdef int _seal(self, Fault* fault) noexcept nogil
     cdef int _make_room(self, int64_t record_bytes, Fault* fault) noexcept nogil
     cdef int _put(self, const Row* rows, int64_t count, Fault* fault) noexcept nogil

@@ -17,8 +17,8 @@ from libc.stdint cimport int64_t
 from hotrow.cpu.runtime.pool cimport give_back, take
 from hotrow.cpu.runtime.rounding cimport clamp
 from hotrow.cpu.store cimport types
-from hotrow.cpu.store.checksum cimport CHECKSUM_BYTES, unpack_record
-from hotrow.cpu.store.gather cimport Wanted, gather
+from hotrow.cpu.store.checksum cimport CHECKSUM_BYTES, prefetch_record, unpack_record
+from hotrow.cpu.store.gather cimport gather
 from hotrow.cpu.store.index cimport Entry, find, find_or_add, prefetch_entry
 from hotrow.cpu.store.segment cimport (
     LONGEST_KEY,
@@ -33,7 +33,6 @@ from hotrow.cpu.store.segment cimport (
 from hotrow.cpu.store.system cimport (
     PAGE,
     atomic_add,
-    prefetch,
     pthread_mutex_lock,
     pthread_mutex_unlock,
     pthread_rwlock_rdlock,
@@ -48,7 +47,6 @@ from hotrow.cpu.store.segment import segment_name
 
 cdef enum:
     ROWS_PER_PUT = 256
-    BYTES_PER_STEP = 4 << 20
     SEGMENTS_PER_LIVE = 32  # a full segment's share of the live bytes
     CROWDED = 128  # segments, past which small ones are merged
     OVERCROWDED = 192
@@ -78,20 +76,6 @@ cdef bint _keys_are_valid(const Row* rows, int64_t count, int64_t tables) noexce
     return valid
 
 
-cdef int _copy_from_memory(const Wanted* wanted, int64_t count, const int64_t* record_bytes,
-                           Fault* fault) noexcept nogil:
-    cdef const Wanted* ahead
-    cdef int64_t i, line
-    for i in range(count):
-        ahead = wanted + min(i + 4, count - 1)
-        for line in range(0, min(record_bytes[ahead.row.table] + 64, 1024), 64):
-            prefetch(ahead.segment.memory + ahead.offset + line)
-        if not unpack_record(wanted[i].segment.memory + wanted[i].offset, record_bytes[wanted[i].row.table],
-                             wanted[i].row):
-            return fail(fault, types.DAMAGED_RECORD, wanted[i].segment.number)
-    return 0
-
-
 cdef class RowLog:
     cdef int raise_fault(self, const Fault* fault) except -1:
         if fault.kind in _REFUSALS:
@@ -111,7 +95,7 @@ cdef class RowLog:
         cdef Segment* segment
         cdef Entry* entry
         cdef Row* row
-        cdef int64_t i, stored = 0, total = 0
+        cdef int64_t i, stored = 0
 
         pthread_rwlock_rdlock(&self.layout)
         cdef int status = fail(fault, self.refusal) if self.refusal else 0
@@ -128,23 +112,21 @@ cdef class RowLog:
                 atomic_add(&segment.references, 1)
                 wanted[stored] = Wanted(row, segment, entry.offset, entry.slot)
                 stored += 1
-                total += self.record_bytes[row.table]
             elif not unpack_record(self.tail.buffer + (entry.offset - self.tail.buffer_start),
                                    self.record_bytes[row.table], row):
                 status = fail(fault, types.DAMAGED_RECORD, segment.number)
         pthread_rwlock_unlock(&self.layout)
 
-        if stored and status == 0:
-            if wanted.segment.memory:
-                status = _copy_from_memory(wanted, stored, self.record_bytes, fault)
-            else:
-                total = gather(wanted, stored, self.record_bytes, fault)
-                status = min(total, 0)
-            atomic_add(&self.bytes_read, max(total, 0))
+        status = status or self._fetch(wanted, stored, fault)
         for i in range(stored):
             release_segment(wanted[i].segment)
         give_back(wanted)
         return status
+
+    cdef int _fetch(self, Wanted* wanted, int64_t count, Fault* fault) noexcept nogil:
+        cdef int64_t fetched = gather(wanted, count, self.record_bytes, fault) if count else 0
+        atomic_add(&self.bytes_read, max(fetched, 0))
+        return min(fetched, 0)
 
     cdef int append(self, const Row* rows, int64_t count, Fault* fault) noexcept nogil:
         if not _keys_are_valid(rows, count, self.tables):
@@ -155,7 +137,7 @@ cdef class RowLog:
         cdef int status = fail(fault, refusal) if refusal else 0
         while done < count and status == 0:
             size = min(count - done, step)
-            status = self._put(rows + done, size, fault) or self._compact(fault)
+            status = self._put(rows + done, size, fault) or (self._compact(fault) if self.indexed else 0)
             done += size
         pthread_mutex_unlock(&self.writing)
         return status
@@ -188,10 +170,12 @@ cdef class RowLog:
 
     cdef bint _point(self, const Row* row, int slot, int64_t offset) noexcept nogil:
         """Makes a record the latest of its key. Returns False when memory runs out."""
-        cdef bint is_new = False
-        cdef Entry* entry = find_or_add(self.indexes + row.table, row.id, &is_new)
+        cdef bint is_new = True
+        cdef Entry unused
+        cdef Entry* entry = find_or_add(self.indexes + row.table, row.id, &is_new) if self.indexed else &unused
         if entry == NULL:
             return False
+        self.indexes[row.table].rows += not self.indexed
         cdef int64_t size = self.record_bytes[row.table] + CHECKSUM_BYTES + key_bytes(row.table, row.id)
         if is_new:
             self.row_bytes += self.record_bytes[row.table]
@@ -222,19 +206,29 @@ cdef class RowLog:
         keys[0] = cursor
         return count
 
-    cdef int64_t _next_live(self, int slot, Keys* keys, Row* rows, Fault* fault) noexcept nogil:
-        """Those of one step's keys whose records are still the latest. Returns how many, or -1."""
+    cdef int64_t _step_bytes(self) noexcept nogil:
+        return KEYS_PER_STEP * (sizeof(Row) + 2 * sizeof(Wanted)) + BYTES_PER_STEP + self.largest_record
+
+    cdef int64_t _read_step(self, int slot, Keys* keys, Row* rows, Fault* fault) noexcept nogil:
+        """Reads those of one step's records that are still the latest, end to end. Returns how many, or -1.
+
+        `rows` is the start of `_step_bytes` of scratch memory.
+        """
         cdef int64_t offsets[KEYS_PER_STEP]
+        cdef Wanted* wanted = <Wanted*>(rows + <int>KEYS_PER_STEP)
+        cdef char* data = <char*>(wanted + 2 * KEYS_PER_STEP)
         cdef int64_t i, live = 0, count = self._next_keys(slot, keys, rows, offsets, fault)
         cdef const Entry* entry
         for i in range(count):
             if i + LOOKAHEAD < count:
                 prefetch_entry(self.indexes + rows[i + LOOKAHEAD].table, rows[i + LOOKAHEAD].id)
             entry = find(self.indexes + rows[i].table, rows[i].id)
-            if entry != NULL and entry.slot == slot and entry.offset == offsets[i]:
-                rows[live] = rows[i]
+            if not self.indexed or (entry != NULL and entry.slot == slot and entry.offset == offsets[i]):
+                rows[live] = Row(rows[i].id, data, rows[i].table, True)
+                wanted[live] = Wanted(rows + live, self.slots[slot], offsets[i], slot)
+                data += self.record_bytes[rows[live].table]
                 live += 1
-        return live if count >= 0 else -1
+        return -1 if count < 0 or self._fetch(wanted, live, fault) < 0 else live
 
     cdef int _seal(self, Fault* fault) noexcept nogil:
         cdef Segment* segment = self.tail.segment
@@ -299,8 +293,7 @@ cdef class RowLog:
                 if end - row > LOOKAHEAD:
                     prefetch_entry(self.indexes + row[<int>LOOKAHEAD].table, row[<int>LOOKAHEAD].id)
                 if end - row > 4:  # evicted rows are cold
-                    for i in range(0, min(self.record_bytes[row[4].table], 1024), 64):
-                        prefetch(row[4].data + i)
+                    prefetch_record(row[4].data, self.record_bytes[row[4].table])
                 offset = add_record(&self.tail, row, self.record_bytes[row.table])
                 stored = offset >= 0 and self._point(row, self.tail.slot, offset)
                 row += 1
@@ -328,16 +321,12 @@ cdef class RowLog:
             return 0
         if self.victim_keys.next == self.victim_keys.end and load_keys(segment, &self.victim_keys, fault) < 0:
             return -1
-        cdef Row* rows = <Row*>take(KEYS_PER_STEP * sizeof(Row) + BYTES_PER_STEP + self.largest_record)
+        cdef Row* rows = <Row*>take(self._step_bytes())
         if rows == NULL:
             return fail(fault, types.OUT_OF_MEMORY)
-        cdef char* data = <char*>(rows + <int>KEYS_PER_STEP)
         cdef Keys keys = self.victim_keys
-        cdef int64_t i, count = self._next_live(self.victim, &keys, rows, fault)
-        for i in range(count):
-            rows[i].data = data
-            data += self.record_bytes[rows[i].table]
-        cdef int status = -1 if count < 0 else self.read(rows, count, fault) or self._put(rows, count, fault)
+        cdef int64_t count = self._read_step(self.victim, &keys, rows, fault)
+        cdef int status = -1 if count < 0 else self._put(rows, count, fault)
         give_back(rows)
         if status == 0:
             self.victim_keys = keys
