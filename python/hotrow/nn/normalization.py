@@ -1,3 +1,41 @@
-"""Torch modules: normalization."""
+"""Torch's normalization modules, with their arguments, parameters and `state_dict` keys, on hotrow's kernels."""
 
-__all__: list[str] = []
+from collections.abc import Callable, Sequence
+
+import torch
+
+from hotrow.functional.normalization import layer_norm, rms_norm
+
+__all__ = ["LayerNorm", "RMSNorm"]
+
+_FLOAT32_EPS = torch.finfo(torch.float32).eps
+
+
+class LayerNorm(torch.nn.LayerNorm):
+    """`torch.nn.LayerNorm`, computed by `hotrow.layer_norm`."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return _over_last_axes(layer_norm, self.normalized_shape, input, (self.weight, self.bias), self.eps)
+
+
+class RMSNorm(torch.nn.RMSNorm):
+    """`torch.nn.RMSNorm`, computed by `hotrow.rms_norm`. As there, `eps=None` means float32's machine epsilon."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        eps = _FLOAT32_EPS if self.eps is None else self.eps
+        return _over_last_axes(rms_norm, self.normalized_shape, x, (self.weight,), eps)
+
+
+def _over_last_axes(
+    norm: Callable[..., torch.Tensor],
+    shape: tuple[int, ...],
+    x: torch.Tensor,
+    parameters: Sequence[torch.Tensor | None],
+    eps: float,
+) -> torch.Tensor:
+    if x.shape[-len(shape) :] != shape:
+        raise ValueError(f"the input's shape must end with {list(shape)}, but is {list(x.shape)}")
+    if len(shape) == 1:
+        return norm(x, *parameters, eps)
+    flat = [None if parameter is None else parameter.flatten() for parameter in parameters]
+    return norm(x.flatten(-len(shape)), *flat, eps).view(x.shape)

@@ -1,3 +1,12 @@
-"""The CPU drivers of the normalization operators."""
+"""The CPU driver of LayerNorm, RMSNorm and softmax."""
 
-__all__: list[str] = []
+from hotrow.cpu.normalization.reduction import (
+    layer_norm,
+    layer_norm_backward,
+    rms_norm,
+    rms_norm_backward,
+    softmax,
+    softmax_backward,
+)
+
+__all__ = ["layer_norm", "layer_norm_backward", "rms_norm", "rms_norm_backward", "softmax", "softmax_backward"]

@@ -1,0 +1,61 @@
+from libc.stdint cimport int64_t
+
+
+cdef enum:
+    LAYER_NORM
+    RMS_NORM
+    SOFTMAX
+    LAYER_NORM_GRAD
+    RMS_NORM_GRAD
+    SOFTMAX_GRAD
+
+# The sums along a row, of terms d and weighted gradients h. Each operation takes only those that it needs.
+cdef enum:
+    SUM  # of d
+    SQUARES  # of d * d
+    GRAD_SUM  # of h
+    GRAD_DOT  # of h * d
+    SUMS
+
+cdef enum:
+    MOST_LANES = 16
+
+cdef struct Operands:
+    int kind
+    int dtype  # of x, grad and out
+    const char* x  # for SOFTMAX_GRAD, the output of softmax
+    const char* grad
+    char* out  # contiguous
+    int64_t x_stride  # between rows, in bytes
+    int64_t grad_stride
+    int64_t cols
+    const float* weight  # or NULL
+    const float* bias
+    float eps
+    bint stream  # whether out, whose rows are then whole cache lines, should bypass the caches
+
+cdef struct Tile:
+    int64_t row
+    int64_t rows
+    int64_t col
+    int64_t cols
+    float* terms  # softmax's scratch: `rows` times `cols` rounded up to MOST_LANES
+    float* weight_grad  # running sums by column, with room for a whole last vector; or NULL
+    float* bias_grad
+
+cdef struct Moments:
+    # One entry for each row of a tile. A term is x - shift for LayerNorm, exp(x - shift) for softmax, and otherwise x.
+    float shift[MOST_LANES]
+    float sums[SUMS][MOST_LANES]
+
+cdef struct Kernels:
+    int lanes
+    # A tile has at most `lanes` rows. `emit` writes its results, given the moments of the whole rows.
+    void (*measure)(const Operands* operands, const Tile* tile, Moments* moments) noexcept nogil
+    void (*emit)(const Operands* operands, const Tile* tile, const Moments* moments) noexcept nogil
+    # Both at once, for any number of contiguous rows of at most lanes / 2 columns.
+    void (*packed)(const Operands* operands, const Tile* tile) noexcept nogil
+    void (*fence)() noexcept nogil  # ends a run of streamed tiles
+    void (*widen)(float* out, const void* values, int64_t count, int dtype) noexcept nogil
+    # out[i] is the sum of partials[p * stride + i] over p below `parts`.
+    void (*add_up)(float* out, const float* partials, int64_t count, int64_t parts, int64_t stride) noexcept nogil

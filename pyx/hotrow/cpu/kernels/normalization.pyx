@@ -1,0 +1,412 @@
+"""LayerNorm, RMSNorm, softmax and their gradients, as one pattern: sum along the row, then map each element.
+
+With d the row's terms, h = grad * weight, and means taken along the row:
+
+    LayerNorm  n = (d - mean d) * s, s = 1 / sqrt(var d + eps)     dx = s * (h - mean h - n * mean(h * n))
+    RMSNorm    n = d * s,            s = 1 / sqrt(mean d^2 + eps)  dx = s * (h - n * mean(h * n))
+    softmax    y = d / sum d                                       dx = y * (grad - sum(grad * y))
+
+The rows of a tile are reduced together, each into its own lane, so they share the shuffles, the square root and the
+division. The gradients measure the row again, which costs no memory traffic and leaves nothing to save.
+"""
+
+from cpython.pycapsule cimport PyCapsule_New
+from libc.float cimport FLT_MAX
+from libc.stdint cimport int32_t, int64_t
+
+from hotrow.cpu.kernels.simd cimport (
+    LANES, ivec, prefetch_l1, prefetch_l2, vadd, vdiv, vec, vfma, vless, vload, vmax, vmul,
+    vselect, vsplat, vsqrt, vstore, vstore_part, vsub, vsum, vzero,
+)
+from hotrow.cpu.kernels.simd_lanes cimport iless, iload, vfold_groups, vfold_rows, vpermute
+from hotrow.cpu.kernels.simd_stream cimport stream_fence, vkeep, vread, vwrite
+from hotrow.cpu.kernels.vmath cimport vexp
+from hotrow.cpu.runtime.dtypes cimport BFLOAT16, FLOAT16, FLOAT32, dtype_bytes
+from hotrow.cpu.runtime.rounding cimport round_up, round_up_pow2
+
+
+cdef enum:
+    MEASURE
+    EMIT
+    PACKED
+
+cdef struct Factors:
+    vec mean
+    vec scale
+    vec grad_mean
+    vec grad_slope  # the multiple of n that leaves h
+
+cdef struct Row:
+    const char* x
+    const char* grad
+    char* out
+    float* terms
+
+
+# ---- The formulas, on one vector ----
+
+cdef inline bint is_gradient(int kind) noexcept nogil:
+    return kind >= LAYER_NORM_GRAD
+
+
+cdef inline bint is_softmax(int kind) noexcept nogil:
+    return kind == SOFTMAX or kind == SOFTMAX_GRAD
+
+
+cdef inline bint centers(int kind) noexcept nogil:
+    return kind == LAYER_NORM or kind == LAYER_NORM_GRAD
+
+
+cdef inline bint needs(int kind, int which) noexcept nogil:
+    if which == SUM:
+        return centers(kind) or kind == SOFTMAX
+    if which == SQUARES:
+        return not is_softmax(kind)
+    return kind == LAYER_NORM_GRAD if which == GRAD_SUM else is_gradient(kind)
+
+
+cdef inline vec term(int kind, vec x, vec shift) noexcept nogil:
+    if kind == SOFTMAX:
+        return vexp(vsub(x, shift))
+    return vsub(x, shift) if centers(kind) else x
+
+
+cdef inline void clear(vec* sums) noexcept nogil:
+    cdef int which
+    for which in range(SUMS):
+        sums[which] = vzero()
+
+
+cdef inline void accumulate(vec* sums, vec d, vec h) noexcept nogil:
+    # The compiler drops the sums that nobody reads.
+    sums[SUM] = vadd(sums[SUM], d)
+    sums[SQUARES] = vfma(d, d, sums[SQUARES])
+    sums[GRAD_SUM] = vadd(sums[GRAD_SUM], h)
+    sums[GRAD_DOT] = vfma(h, d, sums[GRAD_DOT])
+
+
+cdef inline Factors factors_of(int kind, const Operands* op, const vec* sums) noexcept nogil:
+    cdef Factors f
+    f.mean = f.scale = f.grad_mean = f.grad_slope = vzero()
+    if kind == SOFTMAX:
+        f.scale = vdiv(vsplat(1), sums[SUM])
+        return f
+    if kind == SOFTMAX_GRAD:
+        f.grad_mean = sums[GRAD_DOT]
+        return f
+    cdef vec share = vsplat(<float>1 / op.cols)
+    cdef vec variance = vmul(sums[SQUARES], share), dot = sums[GRAD_DOT]
+    if centers(kind):
+        f.mean = vdiv(sums[SUM], vsplat(op.cols))  # exact for a constant row, unlike a product with `share`
+        variance = vmax(vzero(), vsub(variance, vmul(f.mean, f.mean)))
+        f.grad_mean = vmul(sums[GRAD_SUM], share)
+        dot = vsub(dot, vmul(f.mean, sums[GRAD_SUM]))
+    f.scale = vdiv(vsplat(1), vsqrt(vadd(variance, vsplat(op.eps))))
+    f.grad_slope = vmul(vmul(dot, f.scale), share)
+    return f
+
+
+cdef inline vec normalized(int kind, vec d, const Factors* f) noexcept nogil:
+    return vmul(vsub(d, f.mean) if centers(kind) else d, f.scale)
+
+
+cdef inline vec result(int kind, vec d, vec h, vec weight, vec bias, const Factors* f) noexcept nogil:
+    if kind == SOFTMAX_GRAD:
+        return vmul(vsub(h, f.grad_mean), d)
+    cdef vec n = normalized(kind, d, f)
+    if kind == SOFTMAX:
+        return n
+    if not is_gradient(kind):
+        return vfma(n, weight, bias) if centers(kind) else vmul(n, weight)
+    return vmul(vsub(vsub(h, f.grad_mean) if centers(kind) else h, vmul(n, f.grad_slope)), f.scale)
+
+
+cdef inline vec parameter(int kind, const float* values, int64_t col, int count, float default) noexcept nogil:
+    return vsplat(default) if is_softmax(kind) or values == NULL else vread(values, col, count, FLOAT32)
+
+
+# ---- Tiles ----
+
+cdef inline Row row_of(int dtype, const Operands* op, const Tile* tile, int64_t index) noexcept nogil:
+    """Pointers to column 0, so that one column number serves every array."""
+    cdef int64_t row = tile.row + index
+    return Row(
+        op.x + row * op.x_stride, op.grad + row * op.grad_stride, op.out + row * op.cols * dtype_bytes(dtype),
+        tile.terms + (index * round_up(tile.cols, MOST_LANES) - tile.col),
+    )
+
+
+cdef inline vec largest_in_row(int dtype, const char* x, int64_t col, int64_t end) noexcept nogil:
+    # Starting above -inf makes the terms of a slice that holds nothing else 0 rather than NaN.
+    cdef vec even = vsplat(-FLT_MAX), odd = even
+    cdef int count
+    while col + 2 * LANES <= end:
+        even = vmax(vread(x, col, LANES, dtype), even)
+        odd = vmax(vread(x, col + LANES, LANES, dtype), odd)
+        col += 2 * LANES
+    while col < end:
+        count = min(end - col, LANES)
+        even = vmax(vkeep(vread(x, col, count, dtype), count, even), even)
+        col += LANES
+    return vmax(even, odd)
+
+
+cdef inline void measure_vector(int kind, int dtype, const Operands* op, const Row* row, int64_t col, int count,
+                                vec shift, vec* sums) noexcept nogil:
+    cdef vec d = vkeep(term(kind, vread(row.x, col, count, dtype), shift), count, vzero()), h = vzero()
+    if kind == SOFTMAX:
+        vstore(row.terms + col, d)
+    if is_gradient(kind):
+        h = vmul(vread(row.grad, col, count, dtype), parameter(kind, op.weight, col, count, 1))
+    accumulate(sums, d, h)
+    if not op.stream:
+        prefetch_l1(row.out + col * dtype_bytes(dtype))
+
+
+cdef inline void measure_row(int kind, int dtype, const Operands* op, Row row, int64_t col, int64_t end, vec shift,
+                             vec* sums) noexcept nogil:
+    cdef vec odd[SUMS]
+    cdef int which
+    clear(sums)
+    if col + 2 * LANES <= end:
+        clear(odd)
+        while col + 2 * LANES <= end:
+            measure_vector(kind, dtype, op, &row, col, LANES, shift, sums)
+            measure_vector(kind, dtype, op, &row, col + LANES, LANES, shift, odd)
+            col += 2 * LANES
+        for which in range(SUMS):
+            sums[which] = vadd(sums[which], odd[which])
+    while col < end:
+        measure_vector(kind, dtype, op, &row, col, min(end - col, LANES), shift, sums)
+        col += LANES
+
+
+cdef void store_sums(float* out, const vec* rows) noexcept nogil:
+    vstore(out, vfold_rows(rows, False))
+
+
+cdef bint recenter(Moments* moments, const Tile* tile) noexcept nogil:
+    """Shifts each row whose mean exceeds its deviation, where the variance would cancel. Tells if there were any."""
+    cdef vec mean = vdiv(vload(moments.sums[<int>SUM]), vsplat(tile.cols))
+    cdef vec squares = vload(moments.sums[<int>SQUARES])
+    cdef vec shift = vselect(vless(squares, vmul(vmul(mean, mean), vsplat(2 * tile.cols))), mean, vzero())
+    shift = vkeep(vselect(vless(vsplat(FLT_MAX), squares), mean, shift), tile.rows, vzero())
+    vstore(moments.shift, shift)
+    return vsum(vmul(shift, shift)) != 0
+
+
+cdef inline void measure_tile(int kind, int dtype, Operands op, Tile tile, Moments* moments) noexcept nogil:
+    cdef vec by_row[SUMS][LANES]
+    cdef vec sums[SUMS]
+    cdef int64_t index, end = tile.col + tile.cols
+    cdef int which, attempt
+    for index in range(tile.rows, LANES):
+        for which in range(SUMS):
+            if needs(kind, which):
+                by_row[which][index] = vsplat(1)
+    vstore(moments.shift, vzero())
+    if kind == SOFTMAX:
+        for index in range(tile.rows):
+            by_row[<int>SUM][index] = largest_in_row(dtype, row_of(dtype, &op, &tile, index).x, tile.col, end)
+        vstore(moments.shift, vfold_rows(by_row[<int>SUM], True))
+    for attempt in range(2):
+        for index in range(tile.rows):
+            measure_row(
+                kind, dtype, &op, row_of(dtype, &op, &tile, index), tile.col, end, vsplat(moments.shift[index]), sums
+            )
+            for which in range(SUMS):
+                if needs(kind, which):
+                    by_row[which][index] = sums[which]
+        for which in range(SUMS):
+            if needs(kind, which):
+                store_sums(moments.sums[which], by_row[which])
+            else:
+                vstore(moments.sums[which], vzero())
+        if attempt or not centers(kind) or not recenter(moments, &tile):
+            return
+
+
+cdef inline void emit_vector(int kind, int dtype, const Operands* op, const Tile* tile, const Row* row, int64_t col,
+                             int count, vec shift, const Factors* f) noexcept nogil:
+    cdef vec d, grad = vzero(), weight = parameter(kind, op.weight, col, count, 1)
+    if kind == SOFTMAX and tile.cols == op.cols:
+        d = vload(row.terms + col)
+    else:
+        d = term(kind, vread(row.x, col, count, dtype), shift)
+    # Memory would idle during this pass, so it fetches the next tile.
+    prefetch_l2(row.x + tile.rows * op.x_stride + col * dtype_bytes(dtype))
+    if is_gradient(kind):
+        grad = vread(row.grad, col, count, dtype)
+        prefetch_l2(row.grad + tile.rows * op.grad_stride + col * dtype_bytes(dtype))
+        if not is_softmax(kind) and tile.weight_grad != NULL:
+            vstore(tile.weight_grad + col, vfma(grad, normalized(kind, d, f), vload(tile.weight_grad + col)))
+            if centers(kind):
+                vstore(tile.bias_grad + col, vadd(grad, vload(tile.bias_grad + col)))
+    d = result(kind, d, vmul(grad, weight), weight, parameter(kind, op.bias, col, count, 0), f)
+    vwrite(row.out, col, d, count, dtype, op.stream)
+
+
+cdef inline void emit_tile(int kind, int dtype, Operands op, Tile tile, const Moments* moments) noexcept nogil:
+    cdef vec sums[SUMS]
+    cdef int which
+    for which in range(SUMS):
+        sums[which] = vload(moments.sums[which])
+    cdef Factors by_row = factors_of(kind, &op, sums), f
+    cdef int64_t index, col, end = tile.col + tile.cols
+    cdef Row row
+    cdef vec shift
+    for index in range(tile.rows):
+        row, shift, col = row_of(dtype, &op, &tile, index), vsplat(moments.shift[index]), tile.col
+        f.mean, f.scale = spread(&by_row.mean, index), spread(&by_row.scale, index)
+        f.grad_mean, f.grad_slope = spread(&by_row.grad_mean, index), spread(&by_row.grad_slope, index)
+        while col + LANES <= end:
+            emit_vector(kind, dtype, &op, &tile, &row, col, LANES, shift, &f)
+            col += LANES
+        if col < end:
+            emit_vector(kind, dtype, &op, &tile, &row, col, end - col, shift, &f)
+
+
+cdef inline vec spread(const vec* values, int64_t lane) noexcept nogil:
+    return vsplat((<const float*>values)[lane])
+
+
+# ---- Several rows to a vector ----
+
+cdef struct Packing:
+    # Each row gets a group of lanes, a power of two, within which it is reduced.
+    int group
+    ivec unpack  # for each lane, its element among the rows' contiguous ones; past them all for a spare lane
+    ivec pack  # the reverse
+    ivec column
+
+
+cdef void plan_packing(int cols, Packing* packing) noexcept nogil:
+    cdef int32_t unpack[LANES]
+    cdef int32_t pack[LANES]
+    cdef int32_t column[LANES]
+    cdef int lane, group = round_up_pow2(cols)
+    for lane in range(LANES):
+        column[lane] = lane % group
+        unpack[lane] = lane // group * cols + lane % group if lane % group < cols else LANES
+        pack[lane] = lane // cols * group + lane % cols
+    packing.group, packing.unpack, packing.pack, packing.column = group, iload(unpack), iload(pack), iload(column)
+
+
+cdef void add_groups(float* out, vec sums, int cols, int group) noexcept nogil:
+    cdef int lane
+    for lane in range(LANES):
+        if lane % group < cols:
+            out[lane % group] += (<const float*>&sums)[lane]
+
+
+cdef inline void packed_rows(int kind, int dtype, Operands op, Tile tile) noexcept nogil:
+    cdef Packing p
+    plan_packing(op.cols, &p)
+    cdef vec weight = vpermute(parameter(kind, op.weight, 0, op.cols, 1), p.column)
+    cdef vec bias = vpermute(parameter(kind, op.bias, 0, op.cols, 0), p.column)
+    cdef vec weight_grad = vzero(), bias_grad = vzero(), grad = vzero(), shift = vzero(), x, d
+    cdef vec sums[SUMS]
+    cdef Factors f
+    cdef int64_t at = tile.row * op.cols, end = at + tile.rows * op.cols
+    cdef int which, count, step = <int>LANES // p.group * op.cols
+    cdef ivec used
+    while at < end:
+        count = min(step, end - at)
+        used = iless(p.unpack, count)
+        x = vpermute(vread(op.x, at, count, dtype), p.unpack)
+        if is_gradient(kind):
+            grad = vselect(used, vpermute(vread(op.grad, at, count, dtype), p.unpack), vzero())
+        if kind == SOFTMAX:
+            shift = vfold_groups(vselect(used, x, vsplat(-FLT_MAX)), p.group, True)
+        elif centers(kind):
+            shift = vmul(vfold_groups(vselect(used, x, vzero()), p.group, False), vsplat(<float>1 / op.cols))
+        d = vselect(used, term(kind, x, shift), vzero())
+        clear(sums)
+        accumulate(sums, d, vmul(grad, weight))
+        for which in range(SUMS):
+            if needs(kind, which):
+                sums[which] = vfold_groups(sums[which], p.group, False)
+        f = factors_of(kind, &op, sums)
+        weight_grad = vfma(grad, vselect(used, normalized(kind, d, &f), vzero()), weight_grad)
+        bias_grad = vadd(bias_grad, grad)
+        vwrite(op.out, at, vpermute(result(kind, d, vmul(grad, weight), weight, bias, &f), p.pack), count, dtype, False)
+        at += step
+    if is_gradient(kind) and not is_softmax(kind) and tile.weight_grad != NULL:
+        add_groups(tile.weight_grad, weight_grad, op.cols, p.group)
+        if centers(kind):
+            add_groups(tile.bias_grad, bias_grad, op.cols, p.group)
+
+
+# ---- One copy of each pass for every operation and dtype ----
+
+cdef inline void run(int step, int kind, int dtype, const Operands* op, const Tile* tile, Moments* m) noexcept nogil:
+    if step == MEASURE:
+        measure_tile(kind, dtype, op[0], tile[0], m)
+    elif step == EMIT:
+        emit_tile(kind, dtype, op[0], tile[0], m)
+    else:
+        packed_rows(kind, dtype, op[0], tile[0])
+
+
+cdef inline void for_dtype(int step, int kind, const Operands* op, const Tile* tile, Moments* m) noexcept nogil:
+    if op.dtype == FLOAT32:
+        run(step, kind, FLOAT32, op, tile, m)
+    elif op.dtype == BFLOAT16:
+        run(step, kind, BFLOAT16, op, tile, m)
+    else:
+        run(step, kind, FLOAT16, op, tile, m)
+
+
+cdef inline void for_kind(int step, const Operands* op, const Tile* tile, Moments* m) noexcept nogil:
+    if op.kind == LAYER_NORM:
+        for_dtype(step, LAYER_NORM, op, tile, m)
+    elif op.kind == RMS_NORM:
+        for_dtype(step, RMS_NORM, op, tile, m)
+    elif op.kind == SOFTMAX:
+        for_dtype(step, SOFTMAX, op, tile, m)
+    elif op.kind == LAYER_NORM_GRAD:
+        for_dtype(step, LAYER_NORM_GRAD, op, tile, m)
+    elif op.kind == RMS_NORM_GRAD:
+        for_dtype(step, RMS_NORM_GRAD, op, tile, m)
+    else:
+        for_dtype(step, SOFTMAX_GRAD, op, tile, m)
+
+
+cdef void measure(const Operands* op, const Tile* tile, Moments* moments) noexcept nogil:
+    for_kind(MEASURE, op, tile, moments)
+
+
+cdef void emit(const Operands* op, const Tile* tile, const Moments* moments) noexcept nogil:
+    for_kind(EMIT, op, tile, <Moments*>moments)
+
+
+cdef void packed(const Operands* op, const Tile* tile) noexcept nogil:
+    for_kind(PACKED, op, tile, NULL)
+
+
+cdef void fence() noexcept nogil:
+    stream_fence()
+
+
+cdef void widen_all(float* out, const void* values, int64_t count, int dtype) noexcept nogil:
+    cdef int64_t at = 0
+    cdef int lanes
+    while at < count:
+        lanes = min(count - at, LANES)
+        vstore_part(out + at, vread(values, at, lanes, dtype), lanes)
+        at += LANES
+
+
+cdef void add_up(float* out, const float* partials, int64_t count, int64_t parts, int64_t stride) noexcept nogil:
+    cdef int64_t at = 0, part
+    cdef vec total
+    while at < count:
+        total = vzero()
+        for part in range(parts):
+            total = vadd(total, vload(partials + part * stride + at))
+        vstore_part(out + at, total, min(count - at, LANES))
+        at += LANES
+
+
+cdef Kernels kernels = Kernels(LANES, measure, emit, packed, fence, widen_all, add_up)
+table = PyCapsule_New(&kernels, NULL, NULL)

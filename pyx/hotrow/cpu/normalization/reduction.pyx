@@ -1,0 +1,322 @@
+"""The one driver behind LayerNorm, RMSNorm, softmax and their gradients. Its plan follows the length of a row:
+
+- PACKED: several rows to a vector.
+- KEPT: tiles of whole rows, which stay in cache between being measured and being written.
+- SPLIT: slices of a row are measured on different threads, merged in float64, and then written.
+
+Parameter gradients are summed by chunks of rows, and then over the chunks. Chunks and slices depend on the shape alone.
+"""
+
+from libc.math cimport exp
+from libc.stdint cimport int64_t
+from libc.string cimport memset
+
+from hotrow.cpu.kernels.normalization cimport (
+    GRAD_DOT, GRAD_SUM, LAYER_NORM, LAYER_NORM_GRAD, MOST_LANES, RMS_NORM, RMS_NORM_GRAD, SOFTMAX, SOFTMAX_GRAD,
+    SQUARES, SUM, SUMS, Kernels, Moments, Operands, Tile,
+)
+from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, Matrix, View, contiguous, empty, rows, view
+from hotrow.cpu.runtime.dtypes cimport FLOAT16, FLOAT32
+from hotrow.cpu.runtime.machine cimport load_kernels
+from hotrow.cpu.runtime.pool cimport Block, new_block
+from hotrow.cpu.runtime.rounding cimport ceil_div, clamp, round_up, safe_div, share_start
+from hotrow.cpu.runtime.threads cimport for_each, for_each_static, team_size
+
+cdef const Kernels* kernels = <const Kernels*>load_kernels("normalization")
+
+cdef enum:
+    PACKED
+    KEPT
+    SPLIT
+
+# In elements.
+cdef enum:
+    TILE = 2048  # with its gradient and output, half of a small L1
+    LONGEST_KEPT = 16384
+    SLICE = 4096
+    CHUNK = 8192
+    GRAIN = 12288  # worth waking a thread for
+    BATCH = 65536  # of split rows, for each thread: what its L2 holds from measuring to writing
+    MOST_CHUNKS = 256
+
+cdef enum:
+    STREAMED_BYTES = 24 << 20  # an output this large would not be found in cache anyway
+
+cdef struct Plan:
+    int layout
+    int64_t tile_rows
+    int64_t tile_cols
+    int64_t chunks  # runs of rows, each one thread's work
+
+cdef struct Summary:
+    float shift
+    float sums[SUMS]
+
+cdef struct Job:
+    Operands operands
+    Plan plan
+    int64_t rows
+    float* terms  # for each thread
+    int64_t terms_each
+    float* partials  # for each chunk, one padded row for each parameter
+    int64_t padded_cols
+    int parameters
+    float* parameter_grads[2]
+    # The batch of split rows in hand.
+    int64_t first_row
+    int64_t batch_rows
+    int64_t slices
+    Summary* summaries  # [row, slice]
+
+
+cdef Plan plan_for(int64_t count, int64_t cols, bint sums_columns) noexcept nogil:
+    if cols > LONGEST_KEPT:
+        return Plan(SPLIT, 1, SLICE, 1)
+    cdef int64_t chunk_rows = safe_div(CHUNK, cols)
+    if sums_columns:
+        # A chunk's partial sums cost as much memory traffic as a few of its rows.
+        chunk_rows = max(chunk_rows, clamp(count // 4, 1, 64))
+    cdef int64_t chunks = min(ceil_div(count, chunk_rows), MOST_CHUNKS)
+    chunks += chunks % 2 if chunks > 1 else 0  # an odd one would leave one of two threads waiting
+    if 2 * cols <= kernels.lanes:
+        return Plan(PACKED, 1, cols, chunks)
+    return Plan(KEPT, clamp(TILE // cols, 1, kernels.lanes), cols, chunks)
+
+
+cdef inline Tile _tile(const Job* job, int64_t chunk, int worker) noexcept nogil:
+    cdef Tile tile = Tile(0, 1, 0, job.operands.cols, job.terms + worker * job.terms_each, NULL, NULL)
+    if job.parameters:
+        tile.weight_grad = job.partials + chunk * job.parameters * job.padded_cols
+        tile.bias_grad = tile.weight_grad + job.padded_cols
+    return tile
+
+
+cdef void _do_chunk(void* context, int64_t chunk, int worker) noexcept nogil:
+    cdef const Job* job = <const Job*>context
+    cdef Tile tile = _tile(job, chunk, worker)
+    cdef int64_t end = share_start(job.rows, job.plan.chunks, chunk + 1)
+    cdef Moments moments
+    tile.row = share_start(job.rows, job.plan.chunks, chunk)
+    if job.parameters:
+        memset(tile.weight_grad, 0, job.parameters * job.padded_cols * sizeof(float))
+    if job.plan.layout == PACKED:
+        tile.rows = end - tile.row
+        kernels.packed(&job.operands, &tile)
+        return
+    while tile.row < end:
+        tile.rows = min(job.plan.tile_rows, end - tile.row)
+        kernels.measure(&job.operands, &tile, &moments)
+        kernels.emit(&job.operands, &tile, &moments)
+        tile.row += tile.rows
+    if job.operands.stream:
+        kernels.fence()
+
+
+cdef inline Tile _slice(const Job* job, int64_t index, int worker) noexcept nogil:
+    cdef Tile tile = _tile(job, 0, worker)
+    tile.col = index * SLICE
+    tile.cols = min(SLICE, job.operands.cols - tile.col)
+    return tile
+
+
+cdef void _measure_slice(void* context, int64_t index, int worker) noexcept nogil:
+    cdef Job* job = <Job*>context
+    cdef Tile tile = _slice(job, index, worker)
+    cdef Moments moments
+    cdef int64_t row
+    cdef int which
+    for row in range(job.batch_rows):
+        tile.row = job.first_row + row
+        kernels.measure(&job.operands, &tile, &moments)
+        job.summaries[row * job.slices + index].shift = moments.shift[0]
+        for which in range(SUMS):
+            job.summaries[row * job.slices + index].sums[which] = moments.sums[which][0]
+
+
+cdef void _merge(const Operands* operands, Summary* slices, int64_t count) noexcept nogil:
+    """Moves the sums of a row's slices to one shift, and leaves their total in the first."""
+    cdef double sums[SUMS]
+    cdef double mean = 0, gap, size
+    cdef float shift = slices[0].shift
+    cdef const float* own
+    cdef int64_t index
+    cdef int which
+    for index in range(count):
+        shift = max(shift, slices[index].shift)
+        mean += <double>slices[index].shift * min(SLICE, operands.cols - index * SLICE) + slices[index].sums[<int>SUM]
+    if operands.kind == LAYER_NORM or operands.kind == LAYER_NORM_GRAD:
+        shift = mean / operands.cols
+    memset(sums, 0, sizeof(sums))
+    for index in range(count):
+        own, gap = slices[index].sums, <double>slices[index].shift - shift
+        if operands.kind == SOFTMAX:
+            sums[<int>SUM] += own[<int>SUM] * exp(gap)
+            continue
+        size = min(SLICE, operands.cols - index * SLICE)
+        sums[<int>SUM] += own[<int>SUM] + gap * size
+        sums[<int>SQUARES] += own[<int>SQUARES] + gap * (2 * own[<int>SUM] + gap * size)
+        sums[<int>GRAD_SUM] += own[<int>GRAD_SUM]
+        sums[<int>GRAD_DOT] += own[<int>GRAD_DOT] + gap * own[<int>GRAD_SUM]
+    slices[0].shift = shift
+    for which in range(SUMS):
+        slices[0].sums[which] = sums[which]
+
+
+cdef void _emit_slice(void* context, int64_t index, int worker) noexcept nogil:
+    cdef const Job* job = <const Job*>context
+    cdef Tile tile = _slice(job, index, worker)
+    cdef Moments moments
+    cdef int64_t row
+    cdef int which
+    memset(&moments, 0, sizeof(moments))
+    if job.first_row == 0:
+        for which in range(job.parameters):
+            memset(tile.weight_grad + which * job.padded_cols + tile.col, 0,
+                   round_up(tile.cols, MOST_LANES) * sizeof(float))
+    for row in range(job.batch_rows):
+        tile.row = job.first_row + row
+        moments.shift[0] = job.summaries[row * job.slices].shift
+        for which in range(SUMS):
+            moments.sums[which][0] = job.summaries[row * job.slices].sums[which]
+        kernels.emit(&job.operands, &tile, &moments)
+    kernels.fence()
+
+
+cdef int _split_rows(Job* job, int team) except -1:
+    cdef int64_t row, most_rows = min(safe_div(<int64_t>BATCH * team, job.operands.cols), job.rows)
+    job.slices = ceil_div(job.operands.cols, SLICE)
+    cdef Block summaries = new_block(most_rows * job.slices * sizeof(Summary))
+    job.summaries = <Summary*>summaries.data
+    with nogil:
+        while job.first_row < job.rows:
+            job.batch_rows = min(most_rows, job.rows - job.first_row)
+            for_each_static(_measure_slice, job, job.slices, team)
+            for row in range(job.batch_rows):
+                _merge(&job.operands, job.summaries + row * job.slices, job.slices)
+            for_each_static(_emit_slice, job, job.slices, team)
+            job.first_row += job.batch_rows
+    return 0
+
+
+cdef void _add_chunks(void* context, int64_t item, int worker) noexcept nogil:
+    cdef const Job* job = <const Job*>context
+    cdef int64_t which = item % job.parameters, col = item // job.parameters * TILE
+    kernels.add_up(
+        job.parameter_grads[which] + col, job.partials + which * job.padded_cols + col,
+        min(TILE, job.operands.cols - col), job.plan.chunks, job.parameters * job.padded_cols,
+    )
+
+
+cdef int _run(Job* job) except -1:
+    cdef int64_t cols = job.operands.cols
+    cdef int team = team_size(<double>job.rows * max(cols, MOST_LANES // 2), GRAIN)
+    cdef Block terms, partials
+    if job.operands.kind == SOFTMAX:
+        job.terms_each = job.plan.tile_rows * round_up(job.plan.tile_cols, MOST_LANES)
+        terms = new_block(team * job.terms_each * sizeof(float))
+        job.terms = <float*>terms.data
+    if job.parameters:
+        job.padded_cols = round_up(cols, MOST_LANES)
+        partials = new_block(job.plan.chunks * job.parameters * job.padded_cols * sizeof(float))
+        job.partials = <float*>partials.data
+
+    if job.plan.layout == SPLIT:
+        _split_rows(job, team)
+    else:
+        with nogil:
+            if job.rows * cols > team * BATCH * 8:
+                for_each(_do_chunk, job, job.plan.chunks, team)
+            else:
+                for_each_static(_do_chunk, job, job.plan.chunks, team)
+    if job.parameters:
+        team = team_size(<double>job.plan.chunks * cols, 2 * GRAIN)
+        with nogil:
+            for_each_static(_add_chunks, job, job.parameters * ceil_div(cols, TILE), team)
+    return 0
+
+
+cdef object _rows(object array, Matrix* out):
+    """Like `rows`, but rows that are short enough to share a vector are also adjacent."""
+    cdef View whole
+    array = rows(array, out)
+    if out.dtype > FLOAT16:
+        raise TypeError("normalization needs float32, bfloat16 or float16")
+    if 2 * out.cols <= kernels.lanes and out.row_stride != out.cols:
+        return rows(contiguous(array, &whole), out)
+    return array
+
+
+cdef object _parameter(object array, int64_t cols, const float** out):
+    """Points `out` at a weight or a bias in float32, and returns what owns it."""
+    if array is None:
+        return None
+    cdef View given
+    array = contiguous(array, &given)
+    if given.size != cols or given.dtype > FLOAT16:
+        raise ValueError(f"a weight or a bias must have {cols} floating-point entries")
+    if given.dtype == FLOAT32:
+        out[0] = <const float*>given.data
+        return array
+    cdef Block widened = new_block(cols * sizeof(float))
+    kernels.widen(<float*>widened.data, given.data, cols, given.dtype)
+    out[0] = <const float*>widened.data
+    return widened
+
+
+cdef object _reduce(int kind, object x, object grad, object weight, object bias, float eps, int parameters):
+    """The result, or for a norm's gradient a list of it and of the first `parameters` of weight's and bias's."""
+    cdef Job job
+    cdef View whole
+    cdef Matrix values, grads
+    cdef int which
+    memset(&job, 0, sizeof(job))
+    view(x, &whole)
+    x = _rows(x, &values)
+    if grad is not None:
+        grad = _rows(grad, &grads)
+        if grads.rows != values.rows or grads.cols != values.cols or grads.dtype != values.dtype:
+            raise ValueError("the gradient must have the shape and dtype of the result")
+        job.operands.grad, job.operands.grad_stride = grads.data, grads.row_stride * grads.itemsize
+    weight = _parameter(weight, values.cols, &job.operands.weight)
+    bias = _parameter(bias, values.cols, &job.operands.bias)
+    result = empty(x, whole.ndim, whole.shape, SAME_DTYPE, &job.operands.out)
+    if kind == LAYER_NORM_GRAD or kind == RMS_NORM_GRAD:
+        result = [result, None, None]
+    for which in range(parameters):
+        result[1 + which] = empty(x, 1, &values.cols, FLOAT32, <char**>&job.parameter_grads[which])
+        if values.rows == 0:
+            memset(job.parameter_grads[which], 0, values.cols * sizeof(float))
+    if whole.size == 0:
+        return result
+
+    job.operands.kind, job.operands.dtype, job.operands.cols, job.operands.eps = kind, values.dtype, values.cols, eps
+    job.operands.x, job.operands.x_stride = values.data, values.row_stride * values.itemsize
+    job.operands.stream = whole.size * values.itemsize >= STREAMED_BYTES and values.cols * values.itemsize % 64 == 0
+    job.rows, job.parameters = values.rows, parameters
+    job.plan = plan_for(values.rows, values.cols, parameters)
+    _run(&job)
+    return result
+
+
+def layer_norm(x, weight, bias, float eps):
+    return _reduce(LAYER_NORM, x, None, weight, bias, eps, 0)
+
+
+def rms_norm(x, weight, float eps):
+    return _reduce(RMS_NORM, x, None, weight, None, eps, 0)
+
+
+def softmax(x):
+    return _reduce(SOFTMAX, x, None, None, None, 0, 0)
+
+
+def layer_norm_backward(grad not None, x, weight, float eps, bint with_parameters):
+    return tuple(_reduce(LAYER_NORM_GRAD, x, grad, weight, None, eps, 2 * with_parameters))
+
+
+def rms_norm_backward(grad not None, x, weight, float eps, bint with_parameters):
+    return tuple(_reduce(RMS_NORM_GRAD, x, grad, weight, None, eps, with_parameters)[:2])
+
+
+def softmax_backward(grad not None, output):
+    return _reduce(SOFTMAX_GRAD, output, grad, None, None, 0, 0)
