@@ -16,11 +16,12 @@ from hotrow.cpu.kernels.normalization cimport (
     SQUARES, SUM, SUMS, Kernels, Moments, Operands, Tile,
 )
 from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, Matrix, View, contiguous, empty, rows, view
-from hotrow.cpu.runtime.dtypes cimport FLOAT16, FLOAT32
+from hotrow.cpu.runtime.dtypes cimport FLOAT16, FLOAT32, dtype_bytes
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport ceil_div, clamp, round_up, safe_div, share_start
-from hotrow.cpu.runtime.threads cimport for_each, for_each_static, team_size
+from hotrow.cpu.runtime.threads cimport for_each_static, team_size
+from hotrow.cpu.runtime.traffic cimport bypasses_caches, for_each_by_size
 
 cdef const Kernels* kernels = <const Kernels*>load_kernels("normalization")
 
@@ -38,9 +39,6 @@ cdef enum:
     GRAIN = 12288  # worth waking a thread for
     BATCH = 65536  # of split rows, for each thread: what its L2 holds from measuring to writing
     MOST_CHUNKS = 256
-
-cdef enum:
-    STREAMED_BYTES = 24 << 20  # an output this large would not be found in cache anyway
 
 cdef struct Plan:
     int layout
@@ -224,10 +222,7 @@ cdef int _run(Job* job) except -1:
         _split_rows(job, team)
     else:
         with nogil:
-            if job.rows * cols > team * BATCH * 8:
-                for_each(_do_chunk, job, job.plan.chunks, team)
-            else:
-                for_each_static(_do_chunk, job, job.plan.chunks, team)
+            for_each_by_size(_do_chunk, job, job.plan.chunks, team, job.rows * cols * dtype_bytes(job.operands.dtype))
     if job.parameters:
         team = team_size(<double>job.plan.chunks * cols, 2 * GRAIN)
         with nogil:
@@ -291,7 +286,7 @@ cdef object _reduce(int kind, object x, object grad, object weight, object bias,
 
     job.operands.kind, job.operands.dtype, job.operands.cols, job.operands.eps = kind, values.dtype, values.cols, eps
     job.operands.x, job.operands.x_stride = values.data, values.row_stride * values.itemsize
-    job.operands.stream = whole.size * values.itemsize >= STREAMED_BYTES and values.cols * values.itemsize % 64 == 0
+    job.operands.stream = bypasses_caches(whole.size * values.itemsize) and values.cols * values.itemsize % 64 == 0
     job.rows, job.parameters = values.rows, parameters
     job.plan = plan_for(values.rows, values.cols, parameters)
     _run(&job)

@@ -1,0 +1,178 @@
+"""Moving runs of rows between jagged and dense form, alone or with one elementwise operation.
+
+A sequence's rows are adjacent on both sides, so a run is plain bytes: the width of a row and the dtype of a copy do not
+matter. Short runs, as with one value per row, are written without a branch on their length: whole vectors are read past
+the run's end, spliced with the padding, and stored past its end too, where the next run overwrites them.
+"""
+
+from cpython.pycapsule cimport PyCapsule_New
+from libc.stdint cimport int64_t, uintptr_t
+from libc.string cimport memcpy
+
+from hotrow.cpu.kernels.simd cimport LANES, vadd, vec, vload, vmul, vstore, vzero
+from hotrow.cpu.kernels.simd_stream cimport VECTOR_BYTES, stream_fence, vread, vsplice, vwrite
+from hotrow.cpu.runtime.dtypes cimport BFLOAT16, FLOAT16, FLOAT32, dtype_bytes
+from hotrow.cpu.runtime.rounding cimport clamp, round_up
+
+
+cdef enum:
+    LINE = 64
+    CHAINS = 4
+
+
+cdef inline void put_vector(char* out, const char* source, int64_t at, bint repeats, bint stream) noexcept nogil:
+    vwrite(out + at, 0, vload(<const float*>(source if repeats else source + at)), LANES, FLOAT32, stream)
+
+
+cdef inline void put(char* out, const char* source, int64_t size, bint repeats, bint stream) noexcept nogil:
+    """Copies `size` bytes. If it `repeats`, the source is one vector that looks the same from every element."""
+    cdef int64_t at = -<uintptr_t>out % LINE
+    if size < VECTOR_BYTES:
+        memcpy(out, source, size)
+    elif stream and size >= 4 * LINE:
+        # No line may get both kinds of store.
+        if at:
+            memcpy(out, source, at)
+        while at < size - <int64_t>(<uintptr_t>(out + size) % LINE):
+            put_vector(out, source, at, repeats, True)
+            at += VECTOR_BYTES
+        if at < size:
+            memcpy(out + at, source if repeats else source + at, size - at)
+    else:
+        put_vector(out, source, 0, repeats, False)
+        at = <int>VECTOR_BYTES - <uintptr_t>out % <int>VECTOR_BYTES
+        while at + VECTOR_BYTES < size:
+            put_vector(out, source, at, repeats, False)
+            at += VECTOR_BYTES
+        put_vector(out, source, size - <int>VECTOR_BYTES, repeats, False)
+
+
+cdef void copy(char* out, const char* source, int64_t size, bint stream) noexcept nogil:
+    put(out, source, size, False, stream)
+
+
+cdef void pad(const Runs* runs, int64_t begin, int64_t end) noexcept nogil:
+    cdef char pattern[PATTERN_BYTES]
+    cdef int64_t at
+    if runs.padding_bytes == PATTERN_BYTES:
+        memcpy(pattern, runs.padding, PATTERN_BYTES)  # which no store can then change
+        put(runs.out + begin, pattern, end - begin, True, runs.stream)
+    else:
+        for at in range(begin, end):
+            runs.out[at] = runs.padding[at % runs.padding_bytes]
+
+
+cdef inline void combine_vector(int operation, int dtype, char* out, const char* a, const char* b, int64_t at,
+                                int count, bint stream) noexcept nogil:
+    cdef vec x = vread(a, at, count, dtype), y = vread(b, at, count, dtype)
+    vwrite(out, at, vadd(x, y) if operation == ADD else vmul(x, y), count, dtype, stream)
+
+
+cdef inline void combine_as(int dtype, const Runs* runs, char* out, const char* a, const char* b,
+                            int64_t size) noexcept nogil:
+    cdef int operation = runs.operation
+    cdef bint stream = runs.stream and runs.row_bytes % LINE == 0
+    cdef int64_t at = 0, count = size // dtype_bytes(dtype)
+    while at + LANES <= count:
+        combine_vector(operation, dtype, out, a, b, at, LANES, stream)
+        at += LANES
+    if at < count:
+        combine_vector(operation, dtype, out, a, b, at, count - at, False)
+
+
+cdef void combine(const Runs* runs, char* out, const char* a, const char* b, int64_t size) noexcept nogil:
+    if runs.dtype == FLOAT32:
+        combine_as(FLOAT32, runs, out, a, b, size)
+    elif runs.dtype == BFLOAT16:
+        combine_as(BFLOAT16, runs, out, a, b, size)
+    else:
+        combine_as(FLOAT16, runs, out, a, b, size)
+
+
+cdef void write_run(const Runs* runs, int64_t source, int64_t jagged, int64_t begin, int64_t filled,
+                    int64_t end) noexcept nogil:
+    """Writes the bytes [begin, filled) from the operands, which are that far ahead of the output, then pads to `end`."""
+    if begin < filled and runs.operation == COPY:
+        copy(runs.out + begin, runs.source + (source + begin), filled - begin, runs.stream)
+    elif begin < filled:
+        combine(runs, runs.out + begin, runs.source + (source + begin), runs.other + (jagged + begin), filled - begin)
+    if filled < end and runs.operation == ADD:
+        copy(runs.out + filled, runs.other + (jagged + filled), end - filled, runs.stream)
+    elif filled < end:
+        pad(runs, filled, end)
+
+
+cdef inline void write_in_direction(bint to_dense, const Runs* shared, int64_t run, int64_t begin,
+                                    int64_t end) noexcept nogil:
+    cdef Runs runs = shared[0]
+    cdef int64_t span = round_up(runs.short_bytes, VECTOR_BYTES), done = begin
+    cdef int64_t jagged, size, filled, source, start, at
+    cdef vec padding = vload(<const float*>runs.padding) if span else vzero()
+    while done < end:
+        jagged = runs.begins[run] * runs.row_bytes
+        size = runs.ends[run] * runs.row_bytes - jagged
+        filled = min(size, runs.dense_bytes)
+        if to_dense:
+            source, start, size = jagged, run * runs.dense_bytes, runs.dense_bytes
+        else:
+            source, start = run * runs.stride if runs.places == NULL else runs.places[run], jagged
+        if size <= span and begin <= start <= end - span and 0 <= source <= runs.source_bytes - span:
+            at = 0
+            while at < span:
+                vstore(
+                    <float*>(runs.out + start + at),
+                    vsplice(vload(<const float*>(runs.source + source + at)), padding, filled - at),
+                )
+                at += VECTOR_BYTES
+        else:
+            filled = 0 if source < 0 else clamp(start + filled, done, end)
+            write_run(shared, source - start, jagged - start, done, max(filled, done), min(start + size, end))
+        done = start + size
+        run += 1
+
+
+cdef void write_runs(const Runs* runs, int64_t first, int64_t begin, int64_t end) noexcept nogil:
+    if runs.to_dense:
+        write_in_direction(True, runs, first, begin, end)
+    else:
+        write_in_direction(False, runs, first, begin, end)
+    if runs.stream:
+        stream_fence()
+
+
+cdef inline void add_vectors(int dtype, char* out, const char* source, const int64_t* places, int64_t count,
+                             int64_t at, int vectors, int lanes) noexcept nogil:
+    cdef vec sums[CHAINS]
+    cdef int64_t k
+    cdef int v
+    for v in range(vectors):
+        sums[v] = vzero()
+    for k in range(count):
+        for v in range(vectors):
+            sums[v] = vadd(sums[v], vread(source, places[k] + at + v * LANES, lanes, dtype))
+    for v in range(vectors):
+        vwrite(out, at + v * LANES, sums[v], lanes, dtype, False)
+
+
+cdef inline void add_runs_as(int dtype, char* out, const char* source, const int64_t* places, int64_t count,
+                             int64_t at, int64_t end) noexcept nogil:
+    while at + CHAINS * LANES <= end:
+        add_vectors(dtype, out, source, places, count, at, CHAINS, LANES)
+        at += CHAINS * LANES
+    while at < end:
+        add_vectors(dtype, out, source, places, count, at, 1, min(end - at, LANES))
+        at += LANES
+
+
+cdef void add_runs(char* out, const char* source, const int64_t* places, int64_t count, int64_t begin, int64_t end,
+                   int dtype) noexcept nogil:
+    if dtype == FLOAT32:
+        add_runs_as(FLOAT32, out, source, places, count, begin, end)
+    elif dtype == BFLOAT16:
+        add_runs_as(BFLOAT16, out, source, places, count, begin, end)
+    else:
+        add_runs_as(FLOAT16, out, source, places, count, begin, end)
+
+
+cdef Kernels kernels = Kernels(write_runs, add_runs)
+table = PyCapsule_New(&kernels, NULL, NULL)
