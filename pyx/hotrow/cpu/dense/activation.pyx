@@ -3,7 +3,7 @@
 from libc.stdint cimport int64_t
 
 from hotrow.cpu.kernels.activation cimport IDENTITY, ActivationKernels, activation_code
-from hotrow.cpu.kernels.gemm cimport block_of
+from hotrow.cpu.kernels.gemm cimport block_of, float_matrix
 from hotrow.cpu.runtime.arrays cimport Matrix, View, empty, rows, view_and_matrix
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.machine cimport load_kernels
@@ -53,7 +53,7 @@ cdef tuple _backward(grad, saved, int activation):
         saved = rows(saved, &job.saved)
         chained = empty(grad, whole.ndim, whole.shape, whole.dtype, &job.out.data)
         job.out.row_stride = cols
-    cdef Matrix total = Matrix(NULL, FLOAT32, 4, 1, cols, cols, 1)
+    cdef Matrix total = float_matrix(NULL, 1, cols, cols)
     column_sums = empty(grad, 1, &cols, FLOAT32, &total.data)
     job.runs = clamp(job.grad.rows // ROWS_PER_RUN, 1, MOST_RUNS)
     job.totals_stride = round_up(cols, 16)

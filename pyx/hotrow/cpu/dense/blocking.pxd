@@ -26,7 +26,7 @@ cdef struct Share:
 cdef int64_t count_slices(int64_t batch, int64_t m, int64_t n, int64_t k) noexcept nogil
 cdef Range slice_of(int64_t k, int64_t slices, int64_t index) noexcept nogil
 
-cdef Split split_threads(int64_t m, int64_t n, int64_t slices, int threads) noexcept nogil
+cdef Split split_threads(int64_t m, int64_t n, int64_t k, int64_t slices, int threads) noexcept nogil
 cdef Share share_of(int64_t m, int64_t n, int64_t slices, Split split, int thread) noexcept nogil
 
 # `depth` decides where the sums are rounded, so it never depends on `m`.

@@ -77,25 +77,28 @@ cdef Share share_of(int64_t m, int64_t n, int64_t slices, Split split, int threa
     )
 
 
-cdef double _cost(int64_t m, int64_t n, int64_t slices, Split split) noexcept nogil:
+cdef double _cost(int64_t m, int64_t n, int64_t k, int64_t slices, Split split) noexcept nogil:
     """The time of the first thread, whose share is the largest. Fetching B costs about as much as a further 12 rows of
-    arithmetic, and fetching A as much as half a vector of columns."""
+    arithmetic, and fetching A as much as half a vector of columns. Where two threads write one row, each one's
+    prefetcher takes lines from the other, which costs about 200 vector steps."""
     cdef Share share = share_of(m, n, slices, split, 0)
-    return (share.rows.stop + 12.0) * (share.cols.stop + kernels.lanes / 2.0) * share.slices.stop
+    cdef double depth = <double>max(k, 1) * share.slices.stop / slices
+    cdef double seams = 200.0 * kernels.lanes * share.rows.stop if split.n > 1 else 0
+    return (share.rows.stop + 12.0) * (share.cols.stop + kernels.lanes / 2.0) * depth + seams
 
 
-cdef Split split_threads(int64_t m, int64_t n, int64_t slices, int threads) noexcept nogil:
+cdef Split split_threads(int64_t m, int64_t n, int64_t k, int64_t slices, int threads) noexcept nogil:
     cdef Split best = Split(threads, 1, 1), split
     if threads == 1:
         return best
     cdef Factors factors = _factors(threads)
-    cdef double cost, least = _cost(m, n, slices, best)
+    cdef double cost, least = _cost(m, n, k, slices, best)
     cdef int i, j
     for i in range(factors.count):
         for j in range(factors.count):
             split = Split(threads // (factors.values[i] * factors.values[j]), factors.values[j], factors.values[i])
             if split.m * split.n * split.k == threads:
-                cost = _cost(m, n, slices, split)
+                cost = _cost(m, n, k, slices, split)
                 if cost < least:
                     best, least = split, cost
     return best

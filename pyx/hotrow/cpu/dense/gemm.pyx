@@ -9,18 +9,18 @@ from libc.stdint cimport int64_t
 from hotrow.cpu.dense.blocking cimport Range, Share, Split, count_slices, share_of, slice_of, split_threads
 from hotrow.cpu.dense.product cimport Product, compute, finish, new_product, scratch_bytes
 from hotrow.cpu.kernels.activation cimport IDENTITY, ActivationKernels
-from hotrow.cpu.kernels.gemm cimport GemmKernels, word_depth
+from hotrow.cpu.kernels.gemm cimport GemmKernels, float_matrix, transposed, word_depth
 from hotrow.cpu.runtime.arrays cimport Matrix, View
-from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport allocate, give_back
-from hotrow.cpu.runtime.rounding cimport share_start
+from hotrow.cpu.runtime.rounding cimport round_up, share_start
 from hotrow.cpu.runtime.threads cimport for_each_static, team_size
 
 
 cdef enum:
     VECTOR_STEPS_PER_THREAD = 20_000  # a few microseconds, which is what waking a thread costs
     ADDITIONS_PER_THREAD = 40_000
+    SCRATCH_SPACING = 4 << 20
 
 cdef struct Job:
     const Product* first
@@ -67,7 +67,7 @@ cdef void _compute_share(void* context, int64_t item, int worker) noexcept nogil
         product.bias, product.activation, product.before_activation = NULL, IDENTITY, NULL
     for index in range(share.slices.start, share.slices.stop):
         if job.slices > 1:
-            product.out = Matrix(<char*>(job.slice_sums + (member * job.slices + index) * m * n), FLOAT32, 4, m, n, n, 1)
+            product.out = float_matrix(job.slice_sums + (member * job.slices + index) * m * n, m, n, n)
         compute(&product, share.rows, share.cols, slice_of(k, job.slices, index), scratch)
 
 
@@ -100,8 +100,9 @@ cdef int _run(Job* job, bint slice_k) except -1:
     job.shares = 1
     while job.batch < 8 * team and job.batch * job.shares % team:
         job.shares += 1
-    job.split = split_threads(m, n, job.slices, job.shares)
-    job.scratch_each = scratch_bytes(job.first)
+    job.split = split_threads(m, n, job.first.b.rows, job.slices, job.shares)
+    # Equal spacing from call to call keeps each thread on lines that its own cache holds.
+    job.scratch_each = round_up(scratch_bytes(job.first), SCRATCH_SPACING if team > 1 else 64)
     cdef int64_t sums = job.batch * job.slices * m * n if job.slices > 1 else 0
     cdef int adding_team = min(team, team_size(sums, ADDITIONS_PER_THREAD))
     job.scratch = <char*>allocate(team * job.scratch_each + 4 * sums)
@@ -130,10 +131,10 @@ cdef int run_batch(const Product* first, const View* a, const View* b) except -1
 
 def plan_gemm(int64_t m, int64_t n, int64_t k, int threads):
     """The fields of `hotrow.GemmPlan` for a contiguous float32 `linear`."""
-    cdef Matrix x = Matrix(NULL, FLOAT32, 4, m, k, k, 1), weight = Matrix(NULL, FLOAT32, 4, k, n, 1, k)
-    cdef Product product = new_product(x, weight, Matrix(NULL, FLOAT32, 4, m, n, n, 1))
+    cdef Matrix x = float_matrix(NULL, m, k, k), weight = float_matrix(NULL, n, k, k)
+    cdef Product product = new_product(x, transposed(weight), float_matrix(NULL, m, n, n))
     cdef int64_t slices = count_slices(1, m, n, k)
-    cdef Split split = split_threads(m, n, slices, threads)
+    cdef Split split = split_threads(m, n, k, slices, threads)
     cdef Share share
     shares = []
     for thread in range(threads):

@@ -8,10 +8,9 @@ from libc.stdint cimport int64_t
 
 from hotrow.cpu.dense.blocking cimport Range
 from hotrow.cpu.dense.product cimport Product, compute, new_product, scratch_bytes
-from hotrow.cpu.kernels.gemm cimport GemmKernels, block_of, transposed
+from hotrow.cpu.kernels.gemm cimport GemmKernels, block_of, float_matrix, transposed
 from hotrow.cpu.kernels.triangle cimport TriangleKernels
 from hotrow.cpu.runtime.arrays cimport Matrix, View, empty, rows, view
-from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport round_up
@@ -74,8 +73,8 @@ cdef Matrix _describe(Job* job, const View* x) noexcept:
 
 
 cdef int _run(Task task, Job* job, const View* x) except -1:
-    cdef int team = team_size(<double>x.shape[0] * job.features * job.stride * (x.shape[2] + 8), MULTIPLICATIONS_PER_THREAD)
-    team = min(team, x.shape[0])
+    cdef double work = <double>x.shape[0] * job.features * job.stride * (x.shape[2] + 8)
+    cdef int team = min(<int64_t>team_size(work, MULTIPLICATIONS_PER_THREAD), x.shape[0])
     job.scratch_each = job.square_bytes + scratch_bytes(&job.product)
     cdef Block scratch = new_block(team * job.scratch_each)
     job.scratch = scratch.data
@@ -92,7 +91,7 @@ def dot_interaction(x):
     cdef int64_t[2] shape = [samples.shape[0], job.features * (job.features - 1) // 2]
     job.pairs = Matrix(NULL, samples.dtype, samples.itemsize, shape[0], shape[1], shape[1], 1)
     result = empty(x, 2, shape, samples.dtype, &job.pairs.data)
-    cdef Matrix square = Matrix(NULL, FLOAT32, 4, job.features, job.features, job.stride, 1)
+    cdef Matrix square = float_matrix(NULL, job.features, job.features, job.stride)
     job.product = new_product(sample, transposed(sample), square)
     _run(_forward, &job, &samples)
     return result
@@ -106,6 +105,6 @@ def dot_interaction_backward(grad, x):
     cdef Matrix sample = _describe(&job, &samples)
     cdef Matrix out = Matrix(NULL, samples.dtype, samples.itemsize, sample.rows, sample.cols, sample.cols, 1)
     result = empty(x, 3, samples.shape, samples.dtype, &out.data)
-    job.product = new_product(Matrix(NULL, FLOAT32, 4, job.features, job.features, job.stride, 1), sample, out)
+    job.product = new_product(float_matrix(NULL, job.features, job.features, job.stride), sample, out)
     _run(_backward, &job, &samples)
     return result

@@ -9,10 +9,10 @@ from libc.string cimport memset
 
 from hotrow.cpu.dense.product cimport Product, packed_product, panel_width
 from hotrow.cpu.kernels.gemm cimport (
-    BFLOAT16_WORDS, FLOAT_WORDS, INT8_WORDS, GemmKernels, Panels, Scales, block_of, transposed, word_depth,
+    BFLOAT16_WORDS, FLOAT_WORDS, INT8_WORDS, GemmKernels, Panels, block_of, float_matrix, transposed, word_depth,
 )
 from hotrow.cpu.runtime.arrays cimport Matrix, View, contiguous, empty, matrix
-from hotrow.cpu.runtime.dtypes cimport FLOAT32, INT32
+from hotrow.cpu.runtime.dtypes cimport INT32
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport ceil_div, round_up, share_start
@@ -135,9 +135,10 @@ cdef object prepare(Product* product, Matrix x, object packed, str dtype, Matrix
         raise ValueError(f"this is not a {out.cols} x {x.cols} weight packed as {dtype}")
     product[0] = packed_product(x, <float*>words.data, layout.format if x.cols else FLOAT_WORDS, out)
     if layout.plain_rows:
-        product.b = Matrix(words.data, FLOAT32, 4, x.cols, out.cols, 1, layout.width)
+        product.b = transposed(float_matrix(words.data, out.cols, x.cols, layout.width))
         product.by_rows = True
     elif product.format == INT8_WORDS:
-        product.scales = Scales(NULL, NULL, _col_scale(layout, <float*>words.data), _col_sum(layout, <float*>words.data))
+        product.scales.col_scale = _col_scale(layout, <float*>words.data)
+        product.scales.col_sum = _col_sum(layout, <float*>words.data)
         return packed, _quantize(product)
     return packed

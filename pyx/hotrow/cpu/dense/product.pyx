@@ -11,7 +11,8 @@ from libc.string cimport memset
 from hotrow.cpu.dense.blocking cimport CacheBlocks, Range, cache_blocks
 from hotrow.cpu.kernels.activation cimport RELU, ActivationKernels
 from hotrow.cpu.kernels.gemm cimport (
-    BFLOAT16_WORDS, FLOAT_WORDS, INT8_WORDS, GemmKernels, Panels, Scales, Tiles, block_of, transposed, word_depth,
+    BFLOAT16_WORDS, FLOAT_WORDS, INT8_WORDS, GemmKernels, Panels, Scales, Tiles, block_of, float_matrix, transposed,
+    word_depth,
 )
 from hotrow.cpu.runtime cimport machine
 from hotrow.cpu.runtime.arrays cimport Matrix
@@ -25,8 +26,7 @@ cdef enum:
     MOST_DOT_ROWS = 8
     MOST_FLIPPED_ROWS = 112  # from here on, packing B costs less than the lanes that flipping leaves empty
     FLIPPED_SIDE = 384
-    MOST_ROWS_FOR_STREAMED_B = 72
-    MOST_ROWS_FOR_B_IN_PLACE = 13
+    MOST_ROWS_FOR_STREAMED_B = 13
     STREAMED_DEPTH = 32  # rows of an unpacked B that the hardware can prefetch side by side
 
 cdef struct Scratch:
@@ -72,8 +72,8 @@ cdef Product _unflipped_product(Matrix a, Matrix b, Matrix out) noexcept nogil:
         product.b_in_place = b.dtype == FLOAT32
     elif a.rows <= MOST_ROWS_FOR_STREAMED_B:
         # Fetching B is most of the work, so it is read along its rows, a few at a time.
-        product.b_in_place = b.dtype == FLOAT32 and a.rows <= MOST_ROWS_FOR_B_IN_PLACE
-        product.blocks.depth = STREAMED_DEPTH if product.b_in_place else 2 * STREAMED_DEPTH * word_depth(product.format)
+        product.b_in_place = b.dtype == FLOAT32
+        product.blocks.depth = STREAMED_DEPTH
         product.blocks.cols = min(round_up(b.cols, kernels.tile_cols), <int64_t>SPAN_COLS)
     return product
 
@@ -93,7 +93,7 @@ cdef Product new_product(Matrix a, Matrix b, Matrix out) noexcept nogil:
 
 
 cdef Product packed_product(Matrix a, const float* packed, int format, Matrix out) noexcept nogil:
-    cdef Product product = _tiled_product(a, Matrix(NULL, FLOAT32, 4, a.cols, out.cols, 0, 0), out, format)
+    cdef Product product = _tiled_product(a, float_matrix(NULL, a.cols, out.cols, 0), out, format)
     product.packed = packed
     return product
 
@@ -104,13 +104,14 @@ cdef int64_t panel_width(int64_t n) noexcept nogil:
 
 cdef Product _flip(const Product* product) noexcept nogil:
     """The transposed product. Its `out` is one block of float32 sums, yet to be placed."""
-    cdef int64_t rows = min(product.out.cols, <int64_t>FLIPPED_SIDE), cols = min(product.out.rows, <int64_t>FLIPPED_SIDE)
-    rows, cols = round_up(rows, kernels.lanes), round_up(cols, kernels.lanes)
-    return _unflipped_product(transposed(product.b), transposed(product.a), Matrix(NULL, FLOAT32, 4, rows, cols, cols, 1))
+    cdef int64_t rows = round_up(min(product.out.cols, <int64_t>FLIPPED_SIDE), kernels.lanes)
+    cdef int64_t cols = round_up(min(product.out.rows, <int64_t>FLIPPED_SIDE), kernels.lanes)
+    return _unflipped_product(transposed(product.b), transposed(product.a), float_matrix(NULL, rows, cols, cols))
 
 
 cdef inline int64_t _span(const Product* product) noexcept nogil:
-    return product.blocks.cols * min(safe_div(SPAN_COLS, product.blocks.cols), ceil_div(product.b.cols, product.blocks.cols))
+    cdef int64_t cols = product.blocks.cols
+    return cols * min(safe_div(SPAN_COLS, cols), ceil_div(product.b.cols, cols))
 
 
 cdef inline int64_t _strip_words(const Product* product) noexcept nogil:
@@ -205,7 +206,8 @@ cdef void _point_at_b(const Product* product, Range cols, Range depth, float* sc
 cdef void finish(const Product* product, Range rows, Range cols, const float* sums, int64_t stride) noexcept nogil:
     cdef Matrix out = block_of(&product.out, rows.start, rows.stop - rows.start, cols.start, cols.stop - cols.start)
     cdef char* before = product.before_activation + (out.data - product.out.data) if product.before_activation else NULL
-    activations.finish(sums, stride, product.bias + cols.start if product.bias else NULL, product.activation, &out, before)
+    cdef const float* bias = product.bias + cols.start if product.bias else NULL
+    activations.finish(sums, stride, bias, product.activation, &out, before)
 
 
 cdef inline bint _advance(Range* block, int64_t size, Range whole) noexcept nogil:
@@ -224,7 +226,7 @@ cdef void _compute_block(const Product* product, Range rows, Range cols, Range d
     cdef bint sums_in_out = product.out.dtype == FLOAT32
     # Bias and ReLU fit in the tile's registers. Anything more follows each strip, while that is still in cache.
     cdef bint narrows = product.format == BFLOAT16_WORDS and product.out.dtype == BFLOAT16
-    cdef bint tile_finishes = (sums_in_out or narrows) and product.activation <= RELU and product.before_activation == NULL
+    cdef bint tile_finishes = (sums_in_out or narrows) and product.activation <= RELU and not product.before_activation
     cdef Tiles tiles
     memset(&tiles, 0, sizeof(Tiles))
     tiles.format, tiles.c_stride, tiles.accumulate = product.format, stride, not first
@@ -270,7 +272,8 @@ cdef void _compute_span(const Product* product, Range rows, Range span, Range de
         return
 
     # Rows of A that are used once are packed strip by strip, which keeps them in cache.
-    cdef bint by_strip = not product.a_in_place and _packs_a_by_rows(product) and span.stop - span.start <= product.blocks.cols
+    cdef bint used_once = span.stop - span.start <= product.blocks.cols
+    cdef bint by_strip = used_once and not product.a_in_place and _packs_a_by_rows(product)
     cdef Range steps = _before(depth), cols
     while True:  # at least once, for an empty sum still gets its bias
         _advance(&steps, product.blocks.depth, depth)
@@ -292,6 +295,7 @@ cdef void _compute_flipped(const Product* product, Range rows, Range cols, Range
     cdef Product flip = _flip(product)
     cdef Matrix a = flip.a, b = flip.b, sums = flip.out
     cdef float* turned = <float*>memory + sums.rows * sums.cols
+    cdef char* scratch = <char*>(turned + sums.rows * sums.cols)
     cdef Range block_rows = _before(rows), block_cols
     flip.out.data = memory
     while _advance(&block_rows, FLIPPED_SIDE, rows):
@@ -299,7 +303,7 @@ cdef void _compute_flipped(const Product* product, Range rows, Range cols, Range
         block_cols = _before(cols)
         while _advance(&block_cols, FLIPPED_SIDE, cols):
             flip.a = block_of(&a, block_cols.start, block_cols.stop - block_cols.start, 0, a.cols)
-            compute(&flip, Range(0, flip.a.rows), Range(0, flip.b.cols), depth, memory + 8 * flip.out.rows * flip.out.cols)
+            compute(&flip, Range(0, flip.a.rows), Range(0, flip.b.cols), depth, scratch)
             sums = transposed(block_of(&flip.out, 0, flip.a.rows, 0, flip.b.cols))
             kernels.pack(&sums, Panels(turned, flip.out.rows, 0))
             finish(product, block_rows, block_cols, turned, flip.out.rows)

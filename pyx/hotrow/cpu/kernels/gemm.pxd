@@ -3,6 +3,7 @@
 from libc.stdint cimport int64_t
 
 from hotrow.cpu.runtime.arrays cimport Matrix
+from hotrow.cpu.runtime.dtypes cimport FLOAT32
 
 
 cdef enum:
@@ -75,6 +76,10 @@ cdef struct GemmKernels:
 cdef inline int word_depth(int format) noexcept nogil:
     """How many steps over K a word holds."""
     return 4 if format == INT8_WORDS else 2 if format == BFLOAT16_WORDS else 1
+
+
+cdef inline Matrix float_matrix(void* data, int64_t rows, int64_t cols, int64_t stride) noexcept nogil:
+    return Matrix(<char*>data, FLOAT32, 4, rows, cols, stride, 1)
 
 
 cdef inline Matrix block_of(const Matrix* whole, int64_t row, int64_t rows, int64_t col, int64_t cols) noexcept nogil:

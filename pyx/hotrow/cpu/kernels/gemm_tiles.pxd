@@ -44,8 +44,6 @@ cdef inline void _tile(Tiles* tiles, int64_t row, int64_t col, int rows, int vec
     cdef int last = min(tiles.cols - col - (vectors - 1) * LANES, <int64_t>LANES)
     cdef const char* ahead = tiles.ahead
     cdef int64_t ahead_step = 64 if ahead < tiles.ahead_end else 0
-    # A shallow tile ends before its own lines of C could arrive, so it asks for those of the tile below.
-    cdef int64_t c_ahead = rows * c_stride if tiles.depth < 32 else 0
     cdef int i, v, half
     tiles.ahead += ahead_step * tiles.depth
     if not ahead_step:
@@ -54,8 +52,11 @@ cdef inline void _tile(Tiles* tiles, int64_t row, int64_t col, int rows, int vec
     for i in range(rows):
         for v in range(vectors):
             sums[i][v] = vzero()
-            if format != BFLOAT16_WORDS or tiles.narrow_c == NULL or tiles.accumulate:
-                prefetch_l1(c + i * c_stride + v * LANES + c_ahead)
+    # Stores need no help, as nothing waits for them.
+    if tiles.accumulate:
+        for i in range(rows):
+            for v in range(vectors):
+                prefetch_l1(c + i * c_stride + v * LANES)
     for _ in range(tiles.depth):
         prefetch_l2(ahead)
         ahead += ahead_step

@@ -59,14 +59,14 @@ PRIMITIVE vec vdot_bfloat16(vec a, vec b, vec sums) {
 
 /* The same into int32 sums: of four uint8s and four int8s, or, for halves, of int16 pairs, which cannot saturate. */
 PRIMITIVE vec vdot_int8(vec a, vec b, vec sums) {
+    /* In assembly, because around the intrinsics GCC copies and spills the sums, which halves the rate. */
 #if NATIVE_DOT
-    /* GCC copies the sums between registers around the intrinsic, which halves the rate. */
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
     return sums;
-#elif LANES == 16
-    return (vec)((ivec)sums + (ivec)_mm512_madd_epi16((__m512i)a, (__m512i)b));
-#elif LANES == 8
-    return (vec)((ivec)sums + (ivec)_mm256_madd_epi16((__m256i)a, (__m256i)b));
+#elif LANES > 4
+    vec products;
+    __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sums), "=&v"(products) : "v"(a), "v"(b));
+    return sums;
 #elif defined(__SSE2__)
     return (vec)((ivec)sums + (ivec)_mm_madd_epi16((__m128i)a, (__m128i)b));
 #else
