@@ -1,0 +1,14 @@
+from hotrow.arrays import Array
+
+def jagged_attention_backward(
+    grad: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    out: Array | None,
+    statistics: Array,
+    offsets: Array,
+    causal: bool,
+    activation: str,
+    scale: float,
+) -> tuple[Array, Array, Array]: ...

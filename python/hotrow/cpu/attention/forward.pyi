@@ -1,0 +1,5 @@
+from hotrow.arrays import Array
+
+def jagged_attention(
+    q: Array, k: Array, v: Array, offsets: Array, causal: bool, activation: str, scale: float
+) -> tuple[Array, Array]: ...

@@ -1,3 +1,0 @@
-"""The attention operators."""
-
-__all__: list[str] = []

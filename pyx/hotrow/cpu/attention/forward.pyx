@@ -1,0 +1,138 @@
+"""Attention's forward pass, a block of keys against a block of queries at a time.
+
+Both products are computed transposed, scores as K Q^T and results as V^T weights, so that queries run along the lanes.
+Tiles are then full for any head size, and the running softmax needs no reduction across a vector.
+"""
+
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy
+
+from hotrow.cpu.attention.blocks cimport (
+    Multiplier, Words, from_index, from_step, multiply, pack_columns, pack_rows, score_columns, start_multiplier,
+    strip_at,
+)
+from hotrow.cpu.attention.plan cimport Cell, Heads, Plan, Problem, head_rows, new_plan
+from hotrow.cpu.dense.blocking cimport Range
+from hotrow.cpu.kernels.attention cimport BLOCK, AttentionKernels, Scores, Softmax
+from hotrow.cpu.kernels.gemm cimport GemmKernels, transposed
+from hotrow.cpu.runtime.arrays cimport Matrix, empty
+from hotrow.cpu.runtime.dtypes cimport FLOAT32
+from hotrow.cpu.runtime.machine cimport load_kernels
+from hotrow.cpu.runtime.pool cimport Block, new_block
+from hotrow.cpu.runtime.rounding cimport ceil_div
+
+
+cdef enum:
+    KEY_BLOCK = BLOCK
+
+cdef struct Job:
+    const Problem* problem
+    Heads out
+    float* statistics
+    float* scratch
+
+cdef struct Scratch:
+    # For one block of keys
+    float* scores
+    float* weight_words
+    float* keys
+    float* values
+    # For each block of the cell's queries
+    float* queries  # [key_width, BLOCK]
+    float* sums  # [value_width, BLOCK]
+    Softmax running
+
+cdef const GemmKernels* gemm = <const GemmKernels*>load_kernels("gemm")
+cdef const AttentionKernels* kernels = <const AttentionKernels*>load_kernels("attention")
+
+
+cdef inline int64_t _scratch_floats(const Problem* problem) noexcept nogil:
+    return 2 * KEY_BLOCK * BLOCK + (KEY_BLOCK + problem.slice_rows) * (problem.key_width + problem.value_width + 2)
+
+
+cdef inline Scratch _lay_out(const Problem* problem, float* memory) noexcept nogil:
+    cdef Scratch scratch
+    scratch.scores = memory
+    scratch.weight_words = scratch.scores + KEY_BLOCK * BLOCK
+    scratch.keys = scratch.weight_words + KEY_BLOCK * BLOCK
+    scratch.values = scratch.keys + KEY_BLOCK * problem.key_width
+    scratch.queries = scratch.values + KEY_BLOCK * problem.value_width
+    scratch.sums = scratch.queries + problem.slice_rows * problem.key_width
+    scratch.running.largest = scratch.sums + problem.slice_rows * problem.value_width
+    scratch.running.total = scratch.running.largest + problem.slice_rows
+    return scratch
+
+
+cdef void _attend_to_block(const Problem* problem, const Cell* cell, Range keys, const Scratch* scratch,
+                           Multiplier* multiplier) noexcept nogil:
+    cdef int64_t count = keys.stop - keys.start, dim = problem.k.first.cols, value_dim = problem.v.first.cols
+    cdef Words k = pack_rows(multiplier, head_rows(&problem.k, cell, keys.start, count), scratch.keys, problem.key_width)
+    cdef Words v = pack_columns(
+        multiplier, head_rows(&problem.v, cell, keys.start, count), scratch.values, problem.value_width
+    )
+    cdef Range queries = Range(0, max(cell.queries.start, keys.start if problem.causal else 0)), left
+    cdef int64_t block, skipped
+    cdef Scores scores
+    cdef Softmax running
+    cdef float* sums
+    while queries.stop < cell.queries.stop:
+        queries = Range(queries.stop, min(queries.stop + BLOCK, cell.queries.stop))
+        block = queries.start - cell.queries.start
+        left = Range(keys.start, min(keys.stop, queries.stop) if problem.causal else keys.stop)
+        while left.start < left.stop:
+            scores = strip_at(problem, queries, left, scratch.scores)
+            skipped = queries.stop - queries.start - scores.queries
+            sums = scratch.sums + block * problem.value_width + skipped
+            multiply(multiplier, from_index(k, left.start - keys.start), scores.keys,
+                     Words(scratch.queries + block * problem.key_width + skipped, 1, BLOCK), scores.queries, dim,
+                     scores.data, BLOCK, False)
+            if problem.softmax:
+                running = Softmax(scratch.running.largest + block + skipped, scratch.running.total + block + skipped)
+                kernels.softmax(scores, running, left.start == 0, sums, value_dim)
+            else:
+                kernels.silu(scores)
+            multiply(multiplier, from_step(multiplier, v, left.start - keys.start), value_dim,
+                     score_columns(multiplier, scores, scores.data, scratch.weight_words), scores.queries, scores.keys,
+                     sums, BLOCK, left.start > 0)
+            left.start += scores.keys
+
+
+cdef void _attend(const void* context, const Cell* cell, int worker) noexcept nogil:
+    """The cell's queries against all the keys that they see."""
+    cdef const Job* job = <const Job*>context
+    cdef const Problem* problem = job.problem
+    cdef Scratch scratch = _lay_out(problem, job.scratch + worker * _scratch_floats(problem))
+    cdef int64_t count = cell.queries.stop - cell.queries.start, index, block
+    cdef int64_t seen = cell.queries.stop if problem.causal else cell.length
+    cdef Multiplier multiplier
+    cdef Matrix rows
+    cdef float* statistics
+    start_multiplier(&multiplier, gemm, problem.format)
+    for index in range(ceil_div(count, BLOCK)):
+        block = index * BLOCK
+        rows = head_rows(&problem.q, cell, cell.queries.start + block, min(count - block, <int64_t>BLOCK))
+        pack_columns(&multiplier, transposed(rows), scratch.queries + block * problem.key_width, BLOCK)
+    for index in range(ceil_div(seen, KEY_BLOCK)):
+        _attend_to_block(problem, cell, Range(index * KEY_BLOCK, min((index + 1) * KEY_BLOCK, seen)), &scratch, &multiplier)
+    for index in range(ceil_div(count, BLOCK)):
+        block = index * BLOCK
+        rows = head_rows(&job.out, cell, cell.queries.start + block, min(count - block, <int64_t>BLOCK))
+        kernels.store_transposed(
+            scratch.sums + block * problem.value_width, scratch.running.total + block if problem.softmax else NULL, &rows
+        )
+    if problem.softmax:
+        statistics = job.statistics + cell.head * problem.total + cell.start + cell.queries.start
+        memcpy(statistics, scratch.running.largest, count * sizeof(float))
+        memcpy(statistics + problem.heads * problem.total, scratch.running.total, count * sizeof(float))
+
+
+def jagged_attention(q, k, v, offsets, bint causal, str activation, float scale):
+    cdef Plan plan = new_plan(q, k, v, offsets, causal, activation, scale)
+    cdef const Problem* problem = &plan.problem
+    cdef Block scratch = new_block(plan.team * _scratch_floats(problem) * sizeof(float))
+    cdef Job job = Job(problem, problem.v, NULL, <float*>scratch.data)
+    cdef int64_t[3] shape = [2 if problem.softmax else 0, problem.heads, problem.total]
+    out = plan.empty_like(v, &job.out)
+    statistics = empty(q, 3, shape, FLOAT32, <char**>&job.statistics)
+    plan.run_diagonal(0, _attend, &job)
+    return out, statistics

@@ -1,0 +1,43 @@
+"""What attention does between its products. Queries run along the lanes, so no step reduces across a vector."""
+
+from libc.stdint cimport int64_t
+
+from hotrow.cpu.runtime.arrays cimport Matrix
+
+
+cdef enum:
+    BLOCK = 64  # queries that are handled together, and the row stride of every array with a column for each
+
+cdef struct Scores:
+    # data[key * BLOCK + query] is q . k. It is read and written in whole vectors.
+    float* data
+    int64_t keys
+    int64_t queries
+    int64_t shift  # a key is masked if key > query + shift
+    float scale
+
+cdef struct Softmax:
+    # For each query: its largest scaled score, and the sum of exp(scaled score - largest).
+    float* largest
+    float* total
+
+cdef struct AttentionKernels:
+    # Turns scores into exp(scaled score - largest) and brings `running` up to date. Unless these are the `first` keys,
+    # the `rows` rows of `sums`, which were weighted under the old largest score, are rescaled to the new one.
+    void (*softmax)(Scores scores, Softmax running, bint first, float* sums, int64_t rows) noexcept nogil
+    void (*silu)(Scores scores) noexcept nogil
+    # These turn scores into weights, and the weights' gradients, laid out alike, into those of q . k.
+    # `mean_grads` holds each query's weighted mean of its weights' gradients.
+    void (*softmax_backward)(Scores scores, float* grads, Softmax whole, const float* mean_grads) noexcept nogil
+    void (*silu_backward)(Scores scores, float* grads) noexcept nogil
+    # dots[i] = row i of `a` . row i of `b`, both of unit column stride and of one dtype.
+    void (*dot_rows)(const Matrix* a, const Matrix* b, float* dots) noexcept nogil
+    # out(query, j) = sums[j * BLOCK + query] / divisors[query]; `divisors` may be NULL. `sums` is read in whole squares.
+    void (*store_transposed)(const float* sums, const float* divisors, const Matrix* out) noexcept nogil
+
+    # For contiguous columns, where sequence i of `count` is elements [bounds[i], bounds[i + 1]). The first multiplies
+    # each by its row of `factors`; the second stores each one's dot product in `out`, which is contiguous.
+    void (*scale_sequences)(const char* values, const int64_t* bounds, int64_t count, const Matrix* factors,
+                            char* out) noexcept nogil
+    void (*dot_sequences)(const char* x, const char* y, const int64_t* bounds, int64_t count, int dtype,
+                          const Matrix* out) noexcept nogil

@@ -1,0 +1,222 @@
+"""The activations of attention and their gradients, on one block of scores while it is in L1.
+
+The jagged products of one column are here too: a tile would use one of its lanes.
+"""
+
+from cpython.pycapsule cimport PyCapsule_New
+from libc.float cimport FLT_MAX
+from libc.stdint cimport int64_t
+
+from hotrow.cpu.kernels.simd cimport (
+    LANES, first_lanes, load_as, store_as, vadd, vdiv, vec, vfma, vload, vload_as, vload_part, vload_part_as, vmax,
+    vmul, vselect, vsplat, vstore, vstore_as, vstore_part_as, vsub, vsum, vtranspose, vzero,
+)
+from hotrow.cpu.kernels.vmath cimport vexp, vsigmoid, vsilu, vsilu_slope
+from hotrow.cpu.runtime.arrays cimport Matrix
+from hotrow.cpu.runtime.dtypes cimport FLOAT32, dtype_bytes
+from hotrow.cpu.runtime.rounding cimport ceil_div
+
+
+cdef inline int64_t _keys_seen_by(Scores scores, int64_t query) noexcept nogil:
+    return min(scores.keys, query + scores.shift + 1)
+
+
+cdef inline void _mask(Scores scores, float* block, int64_t query) noexcept nogil:
+    """Zeroes what is masked in the vector of columns that starts at `query`."""
+    cdef int64_t key
+    cdef float* at
+    for key in range(_keys_seen_by(scores, query), scores.keys):
+        at = block + key * BLOCK + query
+        vstore(at, vselect(first_lanes(key - query - scores.shift), vzero(), vload(at)))
+
+
+cdef inline vec _largest(const float* column, int64_t keys, vec scale, vec so_far) noexcept nogil:
+    cdef vec other = so_far
+    cdef int64_t key
+    # Two chains, from both ends, hide the latency of the comparison.
+    for key in range((keys + 1) // 2):
+        so_far = vmax(vmul(vload(column + key * BLOCK), scale), so_far)
+        other = vmax(vmul(vload(column + (keys - 1 - key) * BLOCK), scale), other)
+    return vmax(so_far, other)
+
+
+cdef void softmax(Scores scores, Softmax running, bint first, float* sums, int64_t rows) noexcept nogil:
+    cdef vec scale = vsplat(scores.scale), before, largest, total, weight, decay
+    cdef int64_t vector, query, key, row, clear, seen
+    cdef float* column
+    for vector in range(ceil_div(scores.queries, LANES)):
+        query = vector * LANES
+        column = scores.data + query
+        clear, seen = _keys_seen_by(scores, query), _keys_seen_by(scores, query + LANES - 1)
+        # A finite start keeps scores of minus infinity from making NaNs.
+        before = vsplat(-FLT_MAX) if first else vload(running.largest + query)
+        largest = _largest(column, clear, scale, before)
+        for key in range(clear, seen):
+            weight = vmax(vmul(vload(column + key * BLOCK), scale), largest)
+            largest = vselect(first_lanes(key - query - scores.shift), largest, weight)
+        total = vzero()
+        for key in range(clear):
+            weight = vexp(vsub(vmul(vload(column + key * BLOCK), scale), largest))
+            vstore(column + key * BLOCK, weight)
+            total = vadd(total, weight)
+        for key in range(clear, seen):
+            weight = vexp(vsub(vmul(vload(column + key * BLOCK), scale), largest))
+            weight = vselect(first_lanes(key - query - scores.shift), vzero(), weight)
+            vstore(column + key * BLOCK, weight)
+            total = vadd(total, weight)
+        for key in range(seen, scores.keys):
+            vstore(column + key * BLOCK, vzero())
+        if not first:
+            decay = vexp(vsub(before, largest))
+            total = vfma(vload(running.total + query), decay, total)
+            for row in range(rows):
+                vstore(sums + row * BLOCK + query, vmul(vload(sums + row * BLOCK + query), decay))
+        vstore(running.largest + query, largest)
+        vstore(running.total + query, total)
+
+
+cdef void silu(Scores scores) noexcept nogil:
+    cdef vec scale = vsplat(scores.scale)
+    cdef int64_t vector, query, key
+    cdef float* at
+    for vector in range(ceil_div(scores.queries, LANES)):
+        query = vector * LANES
+        for key in range(_keys_seen_by(scores, query + LANES - 1)):
+            at = scores.data + key * BLOCK + query
+            vstore(at, vsilu(vmul(vload(at), scale)))
+        _mask(scores, scores.data, query)
+
+
+cdef void softmax_backward(Scores scores, float* grads, Softmax whole, const float* mean_grads) noexcept nogil:
+    cdef vec scale = vsplat(scores.scale), largest, inverse, mean, weight
+    cdef int64_t vector, query, key, at
+    cdef int count
+    for vector in range(ceil_div(scores.queries, LANES)):
+        query = vector * LANES
+        count = min(scores.queries - query, <int64_t>LANES)
+        largest = vload_part(whole.largest + query, count)
+        inverse = vdiv(vsplat(1), vload_part(whole.total + query, count))
+        mean = vload_part(mean_grads + query, count)
+        for key in range(_keys_seen_by(scores, query + LANES - 1)):
+            at = key * BLOCK + query
+            weight = vmul(vexp(vsub(vmul(vload(scores.data + at), scale), largest)), inverse)
+            vstore(scores.data + at, weight)
+            vstore(grads + at, vmul(vmul(vsub(vload(grads + at), mean), scale), weight))
+        _mask(scores, scores.data, query)
+        _mask(scores, grads, query)
+
+
+cdef void silu_backward(Scores scores, float* grads) noexcept nogil:
+    cdef vec scale = vsplat(scores.scale), score, sigmoid
+    cdef int64_t vector, query, key, at
+    for vector in range(ceil_div(scores.queries, LANES)):
+        query = vector * LANES
+        for key in range(_keys_seen_by(scores, query + LANES - 1)):
+            at = key * BLOCK + query
+            score = vmul(vload(scores.data + at), scale)
+            sigmoid = vsigmoid(score)
+            vstore(scores.data + at, vmul(score, sigmoid))
+            vstore(grads + at, vmul(vmul(vload(grads + at), scale), vsilu_slope(score, sigmoid)))
+        _mask(scores, scores.data, query)
+        _mask(scores, grads, query)
+
+
+cdef inline float _dot(const char* a, const char* b, int64_t count, int dtype) noexcept nogil:
+    cdef int64_t vector, rest = count % LANES
+    cdef vec total = vmul(vload_part_as(a, count - rest, rest, dtype), vload_part_as(b, count - rest, rest, dtype))
+    for vector in range(count // LANES):
+        total = vfma(vload_as(a, vector * LANES, dtype), vload_as(b, vector * LANES, dtype), total)
+    return vsum(total)
+
+
+cdef inline void _dot_rows(Matrix a, Matrix b, float* dots, int dtype) noexcept nogil:
+    cdef int64_t row
+    for row in range(a.rows):
+        dots[row] = _dot(a.data + row * a.row_stride * a.itemsize, b.data + row * b.row_stride * b.itemsize, a.cols, dtype)
+
+
+cdef void dot_rows(const Matrix* a, const Matrix* b, float* dots) noexcept nogil:
+    if a.dtype == FLOAT32:
+        _dot_rows(a[0], b[0], dots, FLOAT32)
+    else:
+        _dot_rows(a[0], b[0], dots, a.dtype)
+
+
+cdef inline void _store_transposed(const float* sums, const float* divisors, Matrix out, int dtype) noexcept nogil:
+    cdef vec square[LANES]
+    cdef vec factor
+    cdef int64_t vector, group, query, col, rows, cols, corner
+    cdef int i
+    for vector in range(ceil_div(out.rows, LANES)):
+        query = vector * LANES
+        rows = out.rows - query
+        factor = vdiv(vsplat(1), vload(divisors + query)) if divisors else vsplat(1)
+        for group in range(ceil_div(out.cols, LANES)):
+            col = group * LANES
+            cols, corner = out.cols - col, query * out.row_stride + col
+            for i in range(LANES):
+                square[i] = vmul(vload(sums + (col + i) * BLOCK + query), factor)
+            vtranspose(square)
+            if rows >= LANES and cols >= LANES:
+                for i in range(LANES):
+                    vstore_as(out.data, corner + i * out.row_stride, square[i], dtype)
+            else:
+                for i in range(min(rows, <int64_t>LANES)):
+                    vstore_part_as(out.data, corner + i * out.row_stride, square[i], min(cols, <int64_t>LANES), dtype)
+
+
+cdef void store_transposed(const float* sums, const float* divisors, const Matrix* out) noexcept nogil:
+    if out.dtype == FLOAT32:
+        _store_transposed(sums, divisors, out[0], FLOAT32)
+    else:
+        _store_transposed(sums, divisors, out[0], out.dtype)
+
+
+cdef inline void _scale_sequences(const char* values, const int64_t* bounds, int64_t count, Matrix factors, char* out,
+                                  int dtype) noexcept nogil:
+    cdef int64_t sequence, row, stop
+    cdef vec factor
+    for sequence in range(count):
+        row, stop = bounds[sequence], bounds[sequence + 1]
+        factor = vsplat(load_as(factors.data, sequence * factors.row_stride, dtype))
+        while row + LANES <= stop:
+            vstore_as(out, row, vmul(vload_as(values, row, dtype), factor), dtype)
+            row += LANES
+        vstore_part_as(out, row, vmul(vload_part_as(values, row, stop - row, dtype), factor), stop - row, dtype)
+
+
+cdef void scale_sequences(const char* values, const int64_t* bounds, int64_t count, const Matrix* factors,
+                          char* out) noexcept nogil:
+    if factors.dtype == FLOAT32:
+        _scale_sequences(values, bounds, count, factors[0], out, FLOAT32)
+    else:
+        _scale_sequences(values, bounds, count, factors[0], out, factors.dtype)
+
+
+cdef inline void _dot_sequences(const char* x, const char* y, const int64_t* bounds, int64_t count, int dtype,
+                                Matrix out) noexcept nogil:
+    cdef int64_t sequence, start
+    for sequence in range(count):
+        start = bounds[sequence] * dtype_bytes(dtype)
+        store_as(out.data, sequence, _dot(x + start, y + start, bounds[sequence + 1] - bounds[sequence], dtype), out.dtype)
+
+
+cdef void dot_sequences(const char* x, const char* y, const int64_t* bounds, int64_t count, int dtype,
+                        const Matrix* out) noexcept nogil:
+    if dtype == FLOAT32:
+        _dot_sequences(x, y, bounds, count, FLOAT32, out[0])
+    else:
+        _dot_sequences(x, y, bounds, count, dtype, out[0])
+
+
+cdef AttentionKernels kernels
+kernels.softmax = softmax
+kernels.silu = silu
+kernels.softmax_backward = softmax_backward
+kernels.silu_backward = silu_backward
+kernels.dot_rows = dot_rows
+kernels.store_transposed = store_transposed
+kernels.scale_sequences = scale_sequences
+kernels.dot_sequences = dot_sequences
+
+table = PyCapsule_New(&kernels, NULL, NULL)

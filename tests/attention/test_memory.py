@@ -1,0 +1,38 @@
+import sys
+
+import pytest
+
+from tests.support import run_python
+
+DIM = 16
+
+
+def peak_bytes(rows):
+    """How far a forward and a backward pass over one sequence raise a fresh process's resident memory."""
+    code = f"""
+        import re
+        from pathlib import Path
+
+        import numpy as np
+        import hotrow as hr
+        from hotrow import cpu
+
+        def status(name):
+            return 1024 * int(re.search(name + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+
+        hr.set_num_threads(2)
+        q, k, v, grad = np.random.default_rng(0).standard_normal((4, {rows}, 1, {DIM}), np.float32)
+        options = np.array([0, {rows}]), True, "softmax", 0.25
+        before = status("VmRSS")
+        grads = cpu.jagged_attention_backward(grad, q, k, v, *cpu.jagged_attention(q, k, v, *options), *options)
+        print(status("VmHWM") - before)
+    """
+    return int(run_python(code=code))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_grows_with_the_rows_and_not_with_their_square():
+    short, long = peak_bytes(2_000), peak_bytes(20_000)
+    # A row has four results and three float32 sums; huge pages round each of those up. Its scores would take 80 kB.
+    assert 0 < long - short < 18_000 * 7 * 4 * DIM + 7 * 2**21
+    assert long < 20 * 2**20
