@@ -15,7 +15,7 @@ import numpy as np
 from hotrow.embeddings.optimizers import Optimizer
 from hotrow.embeddings.table import POOLINGS, QUANTIZED_DTYPES, Table
 
-# In the order of the row formats in rules.h.
+# In the order of the row formats in specs.h.
 BITS_PER_WEIGHT = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8, "int4": 4}
 UNPOOLED = POOLINGS.index(None)
 
@@ -72,7 +72,7 @@ class Layout:
         return self.optimizer.state_size(table.dim) if self.optimizer and table.trainable else 0
 
     def _spec(self, number: int) -> tuple[int, ...]:
-        """The fields of `TableSpec` in rules.h."""
+        """The fields of `TableSpec` in specs.h."""
         table = self.tables[number]
         return (
             table.rows,
@@ -84,6 +84,9 @@ class Layout:
             _key(self.seed, table.name),
             int(np.float64(table.init_range).view(np.int64)),
         )
+
+    def __deepcopy__(self, memo: object) -> "Layout":
+        return self
 
     def table_number(self, table: str | int | Table) -> int:
         """The position of a table that is given by name, by position or as itself."""

@@ -19,7 +19,7 @@ def check_setting(name: str, value: float, below: float = math.inf) -> float:
 class Optimizer:
     lr: float
 
-    rule: ClassVar[int]  # from rules.h
+    rule: ClassVar[int]  # from specs.h
 
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):

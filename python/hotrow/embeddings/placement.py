@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
 from hotrow.arrays import Array
-from hotrow.embeddings.query import Query
+from hotrow.embeddings.query import Groups, Query
 
 Result = TypeVar("Result")
 
@@ -14,7 +14,8 @@ Result = TypeVar("Result")
 class Access(enum.Enum):
     READ = enum.auto()  # and then end the query's locks
     READ_AND_KEEP = enum.auto()  # an update is expected
-    WRITE = enum.auto()  # the rows of `query.groups()` change, except frozen ones in an update; then the locks end
+    WRITE = enum.auto()  # an update: the rows change if their table trains; then the locks end
+    SET = enum.auto()  # likewise, but they change in any table
 
 
 class Rows(NamedTuple):
@@ -24,8 +25,9 @@ class Rows(NamedTuple):
     """
 
     addressing: Array  # int64 [tables, 4]: weight base, weight stride, state base, state stride, all in bytes
-    places: Array = None  # int64, one for each of `query.groups().ids`; None if a row's place is its id
+    places: Array = None  # int64, one for each of `groups.ids`; None if a row's place is its id
     id_places: Array = None  # int64, one for each of `query.indices`, -1 for -1; reads derive it if it is missing
+    groups: Groups | None = None  # those that `places` goes with
 
 
 @dataclass(frozen=True)

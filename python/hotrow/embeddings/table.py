@@ -14,7 +14,7 @@ MOST_ROWS = 2**63 - 1
 WIDEST_ROW = 2**24
 
 
-def _whole_number(name: str, value: Any, most: int) -> int:
+def check_count(name: str, value: Any, most: int) -> int:
     if not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
     if not 1 <= operator.index(value) <= most:
@@ -51,8 +51,8 @@ class Table:
         if not 0 <= self.init_range < math.inf:
             raise ValueError(f"init_range {of_table} must be finite and not negative, not {self.init_range}")
         settled = {
-            "rows": _whole_number(f"rows {of_table}", self.rows, MOST_ROWS),
-            "dim": _whole_number(f"dim {of_table}", self.dim, WIDEST_ROW),
+            "rows": check_count(f"rows {of_table}", self.rows, MOST_ROWS),
+            "dim": check_count(f"dim {of_table}", self.dim, WIDEST_ROW),
             "features": self._feature_poolings(of_table),
             "dtype": dtype,
             "init_range": float(self.init_range),

@@ -1,3 +1,213 @@
-"""Torch modules: embeddings."""
+"""`hotrow.Embeddings` as a torch module. Backward only records the gradient; rows change when the optimizer steps."""
 
-__all__: list[str] = []
+import dataclasses
+from collections.abc import Iterable
+from functools import partial, wraps
+from typing import Any
+
+import numpy as np
+import torch
+
+from hotrow.arrays import Array
+from hotrow.backend import CPU
+from hotrow.embeddings import collection
+from hotrow.embeddings.batch import Batch
+from hotrow.embeddings.gradient import Gradient
+from hotrow.embeddings.optimizers import Optimizer, check_setting
+from hotrow.embeddings.placement import Access, Stats
+from hotrow.embeddings.query import Query
+from hotrow.embeddings.table import Table
+from hotrow.nn.embeddings_ledger import Ledger, TableOptimizer
+from hotrow.nn.embeddings_state import load_tensors, saved_tensors, spare_keys
+
+__all__ = ["Embeddings", "clip_grad_norm_"]
+
+# After these, a gradient from before belongs to rows that are gone.
+_ENDS_GRADIENTS = frozenset({"restore", "load", "close"})
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Any, weights: Any, ledger: Ledger, query: Query, joined: bool) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.call = ledger, query, joined
+        output = ledger.embeddings._read(query, True, joined, anchor is not None)
+        return output if joined else tuple(output)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        ledger, query, joined = ctx.call
+        anchor_grad = weights_grad = None
+        if all(grad is None for grad in grads):
+            return (None,) * 5
+        gradient = Gradient(query, grads[0]) if joined else Gradient.of_features(query, grads)
+        if ctx.needs_input_grad[1]:
+            if torch.is_grad_enabled():
+                raise RuntimeError(
+                    "the gradient of a batch's weights has no derivative, so create_graph cannot be used"
+                )
+            work = partial(CPU.weight_gradients, gradient.query, collection.example_array(True), gradient.values)
+            access = Access.READ_AND_KEEP if ctx.needs_input_grad[0] else Access.READ
+            weights_grad = ledger.embeddings._placement.visit(gradient.query, access, work)
+        if gradient.query is not query:
+            ledger.embeddings._placement.release(query)
+        if ctx.needs_input_grad[0]:
+            ledger.stage(gradient)
+            anchor_grad = torch.full_like(ledger.anchor, -0.0)
+        return anchor_grad, weights_grad, None, None, None
+
+
+class Embeddings(torch.nn.Module):
+    """Takes the arguments of `hotrow.Embeddings` and has its methods. Lookups give tensors and are differentiable.
+
+    `optimizer` is a `torch.optim.Optimizer` that must be stepped beside the model's other ones; it is None for tables
+    made without one. The only parameter, `anchor`, does nothing but tie the tables into autograd.
+    """
+
+    def __init__(self, tables: Iterable[Table], optimizer: Optimizer | None = None, **options: Any) -> None:
+        self._adopt(collection.Embeddings(tables, optimizer, **options))
+
+    def _adopt(self, embeddings: collection.Embeddings) -> None:
+        super().__init__()
+        self._embeddings = embeddings
+        self._ledger = Ledger(embeddings)
+        self._trains = any(embeddings._layout.trains) and not embeddings.read_only
+        self.anchor = torch.nn.Parameter(torch.zeros(1, dtype=torch.float32, device="cpu"), self._trains)
+        self.optimizer: Any = TableOptimizer(self._ledger) if embeddings._layout.optimizer else None
+
+    @classmethod
+    def _around(cls, embeddings: collection.Embeddings) -> "Embeddings":
+        module = cls.__new__(cls)
+        module._adopt(embeddings)
+        return module
+
+    @classmethod
+    def open(cls, path: Any, **options: Any) -> "Embeddings":
+        """See `hotrow.Embeddings.open`."""
+        return cls._around(collection.Embeddings.open(path, **options))
+
+    @property
+    def lr(self) -> float:
+        return self.optimizer.param_groups[0]["lr"] if self.optimizer else self._embeddings.lr
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        self._embeddings.lr = check_setting("lr", value)
+        if self.optimizer:
+            self.optimizer.param_groups[0]["lr"] = value
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        """float32 [B, sum of dims], the features side by side; or [ids, dim] when every pooling is None."""
+        resolver = self._embeddings._resolver
+        query = resolver.query(batch)
+        resolver.joined_shape(batch, query)
+        return self._read(query, batch._weights, True)
+
+    lookup = forward
+
+    def lookup_features(self, batch: Batch) -> dict[str, Any]:
+        """For each feature of the batch, [B, dim], or (values, offsets) if it is unpooled. Each has its own B."""
+        query = self._embeddings._query(batch)
+        return self._embeddings._by_name(batch, query, self._read(query, batch._weights, False))
+
+    def rows(self, table: str | int | Table, ids: Any = None) -> torch.Tensor:
+        """A differentiable copy of some rows, or of all. Their gradient joins that of the lookups in the same step."""
+        if ids is None:
+            ids = np.arange(self._embeddings.tables[self._embeddings._layout.table_number(table)].rows)
+        if getattr(ids, "ndim", 1) == 1:
+            return self._read(self._embeddings._resolver.rows_query(table, ids), None, True)
+        flat = self.rows(table, ids.reshape(-1))
+        return flat.view(*ids.shape, flat.shape[1])
+
+    def read_rows(self, table: str | int | Table, ids: Any) -> torch.Tensor:
+        """float32 [len(ids), dim], outside autograd."""
+        return torch.as_tensor(self._embeddings.read_rows(table, ids))
+
+    def _read(self, query: Query, weights: Array, joined: bool) -> Any:
+        if torch.is_grad_enabled():
+            anchor = self._parameters["anchor"]
+            if anchor is not None and anchor.requires_grad and self._trains:
+                self._ledger.follow(anchor)
+                return _Lookup.apply(anchor, weights, self._ledger, query, joined)
+            if getattr(weights, "requires_grad", False):
+                return _Lookup.apply(None, weights, self._ledger, query, joined)
+        return self._embeddings._read(query, True, joined, False)
+
+    def stats(self) -> Stats:
+        pending_bytes = self._ledger.pending_bytes()
+        return dataclasses.replace(self._embeddings.stats(), pending_bytes=pending_bytes)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        self._ledger.clear()
+
+    def __getattr__(self, name: str) -> Any:
+        """Whatever else `hotrow.Embeddings` has."""
+        if name.startswith("_") or not hasattr(self.__dict__.get("_embeddings"), name):
+            return super().__getattr__(name)
+        found = getattr(self._embeddings, name)
+        return wraps(found)(partial(self._forward_call, name)) if callable(found) else found
+
+    def _forward_call(self, name: str, /, *arguments: Any, **options: Any) -> Any:
+        lr = self._embeddings.lr = float(self.lr)
+        result = getattr(self._embeddings, name)(*arguments, **options)
+        if name in _ENDS_GRADIENTS:
+            self._ledger.clear()
+        if self._embeddings.lr != lr:
+            self.lr = self._embeddings.lr
+        return self._around(result) if isinstance(result, collection.Embeddings) else result
+
+    def __enter__(self) -> "Embeddings":
+        self._embeddings.__enter__()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._ledger.clear()
+        self._forward_call("__exit__", *exception)
+
+    def extra_repr(self) -> str:
+        return "\n".join(f"{table.name}: {table.rows} x {table.dim}" for table in self._embeddings.tables)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        self._embeddings.lr = float(self.lr)
+        destination.update((prefix + key, tensor) for key, tensor in saved_tensors(self._embeddings).items())
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        metadata: Any,
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        keys, refusals = load_tensors(self._embeddings, state_dict, prefix)
+        missing += sorted(keys - state_dict.keys())
+        errors += refusals
+        if not refusals:
+            self._ledger.clear()
+        keys |= spare_keys(self._embeddings, prefix)
+        others = {key: value for key, value in state_dict.items() if key not in keys}
+        super()._load_from_state_dict(others, prefix, metadata, strict, missing, unexpected, errors)
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    model: torch.nn.Module, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
+) -> torch.Tensor:
+    """`torch.nn.utils.clip_grad_norm_` over a model's dense parameters and tables together. Returns the norm before."""
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"clip_grad_norm_ takes the model, to find its tables, not a {type(model).__name__}")
+    if not (norm_type := float(norm_type)) > 0 or not max_norm >= 0:
+        raise ValueError(f"norm_type must be positive and max_norm not negative; they are {norm_type} and {max_norm}")
+    ledgers = [module._ledger for module in model.modules() if isinstance(module, Embeddings)]
+    grads = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+    grads.append(torch.tensor([0.0, *(ledger.norm(norm_type) for ledger in ledgers)]))
+    norm = torch.nn.utils.get_total_norm(grads, norm_type, error_if_nonfinite)
+    torch.nn.utils.clip_grads_with_norm_(model.parameters(), max_norm, norm)
+    factor = float((max_norm / (norm + 1e-6)).clamp(max=1.0))
+    for ledger in ledgers:
+        ledger.scale(factor)
+    return norm

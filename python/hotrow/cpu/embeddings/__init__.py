@@ -1,3 +1,25 @@
-"""The CPU drivers of the embedding tables."""
+"""The CPU back end's embedding tables. `hotrow.backend.embeddings` says what each function computes."""
 
-__all__: list[str] = []
+from hotrow.cpu.embeddings.bounds import check_bounds, find_bad_ids, snapshot_ids
+from hotrow.cpu.embeddings.grouping import group_by_row
+from hotrow.cpu.embeddings.lookup import lookup_rows, weight_gradients
+from hotrow.cpu.embeddings.queries import places_by_id
+from hotrow.cpu.embeddings.rows import initial_records, initialize_tables, read_records, table_memory, write_rows
+from hotrow.cpu.embeddings.update import sum_by_row, update_rows
+
+__all__ = [
+    "check_bounds",
+    "find_bad_ids",
+    "group_by_row",
+    "initial_records",
+    "initialize_tables",
+    "lookup_rows",
+    "places_by_id",
+    "read_records",
+    "snapshot_ids",
+    "sum_by_row",
+    "table_memory",
+    "update_rows",
+    "weight_gradients",
+    "write_rows",
+]

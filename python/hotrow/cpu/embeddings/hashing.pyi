@@ -1,0 +1,6 @@
+from typing import Any
+
+from hotrow.arrays import Array
+
+def hash_objects(values: list[Any], rows: int) -> Array: ...
+def hash_integers(values: Array, rows: int) -> Array: ...

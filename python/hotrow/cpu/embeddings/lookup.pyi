@@ -1,0 +1,6 @@
+from hotrow.arrays import Array
+from hotrow.embeddings.placement import Rows
+from hotrow.embeddings.query import Query
+
+def lookup_rows(query: Query, like: Array, joined: bool, rows: Rows) -> Array: ...
+def weight_gradients(query: Query, like: Array, gradients: Array, rows: Rows) -> Array: ...

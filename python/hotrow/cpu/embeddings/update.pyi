@@ -1,0 +1,6 @@
+from hotrow.arrays import Array
+from hotrow.embeddings.placement import Rows
+from hotrow.embeddings.query import Groups, Query
+
+def update_rows(query: Query, gradients: Array, scale: float, lr: float, steps: Array, rows: Rows) -> None: ...
+def sum_by_row(query: Query, groups: Groups, gradients: Array) -> dict[int, Array]: ...

@@ -1,0 +1,138 @@
+"""The ids of a batch, copied and with their offsets checked, but not yet matched to any tables."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from hotrow.arrays import Array, as_indices, check_float, is_tensor
+from hotrow.backend import CPU
+
+_NO_VALUES = np.empty(0, np.int64)
+
+
+def as_ndarray(array: Array) -> Array:
+    """The same memory. A tensor must be on the CPU."""
+    if not is_tensor(array):
+        return array
+    if not array.is_cpu:
+        raise ValueError(f"expected a tensor on the CPU, not on {array.device}")
+    return array.numpy(force=True)
+
+
+def _copy_weights(weights: Any, count: int) -> Array:
+    """A float32 copy of the same kind, which autograd follows."""
+    if isinstance(weights, list | tuple):
+        weights = np.array(weights, np.float32)
+    check_float("weights", weights)
+    if weights.shape != (count,):
+        raise ValueError(
+            f"weights must have one entry for each of the {count} ids, not the shape {list(weights.shape)}"
+        )
+    return weights.float().clone() if is_tensor(weights) else weights.astype(np.float32)
+
+
+def _flatten(given: Any) -> tuple[Array, Array, Array]:
+    """One feature's ids, offsets and weights, from any of the forms that `Batch.from_dict` takes."""
+    if isinstance(given, tuple):
+        if len(given) not in (2, 3):
+            raise ValueError("a tuple must be (values, offsets) or (values, offsets, weights); pass ids in a list")
+        values, offsets = _snapshot(*given[:2])
+        return values, offsets, _copy_weights(given[2], len(values)) if len(given) == 3 else None
+    if isinstance(given, list) and given and (isinstance(given[0], Sequence) or getattr(given[0], "ndim", 0)):
+        values = list(chain.from_iterable(bag.tolist() if hasattr(bag, "tolist") else bag for bag in given))
+        return as_indices("ids", values), np.cumsum([0, *map(len, given)]), None
+    width = given.shape[1] if getattr(given, "ndim", 1) == 2 else None
+    values = as_ndarray(as_indices("ids", given if width is None else given.reshape(-1)))
+    return values, np.arange(len(given) + 1) * (1 if width is None else width), None
+
+
+def _snapshot(indices: Any, offsets: Any) -> tuple[Array, Array]:
+    offsets = as_indices("offsets", offsets)
+    if not offsets.shape[0]:
+        raise ValueError("offsets must have one more entry than there are bags, so they cannot be empty")
+    return CPU.snapshot_ids(as_indices("indices", indices), offsets)
+
+
+def _join_weights(parts: list[Array]) -> Array:
+    if not any(map(is_tensor, parts)):
+        return np.concatenate(parts)
+    torch = sys.modules["torch"]
+    return torch.cat([torch.as_tensor(part) for part in parts])
+
+
+class Batch:
+    """Bags of ids. It copies what it is given, so the caller's buffers are free as soon as it is made.
+
+    With B samples, the bag of feature f and sample b is `indices[offsets[f * B + b] : offsets[f * B + b + 1]]`, and the
+    features are in table order. `weights` scales each id's row. The id -1 means "no item".
+    Lookups give tensors if the batch was made of tensors, and ndarrays otherwise.
+    """
+
+    __slots__ = ("__weakref__", "_bags", "_from_tensors", "_indices", "_offsets", "_queries", "_weights")
+
+    def __init__(self, indices: Any, offsets: Any, weights: Any = None) -> None:
+        self._indices, self._offsets = _snapshot(indices, offsets)
+        self._weights = None if weights is None else _copy_weights(weights, len(self._indices))
+        self._from_tensors = is_tensor(indices)
+        self._bags: dict[str, tuple[int, int]] | None = None  # by name: a feature's first bag and number of bags
+        self._queries: dict[Any, Any] = {}  # by layout
+
+    @classmethod
+    def from_dict(cls, features: Mapping[str, Any]) -> "Batch":
+        """Features by name, in any order. Each is one id for each sample, a list of ids for each sample (or a
+        two-dimensional array of them), or a tuple `(values, offsets)` or `(values, offsets, weights)`.
+        """
+        values, offsets, weights, bags = [], [np.zeros(1, np.int64)], [], {}
+        first_bag = first_position = 0
+        for name, given in features.items():
+            try:
+                its_values, its_offsets, its_weights = _flatten(given)
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"feature {name!r}: {error}") from None
+            bags[name] = first_bag, len(its_offsets) - 1
+            values.append(its_values)
+            offsets.append(its_offsets[1:] + first_position)
+            weights.append(its_weights)
+            first_bag += len(its_offsets) - 1
+            first_position += len(its_values)
+        batch = cls(np.concatenate([_NO_VALUES, *values]), np.concatenate(offsets))
+        if any(part is not None for part in weights):
+            pairs = zip(values, weights, strict=True)
+            batch._weights = _join_weights([np.ones(len(v), np.float32) if w is None else w for v, w in pairs])
+        batch._from_tensors = any(
+            is_tensor(given[0] if isinstance(given, tuple | list) and given else given) for given in features.values()
+        )
+        batch._bags = bags
+        return batch
+
+    @property
+    def indices(self) -> Array:
+        """A copy of the ids."""
+        return self._in_kind(self._indices.copy())
+
+    @property
+    def offsets(self) -> Array:
+        """A copy of the offsets."""
+        return self._in_kind(self._offsets.copy())
+
+    @property
+    def weights(self) -> Array:
+        """A copy of the weights, or None."""
+        return None if self._weights is None else _copy_weights(self._weights, len(self._indices))
+
+    def _in_kind(self, array: Array) -> Array:
+        return sys.modules["torch"].from_numpy(array) if self._from_tensors else array
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._indices, self._offsets, self._weights, self._from_tensors, self._bags
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        Batch.__init__(self, *state[:3])
+        self._from_tensors, self._bags = state[3:]
+
+    def __repr__(self) -> str:
+        features = f" of {list(self._bags)}" if self._bags else ""
+        return f"<Batch: {len(self._indices):,} ids in {len(self._offsets) - 1:,} bags{features}>"

@@ -1,0 +1,25 @@
+"""Raw values to ids."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from hotrow.arrays import Array, is_tensor
+from hotrow.cpu.embeddings.hashing import hash_integers, hash_objects
+from hotrow.embeddings.table import MOST_ROWS, check_count
+
+
+def hash_ids(values: Any, rows: int) -> Array:
+    """int64 ids in [0, rows) for strings, bytes or integers, in the shape of `values`: a list, an array or a tensor.
+
+    A value has the same id on every machine and in every release. None and masked values give -1, "no item".
+    """
+    rows = check_count("rows", rows, MOST_ROWS)
+    if is_tensor(values):
+        return sys.modules["torch"].from_numpy(hash_ids(values.numpy(force=True), rows)).to(values.device)
+    # As objects, so that NumPy does not spell a list's integers as strings, or round large ones to floats.
+    array = values if isinstance(values, np.ndarray) else np.asarray(values, dtype=object)
+    if array.dtype.kind in "iu" and not hasattr(array, "mask"):
+        return hash_integers(np.ascontiguousarray(array.astype(np.int64, copy=False)), rows).reshape(array.shape)
+    return hash_objects(array.ravel().tolist(), rows).reshape(array.shape)

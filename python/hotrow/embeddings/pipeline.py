@@ -1,0 +1,5 @@
+"""Prefetching ahead of a training loop."""
+
+
+class Pipelining:
+    """A base of `Embeddings`."""

@@ -1,0 +1,125 @@
+"""Turns what callers pass into checked queries, and checks the shapes that go with them."""
+
+import warnings
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from hotrow.arrays import Array, as_indices, check_float
+from hotrow.backend import CPU
+from hotrow.embeddings.batch import Batch, as_ndarray
+from hotrow.embeddings.bounds import bag_at, describe_bad_ids
+from hotrow.embeddings.layout import UNPOOLED, Feature, Layout
+from hotrow.embeddings.query import Query
+
+
+@lru_cache(maxsize=64)
+def _feature_major(columns: bytes, samples: int) -> Array:
+    """`Query.features` when every feature has so many bags. `columns` holds the tables and poolings."""
+    features = np.full((len(columns) // 16, 4), samples, np.int64)
+    features[:, :2] = np.frombuffer(columns, np.int64).reshape(-1, 2)
+    features[:, 2] *= np.arange(len(features))
+    return features
+
+
+class Resolver:
+    def __init__(self, layout: Layout, bounds_check: str) -> None:
+        self.layout = layout
+        self.bounds_check = bounds_check
+        self._names = {feature.name for feature in layout.features}
+        self._columns = np.array([feature[1:] for feature in layout.features], np.int64).tobytes()
+        dims = [layout.tables[feature.table].dim for feature in layout.features]
+        unpooled = [feature.pooling == UNPOOLED for feature in layout.features]
+        self._unpooled = any(unpooled)
+        self._joins = bool(dims) and (not self._unpooled or (all(unpooled) and len(set(dims)) == 1))
+        self._width = dims[0] if self._unpooled else sum(dims)
+
+    def features_of(self, batch: Batch) -> tuple[Feature, ...]:
+        """The batch's features in table order, which is that of its query."""
+        if batch._bags is None:
+            return self.layout.features
+        return tuple(feature for feature in self.layout.features if feature.name in batch._bags)
+
+    def query(self, batch: Batch) -> Query:
+        """The same object for as long as the batch lives."""
+        if not isinstance(batch, Batch):
+            raise TypeError(f"expected a hotrow.Batch, not {type(batch).__name__}; see Batch and Batch.from_dict")
+        query = batch._queries.get(self.layout)
+        if query is None:
+            weights = None if batch._weights is None else as_ndarray(batch._weights)
+            query = Query(self.layout, self._locate_features(batch), batch._indices, batch._offsets, weights)
+            if CPU.find_bad_ids(query, None)[0]:
+                self._handle_bad_ids(batch, query)
+            query = batch._queries.setdefault(self.layout, query)
+        return query
+
+    def _locate_features(self, batch: Batch) -> Array:
+        if batch._bags is None:
+            count, bags = len(self.layout.features), len(batch._offsets) - 1
+            if not count or bags % count:
+                raise ValueError(
+                    f"offsets must have features * batch size + 1 entries, not {bags + 1} for {count} features"
+                )
+            return _feature_major(self._columns, bags // count)
+        if unknown := batch._bags.keys() - self._names:
+            raise ValueError(f"no table has the features {sorted(unknown)}; they have {sorted(self._names)}")
+        located = [(table, pooling, *batch._bags[name]) for name, table, pooling in self.features_of(batch)]
+        return np.array(located, np.int64).reshape(-1, 4)
+
+    def _handle_bad_ids(self, batch: Batch, query: Query) -> None:
+        repaired = query.indices.copy()
+        count, number, position = CPU.find_bad_ids(query, repaired)
+        feature = self.features_of(batch)[number]
+        table = self.layout.tables[feature.table]
+        where = f"sample {bag_at(query.offsets, position) - query.features[number, 2]} of feature {feature.name!r}"
+        message = describe_bad_ids(count, query.indices[position], table.rows, repr(table.name), where)
+        if self.bounds_check == "fatal":
+            raise IndexError(message)
+        if self.bounds_check == "warning":
+            warnings.warn(f"{message}; bad ids count as -1", RuntimeWarning, stacklevel=5)
+        query.indices = repaired
+
+    def joined_shape(self, batch: Batch, query: Query) -> tuple[int, int]:
+        """The shape of `lookup`'s result, if the features can make one array."""
+        if not self._joins:
+            raise ValueError(
+                "lookup needs every feature pooled, or all unpooled with the same dim; use lookup_features for these"
+            )
+        if batch._bags is not None:
+            if missing := self._names - batch._bags.keys():
+                raise ValueError(f"the batch lacks the features {sorted(missing)}; use lookup_features for a subset")
+            sizes = {name: size for name, (_, size) in batch._bags.items()}
+            if not self._unpooled and len(set(sizes.values())) > 1:
+                raise ValueError(f"the features differ in batch size, {sizes}; use lookup_features for that")
+        return len(query.indices) if self._unpooled else query.features.item(3), self._width
+
+    def rows_query(self, table: Any, ids: Any) -> Query:
+        """One unpooled feature. A bad id raises in every mode."""
+        number, ids = self.layout.table_number(table), as_indices("ids", ids)
+        features = np.array([[number, UNPOOLED, 0, 1]], np.int64)
+        query = Query(self.layout, features, *CPU.snapshot_ids(ids, np.array([0, len(ids)], np.int64)))
+        count, _, position = CPU.find_bad_ids(query, None)
+        if count:
+            found = self.layout.tables[number]
+            value = query.indices[position]
+            raise IndexError(describe_bad_ids(count, value, found.rows, repr(found.name), f"ids[{position}]"))
+        return query
+
+
+def feature_offsets(query: Query, number: int) -> Array:
+    """The offsets of one feature's bags into its own ids."""
+    first, count = query.features[number, 2:]
+    return query.offsets[first : first + count + 1] - query.offsets[first]
+
+
+def feature_shape(query: Query, number: int) -> tuple[int, int]:
+    table, pooling, first, count = query.features[number].tolist()
+    rows = int(query.offsets[first + count] - query.offsets[first]) if pooling == UNPOOLED else count
+    return rows, query.layout.tables[table].dim
+
+
+def check_shape(name: str, array: Array, shape: tuple[int, int]) -> None:
+    check_float(name, array)
+    if array.shape != shape:
+        raise ValueError(f"{name} must have the shape {list(shape)}, not {list(array.shape)}")

@@ -1,0 +1,240 @@
+"""The tables' gradient between `backward` and `step`, kept in line with what happens to the anchor's.
+
+Backward *stages* a gradient, and it becomes *pending* when autograd accumulates into the anchor, so `autograd.grad`
+leaves none behind. The anchor's gradient is then -0.0. That changes no optimizer and no norm, and survives scaling and
+averaging, yet differs from both the None and the +0.0 that any `zero_grad` leaves: so we can tell that one was called.
+"""
+
+import math
+import threading
+import weakref
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from hotrow.embeddings.collection import Embeddings
+from hotrow.embeddings.gradient import Gradient
+
+_ledgers: "weakref.WeakSet[Ledger]" = weakref.WeakSet()
+
+
+def _tensors(gradient: Gradient) -> list[torch.Tensor]:
+    values = gradient.values if isinstance(gradient.values, list) else [gradient.values]
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def _versions(gradient: Gradient) -> list[int]:
+    return [tensor._version for tensor in _tensors(gradient)]
+
+
+def _call_if_alive(method: "weakref.WeakMethod[Any]", _: torch.Tensor) -> None:
+    if bound := method():
+        bound()
+
+
+class Ledger:
+    def __init__(self, embeddings: Embeddings) -> None:
+        self.embeddings = embeddings
+        self.anchor: torch.Tensor | None = None
+        self._lock = threading.RLock()
+        self._staged: list[Gradient] = []
+        self._pending: Gradient | None = None
+        self._pending_versions: list[int] = []  # it is held, not copied
+        self._probe: torch.Tensor | None = None
+        self._backwards = 0
+        self._passed_by: dict[int, list[int]] = {}  # for each other optimizer, `_backwards` at each of its steps
+        _ledgers.add(self)
+        _watch_optimizers()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Ledger, (self.embeddings,)
+
+    def follow(self, anchor: torch.Tensor) -> None:
+        """Called before each recorded lookup, because copying or loading a module may give it a new anchor."""
+        if anchor is not self.anchor:
+            self.anchor = anchor
+            anchor.register_hook(partial(_call_if_alive, weakref.WeakMethod(self.notice_zero_grad)))
+            anchor.register_post_accumulate_grad_hook(partial(_call_if_alive, weakref.WeakMethod(self._commit)))
+        self.notice_zero_grad()
+
+    def stage(self, gradient: Gradient) -> None:
+        if not self._staged:
+            torch.autograd.Variable._execution_engine.queue_callback(self._staged.clear)
+        self._staged.append(gradient)
+
+    def _commit(self) -> None:
+        with self._lock:
+            assert self.anchor is not None and self.anchor.grad is not None
+            self.anchor.grad.detach().fill_(-0.0)
+            while self._staged:
+                gradient, earlier = self._staged.pop(0), self._settled()
+                if earlier is not None:
+                    summed = earlier.plus(gradient)
+                    self._release(earlier, gradient)
+                    gradient = summed
+                self._pending, self._pending_versions = gradient, _versions(gradient)
+                self._backwards += 1
+
+    def _release(self, *gradients: Gradient) -> None:
+        for gradient in gradients:
+            self.embeddings._placement.release(gradient.query)
+            gradient.query.forget_groups()
+
+    def notice_zero_grad(self) -> None:
+        with self._lock:
+            if self._pending is not None and self.anchor is not None:
+                grad = self.anchor.grad
+                if grad is None or ((mark := grad.item()) == 0 and math.copysign(1, mark) > 0):
+                    self._drop()
+
+    def _drop(self) -> None:
+        if self._pending is not None:
+            self._release(self._pending)
+        self._pending = self._probe = None
+
+    def clear(self) -> None:
+        with self._lock:
+            self._drop()
+            self._staged.clear()
+            self._passed_by.clear()
+
+    def _settled(self) -> Gradient | None:
+        """The pending gradient, with whatever a GradScaler did to the probe taken into its scale."""
+        probe, self._probe = self._probe, None
+        if self._pending is not None:
+            if _versions(self._pending) != self._pending_versions:
+                self._drop()
+                raise RuntimeError(
+                    "a tensor given to backward() changed in place before the tables used it; pass a clone"
+                )
+            if probe is not None and math.isfinite(factor := probe.item()):
+                self._pending = self._pending._replace(scale=self._pending.scale * factor)
+        return self._pending
+
+    def scale(self, factor: float) -> None:
+        with self._lock:
+            if pending := self._settled():
+                self._pending = pending._replace(scale=pending.scale * factor)
+
+    def norm(self, order: float) -> float:
+        """Of the pending gradient, summed by row."""
+        with self._lock:
+            self.notice_zero_grad()
+            pending = self._settled()
+            parts = [torch.from_numpy(part.values) for part in pending.by_row() if part.ids.size] if pending else []
+        if not parts:
+            return 0.0
+        norms = torch.cat([torch.linalg.vector_norm(part, order, dim=1) for part in parts]).numpy()
+        # Sorted, because the order of the rows varies with the number of threads.
+        norms.sort()
+        largest = float(norms[-1])
+        if order == math.inf or not 0 < largest < math.inf:
+            return largest
+        return largest * float(((norms.astype("float64") / largest) ** order).sum()) ** (1 / order)
+
+    def probe(self) -> torch.Tensor:
+        """Stands for the whole gradient before a GradScaler: 1, or infinity if any of the gradient is not finite."""
+        with self._lock:
+            self.notice_zero_grad()
+            if self._probe is None:
+                self._probe = torch.tensor(
+                    [1.0 if math.isfinite(self.norm(math.inf)) else math.inf], dtype=torch.float32
+                )
+            self._passed_by.clear()  # a scaler may rightly skip the step
+            return self._probe
+
+    def step(self) -> None:
+        with self._lock:
+            self.notice_zero_grad()
+            if pending := self._settled():
+                self.embeddings._apply(pending)
+            elif self._passed_by:
+                self._passed_by.clear()
+                raise RuntimeError(
+                    "zero_grad() on the model or another optimizer cleared the tables' gradient before this step; "
+                    "step every optimizer first, and zero the gradients afterwards"
+                )
+            self._pending = None
+            self._passed_by.clear()
+
+    def pending_bytes(self) -> int:
+        self.notice_zero_grad()
+        if (pending := self._pending) is None:
+            return 0
+        values = pending.values if isinstance(pending.values, list) else [pending.values]
+        return pending.query.indices.nbytes + sum(value.nbytes for value in values)
+
+    def other_optimizer_steps(self, optimizer: torch.optim.Optimizer) -> None:
+        self.notice_zero_grad()
+        if self._pending is None:
+            return
+        with self._lock:
+            steps = self._passed_by.setdefault(id(optimizer), [])
+            steps[2:] = [self._backwards]
+            # Without a new backward, only an optimizer of this very model says anything about these tables.
+            if steps[0] == self._backwards and not (len(steps) > 2 and self._is_in(optimizer)):
+                return
+            self._passed_by.clear()
+        raise RuntimeError(
+            f"{type(optimizer).__name__} keeps stepping while the gradient of {self.embeddings} stays pending: call "
+            "emb.optimizer.step() too, or emb.optimizer.zero_grad() to drop it, or emb.requires_grad_(False) to freeze them"
+        )
+
+    def _is_in(self, optimizer: torch.optim.Optimizer) -> bool:
+        return any(parameter is self.anchor for group in optimizer.param_groups for parameter in group["params"])
+
+
+@cache
+def _watch_optimizers() -> None:
+    def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if not isinstance(optimizer, TableOptimizer):
+            for ledger in list(_ledgers):
+                ledger.other_optimizer_steps(optimizer)
+
+    register_optimizer_step_pre_hook(before_step)
+
+
+class _StandIn(torch.Tensor):
+    """The one parameter of a `TableOptimizer`. Its gradient is computed only if somebody looks."""
+
+    ledger: Ledger
+
+    @property
+    def grad(self) -> torch.Tensor:  # type: ignore[override]
+        return self.ledger.probe()
+
+
+class TableOptimizer(torch.optim.Optimizer):
+    """Steps the tables at the `lr` of its one parameter group. The rows' state is in the module's `state_dict`."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        super().__init__([self._stand_in()], {"lr": ledger.embeddings.lr})
+
+    def _stand_in(self) -> torch.Tensor:
+        stand_in = torch.zeros(1, device="cpu").as_subclass(_StandIn)
+        stand_in.ledger = self._ledger
+        return stand_in
+
+    def step(self, closure: Any = None) -> Any:
+        """Applies the pending gradient, which is then gone."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._ledger.embeddings.lr = float(self.param_groups[0]["lr"])
+        self._ledger.step()
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._ledger.clear()
+
+    def __getstate__(self) -> dict[str, Any]:
+        groups = [group | {"params": []} for group in self.param_groups]
+        return super().__getstate__() | {"param_groups": groups, "_ledger": self._ledger}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.param_groups[0]["params"] = [self._stand_in()]

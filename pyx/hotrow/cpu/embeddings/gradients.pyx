@@ -1,0 +1,114 @@
+"""Points each id of a query at its bag's gradient.
+
+A gradient is used where it lies, unless it needs converting or dividing for a mean, or will be read many times: one
+feature's columns of a wide matrix fall into few cache sets, while a packed copy stays in L2.
+"""
+
+from libc.stdint cimport int64_t
+
+from hotrow.cpu.embeddings.queries cimport (
+    QueryView, Slice, Slices, Window, id_count, output_rows, spec_of, split_window,
+)
+from hotrow.cpu.embeddings.specs cimport POOL_MEAN
+from hotrow.cpu.kernels.update cimport UpdateKernels
+from hotrow.cpu.runtime.arrays cimport Matrix, rows
+from hotrow.cpu.runtime.dtypes cimport FLOAT32, dtype_bytes
+from hotrow.cpu.runtime.machine cimport load_kernels
+from hotrow.cpu.runtime.pool cimport Block, new_block
+from hotrow.cpu.runtime.rounding cimport round_up
+from hotrow.cpu.runtime.threads cimport for_each
+
+
+cdef enum:
+    READS_WORTH_PACKING = 4
+
+cdef struct Job:
+    const QueryView* query
+    const Slice* slices
+    const int64_t* task_starts
+    const Window* windows
+    float** packed  # for each feature, or NULL
+    const float** sources
+
+cdef const UpdateKernels* kernels = <const UpdateKernels*>load_kernels("update")
+
+
+cdef class Sources:
+    pass
+
+
+cdef inline float _share_of_mean(const int64_t* ids, int64_t begin, int64_t end) noexcept nogil:
+    cdef int64_t position, items = 0
+    for position in range(begin, end):
+        items += ids[position] >= 0
+    return <float>1 / <float>max(items, 1)
+
+
+cdef void _locate_slice(const Job* job, Slice piece) noexcept nogil:
+    cdef Window window = job.windows[piece.feature]
+    cdef float* packed = job.packed[piece.feature]
+    cdef const float** sources = job.sources
+    cdef bint mean = job.query.features[piece.feature].pooling == POOL_MEAN
+    cdef int64_t row, stop, position = piece.begin, dim = spec_of(job.query, piece.feature).dim
+    cdef const char* source
+    for row in range(piece.first, piece.first + piece.count):
+        stop = piece.offsets[row - piece.first + 1] if piece.offsets else position + 1
+        source = window.data + row * window.stride * dtype_bytes(window.dtype)
+        if packed:
+            kernels.rescale(
+                source, window.dtype, dim, _share_of_mean(job.query.indices, position, stop) if mean else 1,
+                packed + row * dim,
+            )
+            source = <const char*>(packed + row * dim)
+        while position < stop:
+            sources[position] = <const float*>source
+            position += 1
+
+
+cdef void _locate(void* given, int64_t task, int worker) noexcept nogil:
+    cdef const Job* job = <const Job*>given
+    cdef int64_t number
+    for number in range(job.task_starts[task], job.task_starts[task + 1]):
+        _locate_slice(job, job.slices[number])
+
+
+cdef Window _window(object gradient, list held) except *:
+    cdef Matrix seen
+    held.append(rows(gradient, &seen))
+    return Window(seen.data, seen.row_stride, seen.dtype)
+
+
+cdef int64_t _packed_floats(const QueryView* query, int64_t feature, Window window) noexcept:
+    cdef int64_t count = output_rows(query, feature), dim = spec_of(query, feature).dim
+    cdef bint reread = window.stride > dim and id_count(query, feature) >= READS_WORTH_PACKING * count
+    if reread or window.dtype != FLOAT32 or query.features[feature].pooling == POOL_MEAN:
+        return round_up(count * dim, 16)
+    return 0
+
+
+cdef Sources locate_gradients(const QueryView* query, Slices cut, object gradients):
+    cdef Sources found = Sources.__new__(Sources)
+    cdef Block plan = new_block(query.feature_count * (sizeof(Window) + sizeof(float*)))
+    cdef Window* windows = <Window*>plan.data
+    cdef float** packed = <float**>(windows + query.feature_count)
+    cdef int64_t feature, floats = 0
+    found.held = []
+    if isinstance(gradients, list):
+        for feature in range(query.feature_count):
+            windows[feature] = _window((<list>gradients)[feature], found.held)
+    else:
+        split_window(query, _window(gradients, found.held), windows)
+    for feature in range(query.feature_count):
+        floats += _packed_floats(query, feature, windows[feature])
+    cdef Block memory = new_block(floats * sizeof(float) + query.size * sizeof(float*))
+    found.held.append(memory)
+    cdef float* unused = <float*>memory.data
+    for feature in range(query.feature_count):
+        floats = _packed_floats(query, feature, windows[feature])
+        packed[feature] = unused if floats else NULL
+        unused += floats
+    found.rows = <const float**>unused
+    cdef Job job = Job(query, cut.slices, cut.task_starts, windows, packed, found.rows)
+    with nogil:
+        for_each(_locate, &job, cut.tasks, cut.team if query.size > 1024 else 1)
+    return found

@@ -1,0 +1,109 @@
+"""Lookups, and the gradients of per-sample weights. Each bag is summed by one thread, in order."""
+
+from libc.stdint cimport int64_t
+from libc.string cimport memset
+
+from hotrow.cpu.embeddings.gradients cimport Sources, locate_gradients
+from hotrow.cpu.embeddings.queries cimport (
+    QueryView, Slice, Slices, Window, cut_into_slices, data_of, id_places_of, joined_shape, output_rows, spec_of,
+    split_window, view_query,
+)
+from hotrow.cpu.embeddings.specs cimport POOL_MEAN, Addressing
+from hotrow.cpu.kernels.lookup cimport Bags, LookupKernels
+from hotrow.cpu.runtime.arrays cimport empty
+from hotrow.cpu.runtime.dtypes cimport FLOAT32
+from hotrow.cpu.runtime.machine cimport load_kernels
+from hotrow.cpu.runtime.pool cimport Block, new_block
+from hotrow.cpu.runtime.threads cimport for_each
+
+
+cdef enum:
+    SLICES_ANNOUNCED = 32
+
+cdef struct Job:
+    const QueryView* query
+    const Slice* slices
+    const int64_t* task_starts
+    const Addressing* addressing
+    const int64_t* places
+    const Window* windows  # for a lookup
+    const float** sources  # these two for the weights' gradient
+    float* dots
+
+cdef const LookupKernels* kernels = <const LookupKernels*>load_kernels("lookup")
+
+
+cdef inline Bags _bags(const Job* job, const Slice* piece) noexcept nogil:
+    cdef int64_t table = job.query.features[piece.feature].table
+    cdef Bags bags = Bags(
+        job.query.specs + table, job.addressing + table, job.places, job.query.weights, piece.offsets, piece.count,
+        piece.begin, piece.end, job.query.features[piece.feature].pooling == POOL_MEAN, NULL, 0,
+    )
+    if job.windows:
+        bags.out_stride = job.windows[piece.feature].stride
+        bags.out = <float*>job.windows[piece.feature].data + piece.first * bags.out_stride
+    return bags
+
+
+cdef void _run_task(void* given, int64_t task, int worker) noexcept nogil:
+    """Announces several slices before it reads any, so that the rows of small ones are fetched together."""
+    cdef const Job* job = <const Job*>given
+    cdef Bags bags[SLICES_ANNOUNCED]
+    cdef int64_t number, count, first = job.task_starts[task]
+    while first < job.task_starts[task + 1]:
+        count = min(job.task_starts[task + 1] - first, <int64_t>SLICES_ANNOUNCED)
+        for number in range(count):
+            bags[number] = _bags(job, job.slices + first + number)
+            kernels.announce(bags + number)
+        for number in range(count):
+            if job.windows:
+                kernels.pool(bags + number)
+            else:
+                kernels.dot(bags + number, job.sources, job.dots)
+        first += count
+
+
+cdef int _run(Job* job, Slices cut, object query, object rows) except -1:
+    places = id_places_of(query, rows)
+    job.slices, job.task_starts = cut.slices, cut.task_starts
+    job.addressing, job.places = <Addressing*>data_of(rows.addressing), <int64_t*>data_of(places)
+    with nogil:
+        for_each(_run_task, job, cut.tasks, cut.team)
+    return 0
+
+
+cdef object _new_output(object like, const int64_t* shape, Window* window):
+    window.stride, window.dtype = shape[1], FLOAT32
+    return empty(like, 2, shape, FLOAT32, &window.data)
+
+
+def lookup_rows(query, like, bint joined, rows):
+    cdef QueryView seen = view_query(query)
+    cdef Block plan = new_block(seen.feature_count * sizeof(Window))
+    cdef Window* windows = <Window*>plan.data
+    cdef Window whole
+    cdef int64_t shape[2]
+    cdef int64_t feature
+    if joined:
+        joined_shape(&seen, shape)
+        output = _new_output(like, shape, &whole)
+        split_window(&seen, whole, windows)
+    else:
+        output = []
+        for feature in range(seen.feature_count):
+            shape[0], shape[1] = output_rows(&seen, feature), spec_of(&seen, feature).dim
+            output.append(_new_output(like, shape, windows + feature))
+    cdef Job job = Job(&seen, NULL, NULL, NULL, NULL, windows, NULL, NULL)
+    _run(&job, cut_into_slices(&seen), query, rows)
+    return output
+
+
+def weight_gradients(query, like, gradients, rows):
+    cdef QueryView seen = view_query(query)
+    cdef Slices cut = cut_into_slices(&seen)
+    cdef Sources sources = locate_gradients(&seen, cut, gradients)
+    cdef Job job = Job(&seen, NULL, NULL, NULL, NULL, NULL, sources.rows, NULL)
+    output = empty(like, 1, &seen.size, FLOAT32, <char**>&job.dots)
+    memset(job.dots, 0, seen.size * sizeof(float))
+    _run(&job, cut, query, rows)
+    return output

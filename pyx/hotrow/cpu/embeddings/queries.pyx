@@ -1,0 +1,157 @@
+"""How the drivers see a query, its groups and its output, and how they cut it into work for the threads.
+
+The facade has checked everything in a query, and none of it changes, so nothing here is checked again.
+"""
+
+cimport numpy as cnp
+from libc.stdint cimport int32_t, int64_t
+from libc.string cimport memset
+
+from hotrow.cpu.embeddings.specs cimport POOL_NONE, TableSpec
+from hotrow.cpu.runtime.arrays cimport empty
+from hotrow.cpu.runtime.dtypes cimport INT64, dtype_bytes
+from hotrow.cpu.runtime.pool cimport Block, new_block
+from hotrow.cpu.runtime.rounding cimport ceil_div, clamp, share_start
+from hotrow.cpu.runtime.threads cimport for_each_static, team_size
+
+import numpy as np
+
+cnp.import_array()
+
+
+cdef enum:
+    # Costs are in bytes moved, where a row counts at least a cache line.
+    COST_PER_THREAD = 48 << 10
+    MOST_COST_PER_TASK = 1 << 20
+    TASKS_PER_THREAD = 4
+    ROWS_PER_SPREAD = 4096
+
+cdef object _AN_NDARRAY = np.empty(0)
+
+
+cdef void* data_of(object array) except? NULL:
+    """The memory of a contiguous ndarray; NULL for None."""
+    return NULL if array is None else cnp.PyArray_DATA(<cnp.ndarray?>array)
+
+
+cdef object new_vector(int64_t size, int dtype, void* data):
+    """A new ndarray, whose address is stored in the pointer at `data`."""
+    return empty(_AN_NDARRAY, 1, &size, dtype, <char**>data)
+
+
+cdef QueryView view_query(object query) except *:
+    specs, features, indices = query.layout.specs, query.features, query.indices
+    return QueryView(
+        <TableSpec*>data_of(specs), len(specs), <Feature*>data_of(features), len(features),
+        <int64_t*>data_of(indices), len(indices), <int64_t*>data_of(query.offsets), <float*>data_of(query.weights),
+    )
+
+
+cdef GroupsView view_groups(object groups) except *:
+    table_starts, ids, starts, positions = groups
+    return GroupsView(
+        <int64_t*>data_of(table_starts), <int64_t*>data_of(ids), len(ids), <int32_t*>data_of(starts),
+        <int32_t*>data_of(positions),
+    )
+
+
+cdef inline int64_t _cost(const QueryView* query, int64_t feature, int64_t ids, int64_t rows) noexcept:
+    return ids * (spec_of(query, feature).weight_bytes + 64) + rows * 4 * spec_of(query, feature).dim
+
+
+cdef class Slices:
+    pass
+
+
+cdef Slices cut_into_slices(const QueryView* query):
+    cdef Slices cut = Slices.__new__(Slices)
+    cdef int64_t feature, rows, shares, share, total = 0, in_task = 0
+    cdef Slice piece
+    for feature in range(query.feature_count):
+        total += _cost(query, feature, id_count(query, feature), output_rows(query, feature))
+    cut.team = team_size(total, COST_PER_THREAD)
+    cdef int64_t grain = clamp(total // (cut.team * TASKS_PER_THREAD), COST_PER_THREAD, MOST_COST_PER_TASK)
+    cdef int64_t capacity = total // grain + query.feature_count
+    cut.memory = new_block(capacity * sizeof(Slice) + (capacity + 1) * sizeof(int64_t))
+    cut.slices = <Slice*>(<Block>cut.memory).data
+    cut.task_starts = <int64_t*>(cut.slices + capacity)
+    for feature in range(query.feature_count):
+        rows = output_rows(query, feature)
+        shares = min(ceil_div(_cost(query, feature, id_count(query, feature), rows), grain), rows)
+        piece.feature = feature
+        for share in range(shares):
+            piece.first = share_start(rows, shares, share)
+            piece.count = share_start(rows, shares, share + 1) - piece.first
+            if query.features[feature].pooling == POOL_NONE:
+                piece.offsets = NULL
+                piece.begin = first_position(query, feature) + piece.first
+                piece.end = piece.begin + piece.count
+            else:
+                piece.offsets = query.offsets + query.features[feature].first_bag + piece.first
+                piece.begin, piece.end = piece.offsets[0], piece.offsets[piece.count]
+            if cut.count == 0 or in_task >= grain // 2:
+                cut.task_starts[cut.tasks] = cut.count
+                cut.tasks += 1
+                in_task = 0
+            in_task += _cost(query, feature, piece.end - piece.begin, piece.count)
+            cut.slices[cut.count] = piece
+            cut.count += 1
+    cut.task_starts[cut.tasks] = cut.count
+    return cut
+
+
+cdef void joined_shape(const QueryView* query, int64_t* shape) noexcept:
+    """Pooled features stand side by side, and unpooled ones below each other."""
+    cdef int64_t feature
+    shape[0] = shape[1] = 0
+    for feature in range(query.feature_count):
+        if query.features[feature].pooling == POOL_NONE:
+            shape[0], shape[1] = shape[0] + id_count(query, feature), spec_of(query, feature).dim
+        else:
+            shape[0], shape[1] = query.features[feature].bags, shape[1] + spec_of(query, feature).dim
+
+
+cdef void split_window(const QueryView* query, Window joined, Window* windows) noexcept:
+    cdef int64_t feature
+    for feature in range(query.feature_count):
+        windows[feature] = joined
+        if query.features[feature].pooling == POOL_NONE:
+            joined.data += id_count(query, feature) * joined.stride * dtype_bytes(joined.dtype)
+        else:
+            joined.data += spec_of(query, feature).dim * dtype_bytes(joined.dtype)
+
+
+cdef struct Spread:
+    GroupsView groups
+    const int64_t* places
+    int64_t* out
+
+
+cdef void _spread(void* given, int64_t item, int worker) noexcept nogil:
+    cdef Spread job = (<Spread*>given)[0]
+    cdef int64_t entry, row = item * ROWS_PER_SPREAD
+    for entry in range(job.groups.starts[row], job.groups.starts[min(row + ROWS_PER_SPREAD, job.groups.count)]):
+        job.out[job.groups.positions[entry]] = job.places[row]
+        row += job.groups.starts[row + 1] == entry + 1
+
+
+def places_by_id(query, groups, places, bint alone):
+    cdef Spread job = Spread(view_groups(groups), <int64_t*>data_of(places), NULL)
+    cdef int64_t size = len(query.indices)
+    id_places = new_vector(size, INT64, &job.out)
+    cdef int team = 1 if alone else team_size(size, 2 * ROWS_PER_SPREAD)
+    with nogil:
+        if job.groups.starts[job.groups.count] < size:
+            memset(job.out, -1, size * sizeof(int64_t))
+        for_each_static(_spread, &job, ceil_div(job.groups.count, ROWS_PER_SPREAD), team)
+    return id_places
+
+
+cdef object groups_of(object query, object rows):
+    return query.groups() if rows.groups is None else rows.groups
+
+
+cdef object id_places_of(object query, object rows):
+    if rows.id_places is not None:
+        return rows.id_places
+    return query.indices if rows.places is None else places_by_id(query, groups_of(query, rows), rows.places, False)

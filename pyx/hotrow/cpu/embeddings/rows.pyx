@@ -1,0 +1,177 @@
+"""Whole rows: the memory for tables, first values, and copies in and out."""
+
+cimport numpy as cnp
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy, memset
+
+from hotrow.cpu.embeddings.queries cimport (
+    GroupsView, QueryView, data_of, groups_of, id_places_of, new_vector, spec_of, view_groups, view_query,
+)
+from hotrow.cpu.embeddings.specs cimport Addressing, TableSpec, state_at, weights_at
+from hotrow.cpu.kernels.update cimport UpdateKernels
+from hotrow.cpu.runtime.arrays cimport View, contiguous
+from hotrow.cpu.runtime.dtypes cimport FLOAT32
+from hotrow.cpu.runtime.machine cimport load_kernels
+from hotrow.cpu.runtime.pool cimport map_huge_pages, unmap_huge_pages
+from hotrow.cpu.runtime.rounding cimport ceil_div
+from hotrow.cpu.runtime.threads cimport for_each_static, team_size
+
+import numpy as np
+
+cnp.import_array()
+
+
+cdef enum:
+    BYTES_PER_ITEM = 64 << 10
+    SMALLEST_MAPPED = 2 << 20
+
+cdef struct Job:
+    void (*visit)(const Job* job, int64_t row) noexcept nogil
+    const TableSpec* spec
+    const Addressing* addressing
+    const int64_t* places  # or ids
+    GroupsView groups
+    char* array  # the caller's records or values
+    int64_t count
+    int64_t rows_per_item
+
+cdef const UpdateKernels* kernels = <const UpdateKernels*>load_kernels("update")
+
+
+cdef class Mapping:
+    cdef void* data
+    cdef int64_t size
+
+    def __dealloc__(self):
+        if self.data:
+            unmap_huge_pages(self.data, self.size)
+
+
+def table_memory(cnp.npy_intp size):
+    if size < SMALLEST_MAPPED:
+        memory = np.zeros(size + 64, np.uint8)
+        return memory[-<int64_t>data_of(memory) & 63:][:size]
+    cdef Mapping mapping = Mapping.__new__(Mapping)
+    mapping.data, mapping.size = map_huge_pages(size), size
+    if mapping.data == NULL:
+        raise MemoryError(f"cannot allocate {size:,} bytes for the tables; give them a path to keep them on disk")
+    memory = cnp.PyArray_SimpleNewFromData(1, &size, cnp.NPY_UINT8, mapping.data)
+    cnp.set_array_base(memory, mapping)
+    return memory
+
+
+cdef void initialize_record(const TableSpec* spec, int64_t id, char* record) noexcept nogil:
+    memset(record + spec.weight_bytes, 0, spec.state_bytes)
+    kernels.encode(spec, id, NULL, record, <float*>(record + spec.weight_bytes))
+
+
+cdef void _run_item(void* given, int64_t item, int worker) noexcept nogil:
+    cdef const Job* job = <const Job*>given
+    cdef int64_t row
+    for row in range(item * job.rows_per_item, min((item + 1) * job.rows_per_item, job.count)):
+        job.visit(job, row)
+
+
+cdef int _run(Job* job) except -1:
+    job.rows_per_item = ceil_div(BYTES_PER_ITEM, job.spec.weight_bytes)
+    cdef int team = team_size(job.count, job.rows_per_item)
+    with nogil:
+        for_each_static(_run_item, job, ceil_div(job.count, job.rows_per_item), team)
+    return 0
+
+
+cdef inline char* _record(const Job* job, int64_t number) noexcept nogil:
+    return job.array + number * (job.spec.weight_bytes + job.spec.state_bytes)
+
+
+cdef object _new_records(Job* job):
+    cdef int64_t size = job.spec.weight_bytes + job.spec.state_bytes
+    return new_vector(job.count * size // 4, FLOAT32, &job.array).view(np.uint8).reshape(job.count, size)
+
+
+cdef void _initialize_in_place(const Job* job, int64_t row) noexcept nogil:
+    kernels.encode(job.spec, row, NULL, weights_at(job.addressing, row), state_at(job.addressing, row))
+
+
+def initialize_tables(layout, addressing):
+    cdef Job job
+    cdef int64_t table
+    job.visit = _initialize_in_place
+    for table in range(len(layout.specs)):
+        job.spec, job.addressing = <TableSpec*>data_of(layout.specs) + table, <Addressing*>data_of(addressing) + table
+        job.count = job.spec.rows
+        _run(&job)
+
+
+cdef void _initialize_copy(const Job* job, int64_t row) noexcept nogil:
+    initialize_record(job.spec, job.places[row], _record(job, row))
+
+
+def initial_records(layout, table, ids):
+    cdef Job job
+    ids = np.ascontiguousarray(ids, np.int64)
+    job.visit, job.spec = _initialize_copy, <TableSpec*>data_of(layout.specs[table])
+    job.places, job.count = <int64_t*>data_of(ids), ids.size
+    records = _new_records(&job)
+    _run(&job)
+    return records
+
+
+cdef Job _job_on_table(object query, object rows) except *:
+    """For a query of one feature."""
+    cdef QueryView seen = view_query(query)
+    cdef Job job
+    memset(&job, 0, sizeof(Job))
+    job.spec, job.count = spec_of(&seen, 0), seen.size
+    job.addressing = <Addressing*>data_of(rows.addressing) + seen.features[0].table
+    return job
+
+
+cdef void _read_record(const Job* job, int64_t position) noexcept nogil:
+    cdef char* record = _record(job, position)
+    cdef int64_t place = job.places[position]
+    if place < 0:
+        memset(record, 0, job.spec.weight_bytes + job.spec.state_bytes)
+    else:
+        memcpy(record, weights_at(job.addressing, place), job.spec.weight_bytes)
+        memcpy(record + job.spec.weight_bytes, state_at(job.addressing, place), job.spec.state_bytes)
+
+
+def read_records(query, rows):
+    cdef Job job = _job_on_table(query, rows)
+    places = id_places_of(query, rows)
+    job.visit, job.places = _read_record, <int64_t*>data_of(places)
+    records = _new_records(&job)
+    _run(&job)
+    return records
+
+
+cdef inline int64_t _last_position(const Job* job, int64_t row) noexcept nogil:
+    return job.groups.positions[job.groups.starts[row + 1] - 1]
+
+
+cdef void _write_record(const Job* job, int64_t row) noexcept nogil:
+    cdef const char* record = _record(job, _last_position(job, row))
+    memcpy(weights_at(job.addressing, job.places[row]), record, job.spec.weight_bytes)
+    memcpy(state_at(job.addressing, job.places[row]), record + job.spec.weight_bytes, job.spec.state_bytes)
+
+
+cdef void _write_values(const Job* job, int64_t row) noexcept nogil:
+    kernels.encode(
+        job.spec, 0, <const float*>job.array + _last_position(job, row) * job.spec.dim,
+        weights_at(job.addressing, job.places[row]), state_at(job.addressing, job.places[row]),
+    )
+
+
+def write_rows(query, values, rows):
+    cdef Job job = _job_on_table(query, rows)
+    cdef View given
+    values, groups = contiguous(values, &given), groups_of(query, rows)
+    job.groups, job.array = view_groups(groups), given.data
+    job.count = job.groups.count
+    job.places = job.groups.ids if rows.places is None else <int64_t*>data_of(rows.places)
+    if given.dtype == FLOAT32:
+        job.visit = _write_values
+    else:
+        job.visit = _write_record
+    _run(&job)

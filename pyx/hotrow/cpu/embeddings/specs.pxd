@@ -1,0 +1,44 @@
+"""The descriptions of tables that drivers and kernels share. See specs.h and `hotrow.embeddings.placement.Rows`."""
+
+from libc.stdint cimport int64_t, uint64_t
+
+
+cdef extern from "hotrow/shared/specs.h" nogil:
+    enum:
+        ROW_FLOAT32
+        ROW_BFLOAT16
+        ROW_FLOAT16
+        ROW_INT8
+        ROW_INT4
+        RULE_SGD
+        RULE_ADAGRAD
+        RULE_ROWWISE_ADAGRAD
+        RULE_ADAM
+        POOL_SUM
+        POOL_MEAN
+        POOL_NONE
+
+    ctypedef struct TableSpec:
+        int64_t rows, dim, format, weight_bytes, state_bytes, trains
+        uint64_t key
+        double init_range
+
+    ctypedef struct StepSpec:
+        int rule
+        float rate, shrink, eps, first_share, second_share, second_correction, gradient_scale
+        int64_t number
+
+
+cdef struct Addressing:
+    int64_t weights
+    int64_t weight_stride
+    int64_t state
+    int64_t state_stride
+
+
+cdef inline char* weights_at(const Addressing* table, int64_t place) noexcept nogil:
+    return <char*>(table.weights + place * table.weight_stride)
+
+
+cdef inline float* state_at(const Addressing* table, int64_t place) noexcept nogil:
+    return <float*>(table.state + place * table.state_stride)

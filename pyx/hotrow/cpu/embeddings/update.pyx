@@ -1,0 +1,206 @@
+"""Sums each row's gradient, and either steps the row with it or hands it back.
+
+Rows are dealt out in runs of at most PIECE entries. A *heavy* row, with more entries than that, is summed in pieces by
+any threads, and the pieces are then added in order. So the sum depends only on the order of the row's own entries.
+"""
+
+from libc.math cimport pow, sqrt
+from libc.stdint cimport int32_t, int64_t
+
+from hotrow.cpu.embeddings.gradients cimport Sources, locate_gradients
+from hotrow.cpu.embeddings.queries cimport (
+    GroupsView, QueryView, Slices, cut_into_slices, data_of, groups_of, view_groups, view_query,
+)
+from hotrow.cpu.embeddings.specs cimport RULE_ADAM, Addressing, StepSpec
+from hotrow.cpu.kernels.update cimport RowRun, Terms, UpdateKernels
+from hotrow.cpu.runtime.arrays cimport empty
+from hotrow.cpu.runtime.dtypes cimport FLOAT32
+from hotrow.cpu.runtime.machine cimport load_kernels
+from hotrow.cpu.runtime.pool cimport Block, new_block
+from hotrow.cpu.runtime.rounding cimport ceil_div, clamp, round_up
+from hotrow.cpu.runtime.threads cimport for_each
+
+
+cdef enum:
+    PIECE = 2048  # results depend on this
+    SHORTEST_RUN = 64
+    RUNS_PER_THREAD = 8
+
+cdef struct Item:
+    # The rows [row, row + rows) of a table; or, with `partial`, the entries [bounds[0], bounds[1]) of a heavy row.
+    int64_t table
+    int64_t row
+    int64_t rows
+    float* partial
+    int32_t bounds[2]
+
+cdef struct Job:
+    QueryView query
+    GroupsView groups
+    Terms terms
+    Item* items
+    int64_t item_count
+    int64_t* task_starts  # small items share a task
+    int64_t tasks
+    int64_t* heavy  # the first item of each heavy row
+    int64_t heavy_count
+    float* scratch
+    int64_t scratch_stride
+    const Addressing* addressing  # these three to step the rows
+    const int64_t* places
+    const StepSpec* steps
+    float** sums  # or, for each table, where its sums go
+
+cdef const UpdateKernels* kernels = <const UpdateKernels*>load_kernels("update")
+
+
+cdef void _finish_rows(const Job* job, const Item* item, const int32_t* starts, const Terms* terms,
+                       int worker) noexcept nogil:
+    cdef RowRun run = RowRun(job.query.specs + item.table, NULL, job.groups.ids + item.row, NULL, starts, item.rows)
+    cdef int64_t row_in_table = item.row - job.groups.table_starts[item.table]
+    if job.sums:
+        kernels.add_up(&run, terms, job.sums[item.table] + row_in_table * run.spec.dim)
+    else:
+        run.addressing, run.places = job.addressing + item.table, job.places + item.row
+        kernels.apply(&run, terms, job.steps + item.table, job.scratch + worker * job.scratch_stride)
+
+
+cdef void _run_task(void* given, int64_t task, int worker) noexcept nogil:
+    cdef const Job* job = <const Job*>given
+    cdef const Item* item
+    cdef RowRun piece
+    cdef int64_t number
+    for number in range(job.task_starts[task], job.task_starts[task + 1]):
+        item = job.items + number
+        if item.partial:
+            piece = RowRun(job.query.specs + item.table, NULL, NULL, NULL, &item.bounds[0], 1)
+            kernels.add_up(&piece, &job.terms, item.partial)
+        else:
+            _finish_rows(job, item, job.groups.starts + item.row, &job.terms, worker)
+
+
+cdef void _finish_heavy_row(void* given, int64_t number, int worker) noexcept nogil:
+    cdef const Job* job = <const Job*>given
+    cdef const Item* item = job.items + job.heavy[number]
+    cdef float* total = item.partial
+    cdef int64_t piece, column, dim = job.query.specs[item.table].dim
+    for piece in range(1, ceil_div(job.groups.starts[item.row + 1] - job.groups.starts[item.row], PIECE)):
+        for column in range(dim):
+            total[column] += item[piece].partial[column]
+    cdef int32_t one_entry[2]
+    one_entry[0], one_entry[1] = 0, 1
+    cdef Terms terms = Terms(&one_entry[0], <const float**>&total, NULL)
+    _finish_rows(job, item, one_entry, &terms, worker)
+
+
+cdef inline int64_t _run_end(const int32_t* starts, int64_t row, int64_t end, int64_t entries) noexcept nogil:
+    """Where the longest run from `row` ends that has at most so many entries; it has one row at least."""
+    cdef int64_t middle, low = row + 1, high = min(end, row + entries)
+    while low < high:
+        middle = (low + high + 1) // 2
+        if starts[middle] - starts[row] <= entries:
+            low = middle
+        else:
+            high = middle - 1
+    return low
+
+
+cdef void _plan(Job* job, int64_t run_entries, float* partials) noexcept nogil:
+    cdef const int32_t* starts = job.groups.starts
+    cdef int64_t table, end, entry, in_task = run_entries
+    cdef Item item
+    for table in range(job.query.table_count):
+        item.table, item.row, end = table, job.groups.table_starts[table], job.groups.table_starts[table + 1]
+        entry = starts[item.row]
+        while item.row < end and job.query.specs[table].trains:
+            item.rows, item.partial = _run_end(starts, item.row, end, run_entries) - item.row, NULL
+            item.bounds[0], item.bounds[1] = entry, min(<int64_t>starts[item.row + item.rows], entry + PIECE)
+            if starts[item.row + 1] - starts[item.row] > PIECE:
+                if entry == starts[item.row]:
+                    job.heavy[job.heavy_count] = job.item_count
+                    job.heavy_count += 1
+                item.partial = partials
+                partials += round_up(job.query.specs[table].dim, 16)
+            if in_task >= run_entries // 2:
+                job.task_starts[job.tasks], in_task = job.item_count, 0
+                job.tasks += 1
+            job.items[job.item_count] = item
+            job.item_count += 1
+            in_task += item.bounds[1] - entry
+            entry = item.bounds[1]
+            if entry == starts[item.row + item.rows]:
+                item.row += item.rows
+    job.task_starts[job.tasks] = job.item_count
+
+
+cdef int _run(Job* job, object gradients) except -1:
+    cdef Slices cut = cut_into_slices(&job.query)
+    cdef Sources sources = locate_gradients(&job.query, cut, gradients)
+    cdef const int32_t* starts = job.groups.starts
+    cdef int64_t table, in_table, width, partial_floats = 0, entries = starts[job.groups.count]
+    job.terms = Terms(job.groups.positions, sources.rows, job.query.weights)
+    job.item_count = job.tasks = job.heavy_count = job.scratch_stride = 0
+    for table in range(job.query.table_count):
+        in_table = starts[job.groups.table_starts[table + 1]] - starts[job.groups.table_starts[table]]
+        width = round_up(job.query.specs[table].dim, 16)
+        partial_floats += 2 * (in_table // PIECE) * width
+        job.scratch_stride = max(job.scratch_stride, width + 1024)  # apart, or prefetchers steal each other's lines
+    cdef int64_t run_entries = clamp(entries // (cut.team * RUNS_PER_THREAD), SHORTEST_RUN, PIECE)
+    # Any two items in a row, within a table, hold more than `run_entries` entries, but for the ends of heavy rows.
+    cdef int64_t capacity = 3 * (entries // run_entries) + job.query.table_count + 1
+    cdef int64_t floats = cut.team * job.scratch_stride + partial_floats
+    cdef Block memory = new_block(floats * sizeof(float) + capacity * (sizeof(Item) + 2 * sizeof(int64_t)))
+    job.scratch = <float*>memory.data
+    job.items = <Item*>(job.scratch + floats)
+    job.task_starts = <int64_t*>(job.items + capacity)
+    job.heavy = job.task_starts + capacity
+    with nogil:
+        _plan(job, run_entries, job.scratch + cut.team * job.scratch_stride)
+        for_each(_run_task, job, job.tasks, cut.team)
+        for_each(_finish_heavy_row, job, job.heavy_count, cut.team)
+    return 0
+
+
+def update_rows(query, gradients, double scale, double lr, steps, rows):
+    cdef Job job
+    groups = groups_of(query, rows)
+    job.query, job.groups, job.sums = view_query(query), view_groups(groups), NULL
+    job.addressing = <Addressing*>data_of(rows.addressing)
+    job.places = job.groups.ids if rows.places is None else <int64_t*>data_of(rows.places)
+    optimizer = query.layout.optimizer
+    cdef double weight_decay, eps, beta1, beta2
+    weight_decay, eps, beta1, beta2 = optimizer.settings()
+    cdef StepSpec step = StepSpec(optimizer.rule, lr, 1 - lr * weight_decay, eps, 1 - beta1, 1 - beta2, 1, scale, 0)
+    cdef Block memory = new_block(job.query.table_count * sizeof(StepSpec))
+    cdef int64_t* counts = <int64_t*>data_of(steps)
+    cdef int64_t feature, table
+    job.steps = <StepSpec*>memory.data
+    for table in range(job.query.table_count):
+        step.number = counts[table] + 1
+        if step.rule == RULE_ADAM:
+            step.rate = lr / (1 - pow(beta1, step.number))
+            step.second_correction = 1 / sqrt(1 - pow(beta2, step.number))
+        (<StepSpec*>memory.data)[table] = step
+    _run(&job, gradients)
+    for feature in range(job.query.feature_count):
+        table = job.query.features[feature].table
+        if feature == 0 or table != job.query.features[feature - 1].table:
+            counts[table] += job.query.specs[table].trains
+
+
+def sum_by_row(query, groups, gradients):
+    cdef Job job
+    job.query, job.groups = view_query(query), view_groups(groups)
+    cdef Block memory = new_block(job.query.table_count * sizeof(float*))
+    cdef int64_t shape[2]
+    cdef int64_t feature, table
+    job.sums = <float**>memory.data
+    sums = {}
+    for feature in range(job.query.feature_count):
+        table = job.query.features[feature].table
+        if job.query.specs[table].trains and table not in sums:
+            shape[0] = job.groups.table_starts[table + 1] - job.groups.table_starts[table]
+            shape[1] = job.query.specs[table].dim
+            sums[table] = empty(query.indices, 2, shape, FLOAT32, <char**>(job.sums + table))
+    _run(&job, gradients)
+    return sums

@@ -1,0 +1,60 @@
+/* rules.h over vectors, and loads from rows of every format. */
+#ifndef HOTROW_SIMD_ROWS_H
+#define HOTROW_SIMD_ROWS_H
+
+#include "hotrow/cpu/kernels/simd.h"
+
+#define RULE_TYPES
+typedef vec rule_real;
+typedef uvec rule_bits;
+PRIMITIVE vec rule_sqrt(vec x) { return vsqrt(x); }
+PRIMITIVE vec rule_from_signed(uvec x) { return __builtin_convertvector((ivec)x, vec); }
+#include "hotrow/shared/rules.h"
+
+PRIMITIVE uvec columns_from(int64_t first) { return (uvec)ilanes() + (uint32_t)first; }
+
+/* Asks for every cache line that the bytes touch. */
+PRIMITIVE void prefetch_bytes(const char *p, int64_t bytes) {
+    for (int64_t done = 0; done < bytes; done += 64) prefetch_l2(p + done);
+    if (((uintptr_t)p | bytes) & 63) prefetch_l2(p + bytes - 1);
+}
+
+/* The first `count` codes at p, as floats. Rows are padded to four bytes, and whole words of them may be read. */
+PRIMITIVE vec vload_bytes(const char *p, int count) {
+#if LANES == 16
+    __m128i bytes = count == LANES ? _mm_loadu_si128((const __m128i *)p) : _mm_maskz_loadu_epi8(_bzhi_u32(0xffff, count), p);
+    return _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(bytes));
+#elif LANES == 8
+    return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(count > 4 ? _mm_loadu_si64(p) : _mm_loadu_si32(p)));
+#else
+    const uint8_t *bytes = (const uint8_t *)p;
+    return rule_from_signed((uvec){bytes[0], bytes[1], bytes[2], bytes[3]});
+#endif
+}
+
+/* Likewise for two codes to a byte, the even column's in the low half. */
+PRIMITIVE vec vload_nibbles(const char *p, int count) {
+#if LANES == 16
+    __m512i pairs = _mm512_cvtepu8_epi64(count > 8 ? _mm_loadu_si64(p) : _mm_loadu_si32(p));
+    return rule_from_signed((uvec)(pairs | _mm512_slli_epi64(pairs, 28)) & 15);
+#else
+    uint32_t word = 0;
+    memcpy(&word, p, LANES / 2);
+    return rule_from_signed((word + (uvec){0}) >> (uvec)ilanes() * 4 & 15);
+#endif
+}
+
+/* `count` weights from `column` on, which is a multiple of LANES; codes, if the row is quantized. Other lanes are finite. */
+PRIMITIVE vec vload_row(const char *row, int64_t column, int count, int format) {
+    if (format == ROW_INT8) return vload_bytes(row + column, count);
+    if (format == ROW_INT4) return vload_nibbles(row + (column >> 1), count);
+    if (__builtin_constant_p(count) && count == LANES) return vload_as(row, column, format);
+    return vload_part_as(row, column, count, format);
+}
+
+PRIMITIVE void vstore_row(char *row, int64_t column, vec a, int count, int format) {
+    if (__builtin_constant_p(count) && count == LANES) vstore_as(row, column, a, format);
+    else vstore_part_as(row, column, a, count, format);
+}
+
+#endif

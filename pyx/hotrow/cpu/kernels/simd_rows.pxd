@@ -1,0 +1,25 @@
+"""The primitives of simd_rows.h, and the formulas of rules.h over vectors."""
+
+from libc.stdint cimport int64_t, uint64_t
+
+from hotrow.cpu.kernels.simd cimport vec
+
+
+cdef extern from "hotrow/cpu/kernels/simd_rows.h" nogil:
+    ctypedef struct uvec:
+        pass
+
+    uvec columns_from(int64_t first)
+    void prefetch_bytes(const char* p, int64_t size)
+    vec vload_row(const char* row, int64_t column, int count, int format)
+    void vstore_row(char* row, int64_t column, vec a, int count, int format)
+
+    uint64_t row_key(uint64_t key, int64_t id)
+    uint64_t step_key(uint64_t key, int64_t step)
+    uvec column_bits(uint64_t row, uvec column)
+    vec initial_value(uint64_t row, uvec column, float range)
+    vec round_stochastically(vec x, uvec noise, int format)
+    vec adagrad_change(const void* step, vec gradient, vec* squares)
+    float rowwise_rate(const void* step, float mean_square, float* squares)
+    vec adam_change(const void* step, vec gradient, vec* first, vec* second)
+    vec stepped_weight(const void* step, vec weight, vec change)

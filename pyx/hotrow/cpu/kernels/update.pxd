@@ -1,0 +1,29 @@
+from libc.stdint cimport int32_t, int64_t
+
+from hotrow.cpu.embeddings.specs cimport Addressing, StepSpec, TableSpec
+
+
+cdef struct Terms:
+    # Entry k of a gradient is scales[positions[k]] * sources[positions[k]].
+    const int32_t* positions
+    const float** sources
+    const float* scales  # or NULL
+
+cdef struct RowRun:
+    # Distinct rows of one table. Row r's gradient is the sum, in order, of the entries [starts[r], starts[r + 1]).
+    const TableSpec* spec
+    const Addressing* addressing
+    const int64_t* ids
+    const int64_t* places
+    const int32_t* starts
+    int64_t count
+
+cdef struct UpdateKernels:
+    # Writes each row's gradient to `out`, one after another. It needs neither `addressing`, `ids` nor `places`.
+    void (*add_up)(const RowRun* run, const Terms* terms, float* out) noexcept nogil
+    # Steps each row. `scratch` holds a row of floats.
+    void (*apply)(const RowRun* run, const Terms* terms, const StepSpec* step, float* scratch) noexcept nogil
+    # out = scale * row, from any floating dtype.
+    void (*rescale)(const char* row, int dtype, int64_t dim, float scale, float* out) noexcept nogil
+    # Stores `values` as a row, rounded to nearest; NULL stands for the first values of row `id`.
+    void (*encode)(const TableSpec* spec, int64_t id, const float* values, char* weights, float* state) noexcept nogil

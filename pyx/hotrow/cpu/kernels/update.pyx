@@ -1,0 +1,249 @@
+"""Writes rows: optimizer steps, first values, and values that the caller gives.
+
+A step sums a row's gradient into a buffer that stays in L1, or uses a lone entry where it lies, and then passes over the
+row and its state once. Rows and gradients are prefetched some way ahead.
+"""
+
+from cpython.pycapsule cimport PyCapsule_New
+from libc.math cimport INFINITY
+from libc.stdint cimport int64_t, uint8_t, uint64_t
+from libc.string cimport memset
+
+from hotrow.cpu.kernels.simd cimport (
+    LANES, first_lanes, vdiv, vec, vfma, vlane, vlargest, vmax, vmin, vmul, vneg, vround, vselect, vsplat, vsub, vsum,
+    vzero,
+)
+from hotrow.cpu.kernels.simd_rows cimport (
+    adagrad_change, adam_change, column_bits, columns_from, initial_value, prefetch_bytes, round_stochastically,
+    row_key, rowwise_rate, step_key, stepped_weight, vload_row, vstore_row,
+)
+
+from hotrow.cpu.embeddings.specs cimport (
+    ROW_BFLOAT16, ROW_FLOAT16, ROW_FLOAT32, ROW_INT8, RULE_ADAGRAD, RULE_ADAM, RULE_ROWWISE_ADAGRAD, RULE_SGD,
+    Addressing, StepSpec, TableSpec, state_at, weights_at,
+)
+
+
+cdef enum:
+    WIDEST = 8
+    BYTES_AHEAD = 4096
+    MOST_ROWS_AHEAD = 32
+    ENTRIES_AHEAD = 16
+
+
+cdef inline vec _load(const float* row, int64_t column, int count) noexcept nogil:
+    return vload_row(<const char*>row, column, count, ROW_FLOAT32)
+
+
+cdef inline void _store(float* row, int64_t column, vec values, int count) noexcept nogil:
+    vstore_row(<char*>row, column, values, count, ROW_FLOAT32)
+
+
+cdef inline void _sum_columns(const Terms* terms, int64_t first, int64_t last, int64_t end, int64_t dim, int64_t column,
+                              float* out, int vectors) noexcept nogil:
+    cdef int v, tail = min(dim - column - (vectors - 1) * LANES, <int64_t>LANES)
+    cdef int64_t entry, position
+    cdef vec sums[WIDEST]
+    cdef vec scale = vsplat(1)
+    cdef const float* source
+    for v in range(vectors):
+        sums[v] = vzero()
+    for entry in range(first, last):
+        if entry + ENTRIES_AHEAD < end:
+            prefetch_bytes(<const char*>(terms.sources[terms.positions[entry + ENTRIES_AHEAD]] + column),
+                           vectors * LANES * 4)
+        position = terms.positions[entry]
+        source = terms.sources[position]
+        if terms.scales:
+            scale = vsplat(terms.scales[position])
+        for v in range(vectors):
+            sums[v] = vfma(scale, _load(source, column + v * LANES, LANES if v < vectors - 1 else tail), sums[v])
+    for v in range(vectors):
+        _store(out, column + v * LANES, sums[v], LANES if v < vectors - 1 else tail)
+
+
+cdef void _sum(const Terms* terms, int64_t first, int64_t last, int64_t end, int64_t dim, float* out) noexcept nogil:
+    """Sums the entries [first, last), and prefetches later ones up to `end`."""
+    cdef int64_t column = 0
+    while dim - column > (WIDEST - 1) * LANES:
+        _sum_columns(terms, first, last, end, dim, column, out, WIDEST)
+        column += WIDEST * LANES
+    if dim - column > 3 * LANES:
+        _sum_columns(terms, first, last, end, dim, column, out, 4)
+        column += 4 * LANES
+    if dim - column > LANES:
+        _sum_columns(terms, first, last, end, dim, column, out, 2)
+        column += 2 * LANES
+    if dim > column:
+        _sum_columns(terms, first, last, end, dim, column, out, 1)
+
+
+cdef void add_up(const RowRun* run, const Terms* terms, float* out) noexcept nogil:
+    cdef int64_t row
+    for row in range(run.count):
+        _sum(terms, run.starts[row], run.starts[row + 1], run.starts[run.count], run.spec.dim, out + row * run.spec.dim)
+
+
+cdef inline void _step_vector(const StepSpec* step, float rate, const float* gradient, char* weights, float* state,
+                              int64_t dim, uint64_t noise, int64_t column, int count, int rule,
+                              int format) noexcept nogil:
+    cdef vec change, first, second, weight, g = vmul(_load(gradient, column, count), vsplat(step.gradient_scale))
+    if rule == RULE_ADAGRAD:
+        first = _load(state, column, count)
+        change = adagrad_change(step, g, &first)
+        _store(state, column, first, count)
+    elif rule == RULE_ADAM:
+        first, second = _load(state, column, count), _load(state + dim, column, count)
+        change = adam_change(step, g, &first, &second)
+        _store(state, column, first, count)
+        _store(state + dim, column, second, count)
+    else:
+        change = vmul(vsplat(rate), g)
+    weight = stepped_weight(step, vload_row(weights, column, count, format), change)
+    if format != ROW_FLOAT32:
+        weight = round_stochastically(weight, column_bits(noise, columns_from(column)), format)
+    vstore_row(weights, column, weight, count, format)
+
+
+cdef inline float _sum_of_squares(const float* gradient, float scale, int64_t whole, int tail) noexcept nogil:
+    cdef vec values, total = vzero()
+    cdef int64_t column = 0
+    while column < whole:
+        values = vmul(_load(gradient, column, LANES), vsplat(scale))
+        total = vfma(values, values, total)
+        column += LANES
+    if tail:
+        values = vmul(_load(gradient, whole, tail), vsplat(scale))
+        total = vfma(values, values, total)
+    return vsum(total)
+
+
+cdef inline void _prefetch_row(const Addressing* table, const TableSpec* spec, int64_t place, int rule) noexcept nogil:
+    prefetch_bytes(weights_at(table, place), spec.weight_bytes)
+    if rule != RULE_SGD:
+        prefetch_bytes(<const char*>state_at(table, place), 1 if rule == RULE_ROWWISE_ADAGRAD else spec.state_bytes)
+
+
+cdef inline void _apply_as(const RowRun* given_run, const Terms* terms, const StepSpec* given_step, float* scratch,
+                           int rule, int format) noexcept nogil:
+    cdef RowRun run = given_run[0]  # copies, which stores cannot alias
+    cdef StepSpec step = given_step[0]
+    cdef TableSpec spec = run.spec[0]
+    cdef Addressing table = run.addressing[0]
+    cdef int tail = spec.dim % LANES
+    cdef int64_t row, column, entry, whole = spec.dim - tail, end = run.starts[run.count]
+    cdef int64_t ahead = min(BYTES_AHEAD // (spec.weight_bytes + spec.state_bytes) + 2, <int64_t>MOST_ROWS_AHEAD)
+    cdef float rate = step.rate, per_column = <float>1 / <float>spec.dim
+    cdef uint64_t noise = 0, noise_key = step_key(spec.key, step.number)
+    cdef const float* gradient
+    cdef char* weights
+    cdef float* state
+    for row in range(min(ahead, run.count)):
+        _prefetch_row(&table, &spec, run.places[row], rule)
+    for row in range(run.count):
+        if row + ahead < run.count:
+            _prefetch_row(&table, &spec, run.places[row + ahead], rule)
+        entry = run.starts[row]
+        if run.starts[row + 1] == entry + 1 and not terms.scales:
+            if entry + ENTRIES_AHEAD < end:
+                prefetch_bytes(<const char*>terms.sources[terms.positions[entry + ENTRIES_AHEAD]], 4 * spec.dim)
+            gradient = terms.sources[terms.positions[entry]]
+        else:
+            _sum(terms, entry, run.starts[row + 1], end, spec.dim, scratch)
+            gradient = scratch
+        weights, state = weights_at(&table, run.places[row]), state_at(&table, run.places[row])
+        if rule == RULE_ROWWISE_ADAGRAD:
+            rate = rowwise_rate(&step, _sum_of_squares(gradient, step.gradient_scale, whole, tail) * per_column, state)
+        if format != ROW_FLOAT32:
+            noise = row_key(noise_key, run.ids[row])
+        column = 0
+        while column < whole:
+            _step_vector(&step, rate, gradient, weights, state, spec.dim, noise, column, LANES, rule, format)
+            column += LANES
+        if tail:
+            _step_vector(&step, rate, gradient, weights, state, spec.dim, noise, whole, tail, rule, format)
+
+
+cdef inline void _apply_rule(const RowRun* run, const Terms* terms, const StepSpec* step, float* scratch,
+                             int rule) noexcept nogil:
+    if run.spec.format == ROW_FLOAT32:
+        _apply_as(run, terms, step, scratch, rule, ROW_FLOAT32)
+    elif run.spec.format == ROW_BFLOAT16:
+        _apply_as(run, terms, step, scratch, rule, ROW_BFLOAT16)
+    else:
+        _apply_as(run, terms, step, scratch, rule, ROW_FLOAT16)
+
+
+cdef void apply(const RowRun* run, const Terms* terms, const StepSpec* step, float* scratch) noexcept nogil:
+    if step.rule == RULE_SGD:
+        _apply_rule(run, terms, step, scratch, RULE_SGD)
+    elif step.rule == RULE_ADAGRAD:
+        _apply_rule(run, terms, step, scratch, RULE_ADAGRAD)
+    elif step.rule == RULE_ROWWISE_ADAGRAD:
+        _apply_rule(run, terms, step, scratch, RULE_ROWWISE_ADAGRAD)
+    else:
+        _apply_rule(run, terms, step, scratch, RULE_ADAM)
+
+
+cdef inline int _lanes_at(int64_t dim, int64_t column) noexcept nogil:
+    return min(dim - column, <int64_t>LANES)
+
+
+cdef void rescale(const char* row, int dtype, int64_t dim, float scale, float* out) noexcept nogil:
+    cdef int64_t column = 0
+    cdef int count
+    while column < dim:
+        count = _lanes_at(dim, column)
+        _store(out, column, vmul(vsplat(scale), vload_row(row, column, count, dtype)), count)
+        column += LANES
+
+
+cdef inline vec _given_or_initial(const TableSpec* spec, uint64_t key, const float* values,
+                                  int64_t column) noexcept nogil:
+    if values:
+        return _load(values, column, _lanes_at(spec.dim, column))
+    return initial_value(key, columns_from(column), <float>spec.init_range)
+
+
+cdef void _quantize(const TableSpec* spec, uint64_t key, const float* values, uint8_t* codes,
+                    float* state) noexcept nogil:
+    """Spreads the codes evenly from the row's least value to its greatest."""
+    cdef vec given, scaled, low = vsplat(INFINITY), high = vsplat(-INFINITY)
+    cdef float top = 255 if spec.format == ROW_INT8 else 15
+    cdef int64_t column = 0
+    cdef int lane
+    while column < spec.dim:
+        given = _given_or_initial(spec, key, values, column)
+        given = vselect(first_lanes(_lanes_at(spec.dim, column)), given, vsplat(vlane(given, 0)))
+        low, high = vmin(given, low), vmax(given, high)
+        column += LANES
+    state[1] = -vlargest(vneg(low))
+    state[0] = (<double>vlargest(high) - state[1]) / top
+    memset(codes, 0, spec.weight_bytes)
+    column = 0
+    while column < spec.dim and state[0] > 0:
+        scaled = vdiv(vsub(_given_or_initial(spec, key, values, column), vsplat(state[1])), vsplat(state[0]))
+        scaled = vround(vmin(scaled, vsplat(top)))
+        for lane in range(_lanes_at(spec.dim, column)):
+            if spec.format == ROW_INT8:
+                codes[column + lane] = <int>vlane(scaled, lane)
+            else:
+                codes[(column + lane) // 2] |= <int>vlane(scaled, lane) << lane % 2 * 4
+        column += LANES
+
+
+cdef void encode(const TableSpec* spec, int64_t id, const float* values, char* weights, float* state) noexcept nogil:
+    cdef uint64_t key = row_key(spec.key, id)
+    cdef int64_t column = 0
+    if spec.format >= ROW_INT8:
+        _quantize(spec, key, values, <uint8_t*>weights, state)
+        return
+    memset(weights + spec.weight_bytes - 2, 0, 2)  # the padding after an odd number of 16-bit weights
+    while column < spec.dim:
+        vstore_row(weights, column, _given_or_initial(spec, key, values, column), _lanes_at(spec.dim, column),
+                   spec.format)
+        column += LANES
+
+
+cdef UpdateKernels kernels = UpdateKernels(add_up, apply, rescale, encode)
+table = PyCapsule_New(&kernels, NULL, NULL)

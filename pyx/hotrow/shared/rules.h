@@ -1,0 +1,102 @@
+/* The rules for a table's rows that every back end must agree on: first values, rounding noise and the optimizers.
+
+   Plain C that nvcc compiles too. The formulas work on `rule_real` and `rule_bits`: float and uint32_t, unless the
+   includer has defined RULE_TYPES and made them vectors. Compile without contraction, so that the bits follow the source. */
+#ifndef HOTROW_RULES_H
+#define HOTROW_RULES_H
+
+#include <stdint.h>
+#include <string.h>
+
+#include "hotrow/shared/specs.h"
+
+#ifdef __CUDACC__
+#define RULE static __host__ __device__ __forceinline__
+#else
+#define RULE static inline __attribute__((always_inline))
+#endif
+
+#ifndef RULE_TYPES
+#include <math.h>
+typedef float rule_real;
+typedef uint32_t rule_bits;
+RULE rule_real rule_sqrt(rule_real x) { return sqrtf(x); }
+RULE rule_real rule_from_signed(rule_bits x) { return (float)(int32_t)x; }
+#endif
+
+RULE rule_bits bits_of(rule_real x) {
+    rule_bits bits;
+    memcpy(&bits, &x, sizeof x);
+    return bits;
+}
+
+RULE rule_real real_of(rule_bits bits) {
+    rule_real x;
+    memcpy(&x, &bits, sizeof x);
+    return x;
+}
+
+/* ---- Random numbers. These are part of the storage format: a row that was never written is computed from them. ---- */
+
+/* SplitMix64's finalizer, a bijection. */
+RULE uint64_t scramble(uint64_t x) {
+    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9u;
+    x = (x ^ x >> 27) * 0x94d049bb133111ebu;
+    return x ^ x >> 31;
+}
+
+RULE uint64_t row_key(uint64_t key, int64_t id) { return scramble(key + (uint64_t)id * 0x9e3779b97f4a7c15u); }
+RULE uint64_t step_key(uint64_t key, int64_t step) { return scramble(row_key(~key, step)); }
+
+/* Only 32-bit multiplies, which every vector unit has. Both halves of the key count, so rows do not share columns. */
+RULE rule_bits column_bits(uint64_t row, rule_bits column) {
+    rule_bits x = column * 0x9e3779b9u + (uint32_t)row;
+    x = (x ^ x >> 16) * 0x85ebca6bu + (uint32_t)(row >> 32);
+    x = (x ^ x >> 13) * 0xc2b2ae35u;
+    return x ^ x >> 16;
+}
+
+/* Uniform in [-range, range). Everything before the last product is exact. */
+RULE rule_real initial_value(uint64_t row, rule_bits column, float range) {
+    return rule_from_signed(column_bits(row, column) & 0xffffff00u) * 0x1p-31f * range;
+}
+
+/* All ones where a < b, for numbers below 2^31. */
+RULE rule_bits mask_below(rule_bits a, uint32_t b) { return 0u - ((a - b) >> 31); }
+
+/* One of the two numbers of a 16-bit format on either side of x, chosen so that the mean over `noise` is x. */
+RULE rule_real round_stochastically(rule_real x, rule_bits noise, int format) {
+    const uint32_t dropped = format == ROW_BFLOAT16 ? 0xffffu : 0x1fffu, least_normal_half = 0x38800000u;
+    rule_bits magnitude = bits_of(x) & 0x7fffffffu, sign = bits_of(x) & 0x80000000u;
+    noise &= dropped & mask_below(magnitude, 0x7f800000u);
+    if (format == ROW_BFLOAT16) return real_of(((magnitude + noise) & ~dropped) | sign);
+    /* float16's subnormal numbers are spaced like its smallest normal ones, so they are rounded up there. */
+    rule_real lift = real_of(mask_below(magnitude, least_normal_half) & least_normal_half);
+    rule_real rounded = real_of((bits_of(real_of(magnitude) + lift) + noise) & ~dropped);
+    return real_of(bits_of(rounded - lift) | sign);
+}
+
+/* ---- Optimizers: each gives the amount to take from a weight, and advances its state. ---- */
+
+RULE rule_real adagrad_change(const StepSpec *step, rule_real gradient, rule_real *squares) {
+    *squares += gradient * gradient;
+    return step->rate * gradient / (rule_sqrt(*squares) + step->eps);
+}
+
+/* The rate for a whole row, which is then that of plain SGD. */
+RULE float rowwise_rate(const StepSpec *step, float mean_square, float *squares) {
+    *squares += mean_square;
+    return step->rate / (__builtin_sqrtf(*squares) + step->eps);
+}
+
+RULE rule_real adam_change(const StepSpec *step, rule_real gradient, rule_real *first, rule_real *second) {
+    *first += (gradient - *first) * step->first_share;
+    *second += (gradient * gradient - *second) * step->second_share;
+    return step->rate * *first / (rule_sqrt(*second) * step->second_correction + step->eps);
+}
+
+RULE rule_real stepped_weight(const StepSpec *step, rule_real weight, rule_real change) {
+    return weight * step->shrink - change;
+}
+
+#endif

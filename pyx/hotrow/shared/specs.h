@@ -1,0 +1,30 @@
+/* The descriptions of a table and of a step, for rules.h and for every back end. */
+#ifndef HOTROW_SPECS_H
+#define HOTROW_SPECS_H
+
+#include <stdint.h>
+
+enum { ROW_FLOAT32, ROW_BFLOAT16, ROW_FLOAT16, ROW_INT8, ROW_INT4 }; /* the first three equal their dtype codes */
+enum { RULE_SGD, RULE_ADAGRAD, RULE_ROWWISE_ADAGRAD, RULE_ADAM };
+enum { POOL_SUM, POOL_MEAN, POOL_NONE };
+
+/* One row of `Layout.specs`. A quantized row's state is its scale and its bias: weight = code * scale + bias. */
+typedef struct {
+    int64_t rows, dim, format, weight_bytes, state_bytes, trains;
+    uint64_t key; /* from the seed and the table's name */
+    double init_range;
+} TableSpec;
+
+/* One update of one table. */
+typedef struct {
+    int rule;
+    float rate;   /* lr; for Adam, lr / (1 - beta1^t) */
+    float shrink; /* 1 - lr * weight_decay */
+    float eps;
+    float first_share, second_share; /* 1 - beta1 and 1 - beta2 */
+    float second_correction;         /* 1 / sqrt(1 - beta2^t) */
+    float gradient_scale;            /* what clipping and loss scaling ask for */
+    int64_t number;                  /* t, from 1 */
+} StepSpec;
+
+#endif
