@@ -64,7 +64,8 @@ cdef void _compute_share(const Job* job, Matrix a, Matrix b, Matrix out, int64_t
     cdef Product product = new_product(a, b, out)
     cdef Share share = Share(Range(0, out.rows), Range(0, out.cols), Range(0, 1))
     if job.shares > 1:
-        share = share_of(out.rows, out.cols, 1, split_threads(out.rows, out.cols, 1, job.shares), item % job.shares)
+        split = split_threads(out.rows, out.cols, a.cols, 1, job.shares)
+        share = share_of(out.rows, out.cols, 1, split, item % job.shares)
     compute(&product, share.rows, share.cols, Range(0, a.cols), job.scratch + worker * job.scratch_each)
 
 
