@@ -1,4 +1,11 @@
-"""A dictionary that a store must agree with, and ways to fill both."""
+"""A dictionary that a store must agree with, ways to fill both, and ways to make the system fail."""
+
+import os
+import resource
+import traceback
+import warnings
+from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 
@@ -36,3 +43,49 @@ def assert_holds(store, model):
 
 def directory_bytes(path):
     return sum(file.stat().st_size for file in path.iterdir())
+
+
+@contextmanager
+def file_size_limit(size):
+    """Writes past `size` fail, part way through, as they do on a disk that fills up."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@contextmanager
+def failing_files(directory):
+    """Every open segment of this directory refuses reads, and has no space for writes."""
+    links = {int(link.name): Path(os.path.realpath(link)) for link in Path("/proc/self/fd").iterdir()}
+    originals = {fd: os.dup(fd) for fd, file in links.items() if file.parent == directory.resolve()}
+    full = os.open("/dev/full", os.O_WRONLY)
+    for fd in originals:
+        os.dup2(full, fd, inheritable=False)
+    try:
+        yield
+    finally:
+        os.close(full)
+        for fd, original in originals.items():
+            os.dup2(original, fd, inheritable=False)
+            os.close(original)
+
+
+def start_child(work):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # forking beside threads is the point
+        child = os.fork()
+    if child == 0:
+        try:
+            work()
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+    return child
+
+
+def in_child(work, status=0):
+    assert os.waitstatus_to_exitcode(os.waitpid(start_child(work), 0)[1]) == status

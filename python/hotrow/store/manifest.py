@@ -4,6 +4,7 @@ Decoding trusts nothing: whatever passes is safe to hand to the row log.
 """
 
 import errno
+import hashlib
 import json
 import re
 from dataclasses import dataclass, field
@@ -39,6 +40,9 @@ class Snapshot:
     rows: tuple[int, ...]
     state: Json
 
+    def fingerprint(self) -> int:
+        return int.from_bytes(hashlib.sha256(json.dumps(vars(self)).encode()).digest()[:8], "little") >> 2
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -65,10 +69,12 @@ class Manifest:
     next_segment: int = 1
     next_checkpoint: int = 1
 
+    def snapshots(self) -> list[Snapshot]:
+        return [self.head, *(checkpoint.snapshot for checkpoint in self.checkpoints)]
+
     def segments(self) -> dict[int, int]:
         """The size of every segment that it needs, by number."""
-        snapshots = [self.head, *(checkpoint.snapshot for checkpoint in self.checkpoints)]
-        return {entry.number: entry.size for snapshot in snapshots for entry in snapshot.segments}
+        return {entry.number: entry.size for snapshot in self.snapshots() for entry in snapshot.segments}
 
     def extras(self) -> dict[str, int]:
         return {checkpoint.extra_name: checkpoint.extra.size for checkpoint in self.checkpoints if checkpoint.extra}

@@ -32,6 +32,7 @@ Records = NDArray[np.uint8]
 Result = TypeVar("Result")
 
 KEPT_CHECKPOINTS = 2
+UNNAMED = 0
 SMALLEST_SEGMENT = 256 << 10
 
 
@@ -49,7 +50,7 @@ class Store:
     """Records of one fixed size per table, by table number and id. Safe to call from several threads.
 
     With `record_bytes` an unused `path` becomes a new store, and None one in host memory. `schema` and `state` are the
-    owner's, and `check` may refuse an existing store's schema by raising. `direct=False` goes through the
+    owner's, and `check` may refuse an existing store by raising, before anything in it changes. `direct=False` goes through the
     page cache, as happens anyway on file systems without direct I/O.
 
     `indexed=False` is for copying in bounded memory. Such a store cannot `read`; it may be scanned, which then gives
@@ -64,7 +65,7 @@ class Store:
         *,
         state: Json | None = None,
         read_only: bool = False,
-        check: Callable[[Json], None] | None = None,
+        check: Callable[["Store"], None] | None = None,
         indexed: bool = True,
         direct: bool = True,
         smallest_segment: int = SMALLEST_SEGMENT,
@@ -98,7 +99,7 @@ class Store:
     def open(cls, path: str | os.PathLike[str], read_only: bool = False) -> "Store":
         return cls(path, None, read_only=read_only)
 
-    def _find_manifest(self, fresh: Manifest | None, check: Callable[[Json], None] | None) -> tuple[Manifest, int]:
+    def _find_manifest(self, fresh: Manifest | None, check: Callable[["Store"], None] | None) -> tuple[Manifest, int]:
         home = self._home
         if isinstance(home, HostMemory):
             if fresh is None:
@@ -114,7 +115,8 @@ class Store:
             message = "the directory holds no hotrow tables, or has lost their manifest"
             raise FileNotFoundError(errno.ENOENT, message, os.path.join(home.path, MANIFEST)) from error
         if check:
-            check(manifest.schema)
+            self._manifest, self.origin = manifest, manifest.head
+            check(self)
         if fresh and fresh.record_bytes != manifest.record_bytes:
             raise ValueError(f"{home.path} holds records of {manifest.record_bytes} bytes, not {fresh.record_bytes}")
         if not self.read_only:
@@ -128,6 +130,11 @@ class Store:
     @property
     def schema(self) -> Json:
         return self._manifest.schema
+
+    @property
+    def state(self) -> Json:
+        """That of `origin`, the snapshot that was last loaded or committed."""
+        return self.origin.state
 
     def read(self, table: int, ids: Ids, out: Records) -> NDArray[np.bool_]:
         """Fills in the rows of `out` that were ever written, and returns which they are."""
@@ -190,7 +197,8 @@ class Store:
 
     def checkpoints(self) -> list[int]:
         with self._lock:
-            self.log.check_usable(False)
+            for log in self._logs:
+                log.check_usable(False)
             self._refresh()
             return [checkpoint.id for checkpoint in self._manifest.checkpoints]
 
@@ -202,16 +210,22 @@ class Store:
             self._publish(replace(self._manifest, checkpoints=kept), [], {})
 
     def restore(
-        self, id: int | None = None, token: int | None = None, *, before: Callable[[], None] | None = None
+        self, id: int | None = None, token: int | None = None, *, before: Callable[[], object] = lambda: None
     ) -> bytes | None:
-        """Goes back to a checkpoint and returns its extra bytes. `before` runs once nothing can refuse the call."""
+        """Goes back to a checkpoint and returns its extra bytes. `before` runs once nothing can refuse the call.
+
+        The id `UNNAMED` stands for whichever kept snapshot has `token` as its fingerprint.
+        """
 
         def attempt() -> bytes | None:
+            if id == UNNAMED and token is not None:
+                self._load(self._find_unnamed(token), before)
+                return None
             checkpoint = self._find(None if id is None else operator.index(id))
             if token not in (None, checkpoint.token):
                 raise ValueError(f"checkpoint {id} was made by other tables than these")
             extra = self._home.read_extra(checkpoint) if checkpoint.extra else None
-            self._load(checkpoint.snapshot, before or (lambda: None))
+            self._load(checkpoint.snapshot, before)
             return extra
 
         with self._lock:
@@ -242,6 +256,12 @@ class Store:
             self.closed = True
             self._shut()
 
+    def __enter__(self) -> "Store":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     def _find(self, id: int | None) -> Checkpoint:
         checkpoints = self._manifest.checkpoints
         if id is None and checkpoints:
@@ -252,6 +272,12 @@ class Store:
         if not checkpoints:
             raise ValueError("the tables have no checkpoint")
         raise ValueError(f"there is no checkpoint {id}; those kept are {[each.id for each in checkpoints]}")
+
+    def _find_unnamed(self, fingerprint: int) -> Snapshot:
+        for snapshot in self._manifest.snapshots():
+            if snapshot.fingerprint() == fingerprint:
+                return snapshot
+        raise ValueError("the rows that were named belong to other tables than these, or are no longer kept")
 
     def _refresh(self) -> bool:
         """Catches a reader up with the writer's manifest. Returns whether that had changed."""
@@ -269,7 +295,7 @@ class Store:
                 if not self._refresh():
                     raise
 
-    def _load(self, snapshot: Snapshot, before: Callable[[], None] | None = None) -> None:
+    def _load(self, snapshot: Snapshot, before: Callable[[], object] | None = None) -> None:
         sealed = self._home.open_segments(self.log, snapshot)
         for segment in sealed if before else ():
             self.log.check_keys(segment)
@@ -277,7 +303,7 @@ class Store:
             if before:
                 before()
         finally:  # Ctrl-C must not part the owner's step from ours
-            self.state = snapshot.state
+            self.origin = snapshot
             self.log.load(sealed, snapshot.rows)
 
     def _snapshot(self, state: Json) -> tuple[Snapshot, list[Sealed]]:
@@ -298,7 +324,7 @@ class Store:
                 self._maybe_published.clear()
                 self._sweep()
             raise
-        self._manifest, self.state = manifest, manifest.head.state
+        self._manifest, self.origin = manifest, manifest.head
         self._maybe_published.clear()
         self._sweep()
 

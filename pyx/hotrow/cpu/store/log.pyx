@@ -61,7 +61,7 @@ _DAMAGE = {
 _REFUSALS = {
     types.OUT_OF_MEMORY: (MemoryError, "the store ran out of memory"),
     types.BAD_KEY: (IndexError, "a row has a negative id, or a table that the store does not"),
-    types.READ_ONLY: (ValueError, "the tables are open read-only"),
+    types.READ_ONLY: (RuntimeError, "these tables are read-only"),
     types.CLOSED: (ValueError, "the tables are closed"),
     types.FORKED: (RuntimeError, "a forked child cannot use its parent's tables; open them with read_only=True"),
     types.HALF_RESTORED: (OSError, "a restore failed half way; restore again, or reopen the tables"),
