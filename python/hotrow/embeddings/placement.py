@@ -32,7 +32,7 @@ class Rows(NamedTuple):
 
 @dataclass(frozen=True)
 class Stats:
-    """Counts since the tables were opened, and sizes now. Tables in memory have only the last two."""
+    """Counts since the tables were opened, and sizes now. Tables in memory have only `bytes_held` and `pending_bytes`."""
 
     hits: int = 0
     misses: int = 0
@@ -43,6 +43,15 @@ class Stats:
     bytes_written: int = 0
     bytes_held: int = 0
     pending_bytes: int = 0
+    lines: int = 0
+    cache_bytes: int = 0
+    pad_bytes: int = 0
+    index_bytes: int = 0
+    rows_stored: int = 0
+
+    @property
+    def hit_rate(self) -> float:
+        return self.hits / (self.hits + self.misses) if self.misses else 1.0
 
 
 class Placement(Protocol):

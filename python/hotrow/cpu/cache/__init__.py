@@ -1,0 +1,1 @@
+"""The row cache in host memory."""

@@ -1,0 +1,341 @@
+"""The cache's policy: which row is in which line, which are locked, and which make way. It does no I/O.
+
+A batch first locks its hits, side by side with any other batches. Only if it has misses does it take the directory
+for itself, and deal their sets out to the threads. A miss takes the cheapest slot of its set or, when all are locked,
+a place in the pad; either way it is left to be loaded. A dirty row that makes way moves to the pad, where it can still
+be found until the store has it. Unlocking is one atomic operation, and waits for nobody.
+"""
+
+cimport cython
+from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
+from libc.stdlib cimport calloc, free
+from libc.string cimport memcpy, memset
+from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, madvise, mmap, munmap
+
+from hotrow.cpu.cache.gate cimport lock_exclusive, lock_shared, make_rwlock, unlock
+from hotrow.cpu.cache.pad cimport pad_add, pad_find, pad_free, pad_record, pad_sweep
+from hotrow.cpu.cache.slots cimport (ALREADY_MINE, FIRST_LOCK, MOST_WAYS, SLOT_DIRTY, SLOT_IN_PAD, SLOT_LOCKS,
+                                     SLOT_ONE_LOCK, SLOT_READY, cache_set, cache_tag, cache_window_bits, fetch_soon,
+                                     line_at, lock_slot, stamped, unlock_slot, word_add, word_load)
+from hotrow.cpu.kernels.sets cimport Kernels
+from hotrow.cpu.runtime.machine cimport load_kernels
+from hotrow.cpu.runtime.pool cimport take
+from hotrow.cpu.runtime.rounding cimport round_up
+from hotrow.cpu.runtime.threads cimport for_each, for_each_static
+
+
+cdef extern from *:
+    """
+    #include <sys/mman.h>
+    #ifndef __linux__
+    #define MADV_HUGEPAGE MADV_NORMAL
+    #define MADV_WIPEONFORK MADV_NORMAL
+    #endif
+    """
+    int MADV_HUGEPAGE, MADV_WIPEONFORK
+
+cdef enum:
+    AHEAD = 4  # misses whose sets are prefetched
+    UNLOCK_AHEAD = 32
+
+cdef struct Job:
+    void* directory
+    Claim* claim
+    const char* changed_tables
+    int64_t* shard_starts
+    bint out_of_memory
+
+cdef const Kernels* kernels = <const Kernels*>load_kernels("sets")
+
+WAYS = MOST_WAYS
+SLOT_BYTES = sizeof(Slot) + sizeof(uint16_t)
+
+
+def set_of(uint64_t key, uint64_t sets):
+    """The set that a key belongs to."""
+    return cache_set(key, sets, cache_window_bits(sets))
+
+
+cdef void _probe_span(void* argument, int64_t item, int worker) noexcept nogil:
+    cdef Job* job = <Job*>argument
+    cdef Claim* claim = job.claim
+    cdef Span* span = &claim.spans[item]
+    cdef const Member* member = &(<Directory>job.directory).members[span.table]
+    kernels.lock_hits(member.bank, member.first_key, claim.ids, claim.now, span, claim.places, claim.findings)
+
+
+cdef inline Miss _miss_in(Directory directory, const Claim* claim, const Span* span, int64_t number) noexcept nogil:
+    cdef const Member* member = &directory.members[span.table]
+    cdef int64_t position = claim.findings[span.stop - 1 - number].missed_position
+    cdef uint64_t key = member.first_key + claim.ids[position]
+    return Miss(NULL, NULL, position, cache_set(key, member.bank.sets, member.bank.window_bits), span.table)
+
+
+cdef void _sort_misses(Directory directory, Claim* claim, int64_t* starts) noexcept nogil:
+    """Lists the misses shard by shard, each shard's in the order of the batch."""
+    cdef int64_t cursors[SHARDS]
+    cdef int64_t span, number, shard
+    cdef Miss miss
+    memset(starts, 0, (SHARDS + 1) * sizeof(int64_t))
+    for span in range(claim.span_count):
+        for number in range(claim.spans[span].misses):
+            starts[_miss_in(directory, claim, &claim.spans[span], number).set_number % SHARDS + 1] += 1
+    for shard in range(SHARDS):
+        cursors[shard] = starts[shard]
+        starts[shard + 1] += starts[shard]
+    for span in range(claim.span_count):
+        for number in range(claim.spans[span].misses):
+            miss = _miss_in(directory, claim, &claim.spans[span], number)
+            claim.misses[cursors[miss.set_number % SHARDS]] = miss
+            cursors[miss.set_number % SHARDS] += 1
+
+
+cdef inline PadRow* _add_to_pad(Directory directory, int64_t shard, int64_t table, int64_t row_id, uint64_t state,
+                                Counts* counts) noexcept nogil:
+    cdef int64_t record_bytes = directory.record_bytes[table]
+    cdef PadRow* row = pad_add(&directory.pad[shard], table, row_id, record_bytes, state | SLOT_IN_PAD)
+    if row != NULL:
+        counts.pad_rows += 1
+        counts.pad_bytes += sizeof(PadRow) + record_bytes
+    return row
+
+
+cdef inline bint _make_way(Directory directory, const Bank* bank, Slot* slot, Miss* miss,
+                           Counts* counts) noexcept nogil:
+    cdef uint64_t state = word_load(&slot.state)
+    cdef const Member* owner
+    if state & SLOT_DIRTY:
+        owner = directory.member_at(bank, slot.key)
+        miss.evicted = _add_to_pad(directory, miss.set_number % SHARDS, owner.table, slot.key - owner.first_key, state,
+                                   counts)
+        if miss.evicted == NULL:
+            return False
+    counts.evictions += state & SLOT_READY != 0
+    return True
+
+
+cdef inline void _hold(Claim* claim, Miss* miss, Slot* slot, char* record, Counts* counts) noexcept nogil:
+    """Locks a row that turned out to have a place: in the pad, or in a line that it was given after the probe."""
+    cdef int locked = lock_slot(slot, claim.now)
+    claim.places[miss.position] = <int64_t>record
+    if locked != ALREADY_MINE:
+        miss.slot = slot
+        counts.hits += claim.counts_hits
+    if locked == FIRST_LOCK and word_load(&slot.state) & SLOT_IN_PAD:
+        counts.locked_pad_rows += 1
+    elif locked == FIRST_LOCK:
+        counts.locked_lines += 1
+
+
+cdef inline bint _assign(Directory directory, Claim* claim, Miss* miss, Counts* counts) noexcept nogil:
+    cdef const Member* member = &directory.members[miss.table]
+    cdef const Bank* bank = member.bank
+    cdef int64_t row_id = claim.ids[miss.position], first_slot = <int64_t>miss.set_number * bank.ways
+    cdef uint64_t key = member.first_key + row_id, fresh = stamped(SLOT_ONE_LOCK, claim.now)
+    cdef int way = kernels.find_way(bank, miss.set_number, key)
+    if way >= 0:
+        _hold(claim, miss, &bank.slots[first_slot + way], line_at(bank, miss.set_number, way), counts)
+        return True
+    cdef PadRow* row = pad_find(&directory.pad[miss.set_number % SHARDS], miss.table, row_id)
+    if row != NULL:
+        _hold(claim, miss, &row.slot, pad_record(row), counts)
+        return True
+    way = kernels.cheapest_way(bank.slots + first_slot, bank.ways, <uint32_t>word_load(&directory.clock))
+    if way >= 0:
+        if not _make_way(directory, bank, &bank.slots[first_slot + way], miss, counts):
+            return False
+        bank.tags[first_slot + way] = cache_tag(key)
+        miss.slot = &bank.slots[first_slot + way]
+        miss.slot[0] = Slot(key, fresh)
+        claim.places[miss.position] = <int64_t>line_at(bank, miss.set_number, way)
+        counts.locked_lines += 1
+    else:
+        row = _add_to_pad(directory, miss.set_number % SHARDS, miss.table, row_id, fresh, counts)
+        if row == NULL:
+            return False
+        miss.slot = &row.slot
+        claim.places[miss.position] = <int64_t>pad_record(row)
+        counts.locked_pad_rows += 1
+        counts.conflict_misses += 1
+    counts.misses += 1
+    return True
+
+
+cdef inline void _fetch_range(const void* start, int64_t size) noexcept nogil:
+    cdef int64_t offset = 0
+    while offset < size:
+        fetch_soon(<const char*>start + offset)
+        offset += 64
+
+
+cdef inline void _add_counts(Counts* total, const Counts* counts) noexcept nogil:
+    cdef size_t i
+    for i in range(sizeof(Counts) // sizeof(uint64_t)):
+        if (<const uint64_t*>counts)[i]:
+            word_add(<uint64_t*>total + i, (<const uint64_t*>counts)[i])
+
+
+cdef void _assign_shard(void* argument, int64_t shard, int worker) noexcept nogil:
+    cdef Job* job = <Job*>argument
+    cdef Claim* claim = job.claim
+    cdef const int64_t* record_bytes = (<Directory>job.directory).record_bytes
+    cdef int64_t start = job.shard_starts[shard], stop = job.shard_starts[shard + 1], i
+    cdef const Bank* bank
+    cdef Miss* miss
+    cdef Counts counts
+    memset(&counts, 0, sizeof(Counts))
+    for i in range(start, stop):
+        if i + AHEAD < stop:
+            miss = &claim.misses[i + AHEAD]
+            bank = (<Directory>job.directory).members[miss.table].bank
+            fetch_soon(bank.tags + <int64_t>miss.set_number * bank.ways)
+            _fetch_range(bank.slots + <int64_t>miss.set_number * bank.ways, bank.ways * sizeof(Slot))
+        if not _assign(<Directory>job.directory, claim, &claim.misses[i], &counts):
+            job.out_of_memory = True
+            break
+    for i in range(start, stop):
+        if i + AHEAD < stop and claim.misses[i + AHEAD].evicted != NULL:
+            miss = &claim.misses[i + AHEAD]
+            _fetch_range(<char*>claim.places[miss.position], min(record_bytes[miss.table], 512))
+        miss = &claim.misses[i]
+        if miss.evicted != NULL:
+            memcpy(pad_record(miss.evicted), <char*>claim.places[miss.position], record_bytes[miss.table])
+    _add_counts(&(<Directory>job.directory).counts, &counts)
+
+
+cdef inline void _unlock(Slot* slot, bint changed, Counts* counts) noexcept nogil:
+    cdef uint64_t state = unlock_slot(slot, changed) & (SLOT_LOCKS | SLOT_IN_PAD)
+    counts.locked_lines -= state == 0
+    counts.locked_pad_rows -= state == SLOT_IN_PAD
+
+
+cdef void _unlock_span(void* argument, int64_t item, int worker) noexcept nogil:
+    """Unlocks a span's hits, and a share of the misses."""
+    cdef Job* job = <Job*>argument
+    cdef const Claim* claim = job.claim
+    cdef const Span* span = &claim.spans[item]
+    cdef const Finding* hits = claim.findings + span.start
+    cdef const Miss* misses = claim.misses
+    cdef const char* changed = job.changed_tables
+    cdef bint span_changed = changed != NULL and changed[span.table]
+    cdef int64_t count = span.hits, i
+    cdef Counts counts
+    memset(&counts, 0, sizeof(Counts))
+    for i in range(min(count, <int64_t>UNLOCK_AHEAD)):
+        fetch_soon(hits[i].hit)
+    for i in range(count):
+        fetch_soon(hits[min(i + UNLOCK_AHEAD, count - 1)].hit)
+        _unlock(hits[i].hit, span_changed, &counts)
+    count = claim.miss_count * (item + 1) // claim.span_count
+    for i in range(claim.miss_count * item // claim.span_count, count):
+        fetch_soon(misses[min(i + UNLOCK_AHEAD, count - 1)].slot)
+        if misses[i].slot != NULL:
+            _unlock(misses[i].slot, changed != NULL and changed[misses[i].table], &counts)
+    _add_counts(&(<Directory>job.directory).counts, &counts)
+
+
+@cython.final
+cdef class Directory:
+    """Empty banks, laid out as a `CachePlan` says. Unless `inherited`, a forked child does not get their memory."""
+
+    def __cinit__(self, plan, bint inherited):
+        make_rwlock(&self.lock)
+        self.bank_count = len(plan.banks)
+        self.table_count = sum([len(planned.first_keys) for planned in plan.banks])
+        self.banks = <Bank*>calloc(self.bank_count, sizeof(Bank))
+        self.members = <Member*>calloc(2 * self.table_count, sizeof(Member))
+        self.record_bytes = <int64_t*>calloc(self.table_count, sizeof(int64_t))
+        self.memory_bytes = plan.bytes + 64 + MOST_WAYS * sizeof(uint16_t)  # to align the slots and read past the tags
+        self.memory = <char*>mmap(NULL, self.memory_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+        if self.memory == MAP_FAILED or self.banks == NULL or self.members == NULL or self.record_bytes == NULL:
+            raise MemoryError(f"cannot allocate a row cache of {plan.bytes:,} bytes")
+        madvise(self.memory, self.memory_bytes, MADV_HUGEPAGE)
+        if not inherited:
+            # Otherwise each DataLoader worker would make the parent copy every page that it writes next.
+            madvise(self.memory, self.memory_bytes, MADV_WIPEONFORK)
+
+        self.ordered_members = self.members + self.table_count
+        cdef Member* member = self.ordered_members
+        cdef Bank* bank = self.banks
+        cdef int64_t lines = sum([planned.lines for planned in plan.banks])
+        cdef char* records = self.memory
+        cdef Slot* slots = <Slot*>round_up(<int64_t>records + plan.bytes - lines * SLOT_BYTES, 64)
+        cdef uint16_t* tags = <uint16_t*>(slots + lines)
+        for planned in plan.banks:
+            bank[0] = Bank(tags, slots, records, planned.sets, planned.line_bytes, planned.ways,
+                           cache_window_bits(planned.sets))
+            lines = planned.lines
+            tags += lines
+            slots += lines
+            records += lines * bank.line_bytes
+            for table, first_key in planned.first_keys.items():
+                member[0] = Member(bank, first_key, table)
+                self.members[member.table] = member[0]
+                self.record_bytes[member.table] = bank.line_bytes
+                member += 1
+            bank += 1
+
+    def __dealloc__(self):
+        cdef int shard
+        for shard in range(SHARDS):
+            pad_free(&self.pad[shard])
+        if self.memory != NULL and self.memory != MAP_FAILED:
+            munmap(self.memory, self.memory_bytes)
+        free(self.banks)
+        free(self.members)
+        free(self.record_bytes)
+
+    cdef const Member* member_at(self, const Bank* bank, uint64_t key) noexcept nogil:
+        """The table that a key of this bank belongs to."""
+        cdef const Member* first = self.ordered_members
+        cdef const Member* middle
+        cdef int64_t count = self.table_count
+        while count > 1:
+            middle = first + count // 2
+            first = middle if (middle.bank < bank) | ((middle.bank == bank) & (middle.first_key <= key)) else first
+            count -= count // 2
+        return first
+
+    cdef void lock_hits(self, Claim* claim, int team) noexcept nogil:
+        """Gives the batch its timestamp, and locks the rows that are ready in lines."""
+        cdef Job job = Job(<void*>self, claim, NULL, NULL, False)
+        cdef Counts counts
+        cdef int64_t span
+        memset(&counts, 0, sizeof(Counts))
+        claim.now = <uint32_t>word_add(&self.clock, 1)
+        lock_shared(&self.lock)
+        for_each_static(_probe_span, &job, claim.span_count, team)
+        unlock(&self.lock)
+        for span in range(claim.span_count):
+            counts.hits += claim.spans[span].hits * claim.counts_hits
+            counts.locked_lines += claim.spans[span].newly_locked
+        _add_counts(&self.counts, &counts)
+
+    cdef bint assign_misses(self, Claim* claim, int team) noexcept nogil:
+        """Gives the other rows a place and locks them. False if memory ran out; the claim can still be unlocked."""
+        cdef int64_t starts[SHARDS + 1]
+        cdef Job job = Job(<void*>self, claim, NULL, &starts[0], False)
+        cdef int64_t count = count_misses(claim)
+        claim.misses = <Miss*>take(count * sizeof(Miss))
+        if claim.misses == NULL:
+            return False
+        claim.miss_count = count
+        _sort_misses(self, claim, starts)
+        lock_exclusive(&self.lock)
+        for_each(_assign_shard, &job, SHARDS, team)
+        unlock(&self.lock)
+        return not job.out_of_memory
+
+    cdef void unlock_rows(self, Claim* claim, const char* changed_tables, int team) noexcept nogil:
+        """The rows of tables flagged in `changed_tables`, which may be NULL, become dirty."""
+        cdef Job job = Job(<void*>self, claim, changed_tables, NULL, False)
+        for_each_static(_unlock_span, &job, claim.span_count, team)
+
+    cdef void sweep_pad(self) noexcept nogil:
+        cdef int shard
+        lock_exclusive(&self.lock)
+        self.counts.pad_rows = 0
+        for shard in range(SHARDS):
+            pad_sweep(&self.pad[shard], self.record_bytes, &self.counts.pad_bytes)
+            self.counts.pad_rows += self.pad[shard].count
+        unlock(&self.lock)

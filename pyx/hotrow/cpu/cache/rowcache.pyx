@@ -1,0 +1,179 @@
+"""The row cache as Python sees it: `acquire` brings a batch's rows into memory, and its lease keeps them there.
+
+Each operation is one call that does its work without the GIL, so neither Ctrl-C nor an exception can leave the cache
+half changed. A lease keeps its cache alive, and ends at the latest when it dies.
+"""
+
+cimport cython
+from libc.stdint cimport int64_t
+from posix.mman cimport MADV_DONTNEED, madvise
+
+from hotrow.cpu.cache.directory cimport Claim, Directory, count_misses
+from hotrow.cpu.cache.gate cimport RWLock, lock_exclusive, lock_shared, make_rwlock, unlock
+from hotrow.cpu.cache.slots cimport Finding, Span
+from hotrow.cpu.cache.transfer cimport Mover
+from hotrow.cpu.runtime.arrays cimport View, contiguous, empty
+from hotrow.cpu.runtime.dtypes cimport INT64
+from hotrow.cpu.runtime.pool cimport allocate, give_back
+from hotrow.cpu.runtime.rounding cimport ceil_div, clamp
+from hotrow.cpu.runtime.threads cimport team_size
+from hotrow.cpu.store.types cimport OUT_OF_MEMORY, Fault, fail
+
+
+cdef enum:
+    SPAN_IDS = 1024
+    IDS_PER_THREAD = 2048
+    MISSES_PER_THREAD = 128
+
+
+@cython.final
+cdef class RowCache:
+    """An empty cache over a store's log. Unless it is `inherited`, it is retired in a forked child."""
+
+    cdef Directory directory
+    cdef Mover mover
+    cdef RWLock activity  # shared by each `acquire`; exclusive for whatever needs the cache to stand still
+    cdef bint inherited
+    cdef readonly bint retired
+
+    def __cinit__(self, plan, log, specs, bint inherited):
+        make_rwlock(&self.activity)
+        self.inherited = inherited
+        self.directory = Directory(plan, inherited)
+        self.mover = Mover(self.directory, log, specs)
+
+    def acquire(self, ids, runs, bint counts_hits=True, bint alone=False):
+        """Locks the rows of int64 `ids`, and loads those that are missing. Ids may repeat, and -1 has no row.
+
+        `runs` lists (start, stop, table) for runs of ids, in rising order. With `alone` no OpenMP team is started. A
+        retired cache gives a lease that is not live.
+        """
+        cdef Lease lease = Lease.__new__(Lease)
+        cdef int64_t count = lease.describe(ids, runs, self.directory.table_count)
+        cdef int threads = 1 if alone else team_size(count, MISSES_PER_THREAD), status = 0
+        cdef Fault fault
+        lease.claim.counts_hits = counts_hits
+        with nogil:
+            lock_shared(&self.activity)
+            if not self.retired:
+                lease.locked = True
+                self.directory.lock_hits(&lease.claim, clamp(count // IDS_PER_THREAD, 1, threads))
+                status = self._bring_misses(&lease.claim, threads, &fault)
+            unlock(&self.activity)
+        lease.cache = self
+        if status:
+            lease.end(NULL, 1)
+            self.mover.log.raise_fault(&fault)
+        return lease
+
+    cdef int _bring_misses(self, Claim* claim, int threads, Fault* fault) noexcept nogil:
+        cdef int64_t misses = count_misses(claim)
+        cdef int team = clamp(misses // MISSES_PER_THREAD, 1, threads)
+        if not misses:
+            return 0
+        # While the store takes no rows, evicting more of them would only pile them up in the pad.
+        if self.mover.behind and self.mover.write_back(fault):
+            return -1
+        if not self.directory.assign_misses(claim, team):
+            return fail(fault, OUT_OF_MEMORY)
+        return self.mover.load(claim, team, fault) or self.mover.write_back(fault)
+
+    def flush(self):
+        """Appends every dirty row to the store; the lines stay. The caller keeps updates out."""
+        cdef Fault fault
+        cdef int status = 0
+        with nogil:
+            lock_exclusive(&self.activity)
+            if not self.retired:
+                status = self.mover.flush(&fault)
+            unlock(&self.activity)
+        if status:
+            self.mover.log.raise_fault(&fault)
+
+    def retire(self):
+        """Waits for the calls in progress, and drops the lines, which nobody may be reading.
+
+        From then on the cache leaves the store alone, and no lease is live.
+        """
+        with nogil:
+            lock_exclusive(&self.activity)
+            self.retired = True
+            madvise(self.directory.memory, self.directory.memory_bytes, MADV_DONTNEED)
+            unlock(&self.activity)
+
+    def counts(self):
+        return self.directory.counts
+
+    def before_fork(self):
+        with nogil:
+            lock_exclusive(&self.activity)
+
+    def after_fork(self, bint in_child):
+        if in_child:
+            make_rwlock(&self.activity)
+            self.retired |= not self.inherited
+        else:
+            unlock(&self.activity)
+
+
+@cython.final
+@cython.no_gc
+cdef class Lease:
+    """The locks on one batch's rows. `places` has the address of each id's record, or -1."""
+
+    cdef readonly RowCache cache
+    cdef readonly object places
+    cdef object ids
+    cdef Claim claim
+    cdef bint locked
+
+    cdef int64_t describe(self, ids, list runs, int64_t table_count) except -1:
+        """Cuts the runs into spans, and returns the number of ids."""
+        cdef View view
+        self.ids = contiguous(ids, &view)
+        if view.dtype != INT64:
+            raise TypeError("ids must be int64")
+        cdef int64_t count = view.size, most_spans = ceil_div(count, SPAN_IDS) + len(runs), done = 0, start, stop, table
+        self.places = empty(self.ids, 1, &count, INT64, <char**>&self.claim.places)
+        self.claim.ids = <const int64_t*>view.data
+        self.claim.findings = <Finding*>allocate(count * sizeof(Finding) + most_spans * sizeof(Span))
+        self.claim.spans = <Span*>(self.claim.findings + count)
+        for start, stop, table in runs:
+            if not (done <= start <= stop <= count and 0 <= table < table_count):
+                raise ValueError(f"the run {(start, stop, table)} is out of order, or outside the ids or the tables")
+            while start < stop:
+                done = min(start + SPAN_IDS, stop)
+                self.claim.spans[self.claim.span_count] = Span(start, done, 0, 0, 0, table)
+                self.claim.span_count += 1
+                start = done
+        return count
+
+    @property
+    def live(self):
+        """Whether `places` may be used."""
+        return self.locked and not self.cache.retired
+
+    cdef void end(self, const char* changed_tables, int team) noexcept:
+        cdef bint live = self.locked and not self.cache.retired
+        self.locked = False
+        if live:
+            with nogil:
+                self.cache.directory.unlock_rows(&self.claim, changed_tables, team)
+
+    def release(self):
+        self.end(NULL, team_size(len(self.places), IDS_PER_THREAD))
+
+    def write(self, bytes changed_tables not None, work, *arguments):
+        """Calls `work`, and ends the lease. However that goes, the rows of the tables with a nonzero byte are dirty."""
+        cdef int team = team_size(len(self.places), IDS_PER_THREAD)
+        if len(changed_tables) != self.cache.directory.table_count:
+            raise ValueError("there must be one flag for each table")
+        try:
+            return work(*arguments)
+        finally:
+            self.end(changed_tables, team)
+
+    def __dealloc__(self):
+        self.end(NULL, 1)
+        give_back(self.claim.findings)
+        give_back(self.claim.misses)

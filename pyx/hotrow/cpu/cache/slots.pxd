@@ -1,0 +1,88 @@
+"""The cache's slots, and the atomic steps that lock and unlock one. The rules are in policy.h."""
+
+from libc.stdint cimport int32_t, int64_t, uint16_t, uint32_t, uint64_t
+
+
+cdef extern from "hotrow/cpu/cache/policy.h" nogil:
+    enum:
+        MOST_WAYS
+    const uint64_t SLOT_READY, SLOT_LOADING, SLOT_DIRTY, SLOT_IN_PAD, SLOT_ONE_LOCK, SLOT_LOCKS, COST_OF_LOCKED
+    int cache_window_bits(uint64_t sets)
+    uint64_t cache_set(uint64_t key, uint64_t sets, int window_bits)
+    uint16_t cache_tag(uint64_t key)
+    uint64_t slot_rank(uint64_t state, uint32_t clock, int way)
+
+cdef extern from * nogil:
+    """
+    #define word_load(word) __atomic_load_n(word, __ATOMIC_ACQUIRE)
+    #define word_add(word, amount) __atomic_add_fetch(word, amount, __ATOMIC_ACQ_REL)
+    #define word_set_bits(word, bits) ((void)__atomic_or_fetch(word, bits, __ATOMIC_ACQ_REL))
+    #define word_clear_bits(word, bits) ((void)__atomic_and_fetch(word, ~(bits), __ATOMIC_ACQ_REL))
+    #define word_replace(word, old, new) __atomic_compare_exchange_n(word, old, new, 0, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)
+    #define fetch_soon(memory) __builtin_prefetch(memory)
+    """
+    uint64_t word_load(const uint64_t* word)
+    uint64_t word_add(uint64_t* word, uint64_t amount)
+    void word_set_bits(uint64_t* word, uint64_t bits)
+    void word_clear_bits(uint64_t* word, uint64_t bits)
+    # Fails, and updates `old`, if the word has another value.
+    bint word_replace(uint64_t* word, uint64_t* old, uint64_t new)
+    void fetch_soon(const void* memory)
+
+
+cdef struct Slot:
+    uint64_t key
+    uint64_t state
+
+cdef struct Bank:
+    # The sets that tables with records of one size share.
+    uint16_t* tags  # [sets, ways], with MOST_WAYS readable from the start of any set
+    Slot* slots  # [sets, ways]
+    char* lines  # [ways, sets]: the low ways fill first, so that a cache with few rows touches few pages
+    int64_t sets
+    int64_t line_bytes
+    int ways
+    int window_bits
+
+cdef struct Span:
+    # A run of one table's ids, and what probing it found.
+    int64_t start
+    int64_t stop
+    int64_t hits
+    int64_t misses
+    int64_t newly_locked
+    int32_t table
+
+cdef union Finding:
+    # A span has one for each id. Its hits fill them from the start, and its misses from the end.
+    Slot* hit
+    int64_t missed_position
+
+cdef enum:
+    ALREADY_MINE = 0
+    SHARED_LOCK
+    FIRST_LOCK
+
+
+cdef inline char* line_at(const Bank* bank, int64_t set_number, int way) noexcept nogil:
+    return bank.lines + (way * bank.sets + set_number) * bank.line_bytes
+
+
+cdef inline uint64_t stamped(uint64_t state, uint32_t now) noexcept nogil:
+    return <uint64_t>now << 32 | <uint32_t>state
+
+
+cdef inline int lock_slot(Slot* slot, uint32_t now) noexcept nogil:
+    """Stamps and locks a slot for the batch whose timestamp is `now`, unless that batch was the last to do so."""
+    cdef uint64_t state = word_load(&slot.state)
+    while state >> 32 != now or not state & SLOT_LOCKS:
+        if word_replace(&slot.state, &state, stamped(state, now) + SLOT_ONE_LOCK):
+            return SHARED_LOCK if state & SLOT_LOCKS else FIRST_LOCK
+    return ALREADY_MINE
+
+
+cdef inline uint64_t unlock_slot(Slot* slot, bint changed) noexcept nogil:
+    """Returns the new state."""
+    if changed and not word_load(&slot.state) & SLOT_DIRTY:
+        word_set_bits(&slot.state, SLOT_DIRTY)
+    return word_add(&slot.state, -SLOT_ONE_LOCK)

@@ -1,0 +1,31 @@
+cimport cython
+from libc.stdint cimport int64_t
+
+from hotrow.cpu.cache.directory cimport Claim, Directory
+from hotrow.cpu.embeddings.rows cimport TableSpec
+from hotrow.cpu.store.log cimport RowLog
+from hotrow.cpu.store.types cimport Fault, Row
+
+
+cdef extern from "<pthread.h>" nogil:
+    ctypedef struct pthread_mutex_t:
+        pass
+    ctypedef struct pthread_cond_t:
+        pass
+
+
+@cython.final
+cdef class Mover:
+    cdef Directory directory
+    cdef RowLog log
+    cdef object specs_array
+    cdef const TableSpec* specs
+    cdef pthread_mutex_t writing_back  # so that two versions of a row reach the store in order
+    cdef pthread_mutex_t arrival_mutex
+    cdef pthread_cond_t arrival
+    cdef bint behind  # the last write-back failed
+
+    # Each returns 0, or -1 with a fault.
+    cdef int load(self, const Claim* claim, int team, Fault* fault) noexcept nogil
+    cdef int write_back(self, Fault* fault) noexcept nogil
+    cdef int flush(self, Fault* fault) noexcept nogil

@@ -1,0 +1,226 @@
+"""Moves rows between the cache and the store. The directory is never locked while the store is at work.
+
+Whoever needs a row that has a place but is not ready may load it: the first to ask marks it as loading, and the others
+wait. So a failed read leaves nothing to undo, and the next batch tries again. A row stays dirty, and in memory, until
+the store has taken it.
+"""
+
+cimport cython
+from libc.stdint cimport int64_t, uint64_t
+
+from hotrow.cpu.cache.directory cimport SHARDS, Member, Miss
+from hotrow.cpu.cache.gate cimport lock_exclusive, unlock
+from hotrow.cpu.cache.pad cimport PadRow, PadShard, pad_record
+from hotrow.cpu.cache.slots cimport (SLOT_DIRTY, SLOT_LOADING, SLOT_LOCKS, SLOT_READY, Bank, Slot, fetch_soon, line_at,
+                                     word_add, word_clear_bits, word_load, word_replace, word_set_bits)
+from hotrow.cpu.embeddings.rows cimport initialize_record
+from hotrow.cpu.runtime.arrays cimport View, contiguous
+from hotrow.cpu.runtime.pool cimport give_back, take
+from hotrow.cpu.runtime.rounding cimport share_start
+from hotrow.cpu.runtime.threads cimport for_each
+from hotrow.cpu.store.types cimport OUT_OF_MEMORY, fail
+
+
+cdef extern from "<pthread.h>" nogil:
+    int pthread_mutex_init(pthread_mutex_t* mutex, void* attributes)
+    int pthread_mutex_lock(pthread_mutex_t* mutex)
+    int pthread_mutex_unlock(pthread_mutex_t* mutex)
+    int pthread_cond_init(pthread_cond_t* condition, void* attributes)
+    int pthread_cond_wait(pthread_cond_t* condition, pthread_mutex_t* mutex)
+    int pthread_cond_broadcast(pthread_cond_t* condition)
+
+cdef enum:
+    AHEAD = 8
+    FLUSHED_AT_ONCE = 1 << 16
+
+cdef struct Parcel:
+    # Rows on their way to or from the store, and their slots.
+    Row* rows
+    Slot** slots
+    int64_t count
+
+cdef struct Loading:
+    void* mover
+    const Claim* claim
+    int64_t parts
+    uint64_t faults
+    Fault* fault
+
+
+cdef inline bint _open_parcel(Parcel* parcel, int64_t capacity) noexcept nogil:
+    parcel.rows = <Row*>take(capacity * (sizeof(Row) + sizeof(Slot*)))
+    parcel.slots = <Slot**>(parcel.rows + capacity)
+    parcel.count = 0
+    return parcel.rows != NULL
+
+
+cdef inline void _pack(Parcel* parcel, Slot* slot, int table, int64_t row_id, char* record) noexcept nogil:
+    parcel.rows[parcel.count] = Row(row_id, record, table, 0)
+    parcel.slots[parcel.count] = slot
+    parcel.count += 1
+
+
+cdef inline bint _start_loading(Slot* slot, bint* busy) noexcept nogil:
+    """Whether it falls to us to load a row. Sets `busy` if somebody else is doing so."""
+    cdef uint64_t state = word_load(&slot.state)
+    while not state & (SLOT_READY | SLOT_LOADING):
+        if word_replace(&slot.state, &state, state | SLOT_LOADING):
+            return True
+    busy[0] |= state & SLOT_LOADING != 0
+    return False
+
+
+cdef int _read(Mover mover, Parcel* parcel, Fault* fault) noexcept nogil:
+    cdef int status = mover.log.read(parcel.rows, parcel.count, fault)
+    cdef uint64_t change = (0 if status else SLOT_READY) - SLOT_LOADING
+    cdef int64_t i
+    for i in range(0 if status else parcel.count):
+        if not parcel.rows[i].found:
+            fetch_soon(parcel.rows[min(i + AHEAD, parcel.count - 1)].data)
+            initialize_record(&mover.specs[parcel.rows[i].table], parcel.rows[i].id, parcel.rows[i].data)
+    for i in range(parcel.count):
+        fetch_soon(parcel.slots[min(i + 4 * AHEAD, parcel.count - 1)])
+        word_add(&parcel.slots[i].state, change)
+    pthread_mutex_lock(&mover.arrival_mutex)
+    pthread_cond_broadcast(&mover.arrival)
+    pthread_mutex_unlock(&mover.arrival_mutex)
+    return status
+
+
+cdef void _await_others(Mover mover, const Miss* misses, int64_t count) noexcept nogil:
+    cdef int64_t i
+    for i in range(count):
+        if misses[i].slot != NULL and word_load(&misses[i].slot.state) & SLOT_LOADING:
+            pthread_mutex_lock(&mover.arrival_mutex)
+            while word_load(&misses[i].slot.state) & SLOT_LOADING:
+                pthread_cond_wait(&mover.arrival, &mover.arrival_mutex)
+            pthread_mutex_unlock(&mover.arrival_mutex)
+
+
+cdef int _load(Mover mover, const Claim* claim, const Miss* misses, int64_t count, Fault* fault) noexcept nogil:
+    cdef Parcel parcel
+    cdef bint busy = True
+    cdef int status = 0
+    cdef int64_t i, position
+    if not _open_parcel(&parcel, count):
+        return fail(fault, OUT_OF_MEMORY)
+    while busy and not status:  # once more after waiting, because the others may have failed
+        busy = False
+        parcel.count = 0
+        for i in range(count):
+            fetch_soon(misses[min(i + 4 * AHEAD, count - 1)].slot)
+            if misses[i].slot != NULL and _start_loading(misses[i].slot, &busy):
+                position = misses[i].position
+                _pack(&parcel, misses[i].slot, misses[i].table, claim.ids[position], <char*>claim.places[position])
+        if parcel.count:
+            status = _read(mover, &parcel, fault)
+        if busy and not status:
+            _await_others(mover, misses, count)
+    give_back(parcel.rows)
+    return status
+
+
+cdef void _load_part(void* argument, int64_t part, int worker) noexcept nogil:
+    cdef Loading* job = <Loading*>argument
+    cdef int64_t start = share_start(job.claim.miss_count, job.parts, part)
+    cdef int64_t stop = share_start(job.claim.miss_count, job.parts, part + 1)
+    cdef Fault fault
+    if _load(<Mover>job.mover, job.claim, job.claim.misses + start, stop - start, &fault):
+        if word_add(&job.faults, 1) == 1:
+            job.fault[0] = fault
+
+
+cdef inline void _pack_dirty(Parcel* parcel, Slot* slot, int table, int64_t row_id, char* record) noexcept nogil:
+    # It is marked clean before it is copied, so that an update in between makes it dirty again.
+    word_clear_bits(&slot.state, SLOT_DIRTY)
+    _pack(parcel, slot, table, row_id, record)
+
+
+cdef int _append(Mover mover, Parcel* parcel, Fault* fault) noexcept nogil:
+    cdef int status = mover.log.append(parcel.rows, parcel.count, fault) if parcel.count else 0
+    cdef int64_t i
+    for i in range(parcel.count if status else 0):
+        word_set_bits(&parcel.slots[i].state, SLOT_DIRTY)
+    parcel.count = 0
+    return status
+
+
+cdef int _empty_pad(Mover mover, uint64_t spared, Fault* fault) noexcept nogil:
+    """Appends the pad's dirty rows, except those with any bit of `spared`, and frees what is then of no use."""
+    cdef Parcel parcel
+    cdef const PadShard* shard
+    cdef PadRow* row
+    cdef int64_t number, i
+    lock_exclusive(&mover.directory.lock)
+    cdef bint opened = _open_parcel(&parcel, mover.directory.counts.pad_rows)
+    for number in range(SHARDS if opened else 0):
+        shard = &mover.directory.pad[number]
+        for i in range(shard.count):
+            fetch_soon(shard.rows[min(i + AHEAD, shard.count - 1)])
+            row = shard.rows[i]
+            if word_load(&row.slot.state) & (SLOT_DIRTY | spared) == SLOT_DIRTY:
+                _pack_dirty(&parcel, &row.slot, row.table, row.id, pad_record(row))
+    unlock(&mover.directory.lock)
+    cdef int status = _append(mover, &parcel, fault) if opened else fail(fault, OUT_OF_MEMORY)
+    give_back(parcel.rows)
+    mover.directory.sweep_pad()
+    mover.behind = status != 0
+    return status
+
+
+cdef int _flush_bank(Mover mover, const Bank* bank, Parcel* parcel, Fault* fault) noexcept nogil:
+    cdef const Member* owner
+    cdef Slot* slot
+    cdef int64_t set_number
+    cdef int way
+    for set_number in range(bank.sets):
+        if parcel.count + bank.ways > FLUSHED_AT_ONCE and _append(mover, parcel, fault):
+            return -1
+        for way in range(bank.ways):
+            slot = &bank.slots[set_number * bank.ways + way]
+            if word_load(&slot.state) & SLOT_DIRTY:
+                owner = mover.directory.member_at(bank, slot.key)
+                _pack_dirty(parcel, slot, owner.table, slot.key - owner.first_key, line_at(bank, set_number, way))
+    return _append(mover, parcel, fault)
+
+
+@cython.final
+cdef class Mover:
+    def __cinit__(self, Directory directory not None, RowLog log not None, specs):
+        cdef View view
+        self.directory = directory
+        self.log = log
+        self.specs_array = contiguous(specs, &view)
+        self.specs = <const TableSpec*>view.data
+        pthread_mutex_init(&self.writing_back, NULL)
+        pthread_mutex_init(&self.arrival_mutex, NULL)
+        pthread_cond_init(&self.arrival, NULL)
+
+    cdef int load(self, const Claim* claim, int team, Fault* fault) noexcept nogil:
+        """Returns when all of the claim's rows are ready."""
+        cdef Loading job = Loading(<void*>self, claim, team, 0, fault)
+        for_each(_load_part, &job, team, team)
+        return -1 if job.faults else 0
+
+    cdef int write_back(self, Fault* fault) noexcept nogil:
+        """Sends the pad's unlocked rows to the store, once they are a quarter of it: that pays for walking it."""
+        cdef int64_t rows = word_load(&self.directory.counts.pad_rows)
+        cdef int64_t idle = rows - <int64_t>word_load(&self.directory.counts.locked_pad_rows)
+        if not self.behind and (idle <= 0 or 4 * idle < rows):
+            return 0
+        pthread_mutex_lock(&self.writing_back)
+        cdef int status = _empty_pad(self, SLOT_LOCKS, fault)
+        pthread_mutex_unlock(&self.writing_back)
+        return status
+
+    cdef int flush(self, Fault* fault) noexcept nogil:
+        """Sends every dirty row to the store. Nothing else may be assigning, moving or changing rows."""
+        cdef Parcel parcel
+        cdef int64_t bank
+        if not _open_parcel(&parcel, FLUSHED_AT_ONCE):
+            return fail(fault, OUT_OF_MEMORY)
+        cdef int status = _empty_pad(self, 0, fault)
+        for bank in range(self.directory.bank_count):
+            status = status or _flush_bank(self, &self.directory.banks[bank], &parcel, fault)
+        give_back(parcel.rows)
+        return status

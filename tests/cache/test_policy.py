@@ -1,0 +1,158 @@
+"""The cache's decisions, against a plain model of set-associative LRU with locks and a pad."""
+
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import hotrow as hr
+from hotrow.cpu.cache.directory import SLOT_BYTES, WAYS, set_of
+from hotrow.cpu.cache.rowcache import RowCache
+from hotrow.embeddings.cache_plan import plan_cache
+from hotrow.embeddings.layout import Layout
+from hotrow.store import Store
+from tests.cache.support import bytes_for
+
+
+def make_cache(tables, budget):
+    layout = Layout(tables, hr.SGD(1), 0)
+    plan, store = plan_cache(layout, budget), Store(None, layout.record_bytes)
+    return RowCache(plan, store.log, layout.specs, True), plan, store
+
+
+def acquire(cache, ids_by_table, alone=False):
+    stops = np.cumsum([len(ids) for ids in ids_by_table]).tolist()
+    runs = [(stop - len(ids), stop, table) for table, (ids, stop) in enumerate(zip(ids_by_table, stops, strict=True))]
+    return cache.acquire(np.array(sum(ids_by_table, []), np.int64), runs, alone=alone)
+
+
+class Model:
+    """Rows are (table, id). A place is (bank, set, way), or "pad"."""
+
+    def __init__(self, plan):
+        self.banks = {table: (number, bank) for number, bank in enumerate(plan.banks) for table in bank.first_keys}
+        self.places, self.owners, self.last_use = {}, {}, {}
+        self.locks, self.counts, self.clock = Counter(), Counter(), 0
+        self.dirty, self.stored = set(), set()
+
+    def acquire(self, rows):
+        self.clock += 1
+        rows = list(dict.fromkeys(rows))
+        in_lines = {row for row in rows if self.places.get(row, "pad") != "pad"}
+        for row in sorted(rows, key=lambda row: row not in in_lines):
+            self.counts["hits" if row in self.places else "misses"] += 1
+            if row not in self.places:
+                self.places[row] = self.make_room(row)
+            self.locks[row] += 1
+            self.last_use[row] = self.clock
+        pad = [row for row, place in self.places.items() if place == "pad"]
+        idle = [row for row in pad if not self.locks[row]]
+        if len(in_lines) < len(rows) and 4 * len(idle) >= len(pad):
+            for row in idle:
+                del self.places[row]
+            self.stored |= self.dirty.intersection(idle)
+            self.dirty.difference_update(idle)
+        return rows
+
+    def make_room(self, row):
+        number, bank = self.banks[row[0]]
+        ways = [(number, set_of(bank.first_keys[row[0]] + row[1], bank.sets), way) for way in range(bank.ways)]
+        free = [place for place in ways if not self.locks[self.owners.get(place)]]
+        if not free:
+            self.counts["conflict_misses"] += 1
+            return "pad"
+        place = min(free, key=lambda place: self.last_use.get(self.owners.get(place), 0))
+        if (victim := self.owners.get(place)) is not None:
+            self.counts["evictions"] += 1
+            del self.places[victim]
+            if victim in self.dirty:
+                self.places[victim] = "pad"
+        self.owners[place] = row
+        return place
+
+    def release(self, rows, changed):
+        self.locks.subtract(rows)
+        self.dirty.update(row for row in rows if changed[row[0]])
+
+    @property
+    def locked_lines(self):
+        return sum(self.locks[row] > 0 for row in self.owners.values())
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("lines", "most_ids", "steps"), [(0, 6, 40), (2, 4, 200), (7, 6, 200), (100, 40, 150), (2500, 900, 20)]
+)
+@pytest.mark.parametrize("threads", [1, 3])
+def test_decisions_match_the_model(lines, most_ids, steps, threads):
+    hr.set_num_threads(threads)
+    generator = random.Random(lines + threads)
+    tables = [hr.Table("a", 2**48, 4), hr.Table("b", 2**62, 2), hr.Table("c", 3 * lines + 9, 4)]
+    cache, plan, store = make_cache(tables, bytes_for(lines, 16))
+    model, held, addresses = Model(plan), [], {}
+    known = [[generator.randrange(table.rows) for _ in range(lines + 9)] for table in tables]
+    for _ in range(steps):
+        while held and (len(held) > 3 or generator.random() < 0.5):
+            lease, rows = held.pop(generator.randrange(len(held)))
+            changed = bytes(generator.random() < 0.5 for _ in tables)
+            lease.write(changed, lambda: None)
+            model.release(rows, changed)
+        ids = [generator.choices([-1, *each], k=generator.randrange(most_ids)) for each in known]
+        rows = [(table, id) for table, each in enumerate(ids) for id in each]
+        lease = acquire(cache, ids, alone=generator.random() < 0.3)
+        held.append((lease, model.acquire([row for row in rows if row[1] >= 0])))
+
+        live = {}
+        for row, address in zip(rows, lease.places.tolist(), strict=True):
+            assert (address == -1) == (row[1] == -1)
+            if row[1] >= 0:
+                assert live.setdefault(address, row) == row
+                if model.places[row] != "pad":
+                    assert addresses.setdefault(model.places[row], address) == address
+        counts = cache.counts()
+        assert {name: counts[name] for name in model.counts} == model.counts
+        assert counts["locked_lines"] == model.locked_lines
+        assert counts["pad_rows"] == list(model.places.values()).count("pad")
+        assert store.stats().rows == len(model.stored)
+    assert len(set(addresses.values())) == len(addresses)
+    assert model.counts["conflict_misses" if lines < 100 else "evictions"] > 0
+    cache.flush()
+    assert store.stats().rows == len(model.stored | model.dirty)
+
+
+@pytest.mark.parametrize("stride", [1, 2, 64, 987, 46368, 2**20, 2**32, 10**9 + 7])
+@pytest.mark.parametrize("sets", [7, 256, 1000])
+def test_no_stride_crowds_a_set(stride, sets):
+    loads = Counter(set_of(number * stride, sets) for number in range(16 * sets))
+    assert max(loads.values()) <= 2 * WAYS
+
+
+@pytest.mark.parametrize("rows", [[1], [32], [33], [1000], [3, 63, 7000], [40_000, 1, 100_000]])
+def test_tables_that_fit_are_never_evicted(rows):
+    cache, plan, _store = make_cache([hr.Table(f"t{t}", count, 1) for t, count in enumerate(rows)], 1 << 30)
+    acquire(cache, [list(range(count)) for count in rows])
+    assert cache.counts()["conflict_misses"] == 0
+    assert plan.banks[0].lines <= 1.25 * sum(rows) + WAYS
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_budget_is_hard_and_nearly_all_used(seed):
+    generator = random.Random(seed)
+    sizes = [generator.choice([1, 50, 10**4, 2**48, 2**63 - 1]) for _ in range(generator.randrange(30))]
+    tables = [hr.Table(f"t{t}", rows, generator.choice([1, 3, 16, 2000])) for t, rows in enumerate([2**40, *sizes])]
+    layout = Layout(tables, hr.Adam(1), 0)
+    budget = int(2 ** generator.uniform(0, 36))
+    plan = plan_cache(layout, budget)
+    assert 0.96 * budget - 2 * len(plan.banks) * (max(layout.record_bytes) + SLOT_BYTES) <= plan.bytes <= budget
+    assert sorted(table for bank in plan.banks for table in bank.first_keys) == list(range(len(tables)))
+    for bank in plan.banks:
+        assert {layout.record_bytes[table] for table in bank.first_keys} == {bank.line_bytes}
+        assert bank.keys <= 2**64 and bank.ways <= WAYS
+
+
+def test_a_small_table_leaves_its_share_to_the_large_ones():
+    layout = Layout([hr.Table("wide", 10, 1024), hr.Table("narrow", 2**48, 4)], None, 0)
+    lines = {bank.line_bytes: bank.lines for bank in plan_cache(layout, 1 << 20).banks}
+    assert lines[4096] == 10
+    assert lines[16] > ((1 << 20) - bytes_for(10, 4096)) // bytes_for(1, 16) - WAYS
