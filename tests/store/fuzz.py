@@ -21,7 +21,26 @@ from hotrow.cpu.store.checksum import crc32c
 from hotrow.store import Store
 from tests.store.support import assert_holds, small_store, write_random
 
-NUMBERS = [-1, 0, 1, 2, 7, 127, 128, 4095, 4096, 8192, 2**28, 2**28 + 1, 2**31, 2**32 - 1, 2**32, 2**62 - 1, 2**63, 2**64]
+NUMBERS = [
+    -1,
+    0,
+    1,
+    2,
+    7,
+    127,
+    128,
+    4095,
+    4096,
+    8192,
+    2**28,
+    2**28 + 1,
+    2**31,
+    2**32 - 1,
+    2**32,
+    2**62 - 1,
+    2**63,
+    2**64,
+]
 ODD_VALUES = [None, True, 1.5, float("nan"), "", "x", [], {}, [[]], [0, 0, 0]]
 
 

@@ -14,6 +14,15 @@ from hotrow.store import Store
 SIZES = (64, 1, 516, 13)
 
 
+def bitwise_crc32c(data):
+    crc = 0xFFFFFFFF
+    for byte in data:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc >> 1 ^ (0x82F63B78 if crc & 1 else 0)
+    return crc ^ 0xFFFFFFFF
+
+
 def small_store(path, sizes=SIZES, **options):
     """With segments so small that a few hundred rows bring on compaction."""
     return Store(path, sizes, smallest_segment=8192, **options)

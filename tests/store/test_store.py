@@ -7,22 +7,13 @@ import pytest
 
 from hotrow.cpu.store.checksum import crc32c
 from hotrow.store import Store
-from tests.store.support import SIZES, assert_holds, churn, directory_bytes, small_store, write_random
+from tests.store.support import SIZES, assert_holds, bitwise_crc32c, churn, directory_bytes, small_store, write_random
 
 
 @pytest.fixture(params=["direct", "buffered", "memory"])
 def make(request, tmp_path):
     path = None if request.param == "memory" else tmp_path / "tables"
     return lambda sizes=SIZES: small_store(path, sizes, direct=request.param == "direct")
-
-
-def bitwise_crc32c(data):
-    crc = 0xFFFFFFFF
-    for byte in data:
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ (0x82F63B78 if crc & 1 else 0)
-    return crc ^ 0xFFFFFFFF
 
 
 @pytest.mark.parametrize("from_tables", [False, True])

@@ -1,16 +1,219 @@
-"""Where tables are placed, and how they outlive the process."""
+"""The part of `Embeddings` that places, checkpoints, saves and closes the tables.
+
+Tables behind a cache are checkpointed by flushing it and committing their store. Plain arrays have no store, so their
+checkpoints are copies in one that lives in host memory. All of it happens while the placement keeps updates out.
+"""
 
 import os
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any, TypeVar
 
+from hotrow.embeddings import copies, schema
+from hotrow.embeddings.cache_plan import cache_budget
+from hotrow.embeddings.cached import CachedPlacement
+from hotrow.embeddings.exchange import Exchange, Path
 from hotrow.embeddings.layout import Layout
 from hotrow.embeddings.memory import MemoryPlacement
-from hotrow.embeddings.placement import Placement
+from hotrow.embeddings.progress import Progress
+from hotrow.store import Checkpoint, Store
+from hotrow.store.manifest import Json
+from hotrow.store.store import UNNAMED
+
+Self = TypeVar("Self", bound="Persistence")
+
+# The checkpoints of plain arrays. They are kept apart so that a copy or a pickle of the tables leaves them behind.
+_shelves: "weakref.WeakKeyDictionary[Persistence, Store]" = weakref.WeakKeyDictionary()
 
 
-class Persistence:
-    _layout: Layout
+class Persistence(Exchange):
+    lr: float
 
-    def _place(self, path: str | os.PathLike[str] | None, cache_bytes: int | None) -> Placement:
-        if path is not None or cache_bytes is not None:
-            raise ValueError("path and cache_bytes need the row cache, which this build lacks")
-        return MemoryPlacement(self._layout)
+    @classmethod
+    def open(
+        cls: type[Self],
+        path: Path,
+        *,
+        cache_bytes: int | None = None,
+        read_only: bool = False,
+        device: Any = "cpu",
+        **options: Any,
+    ) -> Self:
+        """The tables at `path`, with their optimizer, as of the last `checkpoint`, `close` or `save`.
+
+        Any number of processes may open them `read_only` beside one writer. Each keeps seeing the rows that it
+        opened until it calls `restore`.
+        """
+        layout = stored_layout(path)
+        options |= {"path": path, "cache_bytes": cache_bytes, "read_only": read_only, "device": device}
+        return cls(layout.tables, layout.optimizer, seed=layout.seed, **options)  # type: ignore[call-arg]
+
+    def checkpoint(self, extra: bytes | None = None, *, keep: bool = False) -> int:
+        """Commits the rows, optimizer state, step counts and the caller's `extra` bytes together, and returns an id.
+
+        With a `path` it is atomic and durable; without, it lasts as long as this object. The last two checkpoints
+        are kept, and those made with `keep` until they are released.
+        """
+        if not isinstance(extra, bytes | bytearray | memoryview | None):
+            raise TypeError(f"extra must be bytes, not {type(extra).__name__}; torch.save to an io.BytesIO makes some")
+        return self._checkpoint(None if extra is None else bytes(extra), keep=bool(keep), automatic=False).id
+
+    def restore(self, id: int | None = None) -> bytes | None:
+        """Goes back to a checkpoint, by default the last that `checkpoint` made, and returns its `extra`."""
+        return self._restore_pinned(id, None)
+
+    def checkpoints(self) -> list[int]:
+        """The ids of the kept checkpoints, oldest first."""
+        return self._store().checkpoints()
+
+    def release(self, id: int) -> None:
+        """Forgets a checkpoint, and frees the space that only it needed."""
+        self._store().release(id)
+
+    def save(self, directory: Path) -> None:
+        """Writes a self-contained copy for `load` or `open`. It replaces only an earlier copy, atomically."""
+        with self._placement.writing():
+            size = copies.total_bytes(self._layout, self._row_counts())
+            copies.write_copy(directory, self._layout, self._state(), self._chunks(), size)
+
+    def load(self, directory: Path) -> None:
+        """Takes the rows, optimizer state, step counts and seed of a saved copy, or of any tables' `path`."""
+        self._require_writable()
+        with Store(os.fspath(directory), None, read_only=True, indexed=False) as source:
+            stored = schema.interpret(source)
+            schema.check_loadable(source.path, stored.layout, self._layout)
+            size, placement = source.stats().bytes_held, self._placement
+            chunks = copies.stored_chunks(source, self._layout)
+            if isinstance(placement, MemoryPlacement):
+                # Arrays cannot roll back, so damage must be found before the first row changes.
+                with Progress(f"checking {directory}", size) as progress:
+                    for _ in copies.counted(copies.stored_chunks(source, self._layout), progress):
+                        pass
+            with placement.writing(), Progress(f"loading {directory}", size) as progress:
+                if isinstance(placement, MemoryPlacement):
+                    self._refill(placement, stored, source.row_counts(), copies.counted(chunks, progress))
+                else:
+                    placement.flush()
+                    placement.discard()
+                    copies.fill_store(placement.store, copies.counted(chunks, progress))
+                    self._adopt(stored)
+
+    def close(self) -> None:
+        """Makes the current rows durable and lets go of the files. If it raises, the tables are still open."""
+        placement = self._placement
+        with placement.writing():
+            store = placement.store if isinstance(placement, CachedPlacement) else None
+            if store and store.path and not store.read_only and not store.closed:
+                with self._writing_progress("closing"):
+                    store.commit(self._flush())
+            self._abandon()
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        """After an exception the rows may be from the middle of a step, so the last checkpoint stands."""
+        if error_type:
+            self._abandon()
+        else:
+            self.close()
+
+    def _place(self, path: Path | None, cache_bytes: int | None) -> MemoryPlacement | CachedPlacement:
+        layout = self._layout
+        if path is None and cache_bytes is None:
+            return MemoryPlacement(layout)
+        cache_budget(cache_bytes)  # refuses a bad size before a directory is made
+        store = Store(
+            None if path is None else os.fspath(path),
+            layout.record_bytes,
+            schema.describe(layout),
+            state=schema.describe_state(layout, [0] * len(layout.tables)),
+            read_only=self.read_only,
+            check=lambda store: schema.check_resumable(store.path, schema.interpret(store), layout),
+        )
+        try:
+            self._placement = CachedPlacement(layout, store, cache_bytes)
+            self._adopt(schema.interpret(store))
+        except BaseException:
+            store.close()
+            raise
+        return self._placement
+
+    def _pin_checkpoint(self) -> tuple[int, int]:
+        """The id and token of a checkpoint for a `state_dict`. A reader cannot make one, and names what it sees."""
+        if self.read_only and self._placement.store:
+            return UNNAMED, self._placement.store.origin.fingerprint()
+        checkpoint = self._checkpoint(None, keep=True, automatic=True)
+        return checkpoint.id, checkpoint.token
+
+    def _restore_pinned(self, id: int | None, token: int | None) -> bytes | None:
+        placement, store = self._placement, self._store()
+        with placement.writing(), Progress("restoring a checkpoint"):
+            if isinstance(placement, MemoryPlacement):
+                extra = store.restore(id, token)
+                self._refill(placement, schema.interpret(store), store.row_counts(), store.scan())
+                return extra
+            with ExitStack() as afterwards:
+
+                def give_up_rows() -> None:
+                    afterwards.callback(lambda: self._adopt(schema.interpret(store)))  # even after Ctrl-C
+                    placement.discard()
+
+                return store.restore(id, token, before=give_up_rows)
+
+    def _store(self) -> Store:
+        if isinstance(self._placement, CachedPlacement):
+            return self._placement.store
+        with self._placement.writing():
+            if self not in _shelves:
+                size = copies.total_bytes(self._layout, self._row_counts())
+                _shelves[self] = copies.new_copy(None, self._layout, self._state(), size)
+            return _shelves[self]
+
+    def _state(self) -> Json:
+        return schema.describe_state(self._layout, self._placement.steps.tolist(), self.lr)
+
+    def _flush(self) -> Json:
+        """Brings the store up to date, and returns the state that goes with its rows."""
+        if isinstance(self._placement, CachedPlacement):
+            self._placement.flush()
+        else:
+            copies.fill_store(self._store(), self._chunks())
+        return self._state()
+
+    def _writing_progress(self, action: str) -> Progress:
+        store = self._store()
+        return Progress(action, count=lambda: store.stats().bytes_written)
+
+    def _checkpoint(self, extra: bytes | None, keep: bool, automatic: bool) -> Checkpoint:
+        self._require_writable()
+        with self._placement.writing(), self._writing_progress("checkpointing"):
+            return self._store().checkpoint(self._flush(), extra, keep=keep, automatic=automatic)
+
+    def _adopt(self, stored: schema.Stored) -> None:
+        """Rows never written, and the rounding of 16-bit ones, follow the seed: so it travels with the rows."""
+        layout = self._layout
+        if stored.layout.seed != layout.seed:
+            layout.seed = stored.layout.seed
+            layout.specs[:] = Layout(layout.tables, layout.optimizer, layout.seed).specs
+        self._placement.steps[:] = [count * trains for count, trains in zip(stored.steps, layout.trains, strict=True)]
+
+    def _refill(
+        self, placement: MemoryPlacement, stored: schema.Stored, row_counts: list[int], chunks: Iterator[copies.Chunk]
+    ) -> None:
+        if row_counts != self._row_counts():
+            self._adopt(stored)
+            placement.reset()
+        copies.fill_memory(self._layout, placement, chunks)
+        self._adopt(stored)
+
+    def _abandon(self) -> None:
+        if isinstance(self._placement, CachedPlacement):
+            self._placement.close()
+            self._placement.store.close()
+
+
+def stored_layout(path: Path) -> Layout:
+    with Store(os.fspath(path), None, read_only=True, indexed=False) as store:
+        return schema.interpret(store).layout

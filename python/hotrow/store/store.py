@@ -50,8 +50,8 @@ class Store:
     """Records of one fixed size per table, by table number and id. Safe to call from several threads.
 
     With `record_bytes` an unused `path` becomes a new store, and None one in host memory. `schema` and `state` are the
-    owner's, and `check` may refuse an existing store by raising, before anything in it changes. `direct=False` goes through the
-    page cache, as happens anyway on file systems without direct I/O.
+    owner's, and `check` may refuse an existing store by raising, before anything in it changes. `direct=False` goes
+    through the page cache, as happens anyway on file systems without direct I/O.
 
     `indexed=False` is for copying in bounded memory. Such a store cannot `read`; it may be scanned, which then gives
     the older values of a row before the latest, or have its rows replaced by distinct ones.

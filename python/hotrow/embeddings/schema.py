@@ -1,0 +1,100 @@
+"""How tables and their training state are written in a store's manifest, and when stored tables match given ones.
+
+The field names are part of the storage format.
+"""
+
+import dataclasses
+import os
+from typing import NamedTuple
+
+from hotrow.embeddings.layout import Layout
+from hotrow.embeddings.optimizers import SGD, Adagrad, Adam, Optimizer, RowwiseAdagrad
+from hotrow.embeddings.table import Table
+from hotrow.store import Store
+from hotrow.store.homes import MANIFEST
+from hotrow.store.manifest import Json, damage
+
+_OPTIMIZERS = {kind.__name__: kind for kind in (SGD, Adagrad, RowwiseAdagrad, Adam)}
+_TABLE_FIELDS = ("name", "rows", "dim", "pooling", "features", "dtype", "init_range", "trainable")
+_FIELDS_OF_ROWS = ("rows", "dim", "dtype", "init_range")
+
+
+class Stored(NamedTuple):
+    """What a store's current rows mean. `load` may have brought in another seed than the tables were made with."""
+
+    layout: Layout
+    steps: list[int]
+    first_seed: int
+
+
+def _optimizer_name(layout: Layout) -> str | None:
+    return next((name for name, kind in _OPTIMIZERS.items() if isinstance(layout.optimizer, kind)), None)
+
+
+def describe(layout: Layout) -> Json:
+    tables = [{field: getattr(table, field) for field in _TABLE_FIELDS} for table in layout.tables]
+    return {"tables": tables, "optimizer": _optimizer_name(layout), "seed": layout.seed}
+
+
+def describe_state(layout: Layout, steps: list[int], lr: float | None = None) -> Json:
+    settings = dataclasses.asdict(layout.optimizer) if layout.optimizer else {}
+    if settings and lr is not None:
+        settings["lr"] = float(lr)
+    return {"steps": steps, "seed": layout.seed, "settings": settings}
+
+
+def interpret(store: Store, allow_unfinished: bool = False) -> Stored:
+    manifest = os.path.join(store.path or "", MANIFEST)
+    schema, state = store.schema, store.state
+    if state.get("copy") == "unfinished" and not allow_unfinished:
+        raise damage("these tables were being saved, and the save never finished", manifest)
+    try:
+        optimizer: Optimizer | None = None
+        if schema["optimizer"] is not None:
+            optimizer = _OPTIMIZERS[schema["optimizer"]](**state["settings"])
+        layout = Layout([Table(**fields) for fields in schema["tables"]], optimizer, state["seed"])
+        steps = list(state["steps"])
+        if not all(type(count) is int and 0 <= count < 1 << 63 for count in steps):
+            raise ValueError("a step count is out of range")
+        if layout.record_bytes != store.record_bytes or len(steps) != len(layout.tables):
+            raise ValueError("the tables do not fit their records")
+        return Stored(layout, steps, schema["seed"])
+    except (ValueError, TypeError, KeyError, OverflowError) as error:
+        raise damage(f"the manifest's description of the tables is malformed ({error!r})", manifest) from error
+
+
+def _refuse(path: str | None, differences: list[str], advice: str) -> None:
+    if differences:
+        raise ValueError(f"{path} holds other tables than these: {'; '.join(differences[:5])}. {advice}")
+
+
+def _table_differences(stored: Layout, given: Layout, fields: tuple[str, ...]) -> list[str]:
+    names = [table.name for table in stored.tables], [table.name for table in given.tables]
+    if names[0] != names[1]:
+        return [f"they are named {names[0]}, not {names[1]}"]
+    return [
+        f"{field} of table {theirs.name!r} is {getattr(theirs, field)!r}, not {getattr(ours, field)!r}"
+        for theirs, ours in zip(stored.tables, given.tables, strict=True)
+        for field in fields
+        if getattr(theirs, field) != getattr(ours, field)
+    ]
+
+
+def _optimizer_difference(stored: Layout, given: Layout) -> list[str]:
+    theirs, ours = _optimizer_name(stored), _optimizer_name(given)
+    return [f"the optimizer is {theirs}, not {ours}"] if theirs != ours else []
+
+
+def check_resumable(path: str | None, stored: Stored, given: Layout) -> None:
+    """Only the optimizer's settings may change from one run to the next."""
+    differences = _table_differences(stored.layout, given, _TABLE_FIELDS) + _optimizer_difference(stored.layout, given)
+    if given.seed not in (stored.first_seed, stored.layout.seed):
+        differences.append(f"the seed is {stored.layout.seed}, not {given.seed}")
+    _refuse(path, differences, "Choose another path, or take them as they are with Embeddings.open(path).")
+
+
+def check_loadable(path: str | None, stored: Layout, given: Layout) -> None:
+    """Optimizers may differ as long as no table would go on training with another's state."""
+    _refuse(path, _table_differences(stored, given, _FIELDS_OF_ROWS), "Embeddings.open(path) takes them as they are.")
+    if any(theirs and ours for theirs, ours in zip(stored.trains, given.trains, strict=True)):
+        _refuse(path, _optimizer_difference(stored, given), "export_weights and import_weights move the weights alone.")
