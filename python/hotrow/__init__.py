@@ -13,6 +13,7 @@ from hotrow.functional.normalization import *
 
 if TYPE_CHECKING:
     from hotrow import nn as nn
+    from hotrow.nn.optimize import optimize as optimize
 
 __version__ = "0.1.0"
 
@@ -27,4 +28,6 @@ def __getattr__(name: str) -> Any:
     # What needs torch is imported on first use, so that hosts without torch can import hotrow.
     if name == "nn":
         return importlib.import_module("hotrow.nn")
+    if name == "optimize":
+        return importlib.import_module("hotrow.nn.optimize").optimize
     raise AttributeError(f"module 'hotrow' has no attribute {name!r}")

@@ -5,8 +5,11 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
+from hotrow.arrays import Array
 from hotrow.backend import CPU, backend_for
-from hotrow.functional.routing import ON_CPU, RECORDED, route
+from hotrow.functional.routing import ON_CPU, RECORDED, TRACED, route
+
+OPERATORS: "list[Operator]" = []
 
 
 def tracks_gradient(*arguments: Any) -> bool:
@@ -19,45 +22,68 @@ def tracks_gradient(*arguments: Any) -> bool:
     return False
 
 
+def autocast(*operands: Array) -> Sequence[Array]:
+    """The operands of a product, in the dtype that `torch.autocast` asks for where it is on."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch._C._is_any_autocast_enabled():
+        return operands
+    return [
+        operand.to(torch.get_autocast_dtype(operand.device.type))
+        if isinstance(operand, torch.Tensor)
+        and operand.dtype in (torch.float32, torch.bfloat16, torch.float16)
+        and torch.is_autocast_enabled(operand.device.type)
+        else operand
+        for operand in operands
+    ]
+
+
+def _save_nothing(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    pass
+
+
 class Operator:
     """Calls the function `name` of the back end where the arguments live, under autograd when that is needed.
 
     Arguments are positional, and the first is an array. `save(ctx, inputs, output)` and `backward(ctx, *grads)` are
     those of `torch.autograd.Function`; `backward` computes with other operators, and returns one entry per input.
+    For tracing, nn/shapes.py has a function of the same name.
     """
 
     def __init__(
         self,
         name: str,
-        save: Callable[[Any, Sequence[Any], Any], None] | None = None,
+        save: Callable[[Any, Sequence[Any], Any], None] = _save_nothing,
         backward: Callable[..., tuple[Any, ...]] | None = None,
     ) -> None:
         self.name = name
         self.save = save
-        self.backward = backward
+        self.backward = backward or self._refuse_backward
         self._on_cpu = getattr(CPU, name)
+        OPERATORS.append(self)
 
     def __call__(self, *arguments: Any) -> Any:
-        way = route(arguments)
+        torch = sys.modules.get("torch")
+        way = TRACED if torch is not None and torch.compiler.is_dynamo_compiling() else route(arguments)
         if way == ON_CPU:
             return self._on_cpu(*arguments)
         if way == RECORDED:
             return self._recorded(*arguments)
+        if way == TRACED:
+            from hotrow.nn.library import call
+
+            return call(self.name, arguments)
         return getattr(backend_for(arguments), self.name)(*arguments)
+
+    def _refuse_backward(self, ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        raise RuntimeError(f"hotrow's {self.name} has no derivative, so second derivatives cannot pass through it")
 
     @cached_property
     def _recorded(self) -> Callable[..., Any]:
-        import torch
-
         def forward(ctx: Any, *inputs: Any) -> Any:
             output = self(*inputs)  # autograd is off in here
-            if self.save:
-                self.save(ctx, inputs, output)
+            self.save(ctx, inputs, output)
             return output
 
-        def refuse(ctx: Any, *grads: Any) -> None:
-            raise RuntimeError(f"hotrow's {self.name} has no derivative, so second derivatives cannot pass through it")
-
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(self.backward or refuse)}
-        function: Any = type(self.name, (torch.autograd.Function,), methods)
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(self.backward)}
+        function: Any = type(self.name, (sys.modules["torch"].autograd.Function,), methods)
         return function.apply

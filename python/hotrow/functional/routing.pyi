@@ -2,6 +2,7 @@ from typing import Any
 
 ON_CPU: int
 RECORDED: int
+TRACED: int
 ELSEWHERE: int
 
 def route(arguments: tuple[Any, ...]) -> int: ...

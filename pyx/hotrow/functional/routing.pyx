@@ -4,13 +4,14 @@ import sys
 
 import numpy as np
 
-ON_CPU = 0  # arrays of one kind, in CPU memory, that autograd does not watch
-RECORDED = 1  # some tensor needs its gradient
-ELSEWHERE = 2  # another device, a tensor subclass, or a mix
+ON_CPU = 0  # arrays of one kind, in CPU memory, that nothing watches
+RECORDED = 1  # autograd has to see the call
+TRACED = 2  # torch's dispatcher has to see it
+ELSEWHERE = 3  # another device, or a mix
 
 cdef type _ndarray = np.ndarray
 cdef dict _modules = sys.modules
-cdef object _tensor = None, _parameter = None, _is_grad_enabled = None
+cdef object _tensor = None, _parameter, _is_grad_enabled, _forward_mode, _count_dispatch_modes, _is_jit_tracing
 
 
 cdef inline bint _is_scalar(object argument):
@@ -20,15 +21,19 @@ cdef inline bint _is_scalar(object argument):
 
 
 cdef bint _find_torch():
-    global _tensor, _parameter, _is_grad_enabled
+    global _tensor, _parameter, _is_grad_enabled, _forward_mode, _count_dispatch_modes, _is_jit_tracing
     torch = _modules.get("torch")
-    if torch is not None:
-        _tensor, _parameter, _is_grad_enabled = torch.Tensor, torch.nn.Parameter, torch.is_grad_enabled
-    return torch is not None
+    if torch is None:
+        return False
+    _parameter, _is_grad_enabled, _forward_mode = torch.nn.Parameter, torch.is_grad_enabled, torch.autograd.forward_ad
+    _count_dispatch_modes, _is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+    _tensor = torch.Tensor
+    return True
 
 
 def route(tuple arguments):
-    cdef bint ndarrays = False, tensors = False, unusual = False, watched = False
+    cdef bint ndarrays = False, tensors = False, subclassed = False, off_cpu = False, watched = False, plain
+    cdef bint recording = False
     for argument in arguments:
         if _is_scalar(argument):
             continue
@@ -37,9 +42,18 @@ def route(tuple arguments):
         elif _tensor is not None or _find_torch():
             plain = type(argument) is _tensor or type(argument) is _parameter
             if plain or isinstance(argument, _tensor):
+                recording = recording if tensors else _is_grad_enabled()
                 tensors = True
-                unusual |= not plain or not argument.is_cpu
-                watched = watched or argument.requires_grad
-    if watched and _is_grad_enabled():
+                subclassed |= not plain
+                off_cpu = off_cpu or not argument.is_cpu
+                watched = watched or (recording and argument.requires_grad)
+    if not tensors:
+        return ON_CPU
+    if ndarrays:
+        return ELSEWHERE
+    if subclassed or _count_dispatch_modes() or _is_jit_tracing():
+        return TRACED
+    # Forward-mode derivatives are refused by autograd, and would otherwise be dropped.
+    if watched or (recording and _forward_mode._current_level >= 0):
         return RECORDED
-    return ELSEWHERE if unusual or (ndarrays and tensors) else ON_CPU
+    return ELSEWHERE if off_cpu else ON_CPU

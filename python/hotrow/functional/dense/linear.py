@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from hotrow.arrays import Array, check_float, check_ndim, check_same_dtype, flatten_rows
+from hotrow.arrays import Array, check_float, check_same_dtype, flatten_rows
 from hotrow.functional.dense.matmul import MATMUL
 from hotrow.functional.dense.packing import PackedWeight
-from hotrow.functional.operator import Operator, tracks_gradient
+from hotrow.functional.operator import Operator, autocast, tracks_gradient
 
 ACTIVATIONS = (None, "relu", "gelu", "silu", "sigmoid")
 # The slope of the others can be read from their output.
@@ -61,15 +61,20 @@ def linear(x: Array, weight: Array | PackedWeight, bias: Array | None = None, ac
 
     `weight` is [N, K], or the result of `pack_weight`. `activation` is "relu", "gelu", "silu", "sigmoid" or None.
     """
+    packed = type(weight) is PackedWeight
+    if not packed:
+        x, weight = autocast(x, weight)
     check_float("x", x)
-    check_activation(activation)
-    packed = isinstance(weight, PackedWeight)
+    if activation is not None:
+        check_activation(activation)
     if not packed:
         check_same_dtype("x", x, "weight", weight)
-        check_ndim("weight", weight, "[N, K]")
-    n, k = weight.shape
-    if not x.ndim or x.shape[-1] != k:
-        raise ValueError(f"x must have the shape [..., {k}] to match a weight of [{n}, {k}], not {list(x.shape)}")
+    x_shape, weight_shape = x.shape, weight.shape
+    if len(weight_shape) != 2:
+        raise ValueError(f"weight must have the shape [N, K], not {list(weight_shape)}")
+    n, k = weight_shape
+    if not x_shape or x_shape[-1] != k:
+        raise ValueError(f"x must have the shape [..., {k}] to match a weight of [{n}, {k}], not {list(x_shape)}")
     if bias is not None:
         check_float("bias", bias)
         if bias.shape != (n,):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hotrow.arrays import Array, check_float, check_same_dtype, flatten_rows, is_tensor
-from hotrow.functional.operator import Operator
+from hotrow.functional.operator import Operator, autocast
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Array) -> None:
@@ -35,6 +35,7 @@ def _broadcast(array: Array, batch: tuple[int, ...]) -> Array:
 
 def matmul(a: Array, b: Array) -> Array:
     """The matrix product `a @ b`, with NumPy's rules for vectors and for broadcasting leading axes."""
+    a, b = autocast(a, b)
     check_float("a", a)
     check_same_dtype("a", a, "b", b)
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:

@@ -6,12 +6,10 @@ from typing import Any
 import numpy as np
 
 from hotrow.arrays import Array, check_float, check_ndim, is_tensor
+from hotrow.backend import backend_for
 from hotrow.cpu.dense.packed import packed_layout
-from hotrow.functional.operator import Operator
 
 PACKED_DTYPES = ("float32", "bfloat16", "int8")
-
-_PACK_WEIGHT = Operator("pack_weight")
 
 
 class PackedWeight:
@@ -48,6 +46,13 @@ class PackedWeight:
         return f"PackedWeight(shape={self.shape}, dtype={self.dtype!r})"
 
 
+def packed_dtype_name(dtype: Any) -> str:
+    name = str(dtype).removeprefix("torch.")
+    if name not in PACKED_DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(map(repr, PACKED_DTYPES))}, not {dtype!r}")
+    return name
+
+
 def pack_weight(weight: Array, dtype: str = "float32") -> PackedWeight:
     """Copies weight [N, K] into the layout that `linear` reads fastest. Later changes to `weight` do not reach it.
 
@@ -56,8 +61,7 @@ def pack_weight(weight: Array, dtype: str = "float32") -> PackedWeight:
     """
     check_float("weight", weight)
     check_ndim("weight", weight, "[N, K]")
-    name = str(dtype).removeprefix("torch.")
-    if name not in PACKED_DTYPES:
-        raise ValueError(f"dtype must be one of {', '.join(map(repr, PACKED_DTYPES))}, not {dtype!r}")
+    name = packed_dtype_name(dtype)
     n, k = weight.shape
-    return PackedWeight(_PACK_WEIGHT(weight.detach() if is_tensor(weight) else weight, name), (n, k), name)
+    words = backend_for([weight]).pack_weight(weight.detach() if is_tensor(weight) else weight, name)
+    return PackedWeight(words, (n, k), name)

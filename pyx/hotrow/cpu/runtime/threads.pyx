@@ -8,6 +8,15 @@ cimport openmp
 from cython.parallel cimport prange, threadid
 from libc.stdint cimport int64_t
 
+
+cdef extern from * nogil:
+    """
+    static int busy_threads;
+    #define add_busy(count) __atomic_add_fetch(&busy_threads, count, __ATOMIC_RELAXED)
+    """
+    int add_busy(int count)
+
+
 MAX_THREADS = 1024
 
 cdef int _chosen = 0
@@ -47,28 +56,28 @@ def set_num_threads(n):
 cdef int team_size(double work, double grain) except -1:
     if work < 2 * grain:
         return 1
-    return <int>min(work / grain, <double>get_num_threads())
+    # Calls from several Python threads share the limit, or each would start a whole team on the same cores.
+    return <int>max(min(work / grain, <double>(get_num_threads() - add_busy(0))), 1.0)
 
 
-cdef inline bint _ran_alone(Task task, void* job, int64_t items, int team) noexcept nogil:
-    """Runs the items here if there is no use for a team: even a team of one costs an allocation."""
+cdef inline void _deal(Task task, void* job, int64_t items, int team, bint dynamic) noexcept nogil:
     cdef int64_t item
-    if team > 1 and items > 1:
-        return False
-    for item in range(items):
-        task(job, item, 0)
-    return True
+    add_busy(team)
+    if team <= 1 or items <= 1:  # even a team of one costs an allocation
+        for item in range(items):
+            task(job, item, 0)
+    elif dynamic:
+        for item in prange(items, num_threads=team, schedule="dynamic"):
+            task(job, item, threadid())
+    else:
+        for item in prange(items, num_threads=team, schedule="static"):
+            task(job, item, threadid())
+    add_busy(-team)
 
 
 cdef void for_each(Task task, void* job, int64_t items, int team) noexcept nogil:
-    cdef int64_t item
-    if not _ran_alone(task, job, items, team):
-        for item in prange(items, num_threads=team, schedule="dynamic"):
-            task(job, item, threadid())
+    _deal(task, job, items, team, True)
 
 
 cdef void for_each_static(Task task, void* job, int64_t items, int team) noexcept nogil:
-    cdef int64_t item
-    if not _ran_alone(task, job, items, team):
-        for item in prange(items, num_threads=team, schedule="static"):
-            task(job, item, threadid())
+    _deal(task, job, items, team, False)

@@ -1,0 +1,78 @@
+"""Registers every `Operator` with `torch.library`, as `torch.ops.hotrow.<name>`.
+
+Only calls that something traces come this way: under `torch.compile`, `torch.export`, a dispatch mode or with a tensor
+subclass. Eager calls skip the dispatcher. The implementation and the gradient formula are the same on both ways.
+"""
+
+import inspect
+import typing
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.types import Number
+
+from hotrow.backend import backend_for
+from hotrow.functional.operator import OPERATORS, Operator
+from hotrow.nn import shapes
+
+_SCHEMA_TYPES: dict[Any, str] = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    list[Tensor]: "Tensor[]",
+    Sequence[int]: "SymInt[]",
+    Number: "Scalar",
+    str | None: "str?",
+    str: "str",
+    int: "SymInt",
+    float: "float",
+    bool: "bool",
+}
+
+# For the operators that end in a list of offsets, how many arguments come before it.
+_BEFORE_OFFSETS: dict[str, int] = {}
+
+
+def _schema(shape: Callable[..., Any]) -> str:
+    signature = inspect.signature(shape)
+    arguments = [f"{_SCHEMA_TYPES[argument.annotation]} {name}" for name, argument in signature.parameters.items()]
+    results = typing.get_args(signature.return_annotation) or [signature.return_annotation]
+    return f"({', '.join(arguments)}) -> ({', '.join(_SCHEMA_TYPES[result] for result in results)})"
+
+
+def _register(operator: Operator, shape: Callable[..., Any]) -> None:
+    name, schema = f"hotrow::{operator.name}", _schema(shape)
+    if nested := "Tensor[]" in schema:
+        _BEFORE_OFFSETS[operator.name] = len(inspect.signature(shape).parameters) - 1
+
+    def flat(arguments: Sequence[Any]) -> Sequence[Any]:
+        return (*arguments[:-1], *arguments[-1]) if nested else arguments
+
+    def compute(*arguments: Any) -> Any:
+        arguments = tuple(flat(arguments))
+        return getattr(backend_for(arguments), operator.name)(*arguments)
+
+    def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        operator.save(ctx, flat(inputs), output)
+
+    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        results = operator.backward(ctx, *grads)
+        if nested:
+            return *results[: _BEFORE_OFFSETS[operator.name]], [None] * len(ctx.needs_input_grad[-1])
+        return results
+
+    torch.library.define(name, schema, tags=[torch.Tag.pt2_compliant_tag])
+    torch.library.impl(name, ["cpu", "cuda"], compute)
+    torch.library.register_fake(name, shape)
+    torch.library.register_autograd(name, backward, setup_context=save)
+
+
+def call(name: str, arguments: Sequence[Any]) -> Any:
+    if name in _BEFORE_OFFSETS:
+        arguments = *arguments[: _BEFORE_OFFSETS[name]], list(arguments[_BEFORE_OFFSETS[name] :])
+    return getattr(torch.ops.hotrow, name).default(*arguments)
+
+
+for _operator in OPERATORS:
+    _register(_operator, getattr(shapes, _operator.name))

@@ -1,0 +1,124 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+
+import hotrow as hr
+from tests.support import assert_near, assert_same_bits
+
+
+def mlp():
+    torch.manual_seed(0)
+    return nn.Sequential(
+        nn.Linear(8, 40), nn.ReLU(), nn.LayerNorm(40), nn.Linear(40, 30, bias=False), nn.GELU(), nn.RMSNorm(30),
+        nn.Linear(30, 20), nn.GELU("tanh"), nn.Sequential(nn.Linear(20, 3), nn.Sigmoid()),
+    )  # fmt: skip
+
+
+X = torch.linspace(-9, 9, 40).sin().view(5, 8)
+
+
+def test_it_keeps_parameters_keys_values_and_gradients():
+    reference, model = mlp(), mlp()
+    parameters = list(model.parameters())
+    assert hr.optimize(model) is model
+    assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
+    assert list(model.state_dict()) == list(reference.state_dict())
+    assert [layer.activation for layer in model.modules() if type(layer) is hr.nn.Linear] == [
+        "relu",
+        "gelu",
+        None,
+        "sigmoid",
+    ]
+    assert (type(model[2]), type(model[5])) == (hr.nn.LayerNorm, hr.nn.RMSNorm)
+    results = [hr.optimize(model)(X), reference.double()(X.double())]
+    assert_near(*results)
+    sum(result.square().sum() for result in results).backward()
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        assert_near(ours.grad, theirs.grad)
+
+
+class Doubled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_it_leaves_alone_what_it_cannot_reproduce(inference):
+    shared, hooked, patched = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8)
+    hooked.register_forward_hook(lambda layer, inputs, output: -output)
+    patched.forward = torch.sin
+    layers = [shared, nn.ReLU(), shared, hooked, nn.ReLU(), Doubled(8, 8), nn.ReLU(), patched, nn.SiLU()]
+    layers += [parametrizations.weight_norm(nn.Linear(8, 8)), prune.l1_unstructured(nn.Linear(8, 8), "weight", 0.5)]
+    model = nn.Sequential(*layers, nn.ReLU(), nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0))
+    expected = model(X)
+    assert_near(hr.optimize(model, inference=inference)(X), expected)
+    assert type(hr.optimize(nn.Linear(3, 3).double(), inference=inference)) is nn.Linear
+
+
+@pytest.mark.parametrize("dtype", [None, "bfloat16", torch.int8])
+def test_inference_serves_from_packed_weights(dtype):
+    layer = hr.optimize(nn.Linear(8, 20), inference=True, dtype=dtype)
+    packed = layer.packed_weight()
+    assert_same_bits(layer(X), hr.linear(X, hr.pack_weight(layer.weight.clone(), dtype or "float32"), layer.bias))
+    layer.state_dict()
+    with torch.inference_mode():
+        layer(X)
+    assert layer.packed_weight() is packed
+
+
+def in_inference_mode(layer, new):
+    with torch.inference_mode():
+        layer.weight.copy_(new)
+        layer(X)
+
+
+CHANGES = {
+    "load": lambda layer, new: layer.load_state_dict({"weight": new}),
+    "assign": lambda layer, new: layer.load_state_dict({"weight": new}, assign=True),
+    "in place": lambda layer, new: layer.weight.copy_(new),
+    "through data": lambda layer, new: layer.weight.data.copy_(new),
+    "through numpy": lambda layer, new: layer.weight.numpy().__setitem__(..., new.numpy()),
+    "new data": lambda layer, new: setattr(layer.weight, "data", torch._lazy_clone(new)),
+    "in inference mode": in_inference_mode,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_changed_weight_takes_effect(change):
+    layer = hr.optimize(nn.Linear(8, 20, bias=False), inference=True)
+    for _ in range(2):
+        new = torch.randn(20, 8)
+        change(layer, new.clone())
+        assert_near(layer(X), X.double() @ new.double().T)
+
+
+def test_tied_layers_both_follow_their_weight():
+    first, second = nn.Linear(8, 8, bias=False), nn.Linear(8, 8, bias=False)
+    second.weight = first.weight
+    model = hr.optimize(nn.Sequential(first, second), inference=True)
+    first.weight.data.copy_(2 * torch.eye(8))
+    assert_same_bits(model(X), 4 * X)
+
+
+def test_copies_are_independent_and_it_compiles():
+    model = hr.optimize(mlp(), inference=True)
+    expected = model(X)
+    copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    assert_near(torch.compile(model, fullgraph=True, backend="eager")(X), expected)
+    model[0].weight.zero_()
+    for other in copies:
+        assert_same_bits(other(X), expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [({"dtype": "int8"}, "needs inference"), ({"dtype": "int3"}, "one of")]
+)
+def test_a_refused_call_changes_nothing(options, message):
+    model = mlp()
+    with pytest.raises(ValueError, match=message):
+        hr.optimize(model, **options)
+    assert type(model[0]) is nn.Linear
