@@ -8,14 +8,13 @@ from hotrow.cpu.kernels.jagged cimport COPY, PATTERN_BYTES, Kernels, Runs
 from hotrow.cpu.runtime.arrays cimport MAX_DIMS, SAME_DTYPE, View, contiguous, empty
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.rounding cimport ceil_div, round_up
-from hotrow.cpu.runtime.threads cimport team_size
-from hotrow.cpu.runtime.traffic cimport bypasses_caches, for_each_by_size
+from hotrow.cpu.runtime.threads cimport for_each_static, team_size
+from hotrow.cpu.runtime.traffic cimport bypasses_caches
 
 kernels = <const Kernels*>load_kernels("jagged")
 
 # In bytes.
 cdef enum:
-    WINDOW = 256 << 10
     GRAIN = 64 << 10  # worth waking a thread for
     RUN_COST = 64
     LONGEST_SHORT_RUN = 1024
@@ -82,7 +81,7 @@ cdef int write_all(Runs* runs, int64_t count, int64_t longest, object padding) e
     runs.stream = bypasses_caches(size)
 
     cdef int team = team_size(size + <double>count * <int>RUN_COST, GRAIN)
-    cdef Job job = Job(runs, count, size, round_up(ceil_div(size, round_up(ceil_div(size, WINDOW), team)), 64))
+    cdef Job job = Job(runs, count, size, round_up(ceil_div(size, team), 64))
     with nogil:
-        for_each_by_size(_write_window, &job, ceil_div(size, job.window), team, size)
+        for_each_static(_write_window, &job, ceil_div(size, job.window), team)
     return 0

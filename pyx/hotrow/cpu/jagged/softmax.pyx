@@ -14,9 +14,9 @@ from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, View, empty, view
 from hotrow.cpu.runtime.dtypes cimport FLOAT16
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
-from hotrow.cpu.runtime.rounding cimport clamp, round_up, safe_div
-from hotrow.cpu.runtime.threads cimport for_each, team_size
-from hotrow.cpu.runtime.traffic cimport bypasses_caches, for_each_by_size
+from hotrow.cpu.runtime.rounding cimport clamp, round_up, safe_div, share_start
+from hotrow.cpu.runtime.threads cimport for_each_static, team_size
+from hotrow.cpu.runtime.traffic cimport bypasses_caches
 
 cdef const Kernels* kernels = <const Kernels*>load_kernels("jagged_softmax")
 
@@ -36,7 +36,9 @@ cdef struct Job:
     Columns columns
     const int64_t* starts
     const Part* parts
+    int64_t count  # of parts
     int64_t slots
+    int team
     float* moments  # one for each slice, then one for each thread
 
 
@@ -49,21 +51,33 @@ cdef void _run_slice(const Job* job, const Part* part, int step, int64_t slot) n
     kernels.run(&job.columns, step, bounds, 1, _moments(job, slot))
 
 
-cdef void _first_round(void* context, int64_t item, int worker) noexcept nogil:
+cdef void _first_round(void* context, int64_t share, int worker) noexcept nogil:
+    """Does the parts whose middle is in a share of the rows."""
     cdef const Job* job = <const Job*>context
-    cdef const Part* part = job.parts + item
-    if part.slices > 1:
-        _run_slice(job, part, MEASURE, part.slot)
-    else:
-        kernels.run(&job.columns, MEASURE | EMIT, job.starts + part.first, part.last - part.first,
-                    _moments(job, job.slots + worker))
+    cdef int64_t total = job.parts[job.count - 1].end, item
+    cdef int64_t begin = share_start(total, job.team, share), end = share_start(total, job.team, share + 1)
+    cdef const Part* part
+    for item in range(job.count):
+        part = job.parts + item
+        if not begin <= (part.begin + part.end) // 2 < end:
+            continue
+        if part.slices > 1:
+            _run_slice(job, part, MEASURE, part.slot)
+        else:
+            kernels.run(&job.columns, MEASURE | EMIT, job.starts + part.first, part.last - part.first,
+                        _moments(job, job.slots + worker))
 
 
-cdef void _second_round(void* context, int64_t item, int worker) noexcept nogil:
+cdef void _second_round(void* context, int64_t share, int worker) noexcept nogil:
+    """Writes a share of the slices."""
     cdef const Job* job = <const Job*>context
-    cdef const Part* part = job.parts + item
-    if part.slices > 1:
-        _run_slice(job, part, EMIT, part.slot - part.slice)
+    cdef int64_t begin = share_start(job.slots, job.team, share), end = share_start(job.slots, job.team, share + 1)
+    cdef int64_t item
+    cdef const Part* part
+    for item in range(job.count):
+        part = job.parts + item
+        if part.slices > 1 and begin <= part.slot < end:
+            _run_slice(job, part, EMIT, part.slot - part.slice)
 
 
 cdef object _rows(object array, View* out, int64_t* stride):
@@ -102,15 +116,14 @@ cdef object _softmax(object x, object grad, object offsets):
     cdef int team = team_size(values.size + <double>checked.count * <int>SEQUENCE_COST, GRAIN)
     cdef Block moments = new_block(2 * (parts.slots + team) * columns.padded_cols * sizeof(float))
     job.starts, job.parts, job.slots, job.moments = checked.starts, parts.items, parts.slots, <float*>moments.data
+    job.count, job.team = parts.count, team
     with nogil:
-        if parts.slots == 0:
-            for_each_by_size(_first_round, &job, parts.count, team, size)
-        else:
-            for_each(_first_round, &job, parts.count, team)
+        for_each_static(_first_round, &job, team, team)
+        if parts.slots:
             for item in range(parts.count):
                 if job.parts[item].slices > 1 and job.parts[item].slice == 0:
                     kernels.merge(columns, _moments(&job, job.parts[item].slot), job.parts[item].slices)
-            for_each(_second_round, &job, parts.count, team)
+            for_each_static(_second_round, &job, team, team)
     return out
 
 

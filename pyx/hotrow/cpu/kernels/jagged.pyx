@@ -9,7 +9,7 @@ from cpython.pycapsule cimport PyCapsule_New
 from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memcpy
 
-from hotrow.cpu.kernels.simd cimport LANES, vadd, vec, vload, vmul, vstore, vzero
+from hotrow.cpu.kernels.simd cimport LANES, prefetch_l2, vadd, vec, vload, vmul, vstore, vzero
 from hotrow.cpu.kernels.simd_stream cimport VECTOR_BYTES, stream_fence, vread, vsplice, vwrite
 from hotrow.cpu.runtime.dtypes cimport BFLOAT16, FLOAT16, FLOAT32, dtype_bytes
 from hotrow.cpu.runtime.rounding cimport clamp, round_up
@@ -18,15 +18,38 @@ from hotrow.cpu.runtime.rounding cimport clamp, round_up
 cdef enum:
     LINE = 64
     CHAINS = 4
+    LOOKAHEAD = 8192
 
 
-cdef inline void put_vector(char* out, const char* source, int64_t at, bint repeats, bint stream) noexcept nogil:
+cdef struct Lookahead:
+    # The processor's own prefetcher loses its way at the end of each run, so reads are announced `distance` bytes
+    # early: in the run itself, and from byte `turn` on in the next one.
+    int64_t turn
+    const char* within
+    const char* beyond
+
+
+cdef inline Lookahead lookahead(const char* source, int64_t size, const char* following) noexcept nogil:
+    cdef int64_t distance = min(size, LOOKAHEAD)
+    return Lookahead(size - distance, source + distance, following - (size - distance))
+
+
+cdef inline void look(const Lookahead* ahead, int64_t at) noexcept nogil:
+    prefetch_l2((ahead.within if at < ahead.turn else ahead.beyond) + at)
+
+
+cdef inline void put_vector(char* out, const char* source, int64_t at, const Lookahead* ahead, bint repeats,
+                            bint stream) noexcept nogil:
+    if not repeats:
+        look(ahead, at)
     vwrite(out + at, 0, vload(<const float*>(source if repeats else source + at)), LANES, FLOAT32, stream)
 
 
-cdef inline void put(char* out, const char* source, int64_t size, bint repeats, bint stream) noexcept nogil:
+cdef inline void put(char* out, const char* source, int64_t size, const char* following, bint repeats,
+                     bint stream) noexcept nogil:
     """Copies `size` bytes. If it `repeats`, the source is one vector that looks the same from every element."""
     cdef int64_t at = -<uintptr_t>out % LINE
+    cdef Lookahead ahead = lookahead(source, size, following)
     if size < VECTOR_BYTES:
         memcpy(out, source, size)
     elif stream and size >= 4 * LINE:
@@ -34,21 +57,21 @@ cdef inline void put(char* out, const char* source, int64_t size, bint repeats, 
         if at:
             memcpy(out, source, at)
         while at < size - <int64_t>(<uintptr_t>(out + size) % LINE):
-            put_vector(out, source, at, repeats, True)
+            put_vector(out, source, at, &ahead, repeats, True)
             at += VECTOR_BYTES
         if at < size:
             memcpy(out + at, source if repeats else source + at, size - at)
     else:
-        put_vector(out, source, 0, repeats, False)
+        put_vector(out, source, 0, &ahead, repeats, False)
         at = <int>VECTOR_BYTES - <uintptr_t>out % <int>VECTOR_BYTES
         while at + VECTOR_BYTES < size:
-            put_vector(out, source, at, repeats, False)
+            put_vector(out, source, at, &ahead, repeats, False)
             at += VECTOR_BYTES
-        put_vector(out, source, size - <int>VECTOR_BYTES, repeats, False)
+        put_vector(out, source, size - <int>VECTOR_BYTES, &ahead, repeats, False)
 
 
-cdef void copy(char* out, const char* source, int64_t size, bint stream) noexcept nogil:
-    put(out, source, size, False, stream)
+cdef void copy(char* out, const char* source, int64_t size, const char* following, bint stream) noexcept nogil:
+    put(out, source, size, following, False, stream)
 
 
 cdef void pad(const Runs* runs, int64_t begin, int64_t end) noexcept nogil:
@@ -56,7 +79,7 @@ cdef void pad(const Runs* runs, int64_t begin, int64_t end) noexcept nogil:
     cdef int64_t at
     if runs.padding_bytes == PATTERN_BYTES:
         memcpy(pattern, runs.padding, PATTERN_BYTES)  # which no store can then change
-        put(runs.out + begin, pattern, end - begin, True, runs.stream)
+        put(runs.out + begin, pattern, end - begin, pattern, True, runs.stream)
     else:
         for at in range(begin, end):
             runs.out[at] = runs.padding[at % runs.padding_bytes]
@@ -68,38 +91,49 @@ cdef inline void combine_vector(int operation, int dtype, char* out, const char*
     vwrite(out, at, vadd(x, y) if operation == ADD else vmul(x, y), count, dtype, stream)
 
 
-cdef inline void combine_as(int dtype, const Runs* runs, char* out, const char* a, const char* b,
-                            int64_t size) noexcept nogil:
+cdef inline void combine_as(int dtype, const Runs* runs, char* out, const char* a, const char* b, int64_t size,
+                            const char* following) noexcept nogil:
     cdef int operation = runs.operation
     cdef bint stream = runs.stream and runs.row_bytes % LINE == 0
     cdef int64_t at = 0, count = size // dtype_bytes(dtype)
+    cdef Lookahead ahead = lookahead(a, size, following)
     while at + LANES <= count:
+        look(&ahead, at * dtype_bytes(dtype))
+        prefetch_l2(b + at * dtype_bytes(dtype) + <int>LOOKAHEAD)
         combine_vector(operation, dtype, out, a, b, at, LANES, stream)
         at += LANES
     if at < count:
         combine_vector(operation, dtype, out, a, b, at, count - at, False)
 
 
-cdef void combine(const Runs* runs, char* out, const char* a, const char* b, int64_t size) noexcept nogil:
+cdef void combine(const Runs* runs, char* out, const char* a, const char* b, int64_t size,
+                  const char* following) noexcept nogil:
     if runs.dtype == FLOAT32:
-        combine_as(FLOAT32, runs, out, a, b, size)
+        combine_as(FLOAT32, runs, out, a, b, size, following)
     elif runs.dtype == BFLOAT16:
-        combine_as(BFLOAT16, runs, out, a, b, size)
+        combine_as(BFLOAT16, runs, out, a, b, size, following)
     else:
-        combine_as(FLOAT16, runs, out, a, b, size)
+        combine_as(FLOAT16, runs, out, a, b, size, following)
 
 
-cdef void write_run(const Runs* runs, int64_t source, int64_t jagged, int64_t begin, int64_t filled,
-                    int64_t end) noexcept nogil:
+cdef void write_run(const Runs* runs, int64_t source, int64_t jagged, int64_t begin, int64_t filled, int64_t end,
+                    const char* following) noexcept nogil:
     """Writes the bytes [begin, filled) from the operands, which are that far ahead of the output, then pads to `end`."""
     if begin < filled and runs.operation == COPY:
-        copy(runs.out + begin, runs.source + (source + begin), filled - begin, runs.stream)
+        copy(runs.out + begin, runs.source + (source + begin), filled - begin, following, runs.stream)
     elif begin < filled:
-        combine(runs, runs.out + begin, runs.source + (source + begin), runs.other + (jagged + begin), filled - begin)
+        combine(runs, runs.out + begin, runs.source + (source + begin), runs.other + (jagged + begin), filled - begin,
+                following)
     if filled < end and runs.operation == ADD:
-        copy(runs.out + filled, runs.other + (jagged + filled), end - filled, runs.stream)
+        copy(runs.out + filled, runs.other + (jagged + filled), end - filled, runs.other + (jagged + end), runs.stream)
     elif filled < end:
         pad(runs, filled, end)
+
+
+cdef inline int64_t source_of(bint to_dense, const Runs* runs, int64_t run) noexcept nogil:
+    if to_dense:
+        return runs.begins[run] * runs.row_bytes
+    return run * runs.stride if runs.places == NULL else runs.places[run]
 
 
 cdef inline void write_in_direction(bint to_dense, const Runs* shared, int64_t run, int64_t begin,
@@ -112,10 +146,9 @@ cdef inline void write_in_direction(bint to_dense, const Runs* shared, int64_t r
         jagged = runs.begins[run] * runs.row_bytes
         size = runs.ends[run] * runs.row_bytes - jagged
         filled = min(size, runs.dense_bytes)
+        source, start = source_of(to_dense, &runs, run), jagged
         if to_dense:
-            source, start, size = jagged, run * runs.dense_bytes, runs.dense_bytes
-        else:
-            source, start = run * runs.stride if runs.places == NULL else runs.places[run], jagged
+            start, size = run * runs.dense_bytes, runs.dense_bytes
         if size <= span and begin <= start <= end - span and 0 <= source <= runs.source_bytes - span:
             at = 0
             while at < span:
@@ -126,7 +159,8 @@ cdef inline void write_in_direction(bint to_dense, const Runs* shared, int64_t r
                 at += VECTOR_BYTES
         else:
             filled = 0 if source < 0 else clamp(start + filled, done, end)
-            write_run(shared, source - start, jagged - start, done, max(filled, done), min(start + size, end))
+            write_run(shared, source - start, jagged - start, done, max(filled, done), min(start + size, end),
+                      runs.source + source_of(to_dense, &runs, run + (start + size < end)))
         done = start + size
         run += 1
 

@@ -59,7 +59,7 @@ cdef inline vec prepared(bint gradient, vec total) noexcept nogil:
 
 
 cdef inline void wide_block(int step, bint gradient, int dtype, const Columns* c, int64_t begin, int64_t end,
-                            int64_t ahead, int64_t col, int count, float* moments) noexcept nogil:
+                            int64_t* ahead, int64_t col, int count, float* moments) noexcept nogil:
     cdef float* slot = moments + col + (0 if step == LARGEST else c.padded_cols)
     cdef vec shift = vload(moments + col), total = vload(slot)
     cdef int64_t row
@@ -68,28 +68,30 @@ cdef inline void wide_block(int step, bint gradient, int dtype, const Columns* c
     for row in range(begin, end):
         total = visit(step, gradient, dtype, c, row * c.x_stride + col, row * c.grad_stride + col, row * c.cols + col,
                       count, False, shift, total)
-        # While the range is in cache and memory would idle, fetch what follows it.
-        if step == (WRITE if gradient else SUM):
-            prefetch_l2(c.x + ((row + ahead) * c.x_stride + col) * dtype_bytes(dtype))
-        if step == WRITE and gradient:
-            prefetch_l2(c.grad + ((row + ahead) * c.grad_stride + col) * dtype_bytes(dtype))
+        if step != LARGEST:
+            # These two passes each fetch half of what follows the range, so that memory is never idle.
+            prefetch_l2(c.x + ahead[0])
+            if gradient:
+                prefetch_l2(c.grad + ahead[0])
+            ahead[0] += <int>LANES * dtype_bytes(dtype) // 2
     if step != WRITE:
         vstore(slot, total)
 
 
 cdef inline void wide_pass(int step, bint gradient, int dtype, const Columns* c, int64_t begin, int64_t end,
                            float* moments) noexcept nogil:
-    cdef int64_t col = 0, rows = end - begin, stop
+    cdef int64_t col = 0, stop
+    cdef int64_t ahead = (end + ((end - begin) // 2 if step == WRITE else 0)) * c.x_stride * dtype_bytes(dtype)
     while step != WRITE and col < c.cols:
         vstore(moments + col + (0 if step == LARGEST else c.padded_cols), identity(step))
         col += LANES
     while begin < end:
         col, stop = 0, min(begin + BLOCK_ROWS, end)
         while col + LANES <= c.cols:
-            wide_block(step, gradient, dtype, c, begin, stop, rows, col, LANES, moments)
+            wide_block(step, gradient, dtype, c, begin, stop, &ahead, col, LANES, moments)
             col += LANES
         if col < c.cols:
-            wide_block(step, gradient, dtype, c, begin, stop, rows, col, c.cols - col, moments)
+            wide_block(step, gradient, dtype, c, begin, stop, &ahead, col, c.cols - col, moments)
         begin = stop
 
 

@@ -39,8 +39,11 @@ cdef struct Tile:
     int64_t rows
     int64_t col
     int64_t cols
-    float* terms  # softmax's scratch: `rows` times `cols` rounded up to MOST_LANES
-    float* weight_grad  # running sums by column, with room for a whole last vector; or NULL
+    int64_t rows_ahead  # where the next tile lies, for prefetching
+    int64_t cols_ahead
+    float* terms  # where softmax's `measure` leaves them: `rows` times `cols` rounded up to MOST_LANES
+    bint has_terms  # whether they are still there for `emit`
+    float* weight_grad  # running sums for the tile's columns, with room for a whole last vector; or NULL
     float* bias_grad
 
 cdef struct Moments:

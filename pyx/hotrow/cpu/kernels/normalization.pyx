@@ -41,6 +41,8 @@ cdef struct Row:
     const char* grad
     char* out
     float* terms
+    const char* next_x
+    const char* next_grad
 
 
 # ---- The formulas, on one vector ----
@@ -128,57 +130,76 @@ cdef inline vec parameter(int kind, const float* values, int64_t col, int count,
 # ---- Tiles ----
 
 cdef inline Row row_of(int dtype, const Operands* op, const Tile* tile, int64_t index) noexcept nogil:
-    """Pointers to column 0, so that one column number serves every array."""
-    cdef int64_t row = tile.row + index
+    """Pointers to the tile's first column."""
+    cdef int64_t row = tile.row + index, size = dtype_bytes(dtype)
+    cdef const char* x = op.x + row * op.x_stride + tile.col * size
+    cdef const char* grad = op.grad + row * op.grad_stride + tile.col * size
     return Row(
-        op.x + row * op.x_stride, op.grad + row * op.grad_stride, op.out + row * op.cols * dtype_bytes(dtype),
-        tile.terms + (index * round_up(tile.cols, MOST_LANES) - tile.col),
+        x, grad, op.out + (row * op.cols + tile.col) * size, tile.terms + index * round_up(tile.cols, MOST_LANES),
+        x + tile.rows_ahead * op.x_stride + tile.cols_ahead * size,
+        grad + tile.rows_ahead * op.grad_stride + tile.cols_ahead * size,
     )
 
 
-cdef inline vec largest_in_row(int dtype, const char* x, int64_t col, int64_t end) noexcept nogil:
+cdef inline void fetch_ahead(int kind, int dtype, const Row* row, int64_t col) noexcept nogil:
+    """Belongs in an operation's slowest pass, during which memory would otherwise idle."""
+    prefetch_l2(row.next_x + col * dtype_bytes(dtype))
+    if is_gradient(kind):
+        prefetch_l2(row.next_grad + col * dtype_bytes(dtype))
+
+
+cdef inline vec largest_in_row(int dtype, bint single, const char* x, int64_t cols) noexcept nogil:
     # Starting above -inf makes the terms of a slice that holds nothing else 0 rather than NaN.
     cdef vec even = vsplat(-FLT_MAX), odd = even
-    cdef int count
-    while col + 2 * LANES <= end:
+    cdef int64_t col = 0
+    if single:
+        return vmax(vkeep(vread(x, 0, cols, dtype), cols, even), even)
+    while col + 2 * LANES <= cols:
         even = vmax(vread(x, col, LANES, dtype), even)
         odd = vmax(vread(x, col + LANES, LANES, dtype), odd)
         col += 2 * LANES
-    while col < end:
-        count = min(end - col, LANES)
-        even = vmax(vkeep(vread(x, col, count, dtype), count, even), even)
-        col += LANES
+    if col + LANES <= cols:
+        odd = vmax(vread(x, col, LANES, dtype), odd)
+    if col < cols:
+        even = vmax(vread(x, cols - LANES, LANES, dtype), even)  # seeing an element twice does no harm
     return vmax(even, odd)
 
 
-cdef inline void measure_vector(int kind, int dtype, const Operands* op, const Row* row, int64_t col, int count,
-                                vec shift, vec* sums) noexcept nogil:
+cdef inline void measure_vector(int kind, int dtype, const Operands* op, const Tile* tile, const Row* row,
+                                int64_t col, int count, vec shift, vec* sums) noexcept nogil:
     cdef vec d = vkeep(term(kind, vread(row.x, col, count, dtype), shift), count, vzero()), h = vzero()
     if kind == SOFTMAX:
         vstore(row.terms + col, d)
+        fetch_ahead(kind, dtype, row, col)
     if is_gradient(kind):
-        h = vmul(vread(row.grad, col, count, dtype), parameter(kind, op.weight, col, count, 1))
+        h = vmul(vread(row.grad, col, count, dtype), parameter(kind, op.weight, tile.col + col, count, 1))
     accumulate(sums, d, h)
-    if not op.stream:
-        prefetch_l1(row.out + col * dtype_bytes(dtype))
 
 
-cdef inline void measure_row(int kind, int dtype, const Operands* op, Row row, int64_t col, int64_t end, vec shift,
-                             vec* sums) noexcept nogil:
+cdef inline void measure_row(int kind, int dtype, bint single, const Operands* op, const Tile* tile, Row row,
+                             vec shift, vec* sums) noexcept nogil:
     cdef vec odd[SUMS]
+    cdef int64_t col = 0, rest = tile.cols & (<int>LANES - 1)
     cdef int which
     clear(sums)
-    if col + 2 * LANES <= end:
-        clear(odd)
-        while col + 2 * LANES <= end:
-            measure_vector(kind, dtype, op, &row, col, LANES, shift, sums)
-            measure_vector(kind, dtype, op, &row, col + LANES, LANES, shift, odd)
-            col += 2 * LANES
-        for which in range(SUMS):
-            sums[which] = vadd(sums[which], odd[which])
-    while col < end:
-        measure_vector(kind, dtype, op, &row, col, min(end - col, LANES), shift, sums)
-        col += LANES
+    if single:
+        measure_vector(kind, dtype, op, tile, &row, 0, tile.cols, shift, sums)
+        return
+    clear(odd)
+    while col + 2 * LANES <= tile.cols:
+        measure_vector(kind, dtype, op, tile, &row, col, LANES, shift, sums)
+        measure_vector(kind, dtype, op, tile, &row, col + LANES, LANES, shift, odd)
+        if not op.stream:
+            # A store has to fetch its line first, which is better done now than while the next tile is fetched.
+            prefetch_l1(row.out + col * dtype_bytes(dtype))
+            prefetch_l1(row.out + (col + LANES) * dtype_bytes(dtype))
+        col += 2 * LANES
+    if tile.cols & LANES:
+        measure_vector(kind, dtype, op, tile, &row, col, LANES, shift, sums)
+    if rest:
+        measure_vector(kind, dtype, op, tile, &row, tile.cols - rest, rest, shift, odd)
+    for which in range(SUMS):
+        sums[which] = vadd(sums[which], odd[which])
 
 
 cdef void store_sums(float* out, const vec* rows) noexcept nogil:
@@ -195,11 +216,12 @@ cdef bint recenter(Moments* moments, const Tile* tile) noexcept nogil:
     return vsum(vmul(shift, shift)) != 0
 
 
-cdef inline void measure_tile(int kind, int dtype, Operands op, Tile tile, Moments* moments) noexcept nogil:
+cdef inline void measure_tile(int kind, int dtype, bint single, Operands op, Tile tile, Moments* moments) noexcept nogil:
     cdef vec by_row[SUMS][LANES]
     cdef vec sums[SUMS]
-    cdef int64_t index, end = tile.col + tile.cols
+    cdef int64_t index
     cdef int which, attempt
+    cdef Row row
     for index in range(tile.rows, LANES):
         for which in range(SUMS):
             if needs(kind, which):
@@ -207,13 +229,12 @@ cdef inline void measure_tile(int kind, int dtype, Operands op, Tile tile, Momen
     vstore(moments.shift, vzero())
     if kind == SOFTMAX:
         for index in range(tile.rows):
-            by_row[<int>SUM][index] = largest_in_row(dtype, row_of(dtype, &op, &tile, index).x, tile.col, end)
+            by_row[<int>SUM][index] = largest_in_row(dtype, single, row_of(dtype, &op, &tile, index).x, tile.cols)
         vstore(moments.shift, vfold_rows(by_row[<int>SUM], True))
     for attempt in range(2):
         for index in range(tile.rows):
-            measure_row(
-                kind, dtype, &op, row_of(dtype, &op, &tile, index), tile.col, end, vsplat(moments.shift[index]), sums
-            )
+            row = row_of(dtype, &op, &tile, index)
+            measure_row(kind, dtype, single, &op, &tile, row, vsplat(moments.shift[index]), sums)
             for which in range(SUMS):
                 if needs(kind, which):
                     by_row[which][index] = sums[which]
@@ -226,48 +247,52 @@ cdef inline void measure_tile(int kind, int dtype, Operands op, Tile tile, Momen
             return
 
 
+cdef inline void add_to(float* sums, vec a, vec b) noexcept nogil:
+    vstore(sums, vfma(a, b, vload(sums)))
+
+
 cdef inline void emit_vector(int kind, int dtype, const Operands* op, const Tile* tile, const Row* row, int64_t col,
                              int count, vec shift, const Factors* f) noexcept nogil:
-    cdef vec d, grad = vzero(), weight = parameter(kind, op.weight, col, count, 1)
-    if kind == SOFTMAX and tile.cols == op.cols:
+    cdef vec d, grad = vzero(), weight = parameter(kind, op.weight, tile.col + col, count, 1)
+    if kind == SOFTMAX and tile.has_terms:
         d = vload(row.terms + col)
     else:
         d = term(kind, vread(row.x, col, count, dtype), shift)
-    # Memory would idle during this pass, so it fetches the next tile.
-    prefetch_l2(row.x + tile.rows * op.x_stride + col * dtype_bytes(dtype))
     if is_gradient(kind):
         grad = vread(row.grad, col, count, dtype)
-        prefetch_l2(row.grad + tile.rows * op.grad_stride + col * dtype_bytes(dtype))
         if not is_softmax(kind) and tile.weight_grad != NULL:
-            vstore(tile.weight_grad + col, vfma(grad, normalized(kind, d, f), vload(tile.weight_grad + col)))
+            add_to(tile.weight_grad + col, grad, normalized(kind, d, f))
             if centers(kind):
-                vstore(tile.bias_grad + col, vadd(grad, vload(tile.bias_grad + col)))
-    d = result(kind, d, vmul(grad, weight), weight, parameter(kind, op.bias, col, count, 0), f)
+                add_to(tile.bias_grad + col, grad, vsplat(1))
+    d = result(kind, d, vmul(grad, weight), weight, parameter(kind, op.bias, tile.col + col, count, 0), f)
     vwrite(row.out, col, d, count, dtype, op.stream)
+    if kind != SOFTMAX:
+        fetch_ahead(kind, dtype, row, col)
 
 
-cdef inline void emit_tile(int kind, int dtype, Operands op, Tile tile, const Moments* moments) noexcept nogil:
+cdef inline vec spread(const vec* values, int64_t lane) noexcept nogil:
+    return vsplat((<const float*>values)[lane])
+
+
+cdef inline void emit_tile(int kind, int dtype, bint single, Operands op, Tile tile,
+                           const Moments* moments) noexcept nogil:
     cdef vec sums[SUMS]
     cdef int which
     for which in range(SUMS):
         sums[which] = vload(moments.sums[which])
     cdef Factors by_row = factors_of(kind, &op, sums), f
-    cdef int64_t index, col, end = tile.col + tile.cols
+    cdef int64_t index, col, rest = tile.cols if single else tile.cols & (<int>LANES - 1)
     cdef Row row
     cdef vec shift
     for index in range(tile.rows):
-        row, shift, col = row_of(dtype, &op, &tile, index), vsplat(moments.shift[index]), tile.col
+        row, shift, col = row_of(dtype, &op, &tile, index), vsplat(moments.shift[index]), 0
         f.mean, f.scale = spread(&by_row.mean, index), spread(&by_row.scale, index)
         f.grad_mean, f.grad_slope = spread(&by_row.grad_mean, index), spread(&by_row.grad_slope, index)
-        while col + LANES <= end:
+        while not single and col + LANES <= tile.cols:
             emit_vector(kind, dtype, &op, &tile, &row, col, LANES, shift, &f)
             col += LANES
-        if col < end:
-            emit_vector(kind, dtype, &op, &tile, &row, col, end - col, shift, &f)
-
-
-cdef inline vec spread(const vec* values, int64_t lane) noexcept nogil:
-    return vsplat((<const float*>values)[lane])
+        if single or rest:
+            emit_vector(kind, dtype, &op, &tile, &row, col, rest, shift, &f)
 
 
 # ---- Several rows to a vector ----
@@ -339,13 +364,22 @@ cdef inline void packed_rows(int kind, int dtype, Operands op, Tile tile) noexce
 
 # ---- One copy of each pass for every operation and dtype ----
 
-cdef inline void run(int step, int kind, int dtype, const Operands* op, const Tile* tile, Moments* m) noexcept nogil:
+cdef inline void run_tile(int step, int kind, int dtype, bint single, const Operands* op, const Tile* tile,
+                          Moments* m) noexcept nogil:
     if step == MEASURE:
-        measure_tile(kind, dtype, op[0], tile[0], m)
-    elif step == EMIT:
-        emit_tile(kind, dtype, op[0], tile[0], m)
+        measure_tile(kind, dtype, single, op[0], tile[0], m)
     else:
+        emit_tile(kind, dtype, single, op[0], tile[0], m)
+
+
+cdef inline void run(int step, int kind, int dtype, const Operands* op, const Tile* tile, Moments* m) noexcept nogil:
+    if step == PACKED:
         packed_rows(kind, dtype, op[0], tile[0])
+    elif tile.cols <= LANES:
+        # With a single vector to a row, loops along it would cost more than the arithmetic.
+        run_tile(step, kind, dtype, True, op, tile, m)
+    else:
+        run_tile(step, kind, dtype, False, op, tile, m)
 
 
 cdef inline void for_dtype(int step, int kind, const Operands* op, const Tile* tile, Moments* m) noexcept nogil:

@@ -9,19 +9,19 @@ Parameter gradients are summed by chunks of rows, and then over the chunks. Chun
 
 from libc.math cimport exp
 from libc.stdint cimport int64_t
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 
 from hotrow.cpu.kernels.normalization cimport (
     GRAD_DOT, GRAD_SUM, LAYER_NORM, LAYER_NORM_GRAD, MOST_LANES, RMS_NORM, RMS_NORM_GRAD, SOFTMAX, SOFTMAX_GRAD,
     SQUARES, SUM, SUMS, Kernels, Moments, Operands, Tile,
 )
 from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, Matrix, View, contiguous, empty, rows, view
-from hotrow.cpu.runtime.dtypes cimport FLOAT16, FLOAT32, dtype_bytes
+from hotrow.cpu.runtime.dtypes cimport FLOAT16, FLOAT32
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport ceil_div, clamp, round_up, safe_div, share_start
 from hotrow.cpu.runtime.threads cimport for_each_static, team_size
-from hotrow.cpu.runtime.traffic cimport bypasses_caches, for_each_by_size
+from hotrow.cpu.runtime.traffic cimport bypasses_caches
 
 cdef const Kernels* kernels = <const Kernels*>load_kernels("normalization")
 
@@ -65,6 +65,8 @@ cdef struct Job:
     int64_t batch_rows
     int64_t slices
     Summary* summaries  # [row, slice]
+    Summary* totals  # [row]
+    bint terms_in_output  # softmax leaves them there and then scales them, rather than computing them twice
 
 
 cdef Plan plan_for(int64_t count, int64_t cols, bint sums_columns) noexcept nogil:
@@ -82,7 +84,7 @@ cdef Plan plan_for(int64_t count, int64_t cols, bint sums_columns) noexcept nogi
 
 
 cdef inline Tile _tile(const Job* job, int64_t chunk, int worker) noexcept nogil:
-    cdef Tile tile = Tile(0, 1, 0, job.operands.cols, job.terms + worker * job.terms_each, NULL, NULL)
+    cdef Tile tile = Tile(0, 1, 0, job.operands.cols, 0, 0, job.terms + worker * job.terms_each, True, NULL, NULL)
     if job.parameters:
         tile.weight_grad = job.partials + chunk * job.parameters * job.padded_cols
         tile.bias_grad = tile.weight_grad + job.padded_cols
@@ -102,7 +104,7 @@ cdef void _do_chunk(void* context, int64_t chunk, int worker) noexcept nogil:
         kernels.packed(&job.operands, &tile)
         return
     while tile.row < end:
-        tile.rows = min(job.plan.tile_rows, end - tile.row)
+        tile.rows = tile.rows_ahead = min(job.plan.tile_rows, end - tile.row)
         kernels.measure(&job.operands, &tile, &moments)
         kernels.emit(&job.operands, &tile, &moments)
         tile.row += tile.rows
@@ -114,7 +116,22 @@ cdef inline Tile _slice(const Job* job, int64_t index, int worker) noexcept nogi
     cdef Tile tile = _tile(job, 0, worker)
     tile.col = index * SLICE
     tile.cols = min(SLICE, job.operands.cols - tile.col)
+    # Only a last, shorter slice needs the partials' room for a whole last vector.
+    if job.parameters and tile.cols == SLICE:
+        tile.weight_grad = job.parameter_grads[0] + tile.col
+        tile.bias_grad = job.parameter_grads[job.parameters - 1] + tile.col
     return tile
+
+
+cdef inline void _move_to(const Job* job, Tile* tile, int64_t row) noexcept nogil:
+    """Moves a slice to a row of the batch. After the last row comes the next slice of the first."""
+    tile.row = job.first_row + row
+    tile.rows_ahead, tile.cols_ahead = 1, 0
+    if row + 1 == job.batch_rows:
+        tile.rows_ahead, tile.cols_ahead = -row, SLICE
+    tile.has_terms = job.terms_in_output and tile.cols == SLICE
+    if tile.has_terms:
+        tile.terms = <float*>job.operands.out + tile.row * job.operands.cols + tile.col
 
 
 cdef void _measure_slice(void* context, int64_t index, int worker) noexcept nogil:
@@ -124,15 +141,16 @@ cdef void _measure_slice(void* context, int64_t index, int worker) noexcept nogi
     cdef int64_t row
     cdef int which
     for row in range(job.batch_rows):
-        tile.row = job.first_row + row
+        _move_to(job, &tile, row)
         kernels.measure(&job.operands, &tile, &moments)
         job.summaries[row * job.slices + index].shift = moments.shift[0]
         for which in range(SUMS):
             job.summaries[row * job.slices + index].sums[which] = moments.sums[which][0]
 
 
-cdef void _merge(const Operands* operands, Summary* slices, int64_t count) noexcept nogil:
-    """Moves the sums of a row's slices to one shift, and leaves their total in the first."""
+cdef Summary _merged(const Operands* operands, const Summary* slices, int64_t count) noexcept nogil:
+    """Moves the sums of a row's slices to one shift, and adds them."""
+    cdef Summary total
     cdef double sums[SUMS]
     cdef double mean = 0, gap, size
     cdef float shift = slices[0].shift
@@ -146,7 +164,8 @@ cdef void _merge(const Operands* operands, Summary* slices, int64_t count) noexc
         shift = mean / operands.cols
     memset(sums, 0, sizeof(sums))
     for index in range(count):
-        own, gap = slices[index].sums, <double>slices[index].shift - shift
+        own = slices[index].sums
+        gap = <double>slices[index].shift - shift
         if operands.kind == SOFTMAX:
             sums[<int>SUM] += own[<int>SUM] * exp(gap)
             continue
@@ -155,9 +174,10 @@ cdef void _merge(const Operands* operands, Summary* slices, int64_t count) noexc
         sums[<int>SQUARES] += own[<int>SQUARES] + gap * (2 * own[<int>SUM] + gap * size)
         sums[<int>GRAD_SUM] += own[<int>GRAD_SUM]
         sums[<int>GRAD_DOT] += own[<int>GRAD_DOT] + gap * own[<int>GRAD_SUM]
-    slices[0].shift = shift
+    total.shift = shift
     for which in range(SUMS):
-        slices[0].sums[which] = sums[which]
+        total.sums[which] = sums[which]
+    return total
 
 
 cdef void _emit_slice(void* context, int64_t index, int worker) noexcept nogil:
@@ -167,30 +187,37 @@ cdef void _emit_slice(void* context, int64_t index, int worker) noexcept nogil:
     cdef int64_t row
     cdef int which
     memset(&moments, 0, sizeof(moments))
-    if job.first_row == 0:
-        for which in range(job.parameters):
-            memset(tile.weight_grad + which * job.padded_cols + tile.col, 0,
-                   round_up(tile.cols, MOST_LANES) * sizeof(float))
+    cdef float* grads[2]
+    grads[0], grads[1] = tile.weight_grad, tile.bias_grad
+    for which in range(job.parameters if job.first_row == 0 else 0):
+        memset(grads[which], 0, round_up(tile.cols, MOST_LANES) * sizeof(float))
     for row in range(job.batch_rows):
-        tile.row = job.first_row + row
-        moments.shift[0] = job.summaries[row * job.slices].shift
+        _move_to(job, &tile, row)
+        moments.shift[0] = job.totals[row].shift
         for which in range(SUMS):
-            moments.sums[which][0] = job.summaries[row * job.slices].sums[which]
+            moments.sums[which][0] = job.totals[row].sums[which]
+        if tile.has_terms:
+            moments.sums[<int>SUM][0] *= exp(<double>moments.shift[0] - job.summaries[row * job.slices + index].shift)
         kernels.emit(&job.operands, &tile, &moments)
+    for which in range(job.parameters if tile.cols < SLICE else 0):
+        memcpy(job.parameter_grads[which] + tile.col, grads[which], tile.cols * sizeof(float))
     kernels.fence()
 
 
 cdef int _split_rows(Job* job, int team) except -1:
     cdef int64_t row, most_rows = min(safe_div(<int64_t>BATCH * team, job.operands.cols), job.rows)
     job.slices = ceil_div(job.operands.cols, SLICE)
-    cdef Block summaries = new_block(most_rows * job.slices * sizeof(Summary))
-    job.summaries = <Summary*>summaries.data
+    cdef Block summaries = new_block(most_rows * (job.slices + 1) * sizeof(Summary))
+    job.totals = <Summary*>summaries.data
+    job.summaries = job.totals + most_rows
+    if job.operands.kind == SOFTMAX and job.operands.dtype == FLOAT32 and not bypasses_caches(4 * job.operands.cols):
+        job.terms_in_output, job.operands.stream = True, False
     with nogil:
         while job.first_row < job.rows:
             job.batch_rows = min(most_rows, job.rows - job.first_row)
             for_each_static(_measure_slice, job, job.slices, team)
             for row in range(job.batch_rows):
-                _merge(&job.operands, job.summaries + row * job.slices, job.slices)
+                job.totals[row] = _merged(&job.operands, job.summaries + row * job.slices, job.slices)
             for_each_static(_emit_slice, job, job.slices, team)
             job.first_row += job.batch_rows
     return 0
@@ -214,15 +241,14 @@ cdef int _run(Job* job) except -1:
         terms = new_block(team * job.terms_each * sizeof(float))
         job.terms = <float*>terms.data
     if job.parameters:
-        job.padded_cols = round_up(cols, MOST_LANES)
+        job.padded_cols = round_up(job.plan.tile_cols, MOST_LANES)
         partials = new_block(job.plan.chunks * job.parameters * job.padded_cols * sizeof(float))
         job.partials = <float*>partials.data
 
     if job.plan.layout == SPLIT:
-        _split_rows(job, team)
-    else:
-        with nogil:
-            for_each_by_size(_do_chunk, job, job.plan.chunks, team, job.rows * cols * dtype_bytes(job.operands.dtype))
+        return _split_rows(job, team)
+    with nogil:
+        for_each_static(_do_chunk, job, job.plan.chunks, team)
     if job.parameters:
         team = team_size(<double>job.plan.chunks * cols, 2 * GRAIN)
         with nogil:
