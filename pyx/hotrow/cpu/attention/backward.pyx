@@ -7,11 +7,11 @@ Between its cells, its float32 sums wait in memory of their own.
 
 from libc.stdint cimport int64_t
 
-from hotrow.cpu.attention.blocks cimport (
-    Multiplier, Words, from_index, from_step, multiply, pack_columns, pack_rows, score_columns, score_rows,
-    start_multiplier, strip_at,
+from hotrow.cpu.attention.blocks cimport score_columns, score_rows, strip_at
+from hotrow.cpu.attention.multiplier cimport (
+    Multiplier, Words, from_index, from_step, multiply, pace_fetching, pack_columns, pack_rows, start_multiplier, want,
 )
-from hotrow.cpu.attention.plan cimport Cell, Heads, Plan, Problem, head_rows, new_plan
+from hotrow.cpu.attention.plan cimport Cell, Heads, Plan, Problem, head_rows, new_plan, nth_range, scores_in
 from hotrow.cpu.dense.blocking cimport Range
 from hotrow.cpu.kernels.activation cimport IDENTITY, ActivationKernels
 from hotrow.cpu.kernels.attention cimport BLOCK, AttentionKernels, Scores, Softmax
@@ -96,9 +96,8 @@ cdef void _lay_out(const Job* job, const Cell* cell, int worker, Work* work) noe
 
 
 cdef void _pack_keys(const Problem* problem, const Cell* cell, Work* work) noexcept nogil:
-    cdef int64_t count = cell.keys.stop - cell.keys.start
-    cdef Matrix k = head_rows(&problem.k, cell, cell.keys.start, count)
-    cdef Matrix v = head_rows(&problem.v, cell, cell.keys.start, count)
+    cdef Matrix k = head_rows(&problem.k, cell, cell.keys)
+    cdef Matrix v = head_rows(&problem.v, cell, cell.keys)
     cdef Sums room = _sums_at(problem, work.key_room)
     work.operands.k_by_dim = pack_rows(&work.multiplier, k, room.keys, problem.key_width)
     work.operands.v_by_dim = pack_rows(&work.multiplier, v, room.values, problem.value_width)
@@ -110,9 +109,8 @@ cdef void _pack_keys(const Problem* problem, const Cell* cell, Work* work) noexc
 
 cdef void _pack_queries(const Job* job, const Cell* cell, Range queries, Work* work) noexcept nogil:
     cdef const Problem* problem = job.problem
-    cdef int64_t count = queries.stop - queries.start
-    cdef Matrix q = head_rows(&problem.q, cell, queries.start, count), out
-    cdef Matrix grad = head_rows(&job.grad, cell, queries.start, count)
+    cdef Matrix q = head_rows(&problem.q, cell, queries), out
+    cdef Matrix grad = head_rows(&job.grad, cell, queries)
     cdef float* room = work.query_room
     work.operands.q_by_query = pack_columns(&work.multiplier, q, room, problem.key_width)
     work.operands.q_by_dim = pack_columns(&work.multiplier, transposed(q), room + BLOCK * problem.key_width, BLOCK)
@@ -120,7 +118,7 @@ cdef void _pack_queries(const Job* job, const Cell* cell, Range queries, Work* w
     work.operands.grad_by_query = pack_columns(&work.multiplier, grad, room, problem.value_width)
     work.operands.grad_by_dim = pack_columns(&work.multiplier, transposed(grad), room + BLOCK * problem.value_width, BLOCK)
     if problem.softmax:
-        out = head_rows(&job.out, cell, queries.start, count)
+        out = head_rows(&job.out, cell, queries)
         kernels.dot_rows(&grad, &out, work.mean_grads)
 
 
@@ -157,11 +155,29 @@ cdef void _add_strip(const Job* job, const Cell* cell, Range queries, int64_t fi
 
 
 cdef void _store_rows(const Heads* target, const Cell* cell, const float* sums, int64_t width) noexcept nogil:
-    cdef Matrix rows = head_rows(target, cell, cell.keys.start, cell.keys.stop - cell.keys.start)
+    cdef Matrix rows = head_rows(target, cell, cell.keys)
     activations.finish(sums, width, NULL, IDENTITY, &rows, NULL)
 
 
-cdef void _add_cell(const void* context, const Cell* cell, int worker) noexcept nogil:
+cdef void _look_ahead(const Job* job, const Cell* cell, const Cell* following, Multiplier* multiplier) noexcept nogil:
+    cdef const Problem* problem = job.problem
+    if cell.keys.start == 0:
+        want(multiplier, head_rows(&job.grad_q, cell, cell.queries))
+    if cell.queries.stop == cell.length:
+        want(multiplier, head_rows(&job.grad_k, cell, cell.keys))
+        want(multiplier, head_rows(&job.grad_v, cell, cell.keys))
+    if following:
+        want(multiplier, head_rows(&problem.k, following, following.keys))
+        want(multiplier, head_rows(&problem.v, following, following.keys))
+        want(multiplier, head_rows(&problem.q, following, following.queries))
+        want(multiplier, head_rows(&job.grad, following, following.queries))
+        if problem.softmax:
+            want(multiplier, head_rows(&job.out, following, following.queries))
+    cdef double scores = scores_in(problem, cell.queries, cell.keys)
+    pace_fetching(multiplier, scores * (3 * problem.k.first.cols + 2 * problem.v.first.cols))
+
+
+cdef void _add_cell(const void* context, const Cell* cell, const Cell* following, int worker) noexcept nogil:
     cdef const Job* job = <const Job*>context
     cdef const Problem* problem = job.problem
     cdef Range queries = Range(0, cell.queries.start), left
@@ -170,19 +186,20 @@ cdef void _add_cell(const void* context, const Cell* cell, int worker) noexcept 
     cdef Matrix rows
     cdef Work work
     _lay_out(job, cell, worker, &work)
+    _look_ahead(job, cell, following, &work.multiplier)
     _pack_keys(problem, cell, &work)
     while queries.stop < cell.queries.stop:
         queries = Range(queries.stop, min(queries.stop + BLOCK, cell.queries.stop))
         _pack_queries(job, cell, queries, &work)
         seen = min(cell.keys.stop, queries.stop) if problem.causal else cell.keys.stop
         for block in range(ceil_div(seen, BLOCK) - 1, cell.keys.start // BLOCK - 1, -1):
-            left = Range(block * BLOCK, min((block + 1) * BLOCK, seen))
+            left = nth_range(block, BLOCK, seen)
             while left.start < left.stop:
                 scores = strip_at(problem, queries, left, work.scores)
                 _add_strip(job, cell, queries, left.start, scores, &work)
                 left.start += scores.keys
         if cell.keys.start == 0:
-            rows = head_rows(&job.grad_q, cell, queries.start, queries.stop - queries.start)
+            rows = head_rows(&job.grad_q, cell, queries)
             kernels.store_transposed(
                 work.sums.queries + (queries.start - cell.queries.start) * problem.key_width, NULL, &rows
             )
@@ -205,5 +222,5 @@ def jagged_attention_backward(grad, q, k, v, out, statistics, offsets, bint caus
     grads = plan.empty_like(q, &job.grad_q), plan.empty_like(k, &job.grad_k), plan.empty_like(v, &job.grad_v)
     cdef int64_t diagonal
     for diagonal in range(0 if causal else 1 - plan.most_slices, plan.most_slices):
-        plan.run_diagonal(diagonal, _add_cell, &job)
+        plan.run_diagonal(diagonal, False, _add_cell, &job)
     return grads

@@ -7,14 +7,14 @@ Tiles are then full for any head size, and the running softmax needs no reductio
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
-from hotrow.cpu.attention.blocks cimport (
-    Multiplier, Words, from_index, from_step, multiply, pack_columns, pack_rows, score_columns, start_multiplier,
-    strip_at,
+from hotrow.cpu.attention.blocks cimport score_columns, strip_at
+from hotrow.cpu.attention.multiplier cimport (
+    Multiplier, Words, from_index, from_step, multiply, pace_fetching, pack_columns, pack_rows, start_multiplier, want,
 )
-from hotrow.cpu.attention.plan cimport Cell, Heads, Plan, Problem, head_rows, new_plan
+from hotrow.cpu.attention.plan cimport Cell, Heads, Plan, Problem, head_rows, keys_seen, new_plan, nth_range, scores_in
 from hotrow.cpu.dense.blocking cimport Range
 from hotrow.cpu.kernels.attention cimport BLOCK, AttentionKernels, Scores, Softmax
-from hotrow.cpu.kernels.gemm cimport GemmKernels, transposed
+from hotrow.cpu.kernels.gemm cimport GemmKernels, block_of, transposed
 from hotrow.cpu.runtime.arrays cimport Matrix, empty
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.machine cimport load_kernels
@@ -65,10 +65,10 @@ cdef inline Scratch _lay_out(const Problem* problem, float* memory) noexcept nog
 
 cdef void _attend_to_block(const Problem* problem, const Cell* cell, Range keys, const Scratch* scratch,
                            Multiplier* multiplier) noexcept nogil:
-    cdef int64_t count = keys.stop - keys.start, dim = problem.k.first.cols, value_dim = problem.v.first.cols
-    cdef Words k = pack_rows(multiplier, head_rows(&problem.k, cell, keys.start, count), scratch.keys, problem.key_width)
+    cdef int64_t dim = problem.k.first.cols, value_dim = problem.v.first.cols
+    cdef Words k = pack_rows(multiplier, head_rows(&problem.k, cell, keys), scratch.keys, problem.key_width)
     cdef Words v = pack_columns(
-        multiplier, head_rows(&problem.v, cell, keys.start, count), scratch.values, problem.value_width
+        multiplier, head_rows(&problem.v, cell, keys), scratch.values, problem.value_width
     )
     cdef Range queries = Range(0, max(cell.queries.start, keys.start if problem.causal else 0)), left
     cdef int64_t block, skipped
@@ -97,26 +97,37 @@ cdef void _attend_to_block(const Problem* problem, const Cell* cell, Range keys,
             left.start += scores.keys
 
 
-cdef void _attend(const void* context, const Cell* cell, int worker) noexcept nogil:
+cdef void _look_ahead(const Job* job, const Cell* cell, const Cell* following, Multiplier* multiplier) noexcept nogil:
+    cdef const Problem* problem = job.problem
+    want(multiplier, head_rows(&job.out, cell, cell.queries))
+    if following:
+        want(multiplier, head_rows(&problem.q, following, following.queries))
+        want(multiplier, head_rows(&problem.k, following, following.keys))
+        want(multiplier, head_rows(&problem.v, following, following.keys))
+    cdef double scores = scores_in(problem, cell.queries, keys_seen(problem, cell))
+    pace_fetching(multiplier, scores * (problem.k.first.cols + problem.v.first.cols))
+
+
+cdef void _attend(const void* context, const Cell* cell, const Cell* following, int worker) noexcept nogil:
     """The cell's queries against all the keys that they see."""
     cdef const Job* job = <const Job*>context
     cdef const Problem* problem = job.problem
     cdef Scratch scratch = _lay_out(problem, job.scratch + worker * _scratch_floats(problem))
-    cdef int64_t count = cell.queries.stop - cell.queries.start, index, block
-    cdef int64_t seen = cell.queries.stop if problem.causal else cell.length
+    cdef int64_t count = cell.queries.stop - cell.queries.start, seen = keys_seen(problem, cell).stop, index, block
+    cdef Matrix q = head_rows(&problem.q, cell, cell.queries), out = head_rows(&job.out, cell, cell.queries), rows
     cdef Multiplier multiplier
-    cdef Matrix rows
     cdef float* statistics
     start_multiplier(&multiplier, gemm, problem.format)
+    _look_ahead(job, cell, following, &multiplier)
     for index in range(ceil_div(count, BLOCK)):
         block = index * BLOCK
-        rows = head_rows(&problem.q, cell, cell.queries.start + block, min(count - block, <int64_t>BLOCK))
+        rows = block_of(&q, block, min(count - block, <int64_t>BLOCK), 0, q.cols)
         pack_columns(&multiplier, transposed(rows), scratch.queries + block * problem.key_width, BLOCK)
     for index in range(ceil_div(seen, KEY_BLOCK)):
-        _attend_to_block(problem, cell, Range(index * KEY_BLOCK, min((index + 1) * KEY_BLOCK, seen)), &scratch, &multiplier)
+        _attend_to_block(problem, cell, nth_range(index, KEY_BLOCK, seen), &scratch, &multiplier)
     for index in range(ceil_div(count, BLOCK)):
         block = index * BLOCK
-        rows = head_rows(&job.out, cell, cell.queries.start + block, min(count - block, <int64_t>BLOCK))
+        rows = block_of(&out, block, min(count - block, <int64_t>BLOCK), 0, out.cols)
         kernels.store_transposed(
             scratch.sums + block * problem.value_width, scratch.running.total + block if problem.softmax else NULL, &rows
         )
@@ -134,5 +145,5 @@ def jagged_attention(q, k, v, offsets, bint causal, str activation, float scale)
     cdef int64_t[3] shape = [2 if problem.softmax else 0, problem.heads, problem.total]
     out = plan.empty_like(v, &job.out)
     statistics = empty(q, 3, shape, FLOAT32, <char**>&job.statistics)
-    plan.run_diagonal(0, _attend, &job)
+    plan.run_diagonal(0, True, _attend, &job)
     return out, statistics

@@ -1,10 +1,10 @@
 from libc.stdint cimport int64_t
 
+from hotrow.cpu.attention.runs cimport Runs
 from hotrow.cpu.dense.blocking cimport Range
 from hotrow.cpu.jagged.offsets cimport Offsets, Parts
 from hotrow.cpu.kernels.gemm cimport block_of
 from hotrow.cpu.runtime.arrays cimport Matrix
-from hotrow.cpu.runtime.pool cimport Block
 
 
 cdef struct Heads:
@@ -37,7 +37,8 @@ cdef struct Cell:
     int64_t query_slot
     int64_t key_slot
 
-ctypedef void (*CellTask)(const void* job, const Cell* cell, int worker) noexcept nogil
+# `following` is the worker's next cell, or NULL.
+ctypedef void (*CellTask)(const void* job, const Cell* cell, const Cell* following, int worker) noexcept nogil
 
 
 cdef class Plan:
@@ -47,7 +48,7 @@ cdef class Plan:
     cdef int64_t most_slices  # of any one sequence
     cdef Offsets offsets
     cdef Parts parts
-    cdef Block items
+    cdef Runs runs
     cdef double heavy_cost
     cdef list owners
 
@@ -56,13 +57,28 @@ cdef class Plan:
     # A new array of the shape and dtype of `like`, which `heads` describes and is changed to describe the new one.
     cdef object empty_like(self, object like, Heads* heads)
     # Runs, side by side, the cells whose slice of queries lies `diagonal` slices after their slice of keys.
-    cdef void run_diagonal(self, int64_t diagonal, CellTask task, const void* job) noexcept
+    # `whole_rows` says that the task takes in all of `keys_seen`, and so costs more.
+    cdef void run_diagonal(self, int64_t diagonal, bint whole_rows, CellTask task, const void* job) noexcept
 
 
 cdef Plan new_plan(object q, object k, object v, object offsets, bint causal, str activation, float scale)
 
 
-cdef inline Matrix head_rows(const Heads* heads, const Cell* cell, int64_t row, int64_t rows) noexcept nogil:
-    cdef Matrix block = block_of(&heads.first, cell.start + row, rows, 0, heads.first.cols)
+cdef inline Matrix head_rows(const Heads* heads, const Cell* cell, Range rows) noexcept nogil:
+    cdef Matrix block = block_of(&heads.first, cell.start + rows.start, rows.stop - rows.start, 0, heads.first.cols)
     block.data += cell.head * heads.head_bytes
     return block
+
+
+cdef inline Range nth_range(int64_t index, int64_t size, int64_t end) noexcept nogil:
+    return Range(index * size, min((index + 1) * size, end))
+
+
+cdef inline Range keys_seen(const Problem* problem, const Cell* cell) noexcept nogil:
+    return Range(0, cell.queries.stop if problem.causal else cell.length)
+
+
+cdef inline double scores_in(const Problem* problem, Range queries, Range keys) noexcept nogil:
+    """About how many scores are not masked. With `causal`, no key comes after the last query."""
+    cdef double rows = queries.stop - queries.start
+    return rows * (keys.stop - keys.start - (rows / 2 if problem.causal and keys.stop > queries.start else 0))

@@ -1,6 +1,6 @@
 """How one call of attention is cut into cells and dealt out to threads.
 
-Short sequences are grouped, and long ones are cut into slices, which makes a square of cells: a slice of queries
+Long sequences are cut into slices, which makes a square of cells: a slice of queries
 against a slice of keys. The cells of one diagonal share neither queries nor keys, so they run side by side without
 locks. Slices are whole blocks, and every sum takes its blocks in an order that the cuts do not change. So the cuts may
 follow the thread count while the bits do not.
@@ -9,33 +9,29 @@ follow the thread count while the bits do not.
 cimport cython
 from libc.stdint cimport int64_t
 
+from hotrow.cpu.attention.multiplier cimport word_format
+from hotrow.cpu.attention.runs cimport Piece, new_runs
 from hotrow.cpu.dense.blocking cimport Range
 from hotrow.cpu.jagged.offsets cimport Offsets, Part, checked_offsets, split_by_rows
 from hotrow.cpu.kernels.attention cimport BLOCK
-from hotrow.cpu.kernels.gemm cimport BFLOAT16_WORDS, FLOAT_WORDS, GemmKernels
+from hotrow.cpu.kernels.gemm cimport GemmKernels
 from hotrow.cpu.runtime cimport machine
 from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, Matrix, View, contiguous, empty, view
-from hotrow.cpu.runtime.dtypes cimport BFLOAT16
-from hotrow.cpu.runtime.pool cimport new_block
-from hotrow.cpu.runtime.rounding cimport ceil_div, clamp, round_up
-from hotrow.cpu.runtime.threads cimport for_each, team_size
+from hotrow.cpu.runtime.rounding cimport ceil_div, round_up
+from hotrow.cpu.runtime.threads cimport team_size
 
 
 cdef enum:
     ROW_COST = 48  # of packing and storing a row, in scores
+    CELL_COST = 256
     VECTOR_STEPS_PER_THREAD = 30_000
-    ITEMS_PER_THREAD = 32
-    SLICES_PER_THREAD = 4
+    LIGHT_CELLS_PER_THREAD = 64
+    SLICES_PER_THREAD = 2
     FEWEST_SLICE_ROWS = 2 * BLOCK  # below this, packing for each cell costs more than the balance gains
-
-cdef struct Item:
-    const Part* part
-    Range heads
 
 cdef struct Diagonal:
     const Problem* problem
     const int64_t* starts
-    const Item* items
     int64_t diagonal
     CellTask task
     const void* job
@@ -43,30 +39,31 @@ cdef struct Diagonal:
 cdef const GemmKernels* gemm = <const GemmKernels*>machine.load_kernels("gemm")
 
 
-cdef inline double _cost(int64_t queries, int64_t keys) noexcept nogil:
-    return <double>queries * (keys + ROW_COST)
+cdef inline double _cost(const Problem* problem, Range queries, Range keys) noexcept nogil:
+    return scores_in(problem, queries, keys) + ROW_COST * (queries.stop - queries.start) + CELL_COST
 
 
-cdef inline Range _slice(int64_t index, int64_t rows, int64_t length) noexcept nogil:
-    return Range(index * rows, min((index + 1) * rows, length))
+cdef inline double _steps_per_score(const Problem* problem) noexcept nogil:
+    return <double>problem.heads * (problem.key_width + problem.value_width) / gemm.lanes
 
 
-cdef void _run_item(void* context, int64_t index, int worker) noexcept nogil:
-    cdef const Diagonal* run = <Diagonal*>context
-    cdef Item item = run.items[index]
-    cdef int64_t sequence, head
-    cdef Cell cell
-    cell.query_slot = cell.key_slot = -1
-    for sequence in range(item.part.first, item.part.last):
-        cell.start, cell.length = run.starts[sequence], run.starts[sequence + 1] - run.starts[sequence]
-        cell.queries = _slice(item.part.slice, run.problem.slice_rows, cell.length)
-        cell.keys = _slice(item.part.slice - run.diagonal, run.problem.slice_rows, cell.length)
-        for head in range(item.heads.start, item.heads.stop if cell.length else 0):
-            cell.head = head
-            if item.part.slices > 1:
-                cell.query_slot = item.part.slot * run.problem.heads + head
-                cell.key_slot = cell.query_slot - run.diagonal * run.problem.heads
-            run.task(run.job, &cell, worker)
+cdef inline Cell _cell(const Diagonal* run, Piece piece) noexcept nogil:
+    cdef const Part* part = piece.part
+    cdef int64_t start = run.starts[part.first], length = run.starts[part.last] - start, heads = run.problem.heads
+    cdef Range keys = nth_range(part.slice - run.diagonal, run.problem.slice_rows, length)
+    cdef Cell cell = Cell(start, length, piece.index, Range(part.begin - start, part.end - start), keys, -1, -1)
+    if part.slices > 1:
+        cell.query_slot = part.slot * heads + cell.head
+        cell.key_slot = cell.query_slot - run.diagonal * heads
+    return cell
+
+
+cdef void _run_cell(const void* context, Piece piece, Piece following, int worker) noexcept nogil:
+    cdef const Diagonal* run = <const Diagonal*>context
+    cdef Cell cell = _cell(run, piece), next_cell
+    if following.part:
+        next_cell = _cell(run, following)
+    run.task(run.job, &cell, &next_cell if following.part else NULL, worker)
 
 
 @cython.final
@@ -88,39 +85,29 @@ cdef class Plan:
         heads.first.row_stride, heads.head_bytes = shape[1] * shape[2], shape[2] * heads.first.itemsize
         return empty(like, 3, shape, SAME_DTYPE, &heads.first.data)
 
-    cdef void run_diagonal(self, int64_t diagonal, CellTask task, const void* job) noexcept:
-        cdef Item* items = <Item*>self.items.data
-        cdef const int64_t* starts = self.offsets.starts
-        cdef int64_t count = 0, heads = self.problem.heads, index, head, sweep
+    cdef void run_diagonal(self, int64_t diagonal, bint whole_rows, CellTask task, const void* job) noexcept:
+        cdef Diagonal run = Diagonal(&self.problem, self.offsets.starts, diagonal, task, job)
+        cdef double steps = _steps_per_score(&self.problem), cost
+        cdef int64_t index, sweep
         cdef const Part* part
-        cdef bint heavy
-        # Heavy parts go first, a head at a time, and backwards, since a causal sequence's last slice costs the most.
-        # Light ones then even out the threads. They keep their heads together, for those share cache lines.
+        cdef Cell cell
+        # Heavy parts go first, and backwards, since a causal sequence's last slice has the most keys.
         for sweep in range(2):
             for index in range(self.parts.count):
                 part = self.parts.items + (index if sweep else self.parts.count - 1 - index)
-                if not 0 <= part.slice - diagonal < part.slices:
-                    continue
-                heavy = part.slices > 1 or (
-                    heads * _cost(part.end - part.begin, starts[part.last] - starts[part.last - 1]) > self.heavy_cost
-                )
-                if heavy and not sweep:
-                    for head in range(heads):
-                        items[count] = Item(part, Range(head, head + 1))
-                        count += 1
-                elif sweep and not heavy and heads:
-                    items[count] = Item(part, Range(0, heads))
-                    count += 1
-        cdef Diagonal run = Diagonal(&self.problem, starts, items, diagonal, task, job)
-        with nogil:
-            for_each(_run_item, &run, count, self.team)
+                if part.begin < part.end and 0 <= part.slice - diagonal < part.slices:
+                    cell = _cell(&run, Piece(part, 0))
+                    cost = _cost(&self.problem, cell.queries, keys_seen(&self.problem, &cell) if whole_rows else cell.keys)
+                    if (cost <= self.heavy_cost) == sweep:
+                        self.runs.add(part, cost * steps)
+        self.runs.run(_run_cell, &run, self.problem.heads, self.team)
 
 
 cdef int64_t _slice_rows(const Problem* problem, int64_t longest, double cost, int team) noexcept:
     # The backward pass holds a slice's keys and values, and their gradients, in L2.
     cdef int64_t rows = machine.l2_bytes // (8 * (problem.key_width + problem.value_width) + 1)
     if team > 1:
-        rows = <int64_t>min(<double>rows, cost / (SLICES_PER_THREAD * team * _cost(1, longest)))
+        rows = <int64_t>min(<double>rows, cost / (SLICES_PER_THREAD * team * (longest + 1.0)))
     rows = round_up(max(rows, <int64_t>FEWEST_SLICE_ROWS), BLOCK)
     # The longest sequence is cut evenly.
     return round_up(ceil_div(longest, max(ceil_div(longest, rows), 1)), BLOCK)
@@ -133,22 +120,22 @@ cdef Plan new_plan(object q, object k, object v, object offsets, bint causal, st
     problem.q, problem.k, problem.v = plan.describe(q), plan.describe(k), plan.describe(v)
     problem.total, problem.heads = problem.q.first.rows, q.shape[1]
     problem.causal, problem.softmax, problem.scale = causal, activation == "softmax", scale
-    problem.format = BFLOAT16_WORDS if gemm.native_dot and problem.q.first.dtype == BFLOAT16 else FLOAT_WORDS
+    problem.format = word_format(gemm, problem.q.first.dtype)
     problem.key_width = round_up(max(problem.k.first.cols, 1), gemm.lanes)
     problem.value_width = round_up(max(problem.v.first.cols, 1), gemm.lanes)
 
     cdef Offsets checked = checked_offsets(offsets, problem.total)
     cdef double cost = 0
-    cdef int64_t sequence, length
+    cdef int64_t sequence
+    cdef Range rows
     for sequence in range(checked.count):
-        length = checked.starts[sequence + 1] - checked.starts[sequence]
-        cost += _cost(length, length)
+        rows = Range(checked.starts[sequence], checked.starts[sequence + 1])
+        cost += _cost(problem, rows, rows)
+    plan.offsets, plan.team = checked, team_size(cost * _steps_per_score(problem), VECTOR_STEPS_PER_THREAD)
     cost *= problem.heads
-    plan.offsets = checked
-    plan.team = team_size(cost * (problem.key_width + problem.value_width) / gemm.lanes, VECTOR_STEPS_PER_THREAD)
-    plan.heavy_cost = cost / (ITEMS_PER_THREAD * plan.team) if plan.team > 1 else cost
+    plan.heavy_cost = cost / (LIGHT_CELLS_PER_THREAD * plan.team)
     problem.slice_rows = max(_slice_rows(problem, checked.longest, cost, plan.team), <int64_t>BLOCK)
-    plan.parts = split_by_rows(checked, clamp(problem.total // (ITEMS_PER_THREAD * plan.team), 1, 256), problem.slice_rows)
+    plan.parts = split_by_rows(checked, 1, problem.slice_rows)
     plan.slots, plan.most_slices = plan.parts.slots * problem.heads, ceil_div(checked.longest, problem.slice_rows)
-    plan.items = new_block(plan.parts.count * problem.heads * sizeof(Item))
+    plan.runs = new_runs(plan.parts.count)
     return plan

@@ -1,4 +1,6 @@
-"""The jagged batched products: one of the GEMM's one-thread products for each sequence, or slice of a long one.
+"""The jagged batched products: one product for each sequence, or for each slice of a long one.
+
+Small products go straight to the GEMM's tiles, and large or thin ones through its cache-blocked loops.
 
 Where a product sums over a sequence, each slice is summed on its own and the slices are then added in order. Slices
 follow the shapes alone, so the bits are the same on any number of threads.
@@ -6,32 +8,43 @@ follow the shapes alone, so the bits are the same on any number of threads.
 
 from libc.stdint cimport int64_t
 
+from hotrow.cpu.attention.multiplier cimport (
+    Multiplier, Words, forget_wants, multiply, pace_fetching, pack_columns, pack_rows, start_multiplier, want,
+    word_format,
+)
+from hotrow.cpu.attention.runs cimport Piece, PieceTask, Runs, new_runs
 from hotrow.cpu.dense.blocking cimport Range, Share, share_of, split_threads
 from hotrow.cpu.dense.product cimport Product, compute, most_scratch_bytes, new_product
 from hotrow.cpu.jagged.offsets cimport Offsets, Part, Parts, checked_offsets, split_by_rows
 from hotrow.cpu.kernels.activation cimport IDENTITY, ActivationKernels
 from hotrow.cpu.kernels.attention cimport AttentionKernels
-from hotrow.cpu.kernels.gemm cimport GemmKernels, block_of, transposed
+from hotrow.cpu.kernels.gemm cimport BFLOAT16_WORDS, GemmKernels, block_of, float_matrix, transposed
 from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, Matrix, View, empty, matrix, view
-from hotrow.cpu.runtime.dtypes cimport FLOAT32
+from hotrow.cpu.runtime.dtypes cimport BFLOAT16, FLOAT32
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport ceil_div, round_up, share_start
-from hotrow.cpu.runtime.threads cimport Task, for_each, team_size
+from hotrow.cpu.runtime.threads cimport for_each, team_size
 
 
 cdef enum:
     VECTOR_STEPS_PER_THREAD = 20_000
     SEQUENCE_COST = 8  # in rows
-    MOST_PARTS = 128
+    MOST_SLICES = 64
+    FEWEST_SLICE_ROWS = 256
     PARTS_PER_THREAD = 2
+    SMALL_FLOATS = 1 << 16  # in any one operand of a small product
+    FEWEST_FETCHED_FLOATS = 512  # of a dense matrix; with less arithmetic, the hardware's prefetching keeps up
+    MOST_THIN_COLS = 2
+    FEW_ROWS = 24  # too few to pay for packing the other operand
 
 cdef struct Job:
     Matrix x
     Matrix y  # the other jagged array: the second factor, or the result
     Matrix dense  # the first sequence's
     int64_t dense_bytes  # from one to the next
-    bint one_column
+    bint sums_over_rows  # whether the dense array is the result
+    const char* b_end  # of the second factor's array, if that is contiguous; otherwise NULL
     const int64_t* starts
     const Part* parts
     int shares  # of each part
@@ -52,7 +65,7 @@ cdef inline Matrix _dense_of(const Job* job, int64_t sequence) noexcept nogil:
 
 cdef inline Matrix _sums_of(const Job* job, int64_t slot) noexcept nogil:
     cdef int64_t m = job.dense.rows, n = job.dense.cols
-    return Matrix(<char*>(job.slice_sums + slot * m * n), FLOAT32, 4, m, n, n, 1)
+    return float_matrix(job.slice_sums + slot * m * n, m, n, n)
 
 
 cdef inline Matrix _rows_of(const Job* job, const Matrix* whole, const Part* part, int64_t sequence) noexcept nogil:
@@ -60,49 +73,104 @@ cdef inline Matrix _rows_of(const Job* job, const Matrix* whole, const Part* par
     return block_of(whole, begin, min(job.starts[sequence + 1], part.end) - begin, 0, whole.cols)
 
 
-cdef void _compute_share(const Job* job, Matrix a, Matrix b, Matrix out, int64_t item, int worker) noexcept nogil:
+cdef inline int64_t _whole_vectors(int64_t count) noexcept nogil:
+    return (count + gemm.lanes - 1) & -gemm.lanes
+
+
+cdef inline bint _is_small(const Job* job, Matrix a, Matrix b) noexcept nogil:
+    cdef int64_t m = _whole_vectors(a.rows), n = _whole_vectors(b.cols), k = _whole_vectors(a.cols)
+    cdef bint thin = b.cols <= MOST_THIN_COLS and job.dense.rows >= gemm.lanes
+    return not thin and max(m * k, k * n, m * n) <= SMALL_FLOATS
+
+
+cdef inline Words _left_operand(const Multiplier* multiplier, Matrix a, float* room) noexcept nogil:
+    if a.dtype == FLOAT32:
+        return Words(<float*>a.data, a.row_stride, a.col_stride)
+    if a.col_stride != 1:
+        return pack_columns(multiplier, transposed(a), room, _whole_vectors(a.rows))
+    if multiplier.tiles.format == BFLOAT16_WORDS and (a.cols | a.row_stride) % 2 == 0:
+        return Words(<float*>a.data, a.row_stride // 2, 1)
+    return pack_rows(multiplier, a, room, _whole_vectors(a.cols))
+
+
+cdef inline Words _right_operand(const Job* job, const Multiplier* multiplier, Matrix b, int64_t uses,
+                                 float* room) noexcept nogil:
+    # Tiles read whole vectors. What they find past a row's end is harmless, as long as it lies within the array.
+    cdef int64_t width = _whole_vectors(b.cols)
+    if b.dtype == FLOAT32 and b.col_stride == 1:
+        if width == b.cols and (b.row_stride == width or uses <= FEW_ROWS):
+            return Words(<float*>b.data, 1, b.row_stride)
+        if uses <= FEW_ROWS and job.b_end and 4 * (b.rows * b.row_stride + width) <= job.b_end - b.data:
+            return Words(<float*>b.data, 1, b.row_stride)
+    return pack_columns(multiplier, b, room, width)
+
+
+cdef inline void _multiply_small(const Job* job, Multiplier* multiplier, Matrix a, Matrix b, Matrix out,
+                                 float* room) noexcept nogil:
+    cdef Words left = _left_operand(multiplier, a, room)
+    cdef Words right = _right_operand(job, multiplier, b, a.rows, room + SMALL_FLOATS)
+    cdef bint narrows = multiplier.tiles.format == BFLOAT16_WORDS and out.dtype == BFLOAT16
+    cdef float* sums = <float*>out.data if out.dtype == FLOAT32 else room + 2 * SMALL_FLOATS
+    multiplier.tiles.narrow_c, multiplier.tiles.narrow_stride = out.data if narrows else NULL, out.cols
+    multiply(multiplier, left, a.rows, right, b.cols, a.cols, sums, out.cols, False)
+    if out.dtype != FLOAT32 and not narrows:
+        activations.finish(sums, out.cols, NULL, IDENTITY, &out, NULL)
+
+
+cdef void _multiply_large(const Job* job, Matrix a, Matrix b, Matrix out, int index, char* scratch) noexcept nogil:
     cdef Product product = new_product(a, b, out)
-    cdef Share share = Share(Range(0, out.rows), Range(0, out.cols), Range(0, 1))
-    if job.shares > 1:
-        split = split_threads(out.rows, out.cols, a.cols, 1, job.shares)
-        share = share_of(out.rows, out.cols, 1, split, item % job.shares)
-    compute(&product, share.rows, share.cols, Range(0, a.cols), job.scratch + worker * job.scratch_each)
+    cdef Share share = share_of(out.rows, out.cols, 1, split_threads(out.rows, out.cols, a.cols, 1, job.shares), index)
+    compute(&product, share.rows, share.cols, Range(0, a.cols), scratch)
 
 
-cdef void _multiply_by_dense(void* context, int64_t item, int worker) noexcept nogil:
-    cdef const Job* job = <Job*>context
-    cdef const Part* part = job.parts + item // job.shares
+cdef inline void _want_sequence(const Job* job, Multiplier* multiplier, const Part* part, int64_t sequence) noexcept nogil:
+    if part.slice == 0:
+        want(multiplier, _dense_of(job, sequence))
+    want(multiplier, _rows_of(job, &job.x, part, sequence))
+    want(multiplier, _rows_of(job, &job.y, part, sequence))
+
+
+cdef void _multiply_part(const void* context, Piece piece, Piece following, int worker) noexcept nogil:
+    cdef const Job* job = <const Job*>context
+    cdef const Part* part = piece.part
+    cdef char* scratch = job.scratch + worker * job.scratch_each
     cdef int64_t sequence
-    cdef Matrix rows
-    if job.one_column:
-        rows = _dense_of(job, part.first)
-        rows.row_stride = job.dense_bytes // rows.itemsize
-        kernels.scale_sequences(job.x.data, _bounds(job, part), part.last - part.first, &rows, job.y.data)
-        return
+    cdef Matrix a, b, out
+    cdef Multiplier multiplier
+    start_multiplier(&multiplier, gemm, word_format(gemm, job.x.dtype))
     for sequence in range(part.first, part.last):
-        rows = _rows_of(job, &job.x, part, sequence)
-        if rows.rows:
-            _compute_share(job, rows, _dense_of(job, sequence), _rows_of(job, &job.y, part, sequence), item, worker)
+        a, b, out = _rows_of(job, &job.x, part, sequence), _dense_of(job, sequence), _rows_of(job, &job.y, part, sequence)
+        if job.sums_over_rows:
+            a, b, out = transposed(a), out, _sums_of(job, part.slot) if part.slices > 1 else b
+        if not out.rows:
+            continue
+        if not _is_small(job, a, b):
+            _multiply_large(job, a, b, out, piece.index, scratch)
+        elif piece.index == 0:
+            if job.dense.rows * job.dense.cols >= FEWEST_FETCHED_FLOATS:
+                forget_wants(&multiplier)
+                if sequence + 1 < part.last:
+                    _want_sequence(job, &multiplier, part, sequence + 1)
+                elif following.part:
+                    _want_sequence(job, &multiplier, following.part, following.part.first)
+                pace_fetching(&multiplier, a.rows * a.cols * b.cols)
+            _multiply_small(job, &multiplier, a, b, out, <float*>scratch)
 
 
-cdef void _multiply_by_jagged(void* context, int64_t item, int worker) noexcept nogil:
-    cdef const Job* job = <Job*>context
-    cdef const Part* part = job.parts + item // job.shares
-    cdef int64_t sequence
-    cdef Matrix out = _sums_of(job, part.slot) if part.slices > 1 else _dense_of(job, part.first)
-    if job.one_column:
-        kernels.dot_sequences(job.x.data, job.y.data, _bounds(job, part), part.last - part.first, job.x.dtype, &out)
-        return
-    for sequence in range(part.first, part.last):
-        _compute_share(
-            job, transposed(_rows_of(job, &job.x, part, sequence)), _rows_of(job, &job.y, part, sequence), out, item, worker
-        )
-        out.data += job.dense_bytes
-
-
-cdef inline const int64_t* _bounds(const Job* job, const Part* part) noexcept nogil:
-    """Where the part's sequences begin and end. A slice has one, and `end` follows `begin` in its struct."""
-    return &part.begin if part.slices > 1 else job.starts + part.first
+cdef void _multiply_columns(const void* context, Piece piece, Piece _following, int _worker) noexcept nogil:
+    """`_multiply_part` where both jagged arrays are contiguous columns."""
+    cdef const Job* job = <const Job*>context
+    cdef const Part* part = piece.part
+    cdef int64_t[2] slice_bounds = [part.begin, part.end]
+    cdef const int64_t* bounds = job.starts + part.first
+    if part.slices > 1:
+        bounds = slice_bounds
+    cdef Matrix dense = _sums_of(job, part.slot) if job.sums_over_rows and part.slices > 1 else _dense_of(job, part.first)
+    if job.sums_over_rows:
+        kernels.dot_sequences(job.x.data, job.y.data, bounds, part.last - part.first, job.x.dtype, &dense)
+    else:
+        dense.row_stride = job.dense_bytes // dense.itemsize
+        kernels.scale_sequences(job.x.data, bounds, part.last - part.first, &dense, job.y.data)
 
 
 cdef void _add_slices(void* context, int64_t item, int _worker) noexcept nogil:
@@ -120,28 +188,42 @@ cdef void _add_slices(void* context, int64_t item, int _worker) noexcept nogil:
     activations.finish(total, out.cols, NULL, IDENTITY, &out, NULL)
 
 
-cdef int _run(Job* job, Offsets offsets, Task task) except -1:
-    cdef int64_t m = job.dense.rows, n = job.dense.cols
-    cdef bint sums_over_rows = task == _multiply_by_jagged
-    job.one_column = m == 1 and n == 1 and job.x.row_stride == 1 and job.y.row_stride == 1
-    cdef double row_steps = 1.0 if job.one_column else (m + 4.0) * ceil_div(n, gemm.lanes)
+cdef int _run(Job* job, Offsets offsets) except -1:
+    cdef int64_t m = job.dense.rows, n = job.dense.cols, index
+    cdef bint one_column = m == 1 and n == 1 and job.x.row_stride == 1 and job.y.row_stride == 1
+    cdef double row_steps = 1.0 if one_column else (m + 4.0) * ceil_div(n, gemm.lanes)
     cdef int team = team_size((offsets.total + SEQUENCE_COST * offsets.count) * row_steps, VECTOR_STEPS_PER_THREAD)
-    cdef int64_t rows = max(<int64_t>(VECTOR_STEPS_PER_THREAD / (row_steps + 1)), offsets.total // MOST_PARTS)
+    cdef int64_t rows = <int64_t>(VECTOR_STEPS_PER_THREAD / row_steps / 4)
     # A slice is long enough to pay for packing its dense factor, or for storing and adding its sums.
-    cdef Parts parts = split_by_rows(offsets, rows, round_up(max(rows, 256, 4 * min(m, n)), 64))
+    cdef int64_t slice_rows = max(rows, <int64_t>FEWEST_SLICE_ROWS, 4 * min(m, n))
+    if job.sums_over_rows:
+        slice_rows = max(slice_rows, offsets.total // MOST_SLICES)
+    cdef Parts parts = split_by_rows(offsets, rows, round_up(slice_rows, 64))
+    cdef Runs runs = new_runs(parts.count)
+    cdef const Part* part
+    for index in range(parts.count):
+        part = parts.items + index
+        runs.add(part, (part.end - part.begin + SEQUENCE_COST * (part.last - part.first)) * row_steps)
     job.starts, job.parts = offsets.starts, parts.items
-    # Products are split further only where there are too few to go round.
-    job.shares = team if parts.count < PARTS_PER_THREAD * team and not job.one_column else 1
-    job.scratch_each = round_up(most_scratch_bytes(), 64)
-    cdef int64_t sums = parts.slots * m * n if sums_over_rows else 0
+    # Large products are split further where there are too few to go round.
+    job.shares = team if parts.count < PARTS_PER_THREAD * team and m * n > SMALL_FLOATS else 1
+    job.scratch_each = round_up(max(most_scratch_bytes(), 3 * SMALL_FLOATS * <int64_t>sizeof(float)), 64)
+    cdef int64_t sums = parts.slots * m * n if job.sums_over_rows else 0
     cdef Block scratch = new_block(team * job.scratch_each + sums * sizeof(float))
     job.scratch, job.slice_sums = scratch.data, <float*>(scratch.data + team * job.scratch_each)
     cdef int adding_team = team_size(sums, 2 * VECTOR_STEPS_PER_THREAD)
-    with nogil:
-        for_each(task, job, parts.count * job.shares, team)
-        if sums:
+    runs.run(<PieceTask>_multiply_columns if one_column else <PieceTask>_multiply_part, job, job.shares, team)
+    if sums:
+        with nogil:
             for_each(_add_slices, job, parts.count, adding_team)
     return 0
+
+
+cdef const char* _end_if_contiguous(Matrix each, int64_t count, int64_t spacing) noexcept:
+    """Where `count` matrices end that lie `spacing` bytes apart, or NULL if there are gaps."""
+    cdef int64_t size = each.rows * each.cols * each.itemsize
+    cdef bint packed = each.col_stride == 1 and each.row_stride == each.cols and (count == 1 or spacing == size)
+    return each.data + count * size if packed else NULL
 
 
 def jagged_dense_bmm(values, offsets, dense):
@@ -157,7 +239,8 @@ def jagged_dense_bmm(values, offsets, dense):
     job.y = Matrix(NULL, job.x.dtype, job.x.itemsize, shape[0], shape[1], shape[1], 1)
     out = empty(values, 2, shape, SAME_DTYPE, &job.y.data)
     if shape[0] and shape[1]:
-        _run(&job, checked, _multiply_by_dense)
+        job.sums_over_rows, job.b_end = False, _end_if_contiguous(job.dense, checked.count, job.dense_bytes)
+        _run(&job, checked)
     return out
 
 
@@ -171,5 +254,6 @@ def jagged_jagged_bmm(x, y, offsets):
     out = empty(x, 3, shape, SAME_DTYPE, &job.dense.data)
     job.dense_bytes = shape[1] * shape[2] * job.x.itemsize
     if shape[0] and job.dense_bytes:
-        _run(&job, checked, _multiply_by_jagged)
+        job.sums_over_rows, job.b_end = True, _end_if_contiguous(job.y, 1, 0)
+        _run(&job, checked)
     return out
