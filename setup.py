@@ -1,12 +1,16 @@
-"""Builds every module under pyx/, and each kernel module once per instruction set."""
+"""Builds every module under pyx/, each kernel module once per instruction set, and the CUDA kernels."""
 
 import os
 import platform
+import sys
 from pathlib import Path
 
 import numpy
 from Cython.Build import cythonize
 from setuptools import Extension, find_packages, setup
+
+sys.path.insert(0, str(Path(__file__).resolve().parent))  # pip leaves it out
+import build_cuda
 
 SOURCES = Path("pyx")
 GENERATED = Path("build/cython")
@@ -80,7 +84,8 @@ if __name__ == "__main__":
     setup(
         package_dir={"": "python"},
         packages=find_packages("python"),
-        package_data={"": ["py.typed", "*.pyi"]},
-        ext_modules=extensions(),
+        package_data={"": ["py.typed", "*.pyi"], "hotrow.gpu": ["csrc/binding.cpp", "csrc/interface.h"]},
+        ext_modules=build_cuda.extensions() + extensions(),
+        cmdclass={"build_ext": build_cuda.BuildExtensions},
         options={"build_ext": {"parallel": JOBS}},
     )

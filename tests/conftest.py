@@ -9,6 +9,8 @@ settings.register_profile("quick", max_examples=40, derandomize=True, **_relaxed
 settings.register_profile("thorough", max_examples=1000, derandomize=False, **_relaxed)
 settings.load_profile("quick")
 
+pytest_plugins = ["tests.gpu.plugin"]
+
 
 @pytest.fixture(autouse=True)
 def default_thread_count():

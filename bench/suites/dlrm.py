@@ -2,15 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 import hotrow as hr
-from bench.harness import Case, Comparison, assert_close
 from bench.suites.dense import torch_interaction
 
 DENSE_FEATURES = 13

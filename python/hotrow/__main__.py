@@ -1,6 +1,7 @@
 """`python -m hotrow` prints what this installation runs on."""
 
 import hotrow
+from hotrow.backend import cuda_library
 from hotrow.cpu.runtime import machine
 
 
@@ -10,7 +11,7 @@ def main() -> None:
     print(f"instruction set: {machine.instruction_sets[-1]}")
     print(f"caches per core: L1 {l1 >> 10} KiB, L2 {l2 >> 10} KiB")
     print(f"threads: {hotrow.get_num_threads()}")
-    print("CUDA architectures: none")
+    print(f"CUDA architectures: {', '.join(cuda_library.architectures()) or 'none'}")
 
 
 if __name__ == "__main__":

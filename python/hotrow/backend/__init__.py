@@ -12,6 +12,7 @@ import numpy as np
 
 from hotrow import cpu
 from hotrow.arrays import is_tensor
+from hotrow.backend import cuda_library
 from hotrow.backend.attention import AttentionBackend
 from hotrow.backend.dense import DenseBackend
 from hotrow.backend.embeddings import EmbeddingsBackend
@@ -43,4 +44,6 @@ def backend_for(arguments: Sequence[Any]) -> Backend:
 def backend_on(device: str) -> Backend:
     if device in ("NumPy", "cpu"):
         return CPU
+    if device.partition(":")[0] == "cuda":
+        return cuda_library.backend()
     raise ValueError(f"hotrow has no back end for the device {device!r}")

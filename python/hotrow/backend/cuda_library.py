@@ -1,0 +1,33 @@
+"""What can be known of the CUDA back end without torch, and the way to it."""
+
+import ctypes
+import functools
+import importlib
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+PATH = Path(__file__).parent.parent / "gpu" / f"libkernels{sysconfig.get_config_var('EXT_SUFFIX')}"
+
+
+class CudaUnavailableError(RuntimeError):
+    """The CUDA back end cannot run here. The message says what is missing, and how to get it."""
+
+
+def architectures() -> list[str]:
+    """Those that the kernels were compiled for, such as "sm_90"; "compute_80" is PTX. This does not start CUDA."""
+    if not PATH.exists():
+        return []
+    describe = ctypes.CDLL(str(PATH)).hotrow_architectures
+    describe.restype = ctypes.c_char_p
+    return describe().decode().split("+")
+
+
+@functools.cache
+def backend() -> Any:
+    try:
+        return importlib.import_module("hotrow.gpu")
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        raise CudaUnavailableError("hotrow's CUDA back end needs torch; install a CUDA build of it") from None

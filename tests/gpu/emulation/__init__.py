@@ -1,0 +1,38 @@
+"""The CUDA sources, compiled for the host against include/ and run by emulation.cpp. Their arrays are CPU tensors."""
+
+import fcntl
+import functools
+import os
+import platform
+import shlex
+from pathlib import Path
+
+import build_cuda
+from hotrow.gpu.loader import kernels
+
+HERE = Path(__file__).resolve().parent
+OBJECTS = build_cuda.ROOT / "build/emulation"
+
+COMPILER = [
+    *shlex.split(os.environ.get("CXX", "g++")),
+    *("-x", "c++", "-std=c++17", "-O1", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-ffp-contract=off"),
+    "-fsanitize=alignment",
+    *(["-mf16c", "-mfma", "-fcf-protection=none"] if platform.machine() == "x86_64" else []),
+    *(f"-I{HERE / 'include'}", f"-I{build_cuda.ROOT / 'gpu/csrc'}", *build_cuda.INCLUDES),
+    *('-DHOTROW_DEVICE_TYPE="cpu"', "-DHOTROW_ARCHITECTURES=emulated"),
+]
+
+
+@functools.cache
+def library():
+    """Built or brought up to date. It also holds the faulty kernels that the emulation itself is tested with."""
+    OBJECTS.mkdir(parents=True, exist_ok=True)
+    with open(OBJECTS / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        sources = [*build_cuda.SOURCES, *sorted(HERE.glob("*.c*"))]
+        return build_cuda.build_library(COMPILER, COMPILER[: COMPILER.index("-x")], sources, OBJECTS)
+
+
+def install():
+    """From now on, `hotrow.gpu` runs on the emulation."""
+    kernels.load(library())

@@ -1,0 +1,188 @@
+// Runs a grid on one host thread: one block at a time, each of its threads as a fiber.
+//
+// A thread runs until it must wait, and a released warp runs on before any other starts, so warps drift as far apart as
+// their barriers allow. Every other launch takes blocks and threads in reverse. A missing barrier, or a result that
+// depends on the order of atomics, therefore shows as a wrong value.
+//
+// It is stricter than the hardware: every thread of a block must reach the same __syncthreads, and every lane of a mask
+// the same warp function. A launch that breaks these rules or a device limit, or a misaligned access, is an error.
+#include <cuda_runtime.h>
+#include <sys/mman.h>
+#include <ucontext.h>
+
+#include <mutex>
+#include <string>
+
+namespace emulation {
+namespace {
+
+constexpr int MOST_THREADS = 1024;
+constexpr size_t STACK_BYTES = 65 * 1024 + 64;  // no power of two, or all the stacks would share their cache sets
+
+struct Fiber {
+    void* registers[5];
+    bool started;
+};
+
+struct Thread {
+    Fiber* fiber;
+    dim3 index;
+    Collective kind;
+    unsigned mask;
+    int source;
+    uint64_t value, result;
+};
+
+std::mutex launching;
+thread_local std::string failure;
+Fiber host, fibers[MOST_THREADS], *idle[MOST_THREADS], *running;
+Thread threads[MOST_THREADS];
+int ready[MOST_THREADS], ready_count, idle_count, fiber_count;
+int current, thread_count, begun, finished;
+unsigned waiting_lanes[MOST_THREADS / 32];
+int barrier_line, barrier_arrivals, barrier_votes;
+bool reversed;
+void (*body)(void*);
+void* body_context;
+
+void run_threads();
+
+[[noreturn, gnu::noinline]] void jump(Fiber* to) {
+    running = to;
+    if (to->started) __builtin_longjmp(to->registers, 1);
+    static char* stacks = static_cast<char*>(mmap(nullptr, MOST_THREADS * STACK_BYTES, PROT_READ | PROT_WRITE,
+                                                  MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+    static ucontext_t context;
+    getcontext(&context);
+    context.uc_stack.ss_sp = stacks + (to - fibers) * STACK_BYTES, context.uc_stack.ss_size = STACK_BYTES;
+    makecontext(&context, run_threads, 0);
+    to->started = true;
+    setcontext(&context);
+    __builtin_unreachable();
+}
+
+// swapcontext would make two system calls for every switch.
+[[gnu::noinline]] void switch_to(Fiber* to) {
+    if (!__builtin_setjmp(running->registers)) jump(to);
+}
+
+[[noreturn]] void fail(const char* what) {
+    failure = std::string(what) + ", in block " + std::to_string(blockIdx.x) + ", thread " + std::to_string(current);
+    for (Fiber& fiber : fibers) fiber.started = false;
+    idle_count = fiber_count = 0;
+    jump(&host);
+}
+
+void make_current(int thread) { current = thread, threadIdx = threads[thread].index; }
+Fiber* idle_fiber() { return idle_count ? idle[--idle_count] : &fibers[fiber_count++]; }
+
+void give_way() {
+    if (ready_count) {
+        make_current(ready[--ready_count]);
+        switch_to(threads[current].fiber);
+    } else if (begun < thread_count) {
+        switch_to(idle_fiber());
+    } else if (finished == thread_count) {
+        switch_to(&host);
+    } else {
+        fail(barrier_arrivals ? "some threads never reach a __syncthreads" : "some lanes never reach a warp function");
+    }
+}
+
+// A fiber's life. Threads that never wait all run on the same one.
+void run_threads() {
+    for (;;) {
+        do {
+            make_current(reversed ? thread_count - ++begun : begun++);
+            threads[current].fiber = running;
+            body(body_context);
+            ++finished;
+        } while (!ready_count && begun < thread_count);
+        idle[idle_count++] = running;
+        give_way();
+    }
+}
+
+template <typename Body>
+void for_lanes(unsigned mask, Body visit) {
+    for (; mask; mask &= mask - 1) visit(__builtin_ctz(mask));
+}
+
+const char* broken_limit(const cudaLaunchConfig_t& config) {
+    const dim3 grid = config.gridDim, block = config.blockDim;
+    const uint64_t size = uint64_t(block.x) * block.y * block.z;
+    if (!size || size > MOST_THREADS || block.z > 64) return "the block is beyond the device's limits";
+    if (!grid.x || !grid.y || !grid.z || grid.x > INT32_MAX || grid.y > 65535 || grid.z > 65535)
+        return "the grid is beyond the device's limits";
+    return nullptr;
+}
+
+}  // namespace
+
+int lane() { return current & 31; }
+
+uint64_t meet_warp(Collective kind, unsigned mask, uint64_t value, int source) {
+    const int first = current & ~31;
+    Thread *warp = threads + first, &self = threads[current];
+    if (!(mask >> lane() & 1)) fail("a lane is not in its own mask");
+    if (kind == SHUFFLE && !(mask >> source & 1)) fail("a shuffle reads a lane outside its mask");
+    self.kind = kind, self.mask = mask, self.value = value, self.source = source;
+    unsigned& waiting = waiting_lanes[first / 32];
+    waiting |= 1u << lane();
+    bool complete = (waiting & mask) == mask;
+    if (complete) for_lanes(mask, [&](int i) { complete &= warp[i].mask == mask && warp[i].kind == kind; });
+    if (!complete) return give_way(), self.result;
+
+    waiting &= ~mask;
+    unsigned votes = 0;
+    if (kind == BALLOT) for_lanes(mask, [&](int i) { votes |= unsigned(warp[i].value) << i; });
+    for_lanes(mask, [&](int i) {
+        warp[i].result = kind == SHUFFLE ? warp[warp[i].source].value : votes;
+        if (kind == MATCH) for_lanes(mask, [&](int j) { warp[i].result |= uint64_t(warp[j].value == warp[i].value) << j; });
+        if (first + i != current) ready[ready_count++] = first + i;
+    });
+    return self.result;
+}
+
+int meet_block(int line, bool vote) {
+    Thread& self = threads[current];
+    if (barrier_arrivals++ && line != barrier_line) fail("threads wait at different __syncthreads");
+    barrier_line = line, barrier_votes += vote;
+    if (barrier_arrivals < thread_count) return give_way(), self.result;
+    for (int i = 0; i < thread_count; ++i) {
+        const int thread = reversed ? i : thread_count - 1 - i;
+        threads[thread].result = barrier_votes;
+        if (thread != current) ready[ready_count++] = thread;
+    }
+    barrier_arrivals = barrier_votes = 0;
+    return self.result;
+}
+
+cudaError_t run(const cudaLaunchConfig_t& config, void (*thread)(void*), void* context) {
+    const std::lock_guard lock(launching);
+    const char* limit = broken_limit(config);
+    failure = limit ? limit : "";
+    gridDim = config.gridDim, blockDim = config.blockDim, body = thread, body_context = context;
+    reversed = !reversed, host.started = true, running = &host;
+    thread_count = limit ? 0 : blockDim.x * blockDim.y * blockDim.z;
+    for (unsigned i = 0; i < unsigned(thread_count); ++i)
+        threads[i].index = {i % blockDim.x, i / blockDim.x % blockDim.y, i / blockDim.x / blockDim.y};
+    const uint64_t blocks = uint64_t(gridDim.x) * gridDim.y * gridDim.z;
+    for (uint64_t turn = 0; turn < blocks && failure.empty(); ++turn) {
+        const uint64_t i = reversed ? blocks - 1 - turn : turn;
+        blockIdx = dim3(i % gridDim.x, i / gridDim.x % gridDim.y, i / gridDim.x / gridDim.y);
+        begun = finished = ready_count = barrier_arrivals = barrier_votes = 0;
+        memset(waiting_lanes, 0, sizeof waiting_lanes);
+        give_way();
+    }
+    return failure.empty() ? cudaSuccess : cudaErrorLaunchFailure;
+}
+
+// What -fsanitize=alignment calls. A GPU faults where a CPU would only be slow.
+extern "C" void __ubsan_handle_type_mismatch_v1(void*, void*) { fail("misaligned address"); }
+
+}  // namespace emulation
+
+const char* cudaGetErrorString(cudaError_t error) {
+    return error == cudaErrorLaunchFailure ? emulation::failure.c_str() : "no kernel image";
+}
