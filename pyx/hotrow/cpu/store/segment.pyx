@@ -167,8 +167,8 @@ cdef int write_at(Segment* segment, const char* data, int64_t size, int64_t offs
     cdef int64_t written, done = 0
     while done < size:
         written = pwrite(segment.fd, data + done, size - done, offset + done)
-        if written < 0 and errno == EINVAL and segment.alignment == 0:
-            _use_page_cache(segment)  # the file system wants larger blocks than ours
+        if written < 0 and errno == EINVAL and segment.alignment != 1:
+            _use_page_cache(segment)  # the file system wants larger blocks, or a write was cut off inside one
         elif written < 0 and errno != EINTR:
             return fail(fault, SYSTEM_ERROR, segment.number, errno)
         done += max(written, 0)
