@@ -41,10 +41,10 @@ class Located(NamedTuple):
 class Reservation:
     """What `Query.lease` holds. Whoever takes the lock first, a prefetch or the caller, locates the rows."""
 
-    __slots__ = ("background", "error", "located", "lock")
+    __slots__ = ("error", "located", "lock", "process")
 
-    def __init__(self, background: Background) -> None:
-        self.background = background  # tells the reservations of this process from those of its parent
+    def __init__(self) -> None:
+        self.process = os.getpid()  # in a forked child, the lock may belong to a thread that is gone
         self.lock = threading.Lock()
         self.located: Located | None = None
         self.error: Exception | None = None
@@ -89,7 +89,9 @@ class CachedPlacement:
 
     def release(self, query: Query) -> None:
         # The lease unlocks its rows as it dies, which is after any other thread has finished reading them.
-        query.lease = None
+        reservation, query.lease = query.lease, None
+        if reservation is not None:
+            reservation.located = None
 
     def stats(self) -> Stats:
         cache, stored = self._cache, self.store.stats()
@@ -145,8 +147,8 @@ class CachedPlacement:
 
     def _reserve(self, query: Query) -> Reservation:
         reservation = query.lease
-        if reservation is None or reservation.background is not self._background:
-            reservation = query.lease = Reservation(self._background)
+        if reservation is None or reservation.process != os.getpid():
+            reservation = query.lease = Reservation()
         return reservation
 
     def _locate(self, cache: RowCache, query: Query, grouped: bool, reads: bool, alone: bool = False) -> Located:

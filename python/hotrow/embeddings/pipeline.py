@@ -1,10 +1,14 @@
 """`Embeddings.pipeline`: prefetches a loader's batches a few steps before the loop gets to them."""
 
 import operator
+from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, TypeVar
 
+from hotrow.embeddings.batch import Batch
+from hotrow.embeddings.cached import CachedPlacement
+from hotrow.embeddings.memory import MemoryPlacement
 from hotrow.embeddings.placement import Placement
 from hotrow.embeddings.query import Query
 
@@ -40,8 +44,10 @@ def _prefetched(
 
 
 class Pipelining:
-    _placement: Placement
-    _query: Callable[[Any], Query]
+    _placement: MemoryPlacement | CachedPlacement
+
+    @abstractmethod
+    def _query(self, batch: Batch) -> Query: ...
 
     def pipeline(
         self, loader: Iterable[Item], key: Callable[[Item], Any] | None = None, depth: int = 2
@@ -55,4 +61,5 @@ class Pipelining:
             raise ValueError(f"depth must not be negative, and is {depth}")
         if key is not None and not callable(key):
             raise TypeError(f"key must be a function from an item to its batch, not {type(key).__name__}")
-        return _prefetched(iter(loader), lambda item: self._query(key(item) if key else item), self._placement, depth)
+        pick: Callable[[Any], Batch] = key or (lambda item: item)
+        return _prefetched(iter(loader), lambda item: self._query(pick(item)), self._placement, depth)
