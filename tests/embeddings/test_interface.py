@@ -1,0 +1,152 @@
+import copy
+import pickle
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+import hotrow as hr
+from tests.embeddings.reference import all_rows, filled
+from tests.embeddings.test_lookup import scramble
+from tests.support import assert_same_bits, run_python
+
+W = hr.Table("w", 4, 4)
+ONE = hr.Batch([1], [0, 1])
+GRAD = np.ones((1, 4), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ([0, 2], [1, 3]),
+        (torch.tensor([0, 2], dtype=torch.int32), [1, 3]),
+        ([[0, 1], []], [3, 0]),
+        ([[], []], [0, 0]),
+        ([np.array([0, 1]), np.array([3])], [3, 4]),
+        (np.array([[0, 1], [3, -1]]), [3, 4]),
+        (([0, 1, 3], [0, 2, 3]), [3, 4]),
+        (([0, 1, 3], [0, 2, 3], [2.0, 1.0, 0.5]), [4, 2]),
+    ],
+)
+def test_forms_of_a_feature(given, expected):
+    assert filled(W).lookup(hr.Batch.from_dict({"w": given}))[:, 0].tolist() == expected
+
+
+def test_a_batch_is_a_snapshot_and_pickles():
+    ids, offsets, weights = torch.tensor([0, 1]), torch.tensor([0, 2]), torch.tensor([1.0, 2.0])
+    batch, emb = hr.Batch(ids, offsets, weights), filled(W)
+    for array in ids, offsets, weights, batch.indices, batch.offsets, batch.weights:
+        array.fill_(99)
+    assert emb.lookup(batch).tolist() == emb.lookup(pickle.loads(pickle.dumps(batch))).tolist() == [[5] * 4]
+
+
+@pytest.mark.parametrize(
+    ("error", "message", "call"),
+    [
+        (ValueError, "rows of table 't'", lambda: hr.Table("t", 0, 1)),
+        (TypeError, "dim of table 't'", lambda: hr.Table("t", 1, 2.0)),
+        (ValueError, "pooling", lambda: hr.Table("t", 1, 1, "max")),
+        (TypeError, "list of names", lambda: hr.Table("t", 1, 1, features="ab")),
+        (TypeError, "float64", lambda: hr.Table("t", 1, 1, dtype="float64")),
+        (ValueError, "lr", lambda: hr.SGD(float("nan"))),
+        (ValueError, "betas", lambda: hr.Adam(0.1, betas=(0.9, 1))),
+        (ValueError, "2 tables are named 'w'", lambda: hr.Embeddings([W, W])),
+        (ValueError, "2 features", lambda: hr.Embeddings([W, hr.Table("v", 1, 1, features=["w"])])),
+        (TypeError, "optimizer", lambda: hr.Embeddings([W], torch.optim.SGD)),
+        (ValueError, "bounds_check", lambda: hr.Embeddings([W], bounds_check="none")),
+        (MemoryError, "path", lambda: hr.Embeddings([hr.Table("t", 2**62, 8)])),
+        (TypeError, "int32 or int64", lambda: hr.Batch([0.5], [0, 1])),
+        (TypeError, "feature 'w'", lambda: hr.Batch.from_dict({"w": ["a"]})),
+        (ValueError, "weights", lambda: hr.Batch([0], [0, 1], [1.0, 2.0])),
+        (TypeError, "cast", lambda: hr.Batch([0], [0, 1], np.ones(1))),
+        (TypeError, "Batch", lambda: filled(W).lookup([1])),
+        (ValueError, "2 features", lambda: filled(W, others=[hr.Table("v", 1, 1)]).lookup(ONE)),
+        (ValueError, r"features \['x'\]", lambda: filled(W).lookup_features(hr.Batch.from_dict({"x": [1]}))),
+        (ValueError, "lacks", lambda: filled(W).lookup(hr.Batch.from_dict({}))),
+        (
+            ValueError,
+            "batch size",
+            lambda: filled(W, others=[hr.Table("v", 1, 1)]).lookup(hr.Batch.from_dict({"w": [0], "v": [0, 0]})),
+        ),
+        (ValueError, "lookup_features", lambda: filled(W, others=[hr.Table("v", 1, 4, None)]).lookup(hr.Batch([], [0]))),
+        (RuntimeError, "no optimizer", lambda: filled(W).update(ONE, GRAD)),
+        (ValueError, r"\[1, 4\], not \[4, 1\]", lambda: filled(W, hr.SGD(1)).update(ONE, GRAD.T)),
+        (ValueError, r"grad\['w'\]", lambda: filled(W, hr.SGD(1)).update(ONE, {"w": GRAD.T})),
+        (TypeError, "float64", lambda: filled(W, hr.SGD(1)).update(ONE, np.ones((1, 4)))),
+        (ValueError, "no table named 'v'", lambda: filled(W).read_rows("v", [0])),
+        (ValueError, "values", lambda: filled(W).write_rows("w", [0, 1], GRAD)),
+        (TypeError, "float", lambda: hr.hash_ids([1.5], 10)),
+        (ValueError, "rows", lambda: hr.hash_ids([1], 0)),
+        (ValueError, "read-only", lambda: hr.bounds_check_indices([1], np.broadcast_to(5, 2), np.arange(3), "ignore")),
+    ],
+)
+def test_bad_arguments_are_named(error, message, call):
+    with pytest.raises(error, match=message):
+        call()
+
+
+def test_hash_ids_is_the_documented_function():
+    def expected(value):
+        if isinstance(value, str):
+            text, value = value.encode(), 0xCBF29CE484222325
+            for byte in text:
+                value = (value ^ byte) * 0x100000001B3 % 2**64
+        return scramble((value + 1) * 0x9E3779B97F4A7C15 % 2**64) % (2**48 + 1)
+
+    words, numbers = ["", "a", "größe", "user 1234567"], [0, 7, -3, 2**31 - 1]
+    for values in words, np.array(words), np.array(words, object), [word.encode() for word in words]:
+        assert hr.hash_ids(values, 2**48 + 1).tolist() == list(map(expected, words))
+    for values in numbers, np.array(numbers, np.int32), torch.tensor(numbers):
+        assert hr.hash_ids(values, 2**48 + 1).tolist() == list(map(expected, numbers))
+    assert hr.hash_ids([["a", 7], [None, 2**64 - 3]], 2**48 + 1).tolist() == [
+        [expected("a"), expected(7)],
+        [-1, expected(-3)],
+    ]
+    assert hr.hash_ids(np.ma.array([7, 7], mask=[0, 1]), 2**48 + 1).tolist() == [expected(7), -1]
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda emb: pickle.loads(pickle.dumps(emb))])
+def test_a_copy_trains_on_by_itself(clone):
+    emb = filled(W, hr.Adam(0.1))
+    emb.update(ONE, GRAD)
+    twin, before = clone(emb), all_rows(emb)
+    twin.update(ONE, -GRAD)
+    assert_same_bits(all_rows(emb), before)
+    emb.update(ONE, -GRAD)
+    assert_same_bits(all_rows(twin), all_rows(emb))
+
+
+def test_threads_lose_no_update_and_see_none_half_done():
+    emb = hr.Embeddings([hr.Table("t", 3000, 16, None, init_range=0)], hr.SGD(1))
+    batch, grad, torn = hr.Batch(np.arange(3000), [0, 3000]), -np.ones((3000, 16), np.float32), []
+
+    def work():
+        for _ in range(40):
+            emb.update(batch, grad)
+            torn.append(np.ptp(emb.lookup(batch)))
+
+    threads = [threading.Thread(target=work) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert torn == [0] * 120
+    assert (emb.lookup(batch) == 120).all()
+
+
+def test_memory_is_the_rows_and_state_and_needs_no_torch():
+    code = """
+        import sys, numpy as np, hotrow as hr
+        def resident(): return int(open("/proc/self/statm").read().split()[1]) * 4096
+        ids, grad = np.arange(0, 100_000, 50), np.ones((2000, 30 * 9), np.float32)
+        batch = hr.Batch(np.tile(ids, 30), np.arange(60_001))
+        before = resident()
+        emb = hr.Embeddings([hr.Table(str(t), 100_000, 9) for t in range(30)], hr.Adagrad(0.1))
+        emb.update(batch, grad)
+        assert "torch" not in sys.modules
+        print((resident() - before) / (30 * 100_000 * 9 * 8), emb.stats().bytes_held)
+    """
+    ratio, held = run_python(code=code).split()
+    assert float(ratio) < 1.05
+    assert int(held) == 30 * 100_000 * 9 * 8
