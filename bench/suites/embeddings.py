@@ -116,7 +116,7 @@ def _look_up(module: Any, ids: Ids) -> torch.Tensor:
 
 def lookup(shape: Shape) -> Case:
     module, inputs = shape.module(), shape.inputs()
-    weights = _weights(module)  # torch reads hotrow's own huge pages
+    weights = [weight.clone() for weight in _weights(module)]
 
     def embedding_bag(table: int, indices: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
         return F.embedding_bag(indices, weights[table], offsets, mode="sum", include_last_offset=True)

@@ -77,9 +77,11 @@ def test_heavy_rows_and_large_batches_on_any_thread_count(dtype):
         return all_rows(emb)[0]
 
     assert_same_bits_on_any_thread_count(train)
-    expected = np.zeros((200_001, 3))
+    expected, terms = np.zeros((2, 200_001, 3))
     np.subtract.at(expected, ids, grad)
-    assert train() == pytest.approx(expected[:-1], rel=2**-7 if dtype == "bfloat16" else 1e-5, abs=1e-5)
+    np.add.at(terms, ids, abs(grad))
+    one_rounding = 2**-7 * abs(expected) * (dtype == "bfloat16")
+    assert (abs(train() - expected[:-1]) <= (2e-7 * terms + one_rounding)[:-1]).all()
 
 
 @pytest.mark.parametrize("threads", [1, 3])

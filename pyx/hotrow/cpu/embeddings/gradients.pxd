@@ -1,4 +1,4 @@
-from hotrow.cpu.embeddings.queries cimport QueryView, Slices
+from hotrow.cpu.embeddings.queries cimport Cut, QueryView
 
 
 cdef class Sources:
@@ -7,4 +7,4 @@ cdef class Sources:
     cdef list held
 
 
-cdef Sources locate_gradients(const QueryView* query, Slices cut, object gradients)
+cdef Sources locate_gradients(const QueryView* query, Cut cut, object gradients)

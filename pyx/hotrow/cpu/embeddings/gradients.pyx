@@ -7,7 +7,7 @@ feature's columns of a wide matrix fall into few cache sets, while a packed copy
 from libc.stdint cimport int64_t
 
 from hotrow.cpu.embeddings.queries cimport (
-    QueryView, Slice, Slices, Window, id_count, output_rows, spec_of, split_window,
+    Cut, QueryView, Slice, Window, id_count, output_rows, spec_of, split_window, spread_out,
 )
 from hotrow.cpu.embeddings.specs cimport POOL_MEAN
 from hotrow.cpu.kernels.update cimport UpdateKernels
@@ -24,8 +24,7 @@ cdef enum:
 
 cdef struct Job:
     const QueryView* query
-    const Slice* slices
-    const int64_t* task_starts
+    Cut cut
     const Window* windows
     float** packed  # for each feature, or NULL
     const float** sources
@@ -65,11 +64,11 @@ cdef void _locate_slice(const Job* job, Slice piece) noexcept nogil:
             position += 1
 
 
-cdef void _locate(void* given, int64_t task, int worker) noexcept nogil:
+cdef void _locate(void* given, int64_t item, int worker) noexcept nogil:
     cdef const Job* job = <const Job*>given
-    cdef int64_t number
-    for number in range(job.task_starts[task], job.task_starts[task + 1]):
-        _locate_slice(job, job.slices[number])
+    cdef int64_t number, task = spread_out(item, job.cut.tasks, job.cut.team)
+    for number in range(job.cut.task_starts[task], job.cut.task_starts[task + 1]):
+        _locate_slice(job, job.cut.slices[number])
 
 
 cdef Window _window(object gradient, list held) except *:
@@ -86,7 +85,7 @@ cdef int64_t _packed_floats(const QueryView* query, int64_t feature, Window wind
     return 0
 
 
-cdef Sources locate_gradients(const QueryView* query, Slices cut, object gradients):
+cdef Sources locate_gradients(const QueryView* query, Cut cut, object gradients):
     cdef Sources found = Sources.__new__(Sources)
     cdef Block plan = new_block(query.feature_count * (sizeof(Window) + sizeof(float*)))
     cdef Window* windows = <Window*>plan.data
@@ -108,7 +107,7 @@ cdef Sources locate_gradients(const QueryView* query, Slices cut, object gradien
         packed[feature] = unused if floats else NULL
         unused += floats
     found.rows = <const float**>unused
-    cdef Job job = Job(query, cut.slices, cut.task_starts, windows, packed, found.rows)
+    cdef Job job = Job(query, cut, windows, packed, found.rows)
     with nogil:
         for_each(_locate, &job, cut.tasks, cut.team if query.size > 1024 else 1)
     return found

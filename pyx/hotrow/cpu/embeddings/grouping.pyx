@@ -1,15 +1,15 @@
 """Groups a query's ids by row, with hash tables, so that the cost is the same for ids of any size.
 
 The work is done in *parts* whose hash tables fit in L2. A part is all of one table's ids, or, for a table that is shared
-or has many, those with the same leading hash bits. A part first numbers its rows as they appear, and then, once every
-part knows where its rows go, sorts its positions by that number. Every step is stable, so a row's positions are in the
-same order however the parts were cut.
+or has many, those with the same leading hash bits; an id that dominates such a table is a part by itself. A part finds
+the first occurrence of each id and sorts its positions by that, in short loops with no branch to mispredict. Every step
+is stable, so a row's positions are in the same order however the parts were cut.
 """
 
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint64_t
 from libc.string cimport memcpy, memset
 
-from hotrow.cpu.embeddings.queries cimport QueryView, first_position, id_count, new_vector, view_query
+from hotrow.cpu.embeddings.queries cimport QueryView, first_position, id_count, new_vector, spread_out, view_query
 from hotrow.cpu.runtime.dtypes cimport INT32, INT64
 from hotrow.cpu.runtime.pool cimport Block, give_back, new_block, take
 from hotrow.cpu.runtime.rounding cimport ceil_div, clamp, round_up_pow2
@@ -22,17 +22,18 @@ cdef enum:
     LARGEST_PART = 65536
     MOST_PARTS = 256
     CHUNK = 8192
-    SLOTS_PER_ID = 8  # few collisions, for each is a mispredicted branch
-    MOST_FIRST_SLOTS = 131072
+    SLOTS_PER_ID = 8
+    SLOTS_IN_L2 = 65536
+    SAMPLES = 32
+    NO_ID = -2
 
 cdef struct Part:
     int64_t table
     const int64_t* ids
-    const int32_t* positions  # NULL if they count up from `first_position`
-    int64_t first_position
     int64_t count
-    int64_t* distinct  # its rows' ids
-    int32_t* numbers  # for each id, 1 + its row's place in `distinct`; 0 for no item
+    int64_t first_position  # from which its positions count up; -1 if they were dealt
+    bint uniform  # all one id
+    int64_t space  # where it stands in the job's `part_` arrays
     int64_t rows  # negative if memory ran out
     int64_t entries  # ids that are not -1
     int64_t first_row
@@ -42,7 +43,8 @@ cdef struct Chunk:
     # Consecutive ids of a table that is being dealt out to parts.
     int64_t begin
     int64_t end
-    int64_t parts
+    int64_t parts  # a power of two; the dominant id has one more
+    int64_t dominant
     int32_t* cursors  # for each part: first a count, then where this chunk's ids go
 
 cdef struct Job:
@@ -51,143 +53,160 @@ cdef struct Job:
     int64_t part_count
     int64_t* task_starts  # small parts share a task
     int64_t tasks
+    int team
     Chunk* chunks
     int64_t chunk_count
-    int64_t* dealt_ids  # these three have room for every id; `distinct` overwrites the first
-    int32_t* dealt_positions
-    int32_t* numbers
+    int64_t* part_ids  # first the ids that were dealt to each part, and then its rows' ids
+    int32_t* part_positions  # likewise, and then sorted
+    int32_t* part_starts
     int64_t* ids  # the results
     int32_t* starts
     int32_t* positions
 
 
-cdef inline uint64_t _hash(int64_t id) noexcept nogil:
-    cdef uint64_t mixed = <uint64_t>id * 0x9e3779b97f4a7c15ULL
-    return (mixed ^ mixed >> 32) * 0xbf58476d1ce4e5b9ULL
-
-
-cdef inline int64_t _part_of(int64_t id, int64_t parts) noexcept nogil:
-    return (_hash(id) >> 56) & (parts - 1)
+cdef inline int64_t _part_of(const Chunk* chunk, int64_t id) noexcept nogil:
+    cdef int64_t part = (<uint64_t>id * 0xbf58476d1ce4e5b9ULL >> 56) & (chunk.parts - 1)
+    return part ^ (part ^ chunk.parts) & -<int64_t>(id == chunk.dominant)
 
 
 cdef void _count_chunk(void* given, int64_t item, int worker) noexcept nogil:
     cdef const int64_t* ids = (<Job*>given).query.indices
     cdef Chunk chunk = (<Job*>given).chunks[item]
-    cdef int32_t counts[MOST_PARTS]  # neighbouring chunks' cursors share cache lines
-    cdef int64_t position
-    memset(counts, 0, chunk.parts * sizeof(int32_t))
+    cdef int32_t counts[4][MOST_PARTS + 1]  # four sets, so that a repeated id does not wait for its own last count
+    cdef int64_t position, part
+    memset(counts, 0, sizeof(counts))
     for position in range(chunk.begin, chunk.end):
-        counts[_part_of(ids[position], chunk.parts)] += 1
-    memcpy(chunk.cursors, counts, chunk.parts * sizeof(int32_t))
+        counts[position & 3][_part_of(&chunk, ids[position])] += 1
+    for part in range(chunk.parts + 1):
+        chunk.cursors[part] = counts[0][part] + counts[1][part] + counts[2][part] + counts[3][part]
 
 
 cdef void _deal_chunk(void* given, int64_t item, int worker) noexcept nogil:
     cdef Job job = (<Job*>given)[0]
     cdef const int64_t* ids = job.query.indices
     cdef Chunk chunk = job.chunks[item]
-    cdef int32_t cursors[MOST_PARTS]
-    cdef int64_t position, part, target, id
-    memcpy(cursors, chunk.cursors, chunk.parts * sizeof(int32_t))
-    for position in range(chunk.begin, chunk.end):
-        id = ids[position]
-        part = _part_of(id, chunk.parts)
-        target = cursors[part]
-        cursors[part] = target + 1
-        job.dealt_ids[target], job.dealt_positions[target] = id, position
+    cdef int32_t cursors[MOST_PARTS + 1]  # neighbouring chunks' cursors share cache lines
+    cdef int32_t targets[CHUNK]  # a store whose address is slow to come holds up the loads behind it
+    cdef int64_t index, part
+    ids += chunk.begin
+    memcpy(cursors, chunk.cursors, (chunk.parts + 1) * sizeof(int32_t))
+    for index in range(chunk.end - chunk.begin):
+        targets[index] = _part_of(&chunk, ids[index])
+    for index in range(chunk.end - chunk.begin):
+        part = targets[index]
+        targets[index] = cursors[part]
+        cursors[part] += 1
+    for index in range(chunk.end - chunk.begin):
+        job.part_ids[targets[index]], job.part_positions[targets[index]] = ids[index], chunk.begin + index
 
 
-cdef inline int64_t _find(const int32_t* slots, int64_t mask, const int64_t* distinct, int64_t id) noexcept nogil:
-    """The slot that holds this id's number, or the empty one where it belongs."""
-    cdef int64_t slot = (_hash(id) >> 22) & mask
-    cdef int64_t number = slots[slot]
-    # One branch, rarely taken, where "is it empty?" alone would be a coin toss.
-    while (distinct[number - (number != 0)] ^ id) & -<int64_t>(number != 0):
-        slot = (slot + 1) & mask
-        number = slots[slot]
-    return slot
+cdef void _find_firsts(const int64_t* ids, int64_t count, bint direct, int32_t* slots, int bits, int32_t* firsts,
+                       int32_t* unsettled) noexcept nogil:
+    """firsts[i] becomes the least j with ids[j] == ids[i].
+
+    Each id writes its index in its slot, from the back, and reads the slot again, so the slots need no clearing. Those
+    that find another id there try again with another hash, and each such round settles at least one id for each slot.
+    """
+    cdef int64_t index, number, left = 0, still_left
+    cdef uint64_t mixed, salt = 0
+    if direct:
+        for index in range(count):
+            firsts[index] = ids[index] + 1
+    else:
+        for index in range(count):
+            firsts[index] = <uint64_t>ids[index] * 0x9e3779b97f4a7c15ULL >> (64 - bits)
+    for index in range(count - 1, -1, -1):
+        slots[firsts[index]] = index
+    for index in range(count):
+        firsts[index] = slots[firsts[index]]
+    for index in range(0 if direct else count):
+        unsettled[left] = index
+        left += ids[firsts[index]] != ids[index]
+    while left:
+        salt += 0x9e3779b97f4a7c15ULL
+        for number in range(left - 1, -1, -1):
+            index = unsettled[number]
+            mixed = (ids[index] + salt) * 0xbf58476d1ce4e5b9ULL
+            firsts[index] = (mixed ^ mixed >> 32) * 0x94d049bb133111ebULL >> (64 - bits)
+            slots[firsts[index]] = index
+        for number in range(left):
+            firsts[unsettled[number]] = slots[firsts[unsettled[number]]]
+        still_left = 0
+        for number in range(left):
+            index = unsettled[number]
+            unsettled[still_left] = index
+            still_left += ids[firsts[index]] != ids[index]
+        left = still_left
 
 
-cdef inline void _number_ids(Part* given, int64_t first, int64_t last, int32_t* slots, int64_t mask,
-                             bint direct) noexcept nogil:
-    cdef Part part = given[0]
-    cdef int64_t index, id, slot, number, is_new
-    for index in range(first, last):
-        id = part.ids[index]
+cdef void _sort_by_firsts(const Job* job, Part* part, int32_t* firsts, int32_t* ranks, int32_t* counts) noexcept nogil:
+    """A counting sort. The entries of -1 go last, where nobody looks."""
+    cdef const int64_t* ids = part.ids
+    cdef int64_t* distinct = job.part_ids + part.space
+    cdef int32_t* starts = job.part_starts + part.space
+    cdef int32_t* positions = job.part_positions + part.space
+    cdef int64_t index, id, size, rows = 0, entries = 0, count = part.count, first_position = part.first_position
+    memset(counts, 0, count * sizeof(int32_t))
+    for index in range(count):
+        ranks[index] = counts[firsts[index]]
+        counts[firsts[index]] += 1
+    for index in range(count):
+        id, size = ids[index], counts[index]
         if id < 0:
-            part.numbers[index] = 0
-            part.entries -= 1
+            counts[index] = count - size
             continue
-        slot = id if direct else _find(slots, mask, part.distinct, id)
-        number = slots[slot]
-        is_new = number == 0
-        part.distinct[part.rows] = id
-        part.rows += is_new
-        number |= part.rows & -is_new
-        slots[slot] = part.numbers[index] = number
-    given.rows, given.entries = part.rows, part.entries
+        counts[index] = starts[rows] = entries
+        distinct[rows] = id
+        entries += size
+        rows += size != 0
+    for index in range(count):
+        ranks[index] += counts[firsts[index]]
+    if first_position < 0:
+        memcpy(firsts, positions, count * sizeof(int32_t))
+        for index in range(count):
+            positions[ranks[index]] = firsts[index]
+    else:
+        for index in range(count):
+            positions[ranks[index]] = first_position + index
+    part.rows, part.entries = rows, entries
 
 
-cdef void _number_part(Part* part, int64_t table_rows) noexcept nogil:
-    """The hash table grows with the rows found, so a part that is mostly one row needs only a small one."""
-    cdef int64_t size = min(round_up_pow2(SLOTS_PER_ID * part.count), <int64_t>MOST_FIRST_SLOTS)
-    cdef bint direct = table_rows <= size
-    cdef int64_t row, last, done = 0
-    cdef int32_t* slots
-    size = table_rows if direct else size
-    part.entries = part.count
-    while done < part.count:
-        slots = <int32_t*>take(size * sizeof(int32_t))
-        if slots == NULL:
-            part.rows = -1
-            return
-        memset(slots, 0, size * sizeof(int32_t))
-        if direct:
-            _number_ids(part, 0, part.count, slots, 0, True)
-            done = part.count
-        else:
-            for row in range(part.rows):
-                slots[_find(slots, size - 1, part.distinct, part.distinct[row])] = row + 1
-            while done < part.count and part.rows <= size // 2:
-                last = min(part.count, done + size // 8)
-                _number_ids(part, done, last, slots, size - 1, False)
-                done = last
-        give_back(slots)
-        size *= 4
+cdef void _group_part(const Job* job, Part* part) noexcept nogil:
+    if part.uniform or not part.count:
+        if part.count and part.ids[0] >= 0:
+            part.rows, part.entries, job.part_starts[part.space] = 1, part.count, 0
+        return
+    cdef int bits = 1
+    while <int64_t>1 << bits < max(min(SLOTS_PER_ID * part.count, <int64_t>SLOTS_IN_L2), part.count):
+        bits += 1
+    cdef int64_t slots = <int64_t>1 << bits, span = part.count + 80  # so that the arrays fall in different cache sets
+    cdef int32_t* scratch = <int32_t*>take((slots + 2 * span) * sizeof(int32_t))
+    if scratch == NULL:
+        part.rows = -1
+        return
+    cdef bint direct = job.query.specs[part.table].rows < slots
+    _find_firsts(part.ids, part.count, direct, scratch + 2 * span, bits, scratch, scratch + span)
+    _sort_by_firsts(job, part, scratch, scratch + span, scratch + 2 * span)
+    give_back(scratch)
 
 
-cdef void _number_parts(void* given, int64_t task, int worker) noexcept nogil:
+cdef void _group_parts(void* given, int64_t item, int worker) noexcept nogil:
     cdef Job* job = <Job*>given
-    cdef int64_t number
+    cdef int64_t number, task = spread_out(item, job.tasks, job.team)
     for number in range(job.task_starts[task], job.task_starts[task + 1]):
-        _number_part(job.parts + number, job.query.specs[job.parts[number].table].rows)
+        _group_part(job, job.parts + number)
 
 
-cdef void _sort_part(const Job* job, Part part) noexcept nogil:
-    """A counting sort, from the back, which leaves each row's cursor at its start."""
-    cdef int32_t* cursors = job.starts + part.first_row
-    cdef int32_t* positions = job.positions
-    cdef int64_t index, row, end = part.first_entry
-    memcpy(job.ids + part.first_row, part.distinct, part.rows * sizeof(int64_t))
-    memset(cursors, 0, part.rows * sizeof(int32_t))
-    for index in range(part.count):
-        if part.numbers[index]:
-            cursors[part.numbers[index] - 1] += 1
-    for row in range(part.rows):
-        end += cursors[row]
-        cursors[row] = end
-    for index in range(part.count - 1, -1, -1):
-        row = part.numbers[index] - 1
-        if row >= 0:
-            end = cursors[row] - 1
-            cursors[row] = end
-            positions[end] = part.positions[index] if part.positions else part.first_position + index
-
-
-cdef void _sort_parts(void* given, int64_t task, int worker) noexcept nogil:
-    cdef Job* job = <Job*>given
-    cdef int64_t number
+cdef void _close_gaps(void* given, int64_t item, int worker) noexcept nogil:
+    cdef Job job = (<Job*>given)[0]
+    cdef int64_t number, row, task = spread_out(item, job.tasks, job.team)
+    cdef Part part
     for number in range(job.task_starts[task], job.task_starts[task + 1]):
-        _sort_part(job, job.parts[number])
+        part = job.parts[number]
+        memcpy(job.ids + part.first_row, job.part_ids + part.space, part.rows * sizeof(int64_t))
+        memcpy(job.positions + part.first_entry, job.part_positions + part.space, part.entries * sizeof(int32_t))
+        for row in range(part.rows):
+            job.starts[part.first_row + row] = job.part_starts[part.space + row] + <int32_t>part.first_entry
 
 
 cdef struct Share:
@@ -195,7 +214,7 @@ cdef struct Share:
     int64_t first
     int64_t last
     int64_t ids
-    int64_t parts
+    int64_t parts  # not counting the dominant id's
     int64_t chunks  # none if the ids are grouped where they lie
 
 
@@ -206,22 +225,38 @@ cdef Share _share_from(const QueryView* query, int64_t first, int64_t largest) n
         share.chunks += ceil_div(id_count(query, share.last), CHUNK)
         share.last += 1
     if share.ids > largest:
-        share.parts = min(round_up_pow2(ceil_div(share.ids, SMALLEST_CUT)), <int64_t>MOST_PARTS)
+        share.parts = min(round_up_pow2(ceil_div(2 * share.ids, min(largest, <int64_t>LARGEST_PART // 2))), <int64_t>MOST_PARTS)
     elif share.last == first + 1:
         share.chunks = 0
     return share
 
 
+cdef int64_t _dominant_id(const QueryView* query, const Share* share) noexcept nogil:
+    """An id that is a quarter of a sample of the table's first feature, if there is one."""
+    cdef const int64_t* ids = query.indices + first_position(query, share.first)
+    cdef int64_t one, other, alike, stride = id_count(query, share.first) // SAMPLES
+    for one in range(SAMPLES if stride and share.parts > 1 else 0):
+        alike = 0
+        for other in range(one, SAMPLES):
+            alike += ids[other * stride] == ids[one * stride]
+        if alike >= SAMPLES // 4:
+            return ids[one * stride]
+    return NO_ID
+
+
 cdef void _cut_chunks(Job* job, const Share* shares, int64_t count, int32_t* cursors) noexcept nogil:
-    cdef int64_t number, feature, begin, end
+    cdef int64_t number, feature, begin, end, dominant
     for number in range(count):
+        dominant = _dominant_id(job.query, shares + number)
         for feature in range(shares[number].first, shares[number].last if shares[number].chunks else 0):
             begin = first_position(job.query, feature)
             end = begin + id_count(job.query, feature)
             while begin < end:
-                job.chunks[job.chunk_count] = Chunk(begin, min(begin + CHUNK, end), shares[number].parts, cursors)
+                job.chunks[job.chunk_count] = Chunk(
+                    begin, min(begin + CHUNK, end), shares[number].parts, dominant, cursors
+                )
                 job.chunk_count += 1
-                cursors += shares[number].parts
+                cursors += shares[number].parts + 1
                 begin += CHUNK
 
 
@@ -231,7 +266,7 @@ cdef void _cut_parts(Job* job, const Share* shares, int64_t count) noexcept nogi
     cdef int64_t number, digit, chunk, size, used = 0, task_began = 0
     cdef Part* part
     for number in range(count):
-        for digit in range(shares[number].parts):
+        for digit in range(shares[number].parts + (shares[number].chunks > 0)):
             if job.tasks == 0 or used - task_began >= IDS_PER_THREAD // 2:
                 job.task_starts[job.tasks], task_began = job.part_count, used
                 job.tasks += 1
@@ -239,9 +274,9 @@ cdef void _cut_parts(Job* job, const Share* shares, int64_t count) noexcept nogi
             job.part_count += 1
             memset(part, 0, sizeof(Part))
             part.table = job.query.features[shares[number].first].table
-            part.distinct, part.numbers = job.dealt_ids + used, job.numbers + used
+            part.space, part.uniform = used, digit == shares[number].parts
             if shares[number].chunks:
-                part.ids, part.positions = part.distinct, job.dealt_positions + used
+                part.ids, part.first_position = job.part_ids + used, -1
             else:
                 part.first_position = first_position(job.query, shares[number].first)
                 part.ids, part.count = job.query.indices + part.first_position, shares[number].ids
@@ -254,7 +289,7 @@ cdef void _cut_parts(Job* job, const Share* shares, int64_t count) noexcept nogi
     job.task_starts[job.tasks] = job.part_count
 
 
-cdef tuple _collect(Job* job, int team):
+cdef tuple _collect(Job* job):
     cdef int64_t* table_starts
     cdef int64_t number, table = 0, rows = 0, entries = 0
     table_starts_array = new_vector(job.query.table_count + 1, INT64, &table_starts)
@@ -274,7 +309,7 @@ cdef tuple _collect(Job* job, int team):
     )
     job.starts[rows] = entries
     with nogil:
-        for_each(_sort_parts, job, job.tasks, team)
+        for_each(_close_gaps, job, job.tasks, job.team)
     return groups
 
 
@@ -290,26 +325,26 @@ def group_by_row(query, bint alone):
     while feature < seen.feature_count:
         shares[count] = _share_from(&seen, feature, largest)
         feature = shares[count].last
-        parts += shares[count].parts
+        parts += shares[count].parts + 1
         chunks += shares[count].chunks
-        cursors += shares[count].parts * shares[count].chunks
+        cursors += (shares[count].parts + 1) * shares[count].chunks
         count += 1
     cdef Block memory = new_block(
         parts * sizeof(Part) + chunks * sizeof(Chunk) + 8 * (parts + 1) + 16 * seen.size + 4 * cursors
     )
     cdef Job job
     memset(&job, 0, sizeof(Job))
-    job.query = &seen
+    job.query, job.team = &seen, team
     job.parts = <Part*>memory.data
     job.chunks = <Chunk*>(job.parts + parts)
     job.task_starts = <int64_t*>(job.chunks + chunks)
-    job.dealt_ids = job.task_starts + parts + 1
-    job.dealt_positions = <int32_t*>(job.dealt_ids + seen.size)
-    job.numbers = job.dealt_positions + seen.size
+    job.part_ids = job.task_starts + parts + 1
+    job.part_positions = <int32_t*>(job.part_ids + seen.size)
+    job.part_starts = job.part_positions + seen.size
     with nogil:
-        _cut_chunks(&job, shares, count, job.numbers + seen.size)
+        _cut_chunks(&job, shares, count, job.part_starts + seen.size)
         for_each(_count_chunk, &job, chunks, team)
         _cut_parts(&job, shares, count)
         for_each(_deal_chunk, &job, chunks, team)
-        for_each(_number_parts, &job, job.tasks, team)
-    return _collect(&job, team)
+        for_each(_group_parts, &job, job.tasks, team)
+    return _collect(&job)

@@ -5,8 +5,8 @@ from libc.string cimport memset
 
 from hotrow.cpu.embeddings.gradients cimport Sources, locate_gradients
 from hotrow.cpu.embeddings.queries cimport (
-    QueryView, Slice, Slices, Window, cut_into_slices, data_of, id_places_of, joined_shape, output_rows, spec_of,
-    split_window, view_query,
+    Cut, QueryView, Slice, Slices, Window, cut_into_slices, data_of, id_places_of, joined_shape, output_rows, spec_of,
+    split_window, spread_out, view_query,
 )
 from hotrow.cpu.embeddings.specs cimport POOL_MEAN, Addressing
 from hotrow.cpu.kernels.lookup cimport Bags, LookupKernels
@@ -22,8 +22,7 @@ cdef enum:
 
 cdef struct Job:
     const QueryView* query
-    const Slice* slices
-    const int64_t* task_starts
+    Cut cut
     const Addressing* addressing
     const int64_t* places
     const Window* windows  # for a lookup
@@ -45,15 +44,16 @@ cdef inline Bags _bags(const Job* job, const Slice* piece) noexcept nogil:
     return bags
 
 
-cdef void _run_task(void* given, int64_t task, int worker) noexcept nogil:
+cdef void _run_task(void* given, int64_t item, int worker) noexcept nogil:
     """Announces several slices before it reads any, so that the rows of small ones are fetched together."""
     cdef const Job* job = <const Job*>given
     cdef Bags bags[SLICES_ANNOUNCED]
-    cdef int64_t number, count, first = job.task_starts[task]
-    while first < job.task_starts[task + 1]:
-        count = min(job.task_starts[task + 1] - first, <int64_t>SLICES_ANNOUNCED)
+    cdef int64_t task = spread_out(item, job.cut.tasks, job.cut.team)
+    cdef int64_t number, count, first = job.cut.task_starts[task]
+    while first < job.cut.task_starts[task + 1]:
+        count = min(job.cut.task_starts[task + 1] - first, <int64_t>SLICES_ANNOUNCED)
         for number in range(count):
-            bags[number] = _bags(job, job.slices + first + number)
+            bags[number] = _bags(job, job.cut.slices + first + number)
             kernels.announce(bags + number)
         for number in range(count):
             if job.windows:
@@ -63,12 +63,11 @@ cdef void _run_task(void* given, int64_t task, int worker) noexcept nogil:
         first += count
 
 
-cdef int _run(Job* job, Slices cut, object query, object rows) except -1:
+cdef int _run(Job* job, object query, object rows) except -1:
     places = id_places_of(query, rows)
-    job.slices, job.task_starts = cut.slices, cut.task_starts
     job.addressing, job.places = <Addressing*>data_of(rows.addressing), <int64_t*>data_of(places)
     with nogil:
-        for_each(_run_task, job, cut.tasks, cut.team)
+        for_each(_run_task, job, job.cut.tasks, job.cut.team)
     return 0
 
 
@@ -93,17 +92,18 @@ def lookup_rows(query, like, bint joined, rows):
         for feature in range(seen.feature_count):
             shape[0], shape[1] = output_rows(&seen, feature), spec_of(&seen, feature).dim
             output.append(_new_output(like, shape, windows + feature))
-    cdef Job job = Job(&seen, NULL, NULL, NULL, NULL, windows, NULL, NULL)
-    _run(&job, cut_into_slices(&seen), query, rows)
+    cdef Slices slices = cut_into_slices(&seen)
+    cdef Job job = Job(&seen, slices.cut, NULL, NULL, windows, NULL, NULL)
+    _run(&job, query, rows)
     return output
 
 
 def weight_gradients(query, like, gradients, rows):
     cdef QueryView seen = view_query(query)
-    cdef Slices cut = cut_into_slices(&seen)
-    cdef Sources sources = locate_gradients(&seen, cut, gradients)
-    cdef Job job = Job(&seen, NULL, NULL, NULL, NULL, NULL, sources.rows, NULL)
+    cdef Slices slices = cut_into_slices(&seen)
+    cdef Sources sources = locate_gradients(&seen, slices.cut, gradients)
+    cdef Job job = Job(&seen, slices.cut, NULL, NULL, NULL, sources.rows, NULL)
     output = empty(like, 1, &seen.size, FLOAT32, <char**>&job.dots)
     memset(job.dots, 0, seen.size * sizeof(float))
-    _run(&job, cut, query, rows)
+    _run(&job, query, rows)
     return output

@@ -1,6 +1,7 @@
 from libc.stdint cimport int32_t, int64_t
 
 from hotrow.cpu.embeddings.specs cimport POOL_NONE, TableSpec
+from hotrow.cpu.runtime.rounding cimport share_start
 
 
 cdef struct Feature:
@@ -41,14 +42,18 @@ cdef struct Window:
     int64_t stride  # in elements
     int dtype
 
+cdef struct Cut:
+    # A query cut into slices of bounded cost. Task t takes the slices [task_starts[t], task_starts[t + 1]).
+    Slice* slices
+    int64_t count
+    int64_t* task_starts
+    int64_t tasks
+    int team
+
 
 cdef class Slices:
-    # A query cut into slices of bounded cost. Task t takes the slices [task_starts[t], task_starts[t + 1]).
     cdef object memory
-    cdef Slice* slices
-    cdef int64_t* task_starts
-    cdef int64_t count, tasks
-    cdef int team
+    cdef Cut cut
 
 
 cdef QueryView view_query(object query) except *
@@ -77,3 +82,8 @@ cdef inline int64_t output_rows(const QueryView* query, int64_t feature) noexcep
 
 cdef inline const TableSpec* spec_of(const QueryView* query, int64_t feature) noexcept nogil:
     return query.specs + query.features[feature].table
+
+
+cdef inline int64_t spread_out(int64_t item, int64_t tasks, int team) noexcept nogil:
+    """An order of tasks that keeps the threads far apart, each with its own tables and its own lines of the output."""
+    return share_start(tasks, team, item % team) + item // team

@@ -64,7 +64,8 @@ cdef class Slices:
 
 
 cdef Slices cut_into_slices(const QueryView* query):
-    cdef Slices cut = Slices.__new__(Slices)
+    cdef Slices owner = Slices.__new__(Slices)
+    cdef Cut* cut = &owner.cut
     cdef int64_t feature, rows, shares, share, total = 0, in_task = 0
     cdef Slice piece
     for feature in range(query.feature_count):
@@ -72,8 +73,8 @@ cdef Slices cut_into_slices(const QueryView* query):
     cut.team = team_size(total, COST_PER_THREAD)
     cdef int64_t grain = clamp(total // (cut.team * TASKS_PER_THREAD), COST_PER_THREAD, MOST_COST_PER_TASK)
     cdef int64_t capacity = total // grain + query.feature_count
-    cut.memory = new_block(capacity * sizeof(Slice) + (capacity + 1) * sizeof(int64_t))
-    cut.slices = <Slice*>(<Block>cut.memory).data
+    owner.memory = new_block(capacity * sizeof(Slice) + (capacity + 1) * sizeof(int64_t))
+    cut.slices = <Slice*>(<Block>owner.memory).data
     cut.task_starts = <int64_t*>(cut.slices + capacity)
     for feature in range(query.feature_count):
         rows = output_rows(query, feature)
@@ -97,7 +98,7 @@ cdef Slices cut_into_slices(const QueryView* query):
             cut.slices[cut.count] = piece
             cut.count += 1
     cut.task_starts[cut.tasks] = cut.count
-    return cut
+    return owner
 
 
 cdef void joined_shape(const QueryView* query, int64_t* shape) noexcept:

@@ -9,7 +9,7 @@ from libc.stdint cimport int32_t, int64_t
 
 from hotrow.cpu.embeddings.gradients cimport Sources, locate_gradients
 from hotrow.cpu.embeddings.queries cimport (
-    GroupsView, QueryView, Slices, cut_into_slices, data_of, groups_of, view_groups, view_query,
+    GroupsView, QueryView, Slices, cut_into_slices, data_of, groups_of, spread_out, view_groups, view_query,
 )
 from hotrow.cpu.embeddings.specs cimport RULE_ADAM, Addressing, StepSpec
 from hotrow.cpu.kernels.update cimport RowRun, Terms, UpdateKernels
@@ -42,6 +42,7 @@ cdef struct Job:
     int64_t item_count
     int64_t* task_starts  # small items share a task
     int64_t tasks
+    int team
     int64_t* heavy  # the first item of each heavy row
     int64_t heavy_count
     float* scratch
@@ -65,11 +66,11 @@ cdef void _finish_rows(const Job* job, const Item* item, const int32_t* starts, 
         kernels.apply(&run, terms, job.steps + item.table, job.scratch + worker * job.scratch_stride)
 
 
-cdef void _run_task(void* given, int64_t task, int worker) noexcept nogil:
+cdef void _run_task(void* given, int64_t turn, int worker) noexcept nogil:
     cdef const Job* job = <const Job*>given
     cdef const Item* item
     cdef RowRun piece
-    cdef int64_t number
+    cdef int64_t number, task = spread_out(turn, job.tasks, job.team)
     for number in range(job.task_starts[task], job.task_starts[task + 1]):
         item = job.items + number
         if item.partial:
@@ -134,8 +135,9 @@ cdef void _plan(Job* job, int64_t run_entries, float* partials) noexcept nogil:
 
 
 cdef int _run(Job* job, object gradients) except -1:
-    cdef Slices cut = cut_into_slices(&job.query)
-    cdef Sources sources = locate_gradients(&job.query, cut, gradients)
+    cdef Slices slices = cut_into_slices(&job.query)
+    job.team = slices.cut.team
+    cdef Sources sources = locate_gradients(&job.query, slices.cut, gradients)
     cdef const int32_t* starts = job.groups.starts
     cdef int64_t table, in_table, width, partial_floats = 0, entries = starts[job.groups.count]
     job.terms = Terms(job.groups.positions, sources.rows, job.query.weights)
@@ -145,19 +147,19 @@ cdef int _run(Job* job, object gradients) except -1:
         width = round_up(job.query.specs[table].dim, 16)
         partial_floats += 2 * (in_table // PIECE) * width
         job.scratch_stride = max(job.scratch_stride, width + 1024)  # apart, or prefetchers steal each other's lines
-    cdef int64_t run_entries = clamp(entries // (cut.team * RUNS_PER_THREAD), SHORTEST_RUN, PIECE)
+    cdef int64_t run_entries = clamp(entries // (job.team * RUNS_PER_THREAD), SHORTEST_RUN, PIECE)
     # Any two items in a row, within a table, hold more than `run_entries` entries, but for the ends of heavy rows.
     cdef int64_t capacity = 3 * (entries // run_entries) + job.query.table_count + 1
-    cdef int64_t floats = cut.team * job.scratch_stride + partial_floats
+    cdef int64_t floats = job.team * job.scratch_stride + partial_floats
     cdef Block memory = new_block(floats * sizeof(float) + capacity * (sizeof(Item) + 2 * sizeof(int64_t)))
     job.scratch = <float*>memory.data
     job.items = <Item*>(job.scratch + floats)
     job.task_starts = <int64_t*>(job.items + capacity)
     job.heavy = job.task_starts + capacity
     with nogil:
-        _plan(job, run_entries, job.scratch + cut.team * job.scratch_stride)
-        for_each(_run_task, job, job.tasks, cut.team)
-        for_each(_finish_heavy_row, job, job.heavy_count, cut.team)
+        _plan(job, run_entries, job.scratch + job.team * job.scratch_stride)
+        for_each(_run_task, job, job.tasks, job.team)
+        for_each(_finish_heavy_row, job, job.heavy_count, job.team)
     return 0
 
 

@@ -7,8 +7,8 @@ stays in registers: up to WIDEST vectors of it, and wider rows take several pass
 from cpython.pycapsule cimport PyCapsule_New
 from libc.stdint cimport int64_t
 
-from hotrow.cpu.kernels.simd cimport LANES, prefetch_l2, vadd, vec, vfma, vmul, vsplat, vsum, vzero
-from hotrow.cpu.kernels.simd_rows cimport prefetch_bytes, vload_row, vstore_row
+from hotrow.cpu.kernels.simd cimport LANES, prefetch_l1, vadd, vec, vfma, vmul, vsplat, vsum, vzero
+from hotrow.cpu.kernels.simd_rows cimport prefetch_bytes, rarely, vload_row, vstore_row
 
 from hotrow.cpu.embeddings.specs cimport (
     ROW_BFLOAT16, ROW_FLOAT16, ROW_FLOAT32, ROW_INT4, ROW_INT8, Addressing, state_at, weights_at,
@@ -17,11 +17,11 @@ from hotrow.cpu.embeddings.specs cimport (
 
 cdef enum:
     WIDEST = 8
-    BYTES_AHEAD = 8192  # about what a core has in flight from memory
-    MOST_ROWS_AHEAD = 64
+    BYTES_AHEAD = 16384  # twice what a core has in flight from memory, since popular rows are in a cache already
+    MOST_ROWS_AHEAD = 128
     IDS_PER_PASS = 8
+    BAGS_AHEAD = 8  # for the output, whose rows are too far apart for the hardware to follow
 
-cdef float ONE = 1
 
 
 cdef inline int64_t _rows_ahead(const Bags* bags) noexcept nogil:
@@ -29,9 +29,9 @@ cdef inline int64_t _rows_ahead(const Bags* bags) noexcept nogil:
 
 
 cdef inline void _prefetch(const Addressing* table, int64_t place, int64_t size, bint quantized) noexcept nogil:
-    prefetch_bytes(weights_at(table, place), size)
+    prefetch_bytes(weights_at(table, place), size, size)
     if quantized:
-        prefetch_l2(state_at(table, place))
+        prefetch_l1(state_at(table, place))
 
 
 cdef void announce(const Bags* bags) noexcept nogil:
@@ -44,55 +44,58 @@ cdef inline int64_t _start(const Bags* bags, int64_t bag) noexcept nogil:
     return bags.offsets[bag] if bags.offsets else bags.begin + bag
 
 
+cdef inline int64_t _bytes_of(int64_t columns, int format) noexcept nogil:
+    return columns * (32 if format == ROW_FLOAT32 else 8 if format == ROW_INT8 else 4 if format == ROW_INT4 else 16) >> 3
+
+
 cdef inline void _pool_columns(const Bags* given, int64_t first, int64_t last, int64_t column, int64_t ahead,
                                int vectors, int format) noexcept nogil:
     """`vectors` vectors of the bags [first, last), from `column` on. The last vector may be partial."""
     cdef Bags bags = given[0]  # copies, which stores cannot alias
     cdef Addressing table = bags.addressing[0]
-    cdef int64_t row_bytes = bags.spec.weight_bytes
     cdef int tail = min(bags.spec.dim - column - (vectors - 1) * LANES, <int64_t>LANES)
-    cdef int64_t prefetch_end = bags.end - ahead if column == 0 else 0
-    cdef const float* weights = bags.weights if bags.weights else &ONE
-    cdef int64_t weight_mask = -1 if bags.weights else 0
+    cdef int64_t size = _bytes_of((vectors - 1) * LANES + tail, format), prefetch_end = bags.end - ahead
+    cdef const int64_t* places_ahead = bags.places + ahead
     cdef int64_t bag, stop, place, items, position = _start(&bags, first)
     cdef vec sums[WIDEST]
-    cdef float scale, bias
+    cdef vec scale, bias
     cdef const char* row
     cdef char* out
     cdef int v
+    table.weights += _bytes_of(column, format)
     for bag in range(first, last):
         stop = _start(&bags, bag + 1)
         items = stop - position
-        bias = 0
+        out = <char*>(bags.out + bag * bags.out_stride + column)
+        prefetch_bytes(out + BAGS_AHEAD * 4 * bags.out_stride, 4 * ((vectors - 1) * LANES + tail), 4 * vectors * LANES)
+        bias = vzero()
         for v in range(vectors):
             sums[v] = vzero()
         while position < stop:
             if position < prefetch_end:
-                _prefetch(&table, bags.places[position + ahead], row_bytes, format >= ROW_INT8)
+                prefetch_bytes(weights_at(&table, places_ahead[position]), size, _bytes_of(vectors * LANES, format))
+                if format >= ROW_INT8:
+                    prefetch_l1(state_at(&table, places_ahead[position]))
             place = bags.places[position]
-            scale = weights[position & weight_mask]
+            scale = vsplat(bags.weights[position]) if bags.weights else vsplat(1)
             position += 1
-            if place < 0:
+            if rarely(place < 0):
                 items -= 1
                 continue
             if format >= ROW_INT8:
-                bias += scale * state_at(&table, place)[1]
-                scale *= state_at(&table, place)[0]
+                bias = vfma(scale, vsplat(state_at(&table, place)[1]), bias)
+                scale = vmul(scale, vsplat(state_at(&table, place)[0]))
             row = weights_at(&table, place)
             for v in range(vectors):
-                sums[v] = vfma(
-                    vsplat(scale), vload_row(row, column + v * LANES, LANES if v < vectors - 1 else tail, format),
-                    sums[v],
-                )
+                sums[v] = vfma(scale, vload_row(row, v * LANES, LANES if v < vectors - 1 else tail, format), sums[v])
         if format >= ROW_INT8:
             for v in range(vectors):
-                sums[v] = vadd(sums[v], vsplat(bias))
+                sums[v] = vadd(sums[v], bias)
         if bags.mean and items > 1:
             for v in range(vectors):
                 sums[v] = vmul(sums[v], vsplat(<float>1 / <float>items))
-        out = <char*>(bags.out + bag * bags.out_stride)
         for v in range(vectors):
-            vstore_row(out, column + v * LANES, sums[v], LANES if v < vectors - 1 else tail, ROW_FLOAT32)
+            vstore_row(out, v * LANES, sums[v], LANES if v < vectors - 1 else tail, ROW_FLOAT32)
 
 
 cdef inline void _pool_as(const Bags* bags, int format) noexcept nogil:

@@ -11,12 +11,14 @@ PRIMITIVE vec rule_sqrt(vec x) { return vsqrt(x); }
 PRIMITIVE vec rule_from_signed(uvec x) { return __builtin_convertvector((ivec)x, vec); }
 #include "hotrow/shared/rules.h"
 
+#define rarely(condition) __builtin_expect(condition, 0)
+
 PRIMITIVE uvec columns_from(int64_t first) { return (uvec)ilanes() + (uint32_t)first; }
 
-/* Asks for every cache line that the bytes touch. */
-PRIMITIVE void prefetch_bytes(const char *p, int64_t bytes) {
-    for (int64_t done = 0; done < bytes; done += 64) prefetch_l2(p + done);
-    if (((uintptr_t)p | bytes) & 63) prefetch_l2(p + bytes - 1);
+/* Asks for every cache line that the bytes touch. `most` is a constant at or just above `bytes`, to unroll the loop. */
+PRIMITIVE void prefetch_bytes(const char *p, int64_t bytes, int64_t most) {
+    for (int64_t done = 0; done < most; done += 64) prefetch_l1(p + done);
+    if (bytes & 63 || (uintptr_t)p & 63) prefetch_l1(p + bytes - 1);
 }
 
 /* The first `count` codes at p, as floats. Rows are padded to four bytes, and whole words of them may be read. */
@@ -44,16 +46,37 @@ PRIMITIVE vec vload_nibbles(const char *p, int count) {
 #endif
 }
 
+/* A masked access waits for every cache line that its whole width covers, so a short end of a row takes a narrow one. */
+PRIMITIVE vec vload_end(const float *p, int count) {
+#if LANES == 16
+    if (count <= 4) return _mm512_zextps128_ps512(_mm_maskz_loadu_ps(_bzhi_u32(0xf, count), p));
+    if (count <= 8) return _mm512_zextps256_ps512(_mm256_maskz_loadu_ps(_bzhi_u32(0xff, count), p));
+#elif LANES == 8
+    if (count == 4) return _mm256_zextps128_ps256(_mm_loadu_ps(p));
+#endif
+    return vload_part(p, count);
+}
+
+PRIMITIVE void vstore_end(float *p, vec a, int count) {
+#if LANES == 16
+    if (count <= 4) return _mm_mask_storeu_ps(p, _bzhi_u32(0xf, count), _mm512_castps512_ps128(a));
+    if (count <= 8) return _mm256_mask_storeu_ps(p, _bzhi_u32(0xff, count), _mm512_castps512_ps256(a));
+#endif
+    vstore_part(p, a, count);
+}
+
 /* `count` weights from `column` on, which is a multiple of LANES; codes, if the row is quantized. Other lanes are finite. */
 PRIMITIVE vec vload_row(const char *row, int64_t column, int count, int format) {
     if (format == ROW_INT8) return vload_bytes(row + column, count);
     if (format == ROW_INT4) return vload_nibbles(row + (column >> 1), count);
-    if (__builtin_constant_p(count) && count == LANES) return vload_as(row, column, format);
+    if (count == LANES) return vload_as(row, column, format);
+    if (format == ROW_FLOAT32) return vload_end((const float *)row + column, count);
     return vload_part_as(row, column, count, format);
 }
 
 PRIMITIVE void vstore_row(char *row, int64_t column, vec a, int count, int format) {
-    if (__builtin_constant_p(count) && count == LANES) vstore_as(row, column, a, format);
+    if (count == LANES) vstore_as(row, column, a, format);
+    else if (format == ROW_FLOAT32) vstore_end((float *)row + column, a, count);
     else vstore_part_as(row, column, a, count, format);
 }
 

@@ -9,8 +9,9 @@ cdef extern from "hotrow/cpu/kernels/simd_rows.h" nogil:
     ctypedef struct uvec:
         pass
 
+    bint rarely(bint condition)
     uvec columns_from(int64_t first)
-    void prefetch_bytes(const char* p, int64_t size)
+    void prefetch_bytes(const char* p, int64_t size, int64_t most)
     vec vload_row(const char* row, int64_t column, int count, int format)
     void vstore_row(char* row, int64_t column, vec a, int count, int format)
 

@@ -10,7 +10,7 @@ from libc.stdint cimport int64_t, uint8_t, uint64_t
 from libc.string cimport memset
 
 from hotrow.cpu.kernels.simd cimport (
-    LANES, first_lanes, vdiv, vec, vfma, vlane, vlargest, vmax, vmin, vmul, vneg, vround, vselect, vsplat, vsub, vsum,
+    LANES, first_lanes, prefetch_l1, vdiv, vec, vfma, vlane, vlargest, vmax, vmin, vmul, vneg, vround, vselect, vsplat, vsub, vsum,
     vzero,
 )
 from hotrow.cpu.kernels.simd_rows cimport (
@@ -26,8 +26,8 @@ from hotrow.cpu.embeddings.specs cimport (
 
 cdef enum:
     WIDEST = 8
-    BYTES_AHEAD = 4096
-    MOST_ROWS_AHEAD = 32
+    BYTES_AHEAD = 6144
+    MOST_ROWS_AHEAD = 48
     ENTRIES_AHEAD = 16
 
 
@@ -51,7 +51,7 @@ cdef inline void _sum_columns(const Terms* terms, int64_t first, int64_t last, i
     for entry in range(first, last):
         if entry + ENTRIES_AHEAD < end:
             prefetch_bytes(<const char*>(terms.sources[terms.positions[entry + ENTRIES_AHEAD]] + column),
-                           vectors * LANES * 4)
+                           4 * ((vectors - 1) * LANES + tail), 4 * vectors * LANES)
         position = terms.positions[entry]
         source = terms.sources[position]
         if terms.scales:
@@ -62,7 +62,8 @@ cdef inline void _sum_columns(const Terms* terms, int64_t first, int64_t last, i
         _store(out, column + v * LANES, sums[v], LANES if v < vectors - 1 else tail)
 
 
-cdef void _sum(const Terms* terms, int64_t first, int64_t last, int64_t end, int64_t dim, float* out) noexcept nogil:
+cdef inline void _sum_inline(const Terms* terms, int64_t first, int64_t last, int64_t end, int64_t dim,
+                             float* out) noexcept nogil:
     """Sums the entries [first, last), and prefetches later ones up to `end`."""
     cdef int64_t column = 0
     while dim - column > (WIDEST - 1) * LANES:
@@ -71,11 +72,16 @@ cdef void _sum(const Terms* terms, int64_t first, int64_t last, int64_t end, int
     if dim - column > 3 * LANES:
         _sum_columns(terms, first, last, end, dim, column, out, 4)
         column += 4 * LANES
-    if dim - column > LANES:
+    if dim - column > 2 * LANES:
+        _sum_columns(terms, first, last, end, dim, column, out, 3)
+    elif dim - column > LANES:
         _sum_columns(terms, first, last, end, dim, column, out, 2)
-        column += 2 * LANES
-    if dim > column:
+    elif dim > column:
         _sum_columns(terms, first, last, end, dim, column, out, 1)
+
+
+cdef void _sum(const Terms* terms, int64_t first, int64_t last, int64_t end, int64_t dim, float* out) noexcept nogil:
+    _sum_inline(terms, first, last, end, dim, out)
 
 
 cdef void add_up(const RowRun* run, const Terms* terms, float* out) noexcept nogil:
@@ -119,17 +125,23 @@ cdef inline float _sum_of_squares(const float* gradient, float scale, int64_t wh
 
 
 cdef inline void _prefetch_row(const Addressing* table, const TableSpec* spec, int64_t place, int rule) noexcept nogil:
-    prefetch_bytes(weights_at(table, place), spec.weight_bytes)
-    if rule != RULE_SGD:
-        prefetch_bytes(<const char*>state_at(table, place), 1 if rule == RULE_ROWWISE_ADAGRAD else spec.state_bytes)
+    prefetch_bytes(weights_at(table, place), spec.weight_bytes, spec.weight_bytes)
+    if rule == RULE_ROWWISE_ADAGRAD:
+        prefetch_l1(state_at(table, place))
+    elif rule != RULE_SGD:
+        prefetch_bytes(<const char*>state_at(table, place), spec.state_bytes, spec.state_bytes)
 
 
-cdef inline void _apply_as(const RowRun* given_run, const Terms* terms, const StepSpec* given_step, float* scratch,
-                           int rule, int format) noexcept nogil:
+cdef inline void _apply_as(const RowRun* given_run, const Terms* given_terms, const StepSpec* given_step,
+                           float* scratch, int rule, int format, int fixed_dim) noexcept nogil:
+    """`fixed_dim` is the dim of float32 rows as a constant, which unrolls every loop over a row, or else 0."""
     cdef RowRun run = given_run[0]  # copies, which stores cannot alias
     cdef StepSpec step = given_step[0]
     cdef TableSpec spec = run.spec[0]
     cdef Addressing table = run.addressing[0]
+    cdef Terms terms = given_terms[0]
+    if fixed_dim:
+        spec.dim, spec.weight_bytes = fixed_dim, 4 * fixed_dim
     cdef int tail = spec.dim % LANES
     cdef int64_t row, column, entry, whole = spec.dim - tail, end = run.starts[run.count]
     cdef int64_t ahead = min(BYTES_AHEAD // (spec.weight_bytes + spec.state_bytes) + 2, <int64_t>MOST_ROWS_AHEAD)
@@ -146,10 +158,14 @@ cdef inline void _apply_as(const RowRun* given_run, const Terms* terms, const St
         entry = run.starts[row]
         if run.starts[row + 1] == entry + 1 and not terms.scales:
             if entry + ENTRIES_AHEAD < end:
-                prefetch_bytes(<const char*>terms.sources[terms.positions[entry + ENTRIES_AHEAD]], 4 * spec.dim)
+                prefetch_bytes(<const char*>terms.sources[terms.positions[entry + ENTRIES_AHEAD]], 4 * spec.dim,
+                               4 * spec.dim)
             gradient = terms.sources[terms.positions[entry]]
+        elif fixed_dim:
+            _sum_inline(&terms, entry, run.starts[row + 1], end, fixed_dim, scratch)
+            gradient = scratch
         else:
-            _sum(terms, entry, run.starts[row + 1], end, spec.dim, scratch)
+            _sum(given_terms, entry, run.starts[row + 1], end, spec.dim, scratch)
             gradient = scratch
         weights, state = weights_at(&table, run.places[row]), state_at(&table, run.places[row])
         if rule == RULE_ROWWISE_ADAGRAD:
@@ -166,12 +182,20 @@ cdef inline void _apply_as(const RowRun* given_run, const Terms* terms, const St
 
 cdef inline void _apply_rule(const RowRun* run, const Terms* terms, const StepSpec* step, float* scratch,
                              int rule) noexcept nogil:
-    if run.spec.format == ROW_FLOAT32:
-        _apply_as(run, terms, step, scratch, rule, ROW_FLOAT32)
-    elif run.spec.format == ROW_BFLOAT16:
-        _apply_as(run, terms, step, scratch, rule, ROW_BFLOAT16)
+    if run.spec.format == ROW_BFLOAT16:
+        _apply_as(run, terms, step, scratch, rule, ROW_BFLOAT16, 0)
+    elif run.spec.format == ROW_FLOAT16:
+        _apply_as(run, terms, step, scratch, rule, ROW_FLOAT16, 0)
+    elif run.spec.dim == LANES:
+        _apply_as(run, terms, step, scratch, rule, ROW_FLOAT32, LANES)
+    elif run.spec.dim == 2 * LANES:
+        _apply_as(run, terms, step, scratch, rule, ROW_FLOAT32, 2 * LANES)
+    elif run.spec.dim == 4 * LANES:
+        _apply_as(run, terms, step, scratch, rule, ROW_FLOAT32, 4 * LANES)
+    elif run.spec.dim == 8 * LANES:
+        _apply_as(run, terms, step, scratch, rule, ROW_FLOAT32, 8 * LANES)
     else:
-        _apply_as(run, terms, step, scratch, rule, ROW_FLOAT16)
+        _apply_as(run, terms, step, scratch, rule, ROW_FLOAT32, 0)
 
 
 cdef void apply(const RowRun* run, const Terms* terms, const StepSpec* step, float* scratch) noexcept nogil:
