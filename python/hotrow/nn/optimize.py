@@ -46,7 +46,7 @@ def _fuse_activations(sequence: torch.nn.Sequential, uses: Counter[torch.nn.Modu
             and getattr(following, "approximate", "none") == "none"
             and not (_is_observed(layer) or _is_observed(following))
         ):
-            layer.activation = _ACTIVATIONS[type(following)]  # type: ignore[index, assignment]
+            layer.activation = _ACTIVATIONS[type(following)]
             sequence[position + 1] = torch.nn.Identity()  # keeps the later layers' keys
 
 
@@ -65,7 +65,7 @@ def optimize(model: Model, *, inference: bool = False, dtype: Any = None) -> Mod
 
     for layer in model.modules():
         if type(layer) in _REPLACEMENTS and _can_reproduce(layer):
-            layer.__class__ = _REPLACEMENTS[type(layer)]  # type: ignore[index]
+            layer.__class__ = _REPLACEMENTS[type(layer)]
             if isinstance(layer, Linear):
                 layer.activation = None
     uses = Counter(child for parent in model.modules() for child in parent._modules.values() if child is not None)

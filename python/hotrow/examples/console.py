@@ -1,0 +1,50 @@
+"""What the examples show their user: progress, and errors without a traceback."""
+
+import argparse
+import sys
+from collections.abc import Callable
+
+from tqdm import tqdm
+
+
+class Progress:
+    """A bar with samples a second, the recent loss and any other figures."""
+
+    def __init__(self, total: int, done: int = 0) -> None:
+        self._bar = tqdm(total=total, initial=done, unit=" samples", unit_scale=True, mininterval=0.5)
+        self._loss: float | None = None
+
+    def advance(self, samples: int, loss: float, **figures: str) -> None:
+        self._loss = loss if self._loss is None else 0.95 * self._loss + 0.05 * loss
+        self._bar.set_postfix({"loss": f"{self._loss:.4f}", **figures}, refresh=False)
+        self._bar.update(samples)
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._bar.close()
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def add_training_options(parser: argparse.ArgumentParser, **counts: tuple[int, str]) -> None:
+    """--seed, --device, and an option for each count, given as its default and its meaning."""
+    for name, (default, meaning) in counts.items():
+        flag = "--" + name.replace("_", "-")
+        parser.add_argument(flag, type=positive, default=default, metavar="N", help=f"{meaning} (default: {default})")
+    parser.add_argument("--seed", type=int, default=0, metavar="N")
+    parser.add_argument("--device", default="cpu", help="cpu or cuda (default: cpu)")
+
+
+def run(main: Callable[[], None]) -> None:
+    try:
+        main()
+    except (ValueError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

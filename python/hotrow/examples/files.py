@@ -1,0 +1,117 @@
+"""Reads a CSV, TSV or Parquet file, and hands out its columns as arrays."""
+
+import glob
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import numpy as np
+
+# Only the separator is left to guess. Broken rows are set aside, so that they cannot sway the guess, and then reported.
+_CSV_OPTIONS: dict[str, Any] = {
+    "all_varchar": True,
+    "store_rejects": True,
+    "skiprows": 0,
+    "comment": "",
+    "quotechar": '"',
+    "escapechar": '"',
+    "hive_partitioning": False,
+}
+
+
+class BadInput(ValueError):
+    """The message tells the user what to correct."""
+
+
+def _quoted(identifier: str) -> str:
+    return '"' + identifier.replace('"', '""') + '"'
+
+
+class Columns:
+    """A file's cells, as text without surrounding spaces. Names match in any letter case; empty rows are dropped."""
+
+    def __init__(self, path: Path, names: Sequence[str] | None = None) -> None:
+        """`names` are the columns of a tab-separated file that has no header."""
+        if not path.is_file():
+            raise BadInput(f"{path}: no such file")
+        if not path.stat().st_size:
+            raise BadInput(f"{path} is empty")
+        self._path = path
+        self._database = duckdb.connect().execute("SET enable_progress_bar = false")
+        pattern = glob.escape(str(path.resolve()))
+        layout: dict[str, Any] = {"header": False, "sep": "\t", "names": list(names)} if names else {"header": True}
+        try:
+            if parquet := path.suffix.lower() == ".parquet":
+                file = self._database.read_parquet(pattern, hive_partitioning=False)
+            else:
+                file = self._database.read_csv(pattern, **_CSV_OPTIONS, **layout)
+            self.names = [name.strip().lower() for name in file.columns]
+            cells = [
+                f"array_to_string({_quoted(name)}, '|')" if kind.id == "list" else f"{_quoted(name)}::VARCHAR"
+                for name, kind in zip(file.columns, file.types, strict=True)
+            ]
+            file = file.project(
+                ", ".join(f"nullif(trim(nfc_normalize({cell})), '') AS c{i}" for i, cell in enumerate(cells))
+            )
+            file.filter(f"coalesce({', '.join(file.columns)}) IS NOT NULL").create("cells")
+        except duckdb.Error as error:
+            reason = str(error).split("\nThe search space")[0]
+            raise BadInput(f"{path} is not Parquet, or UTF-8 text with one kind of line ending: {reason}") from None
+        if not parquet:
+            broken = "SELECT line, error_message FROM reject_errors WHERE regexp_matches(csv_line, '\\S') ORDER BY line"
+            for line, reason in self._database.execute(f"{broken} LIMIT 1").fetchall():
+                raise BadInput(f"{path}, line {line}: {reason}")
+
+    def __len__(self) -> int:
+        return int(self._select("count(*)")[0])
+
+    def is_empty(self, name: str) -> bool:
+        return not self._select(f"count(c{self.column(name)})")[0]
+
+    def column(self, name: str) -> int:
+        if name.strip().lower() not in self.names:
+            raise BadInput(f"{self._path} has no column {name!r}; its columns are {', '.join(map(repr, self.names))}")
+        return self.names.index(name.strip().lower())
+
+    def _select(self, expression: str) -> np.ndarray:
+        return np.asarray(self._database.execute(f"SELECT {expression} AS value FROM cells").fetchnumpy()["value"])
+
+    def _refuse(self, name: str, condition: str, expected: str) -> None:
+        cell = f"c{self.column(name)}"
+        for row, text in self._database.execute(
+            f"SELECT rowid, {cell} FROM cells WHERE {condition} LIMIT 1"
+        ).fetchall():
+            value = "is empty" if text is None else f"holds {text!r}"
+            raise BadInput(f"{self._path}, data row {row + 1}: column {name!r} {value}, but must be {expected}")
+
+    def numbers(self, name: str) -> np.ndarray:
+        """Empty cells are 0."""
+        number = f"try_cast(coalesce(c{self.column(name)}, '0') AS DOUBLE)"
+        self._refuse(name, f"isfinite({number}) IS NOT TRUE", "a finite number such as 1234.5")
+        return self._select(number)
+
+    def flags(self, name: str) -> np.ndarray:
+        cell = f"c{self.column(name)}"
+        flag = f"coalesce(try_cast({cell} AS DOUBLE), try_cast({cell} AS BOOLEAN)::DOUBLE)"
+        self._refuse(name, f"({flag} IN (0, 1)) IS NOT TRUE", "0 or 1")
+        return self._select(flag)
+
+    def times(self, name: str) -> np.ndarray:
+        """Seconds, from numbers or ISO dates."""
+        cell = f"c{self.column(name)}"
+        time = f"coalesce(try_cast({cell} AS DOUBLE), epoch(try_cast({cell} AS TIMESTAMPTZ)))"
+        self._refuse(name, f"isfinite({time}) IS NOT TRUE", "a number or a date such as 2024-12-31 23:59:00")
+        return self._select(time)
+
+    def codes(self, name: str) -> np.ndarray:
+        """Each cell's number among the column's distinct values."""
+        cell = f"c{self.column(name)}"
+        self._refuse(name, f"{cell} IS NULL", "filled in")
+        query = f"SELECT dense_rank() OVER (ORDER BY {cell}) - 1 AS value FROM cells ORDER BY rowid"
+        return np.asarray(self._database.execute(query).fetchnumpy()["value"])
+
+    def lists(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """The values between each cell's `|`s, and how many each cell has."""
+        parts = f"[trim(part) FOR part IN string_split(coalesce(c{self.column(name)}, ''), '|') IF trim(part) != '']"
+        return self._select(f"unnest({parts})"), self._select(f"len({parts})")

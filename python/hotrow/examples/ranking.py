@@ -1,0 +1,133 @@
+"""Trains a DLRM on a click log, with its embedding tables on disk, and reports the AUC on the log's last 10%."""
+
+import argparse
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+import hotrow as hr
+from hotrow.examples import click_log, console
+from hotrow.examples.click_log import ClickLog
+from hotrow.examples.saving import Checkpoints, export
+
+
+class DLRM(torch.nn.Module):
+    """The dense layers: numbers become one more embedding, and the embeddings' dot products predict the click."""
+
+    def __init__(self, numeric: int, categorical: int, dim: int) -> None:
+        super().__init__()
+        pairs = categorical * (categorical + 1) // 2
+        self.bottom = torch.nn.Sequential(
+            hr.nn.Linear(numeric, 64, activation="relu"), hr.nn.Linear(64, dim, activation="relu")
+        )
+        self.top = torch.nn.Sequential(
+            hr.nn.Linear(dim + pairs, 128, activation="relu"),
+            hr.nn.Linear(128, 64, activation="relu"),
+            hr.nn.Linear(64, 1),
+        )
+
+    def forward(self, dense: torch.Tensor, pooled: torch.Tensor) -> torch.Tensor:
+        numbers = self.bottom(dense)
+        embeddings = torch.cat([numbers, pooled], 1).view(len(dense), -1, numbers.shape[1])
+        return self.top(torch.cat([numbers, hr.dot_interaction(embeddings)], 1))[:, 0]
+
+
+def forward(
+    model: DLRM, tables: hr.nn.Embeddings, log: ClickLog, batch_size: int
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Logits and labels, batch by batch, while the next batches' rows come in from the disk."""
+    for dense, batch, labels in tables.pipeline(log.batches(batch_size), key=lambda item: item[1]):
+        pooled = tables(batch)
+        yield model(torch.from_numpy(dense).to(pooled.device), pooled), torch.from_numpy(labels).to(pooled.device)
+
+
+def train(model: DLRM, tables: hr.nn.Embeddings, log: ClickLog, options: argparse.Namespace) -> None:
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.002, fused=True)
+    checkpoints = Checkpoints(model, optimizer, tables, log)
+    done = saved = checkpoints.resume()
+    with console.Progress(options.epochs * len(log), done) as progress:
+        for epoch in range(done // len(log), options.epochs):
+            remaining = log.shuffled(options.seed + epoch)[done % len(log) :]
+            for logits, labels in forward(model, tables, remaining, options.batch_size):
+                loss = F.binary_cross_entropy_with_logits(logits, labels)
+                loss.backward()
+                for each in optimizer, tables.optimizer:
+                    each.step()
+                    each.zero_grad()
+
+                done += len(labels)
+                if options.path and (done - saved >= options.checkpoint_every or done == options.epochs * len(log)):
+                    checkpoints.save(saved := done)
+                stats = tables.stats()
+                progress.advance(len(labels), loss.item(), hits=f"{stats.hits / max(stats.hits + stats.misses, 1):.0%}")
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m hotrow.examples.ranking", description=__doc__)
+    add = parser.add_argument
+    add(
+        "file",
+        nargs="?",
+        type=Path,
+        metavar="FILE",
+        help="CSV, TSV or Parquet, in time order (default: a generated log)",
+    )
+    add("--label", default="label", metavar="COLUMN", help="the column of 0s and 1s (default: %(default)s)")
+    add("--dense", default="", metavar="A,B", help="numeric columns; the others are categorical, with | between values")
+    add("--criteo", action="store_true", help="FILE has Criteo's layout: no header, a label, 13 numbers, 26 categories")
+    add(
+        "--path",
+        type=Path,
+        metavar="DIR",
+        help="keep the tables here, and resume from them (default: a temporary folder)",
+    )
+    add("--export", type=Path, metavar="DIR", help="write the model here for hotrow.examples.score")
+    add("--export-dtype", choices=["float32", "bfloat16", "int8", "int4"], default="float32")
+    console.add_training_options(
+        parser,
+        cache_mib=(16, "memory for rows"),
+        dim=(16, "of the embeddings"),
+        batch_size=(512, "samples in a step"),
+        epochs=(1, "passes over the log"),
+        checkpoint_every=(1_000_000, "samples between checkpoints, with --path"),
+        samples=(1_000_000, "of the generated log"),
+    )
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse_options()
+    if options.file:
+        dense = [name for name in options.dense.split(",") if name.strip()]
+        log = click_log.read(options.file, options.label, dense, options.criteo)
+    else:
+        log = click_log.generate(options.samples)
+    training, test = log[: len(log) * 9 // 10], log[len(log) * 9 // 10 :]
+    click_log.require_both_labels(test.labels, f"the last 10% of the {len(log)} samples")
+
+    torch.manual_seed(options.seed)
+    model = DLRM(len(log.dense_names), len(log.bags), options.dim).to(options.device)
+    with (
+        tempfile.TemporaryDirectory(prefix="hotrow-") as temporary,
+        hr.nn.Embeddings(
+            [hr.Table(name, click_log.TABLE_ROWS, options.dim) for name in log.bags],
+            hr.Adagrad(lr=0.02),
+            path=options.path or temporary,
+            cache_bytes=options.cache_mib << 20,
+            seed=options.seed,
+            device=options.device,
+        ) as tables,
+    ):
+        train(model, tables, training, options)
+        with torch.no_grad():
+            scores = torch.cat([logits for logits, _ in forward(model, tables, test, options.batch_size)])
+        if options.export:
+            export(options.export, model, tables, log.dense_names, options.export_dtype)
+    print(f"test AUC {click_log.auc(test.labels, scores.cpu().numpy()):.4f}")
+
+
+if __name__ == "__main__":
+    console.run(main)

@@ -1,0 +1,59 @@
+"""Checkpoints and exports a ranking model: the tables through hotrow, and the dense layers as safetensors."""
+
+import json
+import zlib
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+import hotrow as hr
+from hotrow.examples.click_log import ClickLog
+from hotrow.examples.files import BadInput
+
+
+class Checkpoints:
+    """Commits the dense layers, their optimizer and the position in the data together with the rows."""
+
+    def __init__(
+        self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, tables: hr.nn.Embeddings, log: ClickLog
+    ) -> None:
+        self._model, self._optimizer, self._tables = model, optimizer, tables
+        arrays = log.labels, log.dense, *(array for bag in log.bags.values() for array in bag)
+        self._fingerprint = torch.tensor([zlib.crc32(array.data) for array in arrays])
+
+    def save(self, samples_done: int) -> None:
+        state = {"samples_done": torch.tensor(samples_done), "fingerprint": self._fingerprint}
+        state |= {f"model.{name}": value for name, value in self._model.state_dict().items()}
+        for number, moments in self._optimizer.state_dict()["state"].items():
+            state |= {f"optimizer.{number}.{name}": value for name, value in moments.items()}
+        self._tables.checkpoint(safetensors.torch.save(state))
+
+    def resume(self) -> int:
+        """Goes back to the last checkpoint, if there is one, and returns how many samples it had seen."""
+        if not self._tables.checkpoints():
+            return 0
+        state = safetensors.torch.load(self._tables.restore())
+        if not torch.equal(state["fingerprint"], self._fingerprint):
+            raise BadInput("the tables at --path were trained on another log; give that one, or a new --path")
+
+        def under(prefix: str) -> dict[str, torch.Tensor]:
+            return {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
+
+        self._model.load_state_dict(under("model."))
+        moments = {number: under(f"optimizer.{number}.") for number, _ in enumerate(self._model.parameters())}
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
+        return int(state["samples_done"])
+
+
+def export(
+    directory: Path, model: torch.nn.Module, tables: hr.nn.Embeddings, dense_names: list[str], dtype: str
+) -> None:
+    """Writes what `hotrow.examples.score` reads."""
+    directory.mkdir(parents=True, exist_ok=True)
+    if dtype == "float32":
+        tables.save(directory / "tables")
+    else:
+        tables.quantize(dtype, directory / "tables").close()
+    metadata = {"dense": json.dumps(dense_names), "weight_dtype": "int8" if dtype == "int4" else dtype}
+    safetensors.torch.save_file(model.state_dict(), directory / "dense.safetensors", metadata)

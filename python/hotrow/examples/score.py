@@ -1,0 +1,78 @@
+"""Scores a click log with a model that the ranking example exported. It needs no torch."""
+
+import argparse
+import json
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import safetensors
+
+import hotrow as hr
+from hotrow.examples import click_log, console
+from hotrow.examples.files import BadInput, Columns
+
+Layer = tuple[hr.PackedWeight, np.ndarray]
+
+
+class Scorer:
+    """The ranking example's DLRM on packed weights. Any number of threads may call one."""
+
+    def __init__(self, tables: hr.Embeddings, weights: Mapping[str, np.ndarray], dtype: str = "float32") -> None:
+        def layers(stack: str) -> list[Layer]:
+            count = sum(name.startswith(stack) for name in weights) // 2
+            return [
+                (hr.pack_weight(weights[f"{stack}.{n}.weight"], dtype), weights[f"{stack}.{n}.bias"])
+                for n in range(count)
+            ]
+
+        self.tables = tables
+        self._bottom = layers("bottom")
+        *self._top, self._last = layers("top")
+
+    def __call__(self, dense: np.ndarray, batch: hr.Batch) -> np.ndarray:
+        """Each sample's probability of a click."""
+        numbers = _hidden(dense, self._bottom)
+        embeddings = np.concatenate([numbers, self.tables.lookup(batch)], 1).reshape(len(dense), -1, numbers.shape[1])
+        hidden = _hidden(np.concatenate([numbers, hr.dot_interaction(embeddings)], 1), self._top)
+        return hr.linear(hidden, *self._last, "sigmoid")[:, 0]
+
+
+def _hidden(x: np.ndarray, layers: Sequence[Layer]) -> np.ndarray:
+    for weight, bias in layers:
+        x = hr.linear(x, weight, bias, "relu")
+    return x
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m hotrow.examples.score", description=__doc__)
+    parser.add_argument("model", type=Path, metavar="DIR", help="what --export wrote")
+    parser.add_argument("file", type=Path, metavar="FILE", help="with the model's columns; others are ignored")
+    parser.add_argument("--label", metavar="COLUMN", help="print the AUC against this column, and not the scores")
+    parser.add_argument("--criteo", action="store_true", help="FILE has Criteo's layout")
+    parser.add_argument("--cache-mib", type=console.positive, default=256, metavar="N", help="memory for rows")
+    options = parser.parse_args()
+
+    try:
+        with safetensors.safe_open(options.model / "dense.safetensors", "numpy") as file:
+            weights, metadata = {name: file.get_tensor(name) for name in list(file.keys())}, file.metadata()
+    except safetensors.SafetensorError as error:
+        raise BadInput(f"{options.model / 'dense.safetensors'} is damaged: {error}") from None
+    with hr.Embeddings.open(options.model / "tables", cache_bytes=options.cache_mib << 20, read_only=True) as tables:
+        scorer = Scorer(tables, weights, metadata["weight_dtype"])
+        columns = Columns(options.file, click_log.CRITEO_COLUMNS if options.criteo else None)
+        labels = columns.flags(options.label) if options.label else np.zeros(len(columns))
+        log = click_log.features(
+            columns, labels, json.loads(metadata["dense"]), [table.name for table in tables.tables]
+        )
+        scores = np.concatenate([np.empty(0), *(scorer(dense, batch) for dense, batch, _ in log.batches(4096))])
+    if options.label:
+        click_log.require_both_labels(labels, options.file)
+        print(f"AUC {click_log.auc(labels, scores):.4f}")
+    else:
+        np.savetxt(sys.stdout, scores, "%.6f")
+
+
+if __name__ == "__main__":
+    console.run(main)
