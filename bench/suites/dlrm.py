@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 
 import hotrow as hr
+from bench.harness import Case, Comparison, assert_close
+from bench.suites import embeddings
 from bench.suites.dense import torch_interaction
 
 DENSE_FEATURES = 13
@@ -58,3 +61,35 @@ class DenseLayers(torch.nn.Module):
         self.optimizer.step()
         self.optimizer.zero_grad()
         return logits
+
+
+def step(shape: Shape) -> Case:
+    tables = embeddings.Shape(shape.tables, shape.rows, shape.dim, shape.batch, shape.bag)
+    module = tables.module(hr.RowwiseAdagrad(embeddings.LR))
+    fbgemm = embeddings._fbgemm_tables(tables, module)
+    our_layers, torch_layers = DenseLayers(shape, ours=True), DenseLayers(shape, ours=False)
+    dense, labels = torch.randn(shape.batch, DENSE_FEATURES), torch.rand(shape.batch).round()
+    inputs = tables.inputs()
+
+    def ours(ids: embeddings.Ids) -> torch.Tensor:
+        logits = our_layers.step(dense, module(hr.Batch(*ids)), labels)
+        module.optimizer.step()
+        return logits
+
+    def theirs(ids: embeddings.Ids) -> torch.Tensor:
+        return torch_layers.step(dense, fbgemm(*ids), labels)
+
+    def check() -> None:
+        for _ in range(2):  # the second step sees the first one's updates
+            assert_close(ours(inputs[0]), theirs(inputs[0]), 1e-2)
+
+    return Case(inputs, ours, {"FBGEMM and torch": theirs}, check=check)
+
+
+SHAPES = {
+    "dim 16, one id a bag": ONE_ID,
+    "dim 64, 20 ids a bag": TWENTY_IDS,
+    "dim 128, 3 ids a bag, wide top": Shape(128, 3, (512, 256), (1024, 1024, 512, 256), rows=50_000, batch=1024),
+    "dim 32, 8 tables, batch 256": Shape(32, 5, (128,), (256, 64), tables=8, batch=256),
+}
+COMPARISONS = [Comparison("DLRM training step", {label: partial(step, shape) for label, shape in SHAPES.items()})]

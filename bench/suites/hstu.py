@@ -15,7 +15,7 @@ FILL = 0.3  # of the padded batch, with log-normal lengths
 
 
 def step(kind: str, batch: int, longest: int, dim: int, heads: int, layers: int, candidates: int) -> Case:
-    """The softmax runs over `candidates` items, on real rows only for both contenders. The peer's batch comes padded."""
+    """The softmax runs over `candidates` items, on real rows only for both. The peer's batch comes padded."""
 
     def make() -> dict[str, Any]:
         lengths = torch.empty(batch).log_normal_(0, 0.8)
