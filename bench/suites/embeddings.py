@@ -151,6 +151,36 @@ def step(shape: Shape) -> Case:
     return Case(inputs, ours, {"FBGEMM": fbgemm}, check=check)
 
 
+def quantized_lookup(shape: Shape, bits: int) -> Case:
+    source, inputs = shape.module(), shape.inputs()
+    module, operators = source.quantize(f"int{bits}"), torch.ops.quantized
+    name = "embedding_bag_byte" if bits == 8 else "embedding_bag_4bit"
+    packed = [getattr(operators, f"{name}_prepack")(weight) for weight in _weights(source)]
+    look_up = getattr(operators, f"{name}_rowwise_offsets")
+
+    def quantized(table: int, indices: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+        return look_up(packed[table], indices, offsets, include_last_offset=True)
+
+    peers = {"torch": _table_by_table(shape, inputs, quantized)}
+    if HAS_FBGEMM:
+        from fbgemm_gpu import split_table_batched_embeddings_ops_inference as inference
+        from fbgemm_gpu.split_embedding_configs import SparseType
+
+        spec = ("", shape.rows, shape.dim, SparseType(f"int{bits}"), inference.EmbeddingLocation.HOST)
+        tables = inference.IntNBitTableBatchedEmbeddingBagsCodegen(
+            [spec] * shape.tables, device="cpu", output_dtype=SparseType.FP32
+        )
+        tables.initialize_weights()
+        for (codes, scale_and_bias), rows in zip(tables.split_embedding_weights(), packed, strict=True):
+            codes.copy_(rows[:, : codes.shape[1]])
+            rest = rows[:, codes.shape[1] :].contiguous()
+            scale_and_bias.copy_(rest.view(torch.float32).half().view(torch.uint8) if bits == 8 else rest)
+        narrow = {id(indices): (indices.int(), offsets.int()) for indices, offsets in inputs}
+        peers["FBGEMM"] = lambda ids: tables(*narrow[id(ids[0])])
+    # The peers round scale and bias to float16, which can move a code by one.
+    return Case(inputs, partial(_look_up, module), peers, tolerance=2.5 / 2**bits)
+
+
 def bounds_check(shape: Shape, dtype: torch.dtype) -> Case:
     import fbgemm_gpu  # noqa: F401
 
@@ -171,14 +201,24 @@ def bounds_check(shape: Shape, dtype: torch.dtype) -> Case:
     return Case(inputs, ours, {"FBGEMM": fbgemm}, check=check, limit=limits.READ, work=moved)
 
 
-COMPARISONS = [Comparison("Lookup", {f"lookup {shape}": partial(lookup, shape) for shape in SHAPES})]
+COMPARISONS = [
+    Comparison("Lookup", {str(shape): partial(lookup, shape) for shape in SHAPES}),
+    Comparison(
+        "Quantized lookup",
+        {
+            f"int{bits} {shape}": partial(quantized_lookup, shape, bits)
+            for bits in (8, 4)
+            for shape in (*SHAPES[:3], SHAPES[4], SHAPES[7], SHAPES[9])
+        },
+    ),
+]
 if HAS_FBGEMM:
     COMPARISONS += [
-        Comparison("Lookup and row-wise Adagrad update", {f"step {shape}": partial(step, shape) for shape in SHAPES}),
+        Comparison("Step: lookup and row-wise Adagrad", {str(shape): partial(step, shape) for shape in SHAPES}),
         Comparison(
             "bounds_check_indices",
             {
-                f"bounds {shape} {str(dtype)[6:]}": partial(bounds_check, shape, dtype)
+                f"{shape} {str(dtype)[6:]}": partial(bounds_check, shape, dtype)
                 for shape in (SHAPES[0], SHAPES[2], SHAPES[5], SHAPES[8])
                 for dtype in (torch.int64, torch.int32)
             },

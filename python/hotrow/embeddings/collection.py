@@ -19,6 +19,7 @@ from hotrow.embeddings.optimizers import Optimizer, check_setting
 from hotrow.embeddings.persistence import Persistence
 from hotrow.embeddings.pipeline import Pipelining
 from hotrow.embeddings.placement import Access, Stats
+from hotrow.embeddings.quantize import quantize
 from hotrow.embeddings.query import Query
 from hotrow.embeddings.resolver import Resolver, check_shape, feature_offsets, feature_shape
 from hotrow.embeddings.table import Table
@@ -104,6 +105,13 @@ class Embeddings(Persistence, Pipelining):
         values = np.array(values, np.float32) if isinstance(values, list) else values
         check_shape("values", values, feature_shape(query, 0))
         self._write(query, as_ndarray(values.float()) if is_tensor(values) else values.astype(np.float32, copy=False))
+
+    def quantize(self, dtype: str, path: str | os.PathLike[str] | None = None) -> "Embeddings":
+        """A read-only copy for serving, with "int8" or "int4" codes and a scale and a bias for each row.
+
+        It is in memory, or with `path` on disk, where `open` finds it again and only rows ever written take space.
+        """
+        return quantize(self, dtype, path)
 
     def stats(self) -> Stats:
         return self._placement.stats()

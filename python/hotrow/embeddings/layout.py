@@ -85,9 +85,6 @@ class Layout:
             int(np.float64(table.init_range).view(np.int64)),
         )
 
-    def __deepcopy__(self, memo: object) -> "Layout":
-        return self
-
     def table_number(self, table: str | int | Table) -> int:
         """The position of a table that is given by name, by position or as itself."""
         if isinstance(table, str | Table):

@@ -3,6 +3,7 @@
 Writers take a lock. Readers take none: one that finds that a write began meanwhile reads again, under the lock.
 """
 
+import copy
 import os
 import threading
 import weakref
@@ -111,7 +112,7 @@ class MemoryPlacement:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "MemoryPlacement":
         """Copies straight from these arrays, where the default would make a third set on the way."""
-        twin = MemoryPlacement(self._layout)
+        twin = MemoryPlacement(copy.deepcopy(self._layout, memo))
         with self._lock.mutex:
             twin.__setstate__(self.__reduce__()[2])
         return twin

@@ -18,7 +18,7 @@ from hotrow.cpu.runtime.threads cimport for_each_static, team_size
 
 cdef enum:
     CHUNK = 4096
-    VALUES_PER_THREAD = 16384
+    VALUES_PER_THREAD = 8192
     OFFSETS = -1
 
 cdef struct Chunk:
@@ -142,8 +142,11 @@ def snapshot_ids(indices, offsets):
     cdef int64_t* ids_copy
     cdef int64_t* bounds_copy
     copies = new_vector(ids.size, INT64, &ids_copy), new_vector(bounds.size, INT64, &bounds_copy)
-    cdef Scan scan = _new_scan(ids.size + bounds.size, 2)
+    # One after the other, so that each thread copies the share of both that it will look up.
+    cdef Scan scan = _new_scan(ids.size, 1)
     scan.add(Chunk(ids.data, ids.dtype, 0, ids.size, 0, 0, ids_copy, False))
+    scan.run()
+    scan = _new_scan(bounds.size, 1)
     scan.add(Chunk(bounds.data, bounds.dtype, 0, bounds.size, OFFSETS, 0, bounds_copy, False))
     scan.run()
     if not (scan.offsets_rise() and _spans(<char*>bounds_copy, INT64, bounds.size, ids.size)):

@@ -7,8 +7,9 @@ feature's columns of a wide matrix fall into few cache sets, while a packed copy
 from libc.stdint cimport int64_t
 
 from hotrow.cpu.embeddings.queries cimport (
-    Cut, QueryView, Slice, Window, id_count, output_rows, spec_of, split_window, spread_out,
+    Cut, QueryView, Slice, Window, id_count, output_rows, spec_of, split_window,
 )
+from hotrow.cpu.embeddings.shares cimport for_each_in_shares
 from hotrow.cpu.embeddings.specs cimport POOL_MEAN
 from hotrow.cpu.kernels.update cimport UpdateKernels
 from hotrow.cpu.runtime.arrays cimport Matrix, rows
@@ -16,7 +17,6 @@ from hotrow.cpu.runtime.dtypes cimport FLOAT32, dtype_bytes
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport round_up
-from hotrow.cpu.runtime.threads cimport for_each
 
 
 cdef enum:
@@ -64,9 +64,9 @@ cdef void _locate_slice(const Job* job, Slice piece) noexcept nogil:
             position += 1
 
 
-cdef void _locate(void* given, int64_t item, int worker) noexcept nogil:
+cdef void _locate(void* given, int64_t task, int worker) noexcept nogil:
     cdef const Job* job = <const Job*>given
-    cdef int64_t number, task = spread_out(item, job.cut.tasks, job.cut.team)
+    cdef int64_t number
     for number in range(job.cut.task_starts[task], job.cut.task_starts[task + 1]):
         _locate_slice(job, job.cut.slices[number])
 
@@ -109,5 +109,5 @@ cdef Sources locate_gradients(const QueryView* query, Cut cut, object gradients)
     found.rows = <const float**>unused
     cdef Job job = Job(query, cut, windows, packed, found.rows)
     with nogil:
-        for_each(_locate, &job, cut.tasks, cut.team if query.size > 1024 else 1)
+        for_each_in_shares(_locate, &job, cut.tasks, cut.team if query.size > 1024 else 1)
     return found

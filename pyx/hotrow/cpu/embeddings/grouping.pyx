@@ -9,12 +9,16 @@ is stable, so a row's positions are in the same order however the parts were cut
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint64_t
 from libc.string cimport memcpy, memset
 
-from hotrow.cpu.embeddings.queries cimport QueryView, first_position, id_count, new_vector, spread_out, view_query
+from hotrow.cpu.embeddings.queries cimport QueryView, first_position, id_count, new_vector, view_query
+from hotrow.cpu.embeddings.shares cimport for_each_in_shares
 from hotrow.cpu.runtime.dtypes cimport INT32, INT64
-from hotrow.cpu.runtime.pool cimport Block, give_back, new_block, take
-from hotrow.cpu.runtime.rounding cimport ceil_div, clamp, round_up_pow2
-from hotrow.cpu.runtime.threads cimport for_each, team_size
+from hotrow.cpu.runtime.pool cimport Block, new_block
+from hotrow.cpu.runtime.rounding cimport ceil_div, clamp, round_up, round_up_pow2
+from hotrow.cpu.runtime.threads cimport team_size
 
+
+cdef extern from * nogil:
+    int __builtin_ctzll(uint64_t value)
 
 cdef enum:
     IDS_PER_THREAD = 1024
@@ -34,7 +38,7 @@ cdef struct Part:
     int64_t first_position  # from which its positions count up; -1 if they were dealt
     bint uniform  # all one id
     int64_t space  # where it stands in the job's `part_` arrays
-    int64_t rows  # negative if memory ran out
+    int64_t rows
     int64_t entries  # ids that are not -1
     int64_t first_row
     int64_t first_entry
@@ -54,6 +58,9 @@ cdef struct Job:
     int64_t* task_starts  # small parts share a task
     int64_t tasks
     int team
+    int64_t largest_part
+    int32_t* scratch
+    int64_t scratch_stride
     Chunk* chunks
     int64_t chunk_count
     int64_t* part_ids  # first the ids that were dealt to each part, and then its rows' ids
@@ -171,35 +178,35 @@ cdef void _sort_by_firsts(const Job* job, Part* part, int32_t* firsts, int32_t* 
     part.rows, part.entries = rows, entries
 
 
-cdef void _group_part(const Job* job, Part* part) noexcept nogil:
+cdef inline int64_t _slots_for(int64_t count) noexcept nogil:
+    return round_up_pow2(max(min(SLOTS_PER_ID * count, <int64_t>SLOTS_IN_L2), count))
+
+
+cdef inline int64_t _span_for(int64_t count) noexcept nogil:
+    return round_up(count, 16) + 80  # so that arrays side by side fall in different cache sets
+
+
+cdef void _group_part(const Job* job, Part* part, int32_t* scratch) noexcept nogil:
     if part.uniform or not part.count:
         if part.count and part.ids[0] >= 0:
             part.rows, part.entries, job.part_starts[part.space] = 1, part.count, 0
         return
-    cdef int bits = 1
-    while <int64_t>1 << bits < max(min(SLOTS_PER_ID * part.count, <int64_t>SLOTS_IN_L2), part.count):
-        bits += 1
-    cdef int64_t slots = <int64_t>1 << bits, span = part.count + 80  # so that the arrays fall in different cache sets
-    cdef int32_t* scratch = <int32_t*>take((slots + 2 * span) * sizeof(int32_t))
-    if scratch == NULL:
-        part.rows = -1
-        return
+    cdef int64_t slots = _slots_for(part.count), span = _span_for(part.count)
     cdef bint direct = job.query.specs[part.table].rows < slots
-    _find_firsts(part.ids, part.count, direct, scratch + 2 * span, bits, scratch, scratch + span)
+    _find_firsts(part.ids, part.count, direct, scratch + 2 * span, __builtin_ctzll(slots), scratch, scratch + span)
     _sort_by_firsts(job, part, scratch, scratch + span, scratch + 2 * span)
-    give_back(scratch)
 
 
-cdef void _group_parts(void* given, int64_t item, int worker) noexcept nogil:
+cdef void _group_parts(void* given, int64_t task, int worker) noexcept nogil:
     cdef Job* job = <Job*>given
-    cdef int64_t number, task = spread_out(item, job.tasks, job.team)
+    cdef int64_t number
     for number in range(job.task_starts[task], job.task_starts[task + 1]):
-        _group_part(job, job.parts + number)
+        _group_part(job, job.parts + number, job.scratch + worker * job.scratch_stride)
 
 
-cdef void _close_gaps(void* given, int64_t item, int worker) noexcept nogil:
+cdef void _close_gaps(void* given, int64_t task, int worker) noexcept nogil:
     cdef Job job = (<Job*>given)[0]
-    cdef int64_t number, row, task = spread_out(item, job.tasks, job.team)
+    cdef int64_t number, row
     cdef Part part
     for number in range(job.task_starts[task], job.task_starts[task + 1]):
         part = job.parts[number]
@@ -285,6 +292,7 @@ cdef void _cut_parts(Job* job, const Share* shares, int64_t count) noexcept nogi
                 chunks[chunk].cursors[digit] = used + part.count
                 part.count += size
             used += part.count
+            job.largest_part = max(job.largest_part, 0 if part.uniform else part.count)
         chunks += shares[number].chunks
     job.task_starts[job.tasks] = job.part_count
 
@@ -298,8 +306,6 @@ cdef tuple _collect(Job* job):
             table_starts[table] = rows
             table += 1
         if number < job.part_count:
-            if job.parts[number].rows < 0:
-                raise MemoryError("cannot allocate a hash table for the batch's ids")
             job.parts[number].first_row, job.parts[number].first_entry = rows, entries
             rows += job.parts[number].rows
             entries += job.parts[number].entries
@@ -309,7 +315,7 @@ cdef tuple _collect(Job* job):
     )
     job.starts[rows] = entries
     with nogil:
-        for_each(_close_gaps, job, job.tasks, job.team)
+        for_each_in_shares(_close_gaps, job, job.tasks, job.team)
     return groups
 
 
@@ -343,8 +349,12 @@ def group_by_row(query, bint alone):
     job.part_starts = job.part_positions + seen.size
     with nogil:
         _cut_chunks(&job, shares, count, job.part_starts + seen.size)
-        for_each(_count_chunk, &job, chunks, team)
+        for_each_in_shares(_count_chunk, &job, chunks, team)
         _cut_parts(&job, shares, count)
-        for_each(_deal_chunk, &job, chunks, team)
-        for_each(_group_parts, &job, job.tasks, team)
+        for_each_in_shares(_deal_chunk, &job, chunks, team)
+    job.scratch_stride = _slots_for(job.largest_part) + 2 * _span_for(job.largest_part) + 1024
+    cdef Block scratch = new_block(team * job.scratch_stride * sizeof(int32_t))
+    job.scratch = <int32_t*>scratch.data
+    with nogil:
+        for_each_in_shares(_group_parts, &job, job.tasks, team)
     return _collect(&job)

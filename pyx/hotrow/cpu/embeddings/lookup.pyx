@@ -6,15 +6,15 @@ from libc.string cimport memset
 from hotrow.cpu.embeddings.gradients cimport Sources, locate_gradients
 from hotrow.cpu.embeddings.queries cimport (
     Cut, QueryView, Slice, Slices, Window, cut_into_slices, data_of, id_places_of, joined_shape, output_rows, spec_of,
-    split_window, spread_out, view_query,
+    split_window, view_query,
 )
+from hotrow.cpu.embeddings.shares cimport for_each_in_shares
 from hotrow.cpu.embeddings.specs cimport POOL_MEAN, Addressing
 from hotrow.cpu.kernels.lookup cimport Bags, LookupKernels
 from hotrow.cpu.runtime.arrays cimport empty
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
-from hotrow.cpu.runtime.threads cimport for_each
 
 
 cdef enum:
@@ -44,11 +44,10 @@ cdef inline Bags _bags(const Job* job, const Slice* piece) noexcept nogil:
     return bags
 
 
-cdef void _run_task(void* given, int64_t item, int worker) noexcept nogil:
+cdef void _run_task(void* given, int64_t task, int worker) noexcept nogil:
     """Announces several slices before it reads any, so that the rows of small ones are fetched together."""
     cdef const Job* job = <const Job*>given
     cdef Bags bags[SLICES_ANNOUNCED]
-    cdef int64_t task = spread_out(item, job.cut.tasks, job.cut.team)
     cdef int64_t number, count, first = job.cut.task_starts[task]
     while first < job.cut.task_starts[task + 1]:
         count = min(job.cut.task_starts[task + 1] - first, <int64_t>SLICES_ANNOUNCED)
@@ -67,7 +66,7 @@ cdef int _run(Job* job, object query, object rows) except -1:
     places = id_places_of(query, rows)
     job.addressing, job.places = <Addressing*>data_of(rows.addressing), <int64_t*>data_of(places)
     with nogil:
-        for_each(_run_task, job, job.cut.tasks, job.cut.team)
+        for_each_in_shares(_run_task, job, job.cut.tasks, job.cut.team)
     return 0
 
 

@@ -1,7 +1,6 @@
 from libc.stdint cimport int32_t, int64_t
 
 from hotrow.cpu.embeddings.specs cimport POOL_NONE, TableSpec
-from hotrow.cpu.runtime.rounding cimport share_start
 
 
 cdef struct Feature:
@@ -82,8 +81,3 @@ cdef inline int64_t output_rows(const QueryView* query, int64_t feature) noexcep
 
 cdef inline const TableSpec* spec_of(const QueryView* query, int64_t feature) noexcept nogil:
     return query.specs + query.features[feature].table
-
-
-cdef inline int64_t spread_out(int64_t item, int64_t tasks, int team) noexcept nogil:
-    """An order of tasks that keeps the threads far apart, each with its own tables and its own lines of the output."""
-    return share_start(tasks, team, item % team) + item // team

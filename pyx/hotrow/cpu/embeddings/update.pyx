@@ -9,8 +9,9 @@ from libc.stdint cimport int32_t, int64_t
 
 from hotrow.cpu.embeddings.gradients cimport Sources, locate_gradients
 from hotrow.cpu.embeddings.queries cimport (
-    GroupsView, QueryView, Slices, cut_into_slices, data_of, groups_of, spread_out, view_groups, view_query,
+    GroupsView, QueryView, Slices, cut_into_slices, data_of, groups_of, view_groups, view_query,
 )
+from hotrow.cpu.embeddings.shares cimport for_each_in_shares
 from hotrow.cpu.embeddings.specs cimport RULE_ADAM, Addressing, StepSpec
 from hotrow.cpu.kernels.update cimport RowRun, Terms, UpdateKernels
 from hotrow.cpu.runtime.arrays cimport empty
@@ -18,7 +19,6 @@ from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport ceil_div, clamp, round_up
-from hotrow.cpu.runtime.threads cimport for_each
 
 
 cdef enum:
@@ -66,11 +66,11 @@ cdef void _finish_rows(const Job* job, const Item* item, const int32_t* starts, 
         kernels.apply(&run, terms, job.steps + item.table, job.scratch + worker * job.scratch_stride)
 
 
-cdef void _run_task(void* given, int64_t turn, int worker) noexcept nogil:
+cdef void _run_task(void* given, int64_t task, int worker) noexcept nogil:
     cdef const Job* job = <const Job*>given
     cdef const Item* item
     cdef RowRun piece
-    cdef int64_t number, task = spread_out(turn, job.tasks, job.team)
+    cdef int64_t number
     for number in range(job.task_starts[task], job.task_starts[task + 1]):
         item = job.items + number
         if item.partial:
@@ -158,8 +158,8 @@ cdef int _run(Job* job, object gradients) except -1:
     job.heavy = job.task_starts + capacity
     with nogil:
         _plan(job, run_entries, job.scratch + job.team * job.scratch_stride)
-        for_each(_run_task, job, job.tasks, job.team)
-        for_each(_finish_heavy_row, job, job.heavy_count, job.team)
+        for_each_in_shares(_run_task, job, job.tasks, job.team)
+        for_each_in_shares(_finish_heavy_row, job, job.heavy_count, job.team)
     return 0
 
 

@@ -1,0 +1,62 @@
+"""Row-wise quantized copies of tables. The rows pass through float32, a chunk at a time."""
+
+import dataclasses
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from hotrow.arrays import Array
+from hotrow.backend import CPU
+from hotrow.embeddings import copies, schema
+from hotrow.embeddings.layout import Layout
+from hotrow.embeddings.memory import MemoryPlacement
+from hotrow.embeddings.placement import Rows
+from hotrow.embeddings.query import Query
+from hotrow.embeddings.resolver import Resolver
+from hotrow.embeddings.table import QUANTIZED_DTYPES
+
+if TYPE_CHECKING:
+    from hotrow.embeddings.collection import Embeddings
+
+
+def _on_records(resolver: Resolver, table: int, records: Array) -> tuple[Query, Rows]:
+    """A query for each of some records in turn, and their places."""
+    layout = resolver.layout
+    addressing = np.zeros((len(layout.tables), 4), np.int64)
+    start, stride = records.ctypes.data, records.strides[0]
+    addressing[table] = start, stride, start + layout.weight_bytes[table], stride
+    return resolver.rows_query(table, np.arange(len(records))), Rows(addressing)
+
+
+def _converted(source: Layout, target: Layout, chunks: Iterator[copies.Chunk]) -> Iterator[copies.Chunk]:
+    reader, writer = Resolver(source, "fatal"), Resolver(target, "fatal")
+    for table, ids, records in chunks:
+        query, rows = _on_records(reader, table, records)
+        values = CPU.lookup_rows(query, records, True, rows)
+        if not (finite := np.isfinite(values).all(axis=1)).all():
+            name = source.tables[table].name
+            raise ValueError(f"row {ids[finite.argmin()]} of table {name!r} is not finite, so it cannot be quantized")
+        codes = np.empty((len(ids), target.record_bytes[table]), np.uint8)
+        query, rows = _on_records(writer, table, codes)
+        CPU.write_rows(query, values, rows)
+        yield table, ids, codes
+
+
+def quantize(source: "Embeddings", dtype: str, path: str | os.PathLike[str] | None) -> "Embeddings":
+    if dtype not in QUANTIZED_DTYPES:
+        raise ValueError(f"dtype must be 'int8' or 'int4', not {dtype!r}")
+    tables = [dataclasses.replace(table, dtype=dtype) for table in source.tables]
+    seed, bounds_check = source._layout.seed, source._resolver.bounds_check
+    layout = Layout(tables, None, seed)
+    with source._placement.writing():
+        chunks = _converted(source._layout, layout, source._chunks())
+        if path is not None:
+            size = copies.total_bytes(layout, source._row_counts())
+            copies.write_copy(path, layout, schema.describe_state(layout, [0] * len(tables)), chunks, size)
+            return type(source).open(path, read_only=True, bounds_check=bounds_check)
+        result = type(source)(tables, seed=seed, bounds_check=bounds_check, read_only=True)
+        assert isinstance(result._placement, MemoryPlacement)
+        copies.fill_memory(layout, result._placement, chunks)
+        return result

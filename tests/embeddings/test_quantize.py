@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+import torch
+
+import hotrow as hr
+from tests.embeddings.reference import Reference, all_rows, filled, random_features, values_of
+from tests.support import assert_near, assert_same_bits
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("dtype", "levels"), [("int8", 255), ("int4", 15)])
+def test_codes_are_the_nearest_and_lookups_decode_them(dtype, levels):
+    tables = [
+        hr.Table(f"t{dim}", 30, dim, features={f"{dim}{p}": p for p in ("sum", "mean", None)}, init_range=1)
+        for dim in (1, 2, 5, 8, 9, 16, 27, 36, 64, 100, 128, 131)
+    ]
+    source = hr.Embeddings(tables, seed=3)
+    source.write_rows("t5", [0, 1], [[7.0] * 5, [1, 2, 3, 4, 16]])
+    emb = source.quantize(dtype)
+    for rows, exact in zip(all_rows(emb), all_rows(source), strict=True):
+        low, step = exact.min(1, keepdims=True), np.ptp(exact, 1, keepdims=True) / levels
+        assert (abs(rows - exact) <= step / 2 + 1e-6).all()
+        codes = (rows - low) / np.maximum(step, 1e-9)
+        assert abs(codes - codes.round()).max() < 0.01
+    features = random_features(np.random.default_rng(0), tables, 9, weighted=True)
+    outputs = values_of(emb.lookup_features(hr.Batch.from_dict(features)))
+    for name, expected in Reference(emb).lookup(features).items():
+        assert_near(outputs[name], expected)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int4"])
+def test_the_same_rows_from_and_to_any_placement(dtype, tmp_path):
+    tables, results = [hr.Table("a", 50, 7), hr.Table("b", 9, 20)], []
+    for number, options in enumerate([{}, {"path": tmp_path / "live", "cache_bytes": 1 << 16}]):
+        with hr.Embeddings(tables, hr.Adam(0.1), seed=2, **options) as source:
+            source.update(hr.Batch([3, 40, 8], [0, 2, 3]), np.arange(27, dtype=np.float32)[None] - 9)
+            results.append(all_rows(source.quantize(dtype)))
+            source.quantize(dtype, tmp_path / str(number)).close()
+        with hr.Embeddings.open(tmp_path / str(number), read_only=True) as emb:
+            results.append(all_rows(emb))
+    for result in results[1:]:
+        assert_same_bits(result, results[0])
+
+
+def test_quantized_tables_are_read_only_and_refuse_what_they_cannot_hold():
+    source = filled(hr.Table("w", 4, 4), hr.SGD(1), hr.nn.Embeddings)
+    emb, weights = source.quantize("int4"), torch.tensor([0.5, 2], requires_grad=True)
+    emb(hr.Batch([0, 2], [0, 2], weights)).sum().backward()
+    assert weights.grad.tolist() == [4, 12]
+    with pytest.raises(RuntimeError, match="read-only"):
+        emb.write_rows("w", [0], torch.ones(1, 4))
+    with pytest.raises(ValueError, match="'int8' or 'int4'"):
+        source.quantize("int2")
+    source.write_rows("w", [2], torch.full((1, 4), torch.nan))
+    with pytest.raises(ValueError, match="row 2 of table 'w' is not finite"):
+        source.quantize("int8")
