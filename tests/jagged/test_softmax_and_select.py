@@ -52,6 +52,16 @@ def test_softmax_of_sequences_shared_by_threads(cols, longest):
     assert_same_bits(hr.jagged_softmax(values, offsets)[5 : 5 + longest], alone)
 
 
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
+@pytest.mark.parametrize("longest", [4, 8, 16, 17])
+def test_softmax_of_many_short_sequences(longest, dtype):
+    lengths = [(7 * i) % (longest + 1) for i in range(70)]
+    values, offsets = random_array((sum(lengths),), dtype), offsets_of(lengths)
+    check_softmax(values, offsets)
+    alone = [hr.jagged_softmax(part, [0, len(part)]) for part in values.split(lengths)]
+    assert_same_bits(hr.jagged_softmax(values, offsets), torch.cat(alone))
+
+
 def test_softmax_that_bypasses_the_caches():
     values = random_array((50, 256))
     out = hr.jagged_softmax(values.repeat(600, 1), offsets_of([50] * 600))

@@ -66,6 +66,24 @@ cdef Offsets checked_offsets(object offsets, int64_t total, str name="offsets"):
     return checked
 
 
+cdef int64_t _group_end(Offsets offsets, int64_t first, int64_t rows, int64_t slice_rows) noexcept:
+    """The end of the shortest group from `first` that has `rows`, or the first sequence in it that must be cut."""
+    cdef const int64_t* starts = offsets.starts
+    cdef int64_t low = first, high = min(first + rows, offsets.count), middle, i
+    cdef int64_t goal = starts[first] + first + rows
+    while high - low > 1:
+        middle = (low + high) // 2
+        if starts[middle] + middle < goal:
+            low = middle
+        else:
+            high = middle
+    if offsets.longest > slice_rows:
+        for i in range(first, high):
+            if starts[i + 1] - starts[i] > slice_rows:
+                return i
+    return high
+
+
 cdef Parts split_by_rows(Offsets offsets, int64_t rows, int64_t slice_rows):
     cdef const int64_t* starts = offsets.starts
     rows = clamp(rows, 1, offsets.total + offsets.count + 1)
@@ -91,12 +109,7 @@ cdef Parts split_by_rows(Offsets offsets, int64_t rows, int64_t slice_rows):
                 parts.count += 1
                 parts.slots += 1
         else:
-            while (
-                last < offsets.count
-                and starts[last] - starts[first] + last - first < rows
-                and starts[last + 1] - starts[last] <= slice_rows
-            ):
-                last += 1
+            last = _group_end(offsets, first, rows, slice_rows)
             items[parts.count] = Part(first, last, starts[first], starts[last], 1, 0, 0)
             parts.count += 1
         first = last

@@ -20,6 +20,7 @@ cdef struct Kernels:
     # Moments are `padded_cols` shifts followed by as many sums.
     int lanes
     # Takes the `steps` on each of the `count` ranges of rows between `starts`, through the same moments.
+    # With more than one range, it must take both.
     void (*run)(const Columns* columns, int steps, const int64_t* starts, int64_t count, float* moments) noexcept nogil
     # Leaves the total of `count` consecutive moments in the first.
     void (*merge)(const Columns* columns, float* moments, int64_t count) noexcept nogil

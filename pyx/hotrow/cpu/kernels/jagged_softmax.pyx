@@ -8,12 +8,13 @@ so that memory is read nearly in order. Narrow ones lie several to a vector, and
 
 from cpython.pycapsule cimport PyCapsule_New
 from libc.float cimport FLT_MAX
+from libc.math cimport INFINITY
 from libc.stdint cimport int32_t, int64_t
 
 from hotrow.cpu.kernels.simd cimport (
     LANES, ivec, prefetch_l2, vadd, vdiv, vec, vfma, vload, vmax, vmul, vselect, vsplat, vstore, vsub, vzero,
 )
-from hotrow.cpu.kernels.simd_lanes cimport iless, iload, vjoin, vpermute
+from hotrow.cpu.kernels.simd_lanes cimport iless, iload, vfold_rows, vjoin, vpermute, vspread
 from hotrow.cpu.kernels.simd_stream cimport stream_fence, vkeep, vread, vwrite
 from hotrow.cpu.kernels.vmath cimport vexp
 from hotrow.cpu.runtime.dtypes cimport BFLOAT16, FLOAT16, FLOAT32, dtype_bytes
@@ -125,7 +126,7 @@ cdef inline void narrow_pass(int step, bint gradient, int dtype, const Columns* 
         at += folding.width
     if step == WRITE:
         return
-    for fold in range(folding.folds):
+    for fold in reversed(range(folding.folds)):  # the order of vfold_rows, so that both give the same bits
         partner = folding.partners[fold]
         total = vjoin(
             total, vselect(iless(partner, folding.width), vpermute(total, partner), identity(step)), step == LARGEST
@@ -133,20 +134,58 @@ cdef inline void narrow_pass(int step, bint gradient, int dtype, const Columns* 
     (shift if step == LARGEST else sums)[0] = vpermute(total, folding.column)
 
 
+cdef inline bint each_fits_a_vector(const int64_t* starts) noexcept nogil:
+    cdef int64_t spare = 0
+    cdef int i
+    for i in range(LANES):
+        spare |= <int>LANES - (starts[i + 1] - starts[i])
+    return spare >= 0
+
+
+cdef inline void short_sequences(bint gradient, int dtype, const Columns* c, const int64_t* starts) noexcept nogil:
+    """LANES sequences of one column and at most one vector each, which then share their folds and their division."""
+    cdef vec terms[LANES]
+    cdef vec products[LANES]
+    cdef vec folded, total
+    cdef int i, count
+    for i in range(LANES):
+        count = starts[i + 1] - starts[i]
+        terms[i] = vread(c.x, starts[i], count, dtype)
+        if gradient:
+            products[i] = vmul(terms[i], vread(c.grad, starts[i], count, dtype))
+        else:
+            terms[i] = vkeep(terms[i], count, vsplat(-INFINITY))
+    if not gradient:
+        folded = vmax(vfold_rows(terms, True), identity(LARGEST))
+        for i in range(LANES):
+            terms[i] = vexp(vsub(terms[i], vspread(&folded, i)))
+    folded = prepared(gradient, vfold_rows(&products[0] if gradient else &terms[0], False))
+    for i in range(LANES):
+        count, total = starts[i + 1] - starts[i], vspread(&folded, i)
+        if gradient:
+            total = vsub(vread(c.grad, starts[i], count, dtype), total)
+        vwrite(c.out, starts[i], vmul(terms[i], total), count, dtype, False)
+
+
 cdef inline void run_narrow(bint gradient, int dtype, Columns c, int steps, const int64_t* starts, int64_t count,
                             float* moments) noexcept nogil:
     cdef Folding folding
     cdef vec shift = vload(moments), sums = vload(moments + c.padded_cols)
-    cdef int64_t i
+    cdef int64_t i = 0
     plan_folding(c.cols, &folding)
     c.stream = False
-    for i in range(count):
+    while i < count:
+        if c.cols == 1 and i % LANES == 0 and i + LANES <= count and each_fits_a_vector(starts + i):
+            short_sequences(gradient, dtype, &c, starts + i)
+            i += LANES
+            continue
         if steps & MEASURE:
             if not gradient:
                 narrow_pass(LARGEST, gradient, dtype, &c, &folding, starts[i], starts[i + 1], &shift, &sums)
             narrow_pass(SUM, gradient, dtype, &c, &folding, starts[i], starts[i + 1], &shift, &sums)
         if steps & EMIT:
             narrow_pass(WRITE, gradient, dtype, &c, &folding, starts[i], starts[i + 1], &shift, &sums)
+        i += 1
     if steps & MEASURE:
         vstore(moments, shift)
         vstore(moments + c.padded_cols, sums)

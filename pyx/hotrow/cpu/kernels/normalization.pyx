@@ -18,7 +18,7 @@ from hotrow.cpu.kernels.simd cimport (
     LANES, ivec, prefetch_l1, prefetch_l2, vadd, vdiv, vec, vfma, vless, vload, vmax, vmul,
     vselect, vsplat, vsqrt, vstore, vstore_part, vsub, vsum, vzero,
 )
-from hotrow.cpu.kernels.simd_lanes cimport iless, iload, vfold_groups, vfold_rows, vpermute
+from hotrow.cpu.kernels.simd_lanes cimport iless, iload, vfold_groups, vfold_rows, vpermute, vspread
 from hotrow.cpu.kernels.simd_stream cimport stream_fence, vkeep, vread, vwrite
 from hotrow.cpu.kernels.vmath cimport vexp
 from hotrow.cpu.runtime.dtypes cimport BFLOAT16, FLOAT16, FLOAT32, dtype_bytes
@@ -270,10 +270,6 @@ cdef inline void emit_vector(int kind, int dtype, const Operands* op, const Tile
         fetch_ahead(kind, dtype, row, col)
 
 
-cdef inline vec spread(const vec* values, int64_t lane) noexcept nogil:
-    return vsplat((<const float*>values)[lane])
-
-
 cdef inline void emit_tile(int kind, int dtype, bint single, Operands op, Tile tile,
                            const Moments* moments) noexcept nogil:
     cdef vec sums[SUMS]
@@ -286,8 +282,8 @@ cdef inline void emit_tile(int kind, int dtype, bint single, Operands op, Tile t
     cdef vec shift
     for index in range(tile.rows):
         row, shift, col = row_of(dtype, &op, &tile, index), vsplat(moments.shift[index]), 0
-        f.mean, f.scale = spread(&by_row.mean, index), spread(&by_row.scale, index)
-        f.grad_mean, f.grad_slope = spread(&by_row.grad_mean, index), spread(&by_row.grad_slope, index)
+        f.mean, f.scale = vspread(&by_row.mean, index), vspread(&by_row.scale, index)
+        f.grad_mean, f.grad_slope = vspread(&by_row.grad_mean, index), vspread(&by_row.grad_slope, index)
         while not single and col + LANES <= tile.cols:
             emit_vector(kind, dtype, &op, &tile, &row, col, LANES, shift, &f)
             col += LANES

@@ -10,6 +10,9 @@ PRIMITIVE ivec iless(ivec a, int32_t b) { return a < b; }
 /* Lane i of the result is lane from[i] of `a`. */
 PRIMITIVE vec vpermute(vec a, ivec from) { return __builtin_shuffle(a, from); }
 
+/* Lane `lane` of a vector in memory, in every lane. */
+PRIMITIVE vec vspread(const vec *a, int64_t lane) { return vsplat(((const float *)a)[lane]); }
+
 PRIMITIVE vec vjoin(vec a, vec b, int largest) { return largest ? vmax(a, b) : a + b; }
 
 /* Gives each lane the sum, or the largest, of its aligned group of `group` lanes, a power of two below LANES. */

@@ -148,7 +148,7 @@ cdef void _measure_slice(void* context, int64_t index, int worker) noexcept nogi
             job.summaries[row * job.slices + index].sums[which] = moments.sums[which][0]
 
 
-cdef Summary _merged(const Operands* operands, const Summary* slices, int64_t count) noexcept nogil:
+cdef Summary _merged(const Operands* operands, Summary* slices, int64_t count) noexcept nogil:
     """Moves the sums of a row's slices to one shift, and adds them."""
     cdef Summary total
     cdef double sums[SUMS]
