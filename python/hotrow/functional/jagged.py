@@ -41,7 +41,9 @@ def jagged_to_padded_dense(
     dtype = dtype_name("values", values)
     _check_rows(values)
     levels = _levels(offsets, values)
-    lengths = tuple(map(operator.index, max_length if isinstance(max_length, (list, tuple)) else (max_length,)))
+    given = max_length if isinstance(max_length, (list, tuple)) else (max_length,)
+    # Under torch.compile, operator.index would pin a length that varies to its first value.
+    lengths = [length if isinstance(length, int) else operator.index(length) for length in given]
     if len(lengths) != len(levels):
         raise ValueError(f"max_length must have one entry for each of the {len(levels)} levels, not {len(lengths)}")
     if min(lengths) < 0 or max(lengths) >= 2**63:
@@ -98,7 +100,7 @@ def _levels(offsets: Any, like: Array) -> list[Array]:
     """One level of offsets, or a list of levels, as the latter."""
     if isinstance(offsets, (list, tuple)) and offsets:
         first = offsets[0]
-        if isinstance(first, (list, tuple, range)) or getattr(first, "ndim", 0):
+        if isinstance(first, (list, tuple, range)) or getattr(first, "ndim", False):
             return [as_indices(f"offsets[{depth}]", level, like) for depth, level in enumerate(offsets)]
     return [as_indices("offsets", offsets, like)]
 

@@ -12,5 +12,5 @@ cdef object jagged_values(object values, View* out, int64_t* row_bytes)
 # A new array like `like`, with the `leading` extents and then the axes of `trailing` from `first_axis` on.
 cdef object empty_with(object like, list leading, const View* trailing, int first_axis, char** data)
 
-# Writes all of an output of `count` runs, whose longest has `longest` rows. `padding` is one element, or None for zeros.
+# Writes an output of `count` runs, whose longest has `longest` rows. `padding` is one element, or None for zeros.
 cdef int write_all(Runs* runs, int64_t count, int64_t longest, object padding) except -1

@@ -112,7 +112,8 @@ cdef object _softmax(object x, object grad, object offsets):
     cdef int64_t cols = values.size // checked.total, size = values.size * values.itemsize, item
     columns.x, columns.dtype, columns.cols, columns.padded_cols = values.data, values.dtype, cols, round_up(cols, 16)
     columns.stream = bypasses_caches(size) and cols * values.itemsize % 64 == 0
-    cdef Parts parts = split_by_rows(checked, safe_div(GROUP, cols), clamp(SLICE // cols, SHORTEST_SLICE, LONGEST_SLICE))
+    cdef int64_t slice_rows = clamp(SLICE // cols, SHORTEST_SLICE, LONGEST_SLICE)
+    cdef Parts parts = split_by_rows(checked, safe_div(GROUP, cols), slice_rows)
     cdef int team = team_size(values.size + <double>checked.count * <int>SEQUENCE_COST, GRAIN)
     cdef Block moments = new_block(2 * (parts.slots + team) * columns.padded_cols * sizeof(float))
     job.starts, job.parts, job.slots, job.moments = checked.starts, parts.items, parts.slots, <float*>moments.data

@@ -118,7 +118,10 @@ cdef void combine(const Runs* runs, char* out, const char* a, const char* b, int
 
 cdef void write_run(const Runs* runs, int64_t source, int64_t jagged, int64_t begin, int64_t filled, int64_t end,
                     const char* following) noexcept nogil:
-    """Writes the bytes [begin, filled) from the operands, which are that far ahead of the output, then pads to `end`."""
+    """Writes the bytes [begin, filled) from the operands, then pads up to `end`.
+
+    `source` and `jagged` are how many bytes further on than the output the run lies in `source` and in `other`.
+    """
     if begin < filled and runs.operation == COPY:
         copy(runs.out + begin, runs.source + (source + begin), filled - begin, following, runs.stream)
     elif begin < filled:

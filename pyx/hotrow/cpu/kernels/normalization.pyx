@@ -1,11 +1,5 @@
 """LayerNorm, RMSNorm, softmax and their gradients, as one pattern: sum along the row, then map each element.
 
-With d the row's terms, h = grad * weight, and means taken along the row:
-
-    LayerNorm  n = (d - mean d) * s, s = 1 / sqrt(var d + eps)     dx = s * (h - mean h - n * mean(h * n))
-    RMSNorm    n = d * s,            s = 1 / sqrt(mean d^2 + eps)  dx = s * (h - n * mean(h * n))
-    softmax    y = d / sum d                                       dx = y * (grad - sum(grad * y))
-
 The rows of a tile are reduced together, each into its own lane, so they share the shuffles, the square root and the
 division. The gradients measure the row again, which costs no memory traffic and leaves nothing to save.
 """
@@ -14,13 +8,16 @@ from cpython.pycapsule cimport PyCapsule_New
 from libc.float cimport FLT_MAX
 from libc.stdint cimport int32_t, int64_t
 
+from hotrow.cpu.kernels.normalization_formulas cimport (
+    Factors, accumulate, centers, clear, factors_of, is_gradient, is_softmax, needs, normalized, parameter, result,
+    term,
+)
 from hotrow.cpu.kernels.simd cimport (
     LANES, ivec, prefetch_l1, prefetch_l2, vadd, vdiv, vec, vfma, vless, vload, vmax, vmul,
-    vselect, vsplat, vsqrt, vstore, vstore_part, vsub, vsum, vzero,
+    vselect, vsplat, vstore, vstore_part, vsum, vzero,
 )
 from hotrow.cpu.kernels.simd_lanes cimport iless, iload, vfold_groups, vfold_rows, vpermute, vspread
 from hotrow.cpu.kernels.simd_stream cimport stream_fence, vkeep, vread, vwrite
-from hotrow.cpu.kernels.vmath cimport vexp
 from hotrow.cpu.runtime.dtypes cimport BFLOAT16, FLOAT16, FLOAT32, dtype_bytes
 from hotrow.cpu.runtime.rounding cimport round_up, round_up_pow2
 
@@ -30,12 +27,6 @@ cdef enum:
     EMIT
     PACKED
 
-cdef struct Factors:
-    vec mean
-    vec scale
-    vec grad_mean
-    vec grad_slope  # the multiple of n that leaves h
-
 cdef struct Row:
     const char* x
     const char* grad
@@ -43,88 +34,6 @@ cdef struct Row:
     float* terms
     const char* next_x
     const char* next_grad
-
-
-# ---- The formulas, on one vector ----
-
-cdef inline bint is_gradient(int kind) noexcept nogil:
-    return kind >= LAYER_NORM_GRAD
-
-
-cdef inline bint is_softmax(int kind) noexcept nogil:
-    return kind == SOFTMAX or kind == SOFTMAX_GRAD
-
-
-cdef inline bint centers(int kind) noexcept nogil:
-    return kind == LAYER_NORM or kind == LAYER_NORM_GRAD
-
-
-cdef inline bint needs(int kind, int which) noexcept nogil:
-    if which == SUM:
-        return centers(kind) or kind == SOFTMAX
-    if which == SQUARES:
-        return not is_softmax(kind)
-    return kind == LAYER_NORM_GRAD if which == GRAD_SUM else is_gradient(kind)
-
-
-cdef inline vec term(int kind, vec x, vec shift) noexcept nogil:
-    if kind == SOFTMAX:
-        return vexp(vsub(x, shift))
-    return vsub(x, shift) if centers(kind) else x
-
-
-cdef inline void clear(vec* sums) noexcept nogil:
-    cdef int which
-    for which in range(SUMS):
-        sums[which] = vzero()
-
-
-cdef inline void accumulate(vec* sums, vec d, vec h) noexcept nogil:
-    # The compiler drops the sums that nobody reads.
-    sums[SUM] = vadd(sums[SUM], d)
-    sums[SQUARES] = vfma(d, d, sums[SQUARES])
-    sums[GRAD_SUM] = vadd(sums[GRAD_SUM], h)
-    sums[GRAD_DOT] = vfma(h, d, sums[GRAD_DOT])
-
-
-cdef inline Factors factors_of(int kind, const Operands* op, const vec* sums) noexcept nogil:
-    cdef Factors f
-    f.mean = f.scale = f.grad_mean = f.grad_slope = vzero()
-    if kind == SOFTMAX:
-        f.scale = vdiv(vsplat(1), sums[SUM])
-        return f
-    if kind == SOFTMAX_GRAD:
-        f.grad_mean = sums[GRAD_DOT]
-        return f
-    cdef vec share = vsplat(<float>1 / op.cols)
-    cdef vec variance = vmul(sums[SQUARES], share), dot = sums[GRAD_DOT]
-    if centers(kind):
-        f.mean = vdiv(sums[SUM], vsplat(op.cols))  # exact for a constant row, unlike a product with `share`
-        variance = vmax(vzero(), vsub(variance, vmul(f.mean, f.mean)))
-        f.grad_mean = vmul(sums[GRAD_SUM], share)
-        dot = vsub(dot, vmul(f.mean, sums[GRAD_SUM]))
-    f.scale = vdiv(vsplat(1), vsqrt(vadd(variance, vsplat(op.eps))))
-    f.grad_slope = vmul(vmul(dot, f.scale), share)
-    return f
-
-
-cdef inline vec normalized(int kind, vec d, const Factors* f) noexcept nogil:
-    return vmul(vsub(d, f.mean) if centers(kind) else d, f.scale)
-
-
-cdef inline vec result(int kind, vec d, vec h, vec weight, vec bias, const Factors* f) noexcept nogil:
-    if kind == SOFTMAX_GRAD:
-        return vmul(vsub(h, f.grad_mean), d)
-    cdef vec n = normalized(kind, d, f)
-    if kind == SOFTMAX:
-        return n
-    if not is_gradient(kind):
-        return vfma(n, weight, bias) if centers(kind) else vmul(n, weight)
-    return vmul(vsub(vsub(h, f.grad_mean) if centers(kind) else h, vmul(n, f.grad_slope)), f.scale)
-
-
-cdef inline vec parameter(int kind, const float* values, int64_t col, int count, float default) noexcept nogil:
-    return vsplat(default) if is_softmax(kind) or values == NULL else vread(values, col, count, FLOAT32)
 
 
 # ---- Tiles ----
@@ -216,7 +125,8 @@ cdef bint recenter(Moments* moments, const Tile* tile) noexcept nogil:
     return vsum(vmul(shift, shift)) != 0
 
 
-cdef inline void measure_tile(int kind, int dtype, bint single, Operands op, Tile tile, Moments* moments) noexcept nogil:
+cdef inline void measure_tile(int kind, int dtype, bint single, Operands op, Tile tile,
+                              Moments* moments) noexcept nogil:
     cdef vec by_row[SUMS][LANES]
     cdef vec sums[SUMS]
     cdef int64_t index
