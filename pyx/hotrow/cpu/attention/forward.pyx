@@ -23,7 +23,7 @@ from hotrow.cpu.runtime.rounding cimport ceil_div
 
 
 cdef enum:
-    KEY_BLOCK = BLOCK
+    KEY_BLOCK = 2 * BLOCK  # fewer rescalings and longer sums, while the scores still fit in L1
 
 cdef struct Job:
     const Problem* problem

@@ -21,7 +21,7 @@ cdef extern from * nogil:
 cdef enum:
     LINE = 64
     MOST_REGIONS = 8
-    ROWS_BETWEEN_FETCHES = 6
+    FEWEST_FETCHED_BYTES = 1536  # smaller blocks lie close together, and the hardware's prefetching keeps up
 
 cdef struct Words:
     # An operand. The word for its row or column i, at word k of the sum, is data[i * stride + k * step].
@@ -63,9 +63,11 @@ cdef inline void start_multiplier(Multiplier* multiplier, const GemmKernels* gem
 
 cdef inline void want(Multiplier* multiplier, Matrix block) noexcept nogil:
     """Queues `block` to be fetched during the products that follow."""
+    if block.rows * block.cols * block.itemsize < FEWEST_FETCHED_BYTES:
+        return
     if block.col_stride != 1:
         block = transposed(block)
-    if block.col_stride != 1 or not block.rows or not block.cols:
+    if block.col_stride != 1:
         return
     cdef Region region = Region(block.data, block.rows, block.cols * block.itemsize, block.row_stride * block.itemsize)
     if 0 < region.stride < region.row_bytes + LINE:
@@ -139,8 +141,8 @@ cdef inline void multiply(Multiplier* multiplier, Words a, int64_t rows, Words b
     while rows:
         tiles.rows = rows
         if multiplier.region < multiplier.region_count:
-            if rows > ROWS_BETWEEN_FETCHES + 6:
-                tiles.rows = ROWS_BETWEEN_FETCHES
+            if rows > 2 * multiplier.gemm.tile_rows:
+                tiles.rows = multiplier.gemm.tile_rows
             _fetch(multiplier, <int64_t>(tiles.rows * cols * depth * multiplier.bytes_per_step))
         multiplier.gemm.multiply(tiles)
         rows -= tiles.rows

@@ -9,7 +9,7 @@ follow the shapes alone, so the bits are the same on any number of threads.
 from libc.stdint cimport int64_t
 
 from hotrow.cpu.attention.multiplier cimport (
-    Multiplier, Words, forget_wants, multiply, pace_fetching, pack_columns, pack_rows, start_multiplier, want,
+    Multiplier, Words, forget_wants, from_step, multiply, pace_fetching, pack_columns, pack_rows, start_multiplier, want,
     word_format,
 )
 from hotrow.cpu.attention.runs cimport Piece, PieceTask, Runs, new_runs
@@ -19,9 +19,9 @@ from hotrow.cpu.jagged.offsets cimport Offsets, Part, Parts, checked_offsets, sp
 from hotrow.cpu.kernels.activation cimport IDENTITY, ActivationKernels
 from hotrow.cpu.kernels.attention cimport AttentionKernels
 from hotrow.cpu.kernels.gemm cimport BFLOAT16_WORDS, GemmKernels, block_of, float_matrix, transposed
+from hotrow.cpu.runtime cimport machine
 from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, Matrix, View, empty, matrix, view
 from hotrow.cpu.runtime.dtypes cimport BFLOAT16, FLOAT32
-from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport ceil_div, round_up, share_start
 from hotrow.cpu.runtime.threads cimport for_each, team_size
@@ -34,7 +34,7 @@ cdef enum:
     FEWEST_SLICE_ROWS = 256
     PARTS_PER_THREAD = 2
     SMALL_FLOATS = 1 << 16  # in any one operand of a small product
-    FEWEST_FETCHED_FLOATS = 512  # of a dense matrix; with less arithmetic, the hardware's prefetching keeps up
+    FEWEST_STEPS = 32  # of a sum, to pay for loading and storing its tile
     MOST_THIN_COLS = 2
     FEW_ROWS = 24  # too few to pay for packing the other operand
 
@@ -52,9 +52,9 @@ cdef struct Job:
     int64_t scratch_each
     float* slice_sums  # [slots, M, N]
 
-cdef const GemmKernels* gemm = <const GemmKernels*>load_kernels("gemm")
-cdef const ActivationKernels* activations = <const ActivationKernels*>load_kernels("activation")
-cdef const AttentionKernels* kernels = <const AttentionKernels*>load_kernels("attention")
+cdef const GemmKernels* gemm = <const GemmKernels*>machine.load_kernels("gemm")
+cdef const ActivationKernels* activations = <const ActivationKernels*>machine.load_kernels("activation")
+cdef const AttentionKernels* kernels = <const AttentionKernels*>machine.load_kernels("attention")
 
 
 cdef inline Matrix _dense_of(const Job* job, int64_t sequence) noexcept nogil:
@@ -97,11 +97,9 @@ cdef inline Words _right_operand(const Job* job, const Multiplier* multiplier, M
                                  float* room) noexcept nogil:
     # Tiles read whole vectors. What they find past a row's end is harmless, as long as it lies within the array.
     cdef int64_t width = _whole_vectors(b.cols)
-    if b.dtype == FLOAT32 and b.col_stride == 1:
-        if width == b.cols and (b.row_stride == width or uses <= FEW_ROWS):
-            return Words(<float*>b.data, 1, b.row_stride)
-        if uses <= FEW_ROWS and job.b_end and 4 * (b.rows * b.row_stride + width) <= job.b_end - b.data:
-            return Words(<float*>b.data, 1, b.row_stride)
+    cdef bint readable = width == b.cols or (job.b_end and 4 * (b.rows * b.row_stride + width) <= job.b_end - b.data)
+    if b.dtype == FLOAT32 and b.col_stride == 1 and readable and (b.row_stride == b.cols or uses <= FEW_ROWS):
+        return Words(<float*>b.data, 1, b.row_stride)
     return pack_columns(multiplier, b, room, width)
 
 
@@ -111,8 +109,18 @@ cdef inline void _multiply_small(const Job* job, Multiplier* multiplier, Matrix 
     cdef Words right = _right_operand(job, multiplier, b, a.rows, room + SMALL_FLOATS)
     cdef bint narrows = multiplier.tiles.format == BFLOAT16_WORDS and out.dtype == BFLOAT16
     cdef float* sums = <float*>out.data if out.dtype == FLOAT32 else room + 2 * SMALL_FLOATS
-    multiplier.tiles.narrow_c, multiplier.tiles.narrow_stride = out.data if narrows else NULL, out.cols
-    multiply(multiplier, left, a.rows, right, b.cols, a.cols, sums, out.cols, False)
+    # Every row of tiles reads all of `b`, so that is taken in pieces that fill no more than three quarters of L1.
+    cdef int64_t done = 0, steps = a.cols, resident = 3 * machine.l1_bytes // 16
+    if steps * b.cols > resident:
+        steps = max(round_up(ceil_div(steps, ceil_div(steps * b.cols, resident)), 2), <int64_t>FEWEST_STEPS)
+    multiplier.tiles.narrow_c, multiplier.tiles.narrow_stride = NULL, out.cols
+    while done + steps < a.cols:
+        multiply(multiplier, left, a.rows, right, b.cols, steps, sums, out.cols, done > 0)
+        left, right = from_step(multiplier, left, steps), from_step(multiplier, right, steps)
+        done += steps
+    if narrows:
+        multiplier.tiles.narrow_c = out.data
+    multiply(multiplier, left, a.rows, right, b.cols, a.cols - done, sums, out.cols, done > 0)
     if out.dtype != FLOAT32 and not narrows:
         activations.finish(sums, out.cols, NULL, IDENTITY, &out, NULL)
 
@@ -124,7 +132,9 @@ cdef void _multiply_large(const Job* job, Matrix a, Matrix b, Matrix out, int in
 
 
 cdef inline void _want_sequence(const Job* job, Multiplier* multiplier, const Part* part, int64_t sequence) noexcept nogil:
-    if part.slice == 0:
+    if job.sums_over_rows and part.slices > 1:
+        want(multiplier, _sums_of(job, part.slot))
+    elif part.slice == 0:
         want(multiplier, _dense_of(job, sequence))
     want(multiplier, _rows_of(job, &job.x, part, sequence))
     want(multiplier, _rows_of(job, &job.y, part, sequence))
@@ -147,13 +157,12 @@ cdef void _multiply_part(const void* context, Piece piece, Piece following, int 
         if not _is_small(job, a, b):
             _multiply_large(job, a, b, out, piece.index, scratch)
         elif piece.index == 0:
-            if job.dense.rows * job.dense.cols >= FEWEST_FETCHED_FLOATS:
-                forget_wants(&multiplier)
-                if sequence + 1 < part.last:
-                    _want_sequence(job, &multiplier, part, sequence + 1)
-                elif following.part:
-                    _want_sequence(job, &multiplier, following.part, following.part.first)
-                pace_fetching(&multiplier, a.rows * a.cols * b.cols)
+            forget_wants(&multiplier)
+            if sequence + 1 < part.last:
+                _want_sequence(job, &multiplier, part, sequence + 1)
+            elif following.part:
+                _want_sequence(job, &multiplier, following.part, following.part.first)
+            pace_fetching(&multiplier, a.rows * a.cols * b.cols)
             _multiply_small(job, &multiplier, a, b, out, <float*>scratch)
 
 
