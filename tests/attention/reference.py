@@ -19,18 +19,28 @@ def spans(offsets):
     return [slice(*pair) for pair in itertools.pairwise(offsets.tolist())]
 
 
+def _scores(q, k, offsets, causal, scale):
+    """Each sequence's rows, scores [heads, queries, keys] and mask. An empty one comes first, for `cat`."""
+    for span in [slice(0), *spans(offsets)]:
+        scores = torch.einsum("ihd,jhd->hij", q[span], k[span]) * (q.shape[2] ** -0.5 if scale is None else scale)
+        yield span, scores, torch.ones(scores.shape[1:], dtype=torch.bool).triu(1) & causal
+
+
 def attention(q, k, v, offsets, causal=False, activation="softmax", scale=None):
-    scale = q.shape[2] ** -0.5 if scale is None else scale
-    results = [v[:0] + (q[:0].sum() + k[:0].sum())]  # ties every input in, even without sequences
-    for span in spans(offsets):
-        scores = torch.einsum("ihd,jhd->hij", q[span], k[span]) * scale
-        masked = torch.ones(scores.shape[1:], dtype=torch.bool).triu(1) & causal
+    results = []
+    for span, scores, masked in _scores(q, k, offsets, causal, scale):
         if activation == "softmax":
             weights = scores.masked_fill(masked, -torch.inf).softmax(-1)
         else:
             weights = torch.nn.functional.silu(scores).masked_fill(masked, 0)
         results.append(torch.einsum("hij,jhd->ihd", weights, v[span]))
     return torch.cat(results)
+
+
+def log_sum_exp(q, k, offsets, causal=False, scale=None):
+    """[total, heads]. Its derivatives by the scores are the softmax's weights."""
+    pieces = _scores(q, k, offsets, causal, scale)
+    return torch.cat([scores.masked_fill(masked, -torch.inf).logsumexp(-1).T for _, scores, masked in pieces])
 
 
 def dense_bmm(values, offsets, dense):

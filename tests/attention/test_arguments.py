@@ -67,6 +67,13 @@ def test_products_refuse(function, arguments, error, message):
         function(*arguments)
 
 
+def test_autocast_chooses_the_dtype():
+    with torch.autocast("cpu", torch.bfloat16):
+        assert hr.jagged_attention(HEADS, HEADS.bfloat16(), HEADS, OFFSETS).dtype == torch.bfloat16
+        assert hr.jagged_dense_bmm(ROWS, OFFSETS, DENSE).dtype == torch.bfloat16
+        assert hr.jagged_jagged_bmm(ROWS, ROWS.half(), OFFSETS).dtype == torch.bfloat16
+
+
 def test_second_derivatives_of_attention_are_refused():
     q = HEADS.clone().requires_grad_()
     (slope,) = torch.autograd.grad(hr.jagged_attention(q, q, q, OFFSETS).sum(), q, create_graph=True)

@@ -31,14 +31,23 @@ def attend(arrays, offsets, function=hr.jagged_attention, **options):
     return with_gradients(partial(function, offsets=offsets, **options), arrays[:3], arrays[3])
 
 
-def check(arrays, offsets, **options):
-    expected = attend([array.double() for array in arrays], offsets, reference.attention, **options)
-    for ours, theirs in zip(attend(arrays, offsets, **options), expected, strict=True):
-        assert ours.dtype == arrays[0].dtype
-        # A softmax's gradients are differences of terms of size 1 or more, which may cancel. In 16 bits, the weights
-        # and the saved result are rounded, as well as what is returned.
+def check(arrays, offsets, activation, **options):
+    dtype, exact = arrays[0].dtype, [array.double() for array in arrays]
+    results = attend(arrays, offsets, activation=activation, **options)
+    out, grad_q, grad_k, grad_v = attend(exact, offsets, reference.attention, activation=activation, **options)
+    if activation == "softmax" and dtype != torch.float32:
+        # The backward pass starts from the result as it was returned, so the reference does too.
+        excess = ((results[0] - out) * exact[3]).sum(2)
+        _, by_q, by_k = with_gradients(partial(reference.log_sum_exp, offsets=offsets, **options), exact[:2], excess)
+        grad_q, grad_k = grad_q - by_q, grad_k - by_k
+    for ours, theirs in zip(results, (out, grad_q, grad_k, grad_v), strict=True):
+        assert ours.dtype == dtype
+        # A softmax's gradients are differences of terms of size 1 or more, which may cancel.
         magnitude = max(theirs.abs().max(), 1) if theirs.numel() else 1
-        assert_near(ours, theirs, magnitude=magnitude, roundings=3, float32_error=5e-6)
+        # bfloat16 instructions round the weights, and the scores' gradients, as well as what is returned.
+        assert_near(
+            ours, theirs, magnitude=magnitude, roundings=3 if dtype == torch.bfloat16 else 1, float32_error=5e-6
+        )
 
 
 @given(

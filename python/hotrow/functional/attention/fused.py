@@ -1,10 +1,10 @@
-"""Attention within each sequence. The backward pass computes the scores again, so only linear memory is saved for it."""
+"""Attention within each sequence. The backward pass computes the scores again, rather than saving them."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from hotrow.arrays import Array, as_indices, check_float, check_ndim, check_same_dtype
-from hotrow.functional.operator import Operator
+from hotrow.functional.operator import Operator, autocast
 
 ACTIVATIONS = ("softmax", "silu")
 LARGEST_FLOAT32 = 3.4028234e38
@@ -42,6 +42,7 @@ def jagged_attention(
     keys, or "silu", of each score, as in HSTU. `scale` defaults to dim**-0.5. With `causal`, a row sees only itself and
     the rows before it.
     """
+    q, k, v = autocast(q, k, v)
     check_float("q", q)
     check_same_dtype("q", q, "k", k)
     check_same_dtype("q", q, "v", v)

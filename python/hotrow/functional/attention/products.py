@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hotrow.arrays import Array, as_indices, check_float, check_ndim, check_same_dtype
-from hotrow.functional.operator import Operator
+from hotrow.functional.operator import Operator, autocast
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Array) -> None:
@@ -31,6 +31,7 @@ JAGGED_JAGGED_BMM = Operator("jagged_jagged_bmm", _save, _jagged_backward)
 
 def jagged_dense_bmm(values: Array, offsets: Array, dense: Array) -> Array:
     """Each sequence's rows times its own matrix: [total, K] and [B, K, N] give [total, N]."""
+    values, dense = autocast(values, dense)
     check_float("values", values)
     check_same_dtype("values", values, "dense", dense)
     check_ndim("values", values, "[total, K]")
@@ -48,6 +49,7 @@ def jagged_dense_bmm(values: Array, offsets: Array, dense: Array) -> Array:
 
 def jagged_jagged_bmm(x: Array, y: Array, offsets: Array) -> Array:
     """x^T y for each sequence: [total, M] and [total, N] give [B, M, N]. An empty sequence gives zeros."""
+    x, y = autocast(x, y)
     check_float("x", x)
     check_same_dtype("x", x, "y", y)
     check_ndim("x", x, "[total, M]")

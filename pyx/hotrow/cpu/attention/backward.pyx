@@ -116,10 +116,15 @@ cdef void _pack_queries(const Job* job, const Cell* cell, Range queries, Work* w
     work.operands.q_by_dim = pack_columns(&work.multiplier, transposed(q), room + BLOCK * problem.key_width, BLOCK)
     room += 2 * BLOCK * problem.key_width
     work.operands.grad_by_query = pack_columns(&work.multiplier, grad, room, problem.value_width)
-    work.operands.grad_by_dim = pack_columns(&work.multiplier, transposed(grad), room + BLOCK * problem.value_width, BLOCK)
+    room += BLOCK * problem.value_width
+    work.operands.grad_by_dim = pack_columns(&work.multiplier, transposed(grad), room, BLOCK)
     if problem.softmax:
         out = head_rows(&job.out, cell, queries)
         kernels.dot_rows(&grad, &out, work.mean_grads)
+
+
+cdef inline float* _query_sums(const Problem* problem, const Cell* cell, Range queries, Work* work) noexcept nogil:
+    return work.sums.queries + (queries.start - cell.queries.start) * problem.key_width
 
 
 cdef void _add_strip(const Job* job, const Cell* cell, Range queries, int64_t first_key, Scores scores,
@@ -151,7 +156,7 @@ cdef void _add_strip(const Job* job, const Cell* cell, Range queries, int64_t fi
              work.sums.keys + key * problem.key_width, problem.key_width, keys_begun)
     multiply(multiplier, from_step(multiplier, operands.k_by_key, key), dim,
              score_columns(multiplier, scores, work.grads, work.words), scores.queries, scores.keys,
-             work.sums.queries + (queries.start - cell.queries.start) * problem.key_width + skipped, BLOCK, queries_begun)
+             _query_sums(problem, cell, queries, work) + skipped, BLOCK, queries_begun)
 
 
 cdef void _store_rows(const Heads* target, const Cell* cell, const float* sums, int64_t width) noexcept nogil:
@@ -200,9 +205,7 @@ cdef void _add_cell(const void* context, const Cell* cell, const Cell* following
                 left.start += scores.keys
         if cell.keys.start == 0:
             rows = head_rows(&job.grad_q, cell, queries)
-            kernels.store_transposed(
-                work.sums.queries + (queries.start - cell.queries.start) * problem.key_width, NULL, &rows
-            )
+            kernels.store_transposed(_query_sums(problem, cell, queries, &work), NULL, &rows)
     if cell.queries.stop == cell.length:
         _store_rows(&job.grad_k, cell, work.sums.keys, problem.key_width)
         _store_rows(&job.grad_v, cell, work.sums.values, problem.value_width)

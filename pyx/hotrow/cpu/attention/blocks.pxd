@@ -31,5 +31,5 @@ cdef inline Scores strip_at(const Problem* problem, Range queries, Range keys, f
     """The first strip of `keys` against the last of `queries`: those that see any of it."""
     if not problem.causal:
         return Scores(room, keys.stop - keys.start, queries.stop - queries.start, keys.stop, problem.scale)
-    cdef int64_t query = max(queries.start, keys.start)
-    return Scores(room, min(keys.stop, query + STRIP) - keys.start, queries.stop - query, query - keys.start, problem.scale)
+    cdef int64_t query = max(queries.start, keys.start), stop = min(keys.stop, query + STRIP)
+    return Scores(room, stop - keys.start, queries.stop - query, query - keys.start, problem.scale)

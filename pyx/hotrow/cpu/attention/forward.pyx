@@ -116,6 +116,7 @@ cdef void _attend(const void* context, const Cell* cell, const Cell* following, 
     cdef int64_t count = cell.queries.stop - cell.queries.start, seen = keys_seen(problem, cell).stop, index, block
     cdef Matrix q = head_rows(&problem.q, cell, cell.queries), out = head_rows(&job.out, cell, cell.queries), rows
     cdef Multiplier multiplier
+    cdef float* totals
     cdef float* statistics
     start_multiplier(&multiplier, gemm, problem.format)
     _look_ahead(job, cell, following, &multiplier)
@@ -128,9 +129,8 @@ cdef void _attend(const void* context, const Cell* cell, const Cell* following, 
     for index in range(ceil_div(count, BLOCK)):
         block = index * BLOCK
         rows = block_of(&out, block, min(count - block, <int64_t>BLOCK), 0, out.cols)
-        kernels.store_transposed(
-            scratch.sums + block * problem.value_width, scratch.running.total + block if problem.softmax else NULL, &rows
-        )
+        totals = scratch.running.total + block if problem.softmax else NULL
+        kernels.store_transposed(scratch.sums + block * problem.value_width, totals, &rows)
     if problem.softmax:
         statistics = job.statistics + cell.head * problem.total + cell.start + cell.queries.start
         memcpy(statistics, scratch.running.largest, count * sizeof(float))

@@ -91,13 +91,15 @@ cdef class Plan:
         cdef int64_t index, sweep
         cdef const Part* part
         cdef Cell cell
+        cdef Range keys
         # Heavy parts go first, and backwards, since a causal sequence's last slice has the most keys.
         for sweep in range(2):
             for index in range(self.parts.count):
                 part = self.parts.items + (index if sweep else self.parts.count - 1 - index)
                 if part.begin < part.end and 0 <= part.slice - diagonal < part.slices:
                     cell = _cell(&run, Piece(part, 0))
-                    cost = _cost(&self.problem, cell.queries, keys_seen(&self.problem, &cell) if whole_rows else cell.keys)
+                    keys = keys_seen(&self.problem, &cell) if whole_rows else cell.keys
+                    cost = _cost(&self.problem, cell.queries, keys)
                     if (cost <= self.heavy_cost) == sweep:
                         self.runs.add(part, cost * steps)
         self.runs.run(_run_cell, &run, self.problem.heads, self.team)

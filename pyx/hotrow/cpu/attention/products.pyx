@@ -9,8 +9,8 @@ follow the shapes alone, so the bits are the same on any number of threads.
 from libc.stdint cimport int64_t
 
 from hotrow.cpu.attention.multiplier cimport (
-    Multiplier, Words, forget_wants, from_step, multiply, pace_fetching, pack_columns, pack_rows, start_multiplier, want,
-    word_format,
+    Multiplier, Words, forget_wants, from_step, multiply, pace_fetching, pack_columns, pack_rows, start_multiplier,
+    want, word_format,
 )
 from hotrow.cpu.attention.runs cimport Piece, PieceTask, Runs, new_runs
 from hotrow.cpu.dense.blocking cimport Range, Share, share_of, split_threads
@@ -63,9 +63,12 @@ cdef inline Matrix _dense_of(const Job* job, int64_t sequence) noexcept nogil:
     return dense
 
 
-cdef inline Matrix _sums_of(const Job* job, int64_t slot) noexcept nogil:
+cdef inline Matrix _dense_in(const Job* job, const Part* part, int64_t sequence) noexcept nogil:
+    """The dense matrix that `part` uses: the sequence's, unless a slice's own sums stand in for it."""
     cdef int64_t m = job.dense.rows, n = job.dense.cols
-    return float_matrix(job.slice_sums + slot * m * n, m, n, n)
+    if job.sums_over_rows and part.slices > 1:
+        return float_matrix(job.slice_sums + part.slot * m * n, m, n, n)
+    return _dense_of(job, sequence)
 
 
 cdef inline Matrix _rows_of(const Job* job, const Matrix* whole, const Part* part, int64_t sequence) noexcept nogil:
@@ -131,11 +134,9 @@ cdef void _multiply_large(const Job* job, Matrix a, Matrix b, Matrix out, int in
     compute(&product, share.rows, share.cols, Range(0, a.cols), scratch)
 
 
-cdef inline void _want_sequence(const Job* job, Multiplier* multiplier, const Part* part, int64_t sequence) noexcept nogil:
-    if job.sums_over_rows and part.slices > 1:
-        want(multiplier, _sums_of(job, part.slot))
-    elif part.slice == 0:
-        want(multiplier, _dense_of(job, sequence))
+cdef void _want_sequence(const Job* job, Multiplier* multiplier, const Part* part, int64_t sequence) noexcept nogil:
+    if job.sums_over_rows or part.slice == 0:
+        want(multiplier, _dense_in(job, part, sequence))
     want(multiplier, _rows_of(job, &job.x, part, sequence))
     want(multiplier, _rows_of(job, &job.y, part, sequence))
 
@@ -149,9 +150,10 @@ cdef void _multiply_part(const void* context, Piece piece, Piece following, int 
     cdef Multiplier multiplier
     start_multiplier(&multiplier, gemm, word_format(gemm, job.x.dtype))
     for sequence in range(part.first, part.last):
-        a, b, out = _rows_of(job, &job.x, part, sequence), _dense_of(job, sequence), _rows_of(job, &job.y, part, sequence)
+        a, b = _rows_of(job, &job.x, part, sequence), _dense_in(job, part, sequence)
+        out = _rows_of(job, &job.y, part, sequence)
         if job.sums_over_rows:
-            a, b, out = transposed(a), out, _sums_of(job, part.slot) if part.slices > 1 else b
+            a, b, out = transposed(a), out, b
         if not out.rows:
             continue
         if not _is_small(job, a, b):
@@ -174,7 +176,7 @@ cdef void _multiply_columns(const void* context, Piece piece, Piece _following, 
     cdef const int64_t* bounds = job.starts + part.first
     if part.slices > 1:
         bounds = slice_bounds
-    cdef Matrix dense = _sums_of(job, part.slot) if job.sums_over_rows and part.slices > 1 else _dense_of(job, part.first)
+    cdef Matrix dense = _dense_in(job, part, part.first)
     if job.sums_over_rows:
         kernels.dot_sequences(job.x.data, job.y.data, bounds, part.last - part.first, job.x.dtype, &dense)
     else:

@@ -77,7 +77,7 @@ cdef class Runs:
 
     cdef void run(self, PieceTask task, const void* job, int64_t pieces, int team) noexcept:
         cdef Deal deal = Deal(<Entry*>self.memory.data, self.count, pieces, self.cost, team, 1, task, job)
-        while team > 1 and deal.rounds < MOST_ROUNDS and deal.cost > (<double>team * LEAST_RUN_COST) * (1 << deal.rounds):
+        while team > 1 and deal.rounds < MOST_ROUNDS and deal.cost / team > LEAST_RUN_COST << deal.rounds:
             deal.rounds += 1
         if deal.count and pieces:
             with nogil:

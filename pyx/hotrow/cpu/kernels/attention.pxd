@@ -32,7 +32,8 @@ cdef struct AttentionKernels:
     void (*silu_backward)(Scores scores, float* grads) noexcept nogil
     # dots[i] = row i of `a` . row i of `b`, both of unit column stride and of one dtype.
     void (*dot_rows)(const Matrix* a, const Matrix* b, float* dots) noexcept nogil
-    # out(query, j) = sums[j * BLOCK + query] / divisors[query]; `divisors` may be NULL. `sums` is read in whole squares.
+    # out(query, j) = sums[j * BLOCK + query] / divisors[query], or undivided if that is NULL.
+    # `sums` is read in whole squares of vectors.
     void (*store_transposed)(const float* sums, const float* divisors, const Matrix* out) noexcept nogil
 
     # For contiguous columns, where sequence i of `count` is elements [bounds[i], bounds[i + 1]). The first multiplies

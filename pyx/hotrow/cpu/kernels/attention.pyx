@@ -130,9 +130,9 @@ cdef inline float _dot(const char* a, const char* b, int64_t count, int dtype) n
 
 
 cdef inline void _dot_rows(Matrix a, Matrix b, float* dots, int dtype) noexcept nogil:
-    cdef int64_t row
+    cdef int64_t row, a_bytes = a.row_stride * a.itemsize, b_bytes = b.row_stride * b.itemsize
     for row in range(a.rows):
-        dots[row] = _dot(a.data + row * a.row_stride * a.itemsize, b.data + row * b.row_stride * b.itemsize, a.cols, dtype)
+        dots[row] = _dot(a.data + row * a_bytes, b.data + row * b_bytes, a.cols, dtype)
 
 
 cdef void dot_rows(const Matrix* a, const Matrix* b, float* dots) noexcept nogil:
@@ -195,10 +195,10 @@ cdef void scale_sequences(const char* values, const int64_t* bounds, int64_t cou
 
 cdef inline void _dot_sequences(const char* x, const char* y, const int64_t* bounds, int64_t count, int dtype,
                                 Matrix out) noexcept nogil:
-    cdef int64_t sequence, start
+    cdef int64_t sequence, start, length
     for sequence in range(count):
-        start = bounds[sequence] * dtype_bytes(dtype)
-        store_as(out.data, sequence, _dot(x + start, y + start, bounds[sequence + 1] - bounds[sequence], dtype), out.dtype)
+        start, length = bounds[sequence] * dtype_bytes(dtype), bounds[sequence + 1] - bounds[sequence]
+        store_as(out.data, sequence, _dot(x + start, y + start, length, dtype), out.dtype)
 
 
 cdef void dot_sequences(const char* x, const char* y, const int64_t* bounds, int64_t count, int dtype,
