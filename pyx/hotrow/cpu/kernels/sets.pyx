@@ -1,7 +1,8 @@
 """Searching and ranking the sets of the row cache.
 
 A probe is two dependent reads from memory: the set's tags, then the one slot that they point to. So a span is probed in
-three passes over a block of ids, each of which prefetches what the next one reads.
+passes over a block of ids, each of which prefetches what the next one reads. Locking comes last, because an atomic
+operation waits for the memory accesses around it.
 """
 
 from cpython.pycapsule cimport PyCapsule_New
@@ -17,7 +18,7 @@ cdef extern from "hotrow/cpu/kernels/simd_sets.h" nogil:
     int lowest_bit "__builtin_ctzll"(uint64_t mask)
 
 cdef enum:
-    BLOCK = 128
+    BLOCK = 256
 
 
 cdef inline uint64_t candidates(const Bank* bank, int64_t set_number, uint16_t tag) noexcept nogil:
@@ -47,12 +48,13 @@ cdef void lock_hits(const Bank* shared_bank, uint64_t first_key, const int64_t* 
     cdef int64_t sets[BLOCK]
     cdef int ways[BLOCK]
     cdef uint16_t tags[BLOCK]
-    cdef int64_t first = span.start, stop = span.stop, hit = first, miss = stop, newly_locked = 0, count, i
+    cdef Slot* found[BLOCK]
+    cdef int64_t first = span.start, stop = span.stop, hit = first, miss = stop, newly_locked = 0, count, hits, i
     cdef uint64_t key
     cdef int way, locked
     cdef Slot* slot
     while first < stop:
-        count = min(<int64_t>BLOCK, stop - first)
+        count, hits = min(<int64_t>BLOCK, stop - first), 0
         for i in range(count):
             key = first_key + <uint64_t>ids[first + i]
             sets[i] = cache_set(key, bank.sets, bank.window_bits)
@@ -77,11 +79,13 @@ cdef void lock_hits(const Bank* shared_bank, uint64_t first_key, const int64_t* 
                 findings[miss].missed_position = first + i
                 continue
             places[first + i] = <int64_t>line_at(&bank, sets[i], way)
-            locked = lock_slot(slot, now)
-            if locked != ALREADY_MINE:
-                findings[hit].hit = slot
-                hit += 1
-                newly_locked += locked == FIRST_LOCK
+            found[hits] = slot
+            hits += 1
+        for i in range(hits):
+            locked = lock_slot(found[i], now)
+            findings[hit].hit = found[i]
+            hit += locked != ALREADY_MINE
+            newly_locked += locked == FIRST_LOCK
         first += count
     span.hits = hit - span.start
     span.misses = stop - miss

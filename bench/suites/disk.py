@@ -1,0 +1,140 @@
+"""Training tables that live on disk, behind the row cache."""
+
+import shutil
+from dataclasses import astuple
+from functools import partial
+from itertools import islice
+from operator import itemgetter
+from typing import Any
+
+import torch
+
+import hotrow as hr
+from bench.disk_peers import Memmap, Rocks
+from bench.disk_workloads import LR, Workload, on_disk
+from bench.harness import ROUNDS, Case, Comparison, assert_close
+from bench.limits import Limit
+from bench.suites import dlrm, embeddings, store
+
+Sample = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # dense features, ids, labels
+
+CACHE_SHARE = 0.1
+BATCHES = 150  # so many that the cache has long forgotten a batch when it comes round again
+WARM_UP = 30
+
+
+def against_other_stores(workload: Workload) -> Case:
+    ours = workload.written(CACHE_SHARE)
+    source = hr.nn.Embeddings(workload.describe())
+    memory = int(CACHE_SHARE * workload.written_bytes)
+    peers = {"np.memmap": Memmap(workload, source, memory), "RocksDB": Rocks(workload, source, memory)}
+    inputs = list(islice(workload.ids(), BATCHES))
+
+    def check() -> None:
+        for ids in inputs[-3:]:
+            output = workload.step(ours, ids)
+            for peer in peers.values():
+                assert_close(output, peer(ids), 1e-4)
+        for ids in inputs[-WARM_UP:]:
+            workload.step(ours, ids)
+
+    return Case(inputs, partial(workload.step, ours), peers, check=check)
+
+
+def all_cached(workload: Workload, hashed: bool) -> Case:
+    """With `hashed`, the cached tables have 2**48 rows and the same ids are scattered over them."""
+    tables = workload.describe()
+    memory = hr.nn.Embeddings(tables, hr.RowwiseAdagrad(LR))
+    names = torch.as_tensor(hr.hash_ids(torch.arange(workload.rows), 2**48)) if hashed else torch.arange(workload.rows)
+    described = [hr.Table(table.name, 2**48 if hashed else table.rows, table.dim) for table in tables]
+    ours = on_disk(described, 3 * workload.written_bytes)
+    for table in tables:
+        ours.write_rows(table.name, names, memory.read_rows(table.name, torch.arange(workload.rows)))
+    inputs = [(names[ids], ids) for ids in islice(workload.ids(), 16)]
+    return Case(
+        inputs,
+        lambda pair: workload.step(ours, pair[0]),
+        {"hotrow in memory": lambda pair: workload.step(memory, pair[1])},
+        tolerance=0,
+    )
+
+
+def _train_dlrm(layers: dlrm.DenseLayers, tables: Any, offsets: torch.Tensor, samples: list[Sample]) -> torch.Tensor:
+    """The pipeline starts empty, and the time to fill it counts."""
+    items = ((dense, hr.Batch(ids, offsets), labels) for dense, ids, labels in samples)
+    for dense, batch, labels in tables.pipeline(items, key=itemgetter(1)):
+        logits = layers.step(dense, tables(batch), labels)
+        tables.optimizer.step()
+        tables.optimizer.zero_grad()
+    return logits
+
+
+def _train_fbgemm(layers: dlrm.DenseLayers, tables: Any, offsets: torch.Tensor, samples: list[Sample]) -> torch.Tensor:
+    return [layers.step(dense, tables(ids, offsets), labels) for dense, ids, labels in samples][-1]
+
+
+def pipelined_dlrm(shape: dlrm.Shape, steps: int, against_fbgemm: bool) -> Case:
+    """Each call trains for `steps`, on ids that the cache has not met before."""
+    workload = Workload(shape.tables, shape.rows, shape.dim, shape.batch, shape.bag)
+    tables, memory = workload.written(CACHE_SHARE), hr.nn.Embeddings(workload.describe(), hr.RowwiseAdagrad(LR))
+    offsets, stream = workload.offsets.int(), workload.ids()
+    ours = partial(_train_dlrm, dlrm.DenseLayers(shape, ours=True), tables, offsets)
+    if against_fbgemm:
+        theirs = embeddings._fbgemm_tables(embeddings.Shape(*astuple(workload)), memory)
+        peers = {"FBGEMM and torch": partial(_train_fbgemm, dlrm.DenseLayers(shape, ours=False), theirs, offsets)}
+    else:
+        peers = {"hotrow in memory": partial(_train_dlrm, dlrm.DenseLayers(shape, ours=True), memory, offsets)}
+
+    def draw(count: int) -> list[Sample]:
+        dense, labels = torch.randn(shape.batch, dlrm.DENSE_FEATURES), torch.rand(shape.batch).round()
+        return [(dense, ids.int(), labels) for ids in islice(stream, count)]
+
+    def check() -> None:
+        first = draw(1)
+        for peer in peers.values():
+            assert_close(ours(first), peer(first), 1e-3)
+        while tables.stats().misses < misses_before + tables.stats().lines:
+            ours(draw(steps))
+        before = tables.stats().misses
+        ours(draw(steps))
+        case.work = tables.stats().misses - before
+
+    misses_before = tables.stats().misses
+    case = Case([draw(steps) for _ in range(2 * ROUNDS)], ours, peers, check=check)
+    if shutil.which("fio"):
+        case.limit = Limit("fio", lambda: store.fio_rate(store.files_of(256).flat))
+    return case
+
+
+ZIPF = [Workload(26, 60_000, 64, 2048, 1), Workload(8, 200_000, 64, 512, 20), Workload(4, 400_000, 16, 4096, 2, 1.05)]
+CACHED = [
+    Workload(26, 200_000, 16, 2048, 1, 0),
+    Workload(26, 200_000, 64, 2048, 1),
+    Workload(8, 500_000, 64, 2048, 20, 0),
+    Workload(8, 250_000, 128, 512, 40),
+    Workload(1, 1_000_000, 32, 8192, 5),
+    Workload(3, 10_000, 19, 64, 3),
+]
+
+COMPARISONS = [
+    Comparison(
+        "Lookup and update, cache 10% of the written rows",
+        {str(workload): partial(against_other_stores, workload) for workload in ZIPF},
+    ),
+    Comparison(
+        "Lookup and update, every row cached",
+        {
+            f"{workload}{', hashed' * hashed}": partial(all_cached, workload, hashed)
+            for workload in CACHED
+            for hashed in (False, True)
+        },
+    ),
+    Comparison(
+        "Pipelined DLRM, cache 10% of the written rows",
+        {"one id a bag, 24 steps": partial(pipelined_dlrm, dlrm.ONE_ID, 24, embeddings.HAS_FBGEMM)},
+    ),
+    Comparison(
+        "Pipelined DLRM, against compute alone and against fio",
+        {"twenty ids a bag, 6 steps": partial(pipelined_dlrm, dlrm.TWENTY_IDS, 6, False)},
+    ),
+]
