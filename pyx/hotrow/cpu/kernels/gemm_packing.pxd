@@ -3,7 +3,7 @@
 from libc.math cimport INFINITY
 from libc.stdint cimport int64_t
 
-from hotrow.cpu.kernels.gemm cimport Panels
+from hotrow.cpu.kernels.gemm cimport Panels, float_matrix, transposed
 from hotrow.cpu.kernels.simd cimport (
     LANES, first_lanes, load_as, prefetch_l2, vabs, vadd, vdiv, vec, vfma, vlargest, vless, vload, vload_as,
     vload_part_as, vmax, vmin, vmul, vneg, vround, vselect, vsplat, vstore, vstore_as, vsub, vsum, vtranspose, vzero,
@@ -104,29 +104,69 @@ cdef inline void pack(const Matrix* source, Panels panels) noexcept nogil:
         _pack(source[0], panels, source.dtype)
 
 
-cdef inline void pack_pairs(const Matrix* source, Panels panels) noexcept nogil:
+cdef inline void _pair_rows(Matrix source, Panels panels, int dtype) noexcept nogil:
+    cdef int64_t pair, col, end, at, ahead = 2 * ROWS_AHEAD * source.row_stride
+    cdef vec first, second
+    cdef float* target
+    for pair in range(ceil_div(source.rows, 2)):
+        target = panels.data + pair * panels.width
+        col, end = 0, panels.width
+        while col < source.cols:
+            at = 2 * pair * source.row_stride + col
+            prefetch_l2(source.data + (at + ahead) * source.itemsize)
+            prefetch_l2(source.data + (at + ahead + source.row_stride) * source.itemsize)
+            first, second = _load_up_to(source.data, at, source.cols - col, dtype), vzero()
+            if 2 * pair + 1 < source.rows:
+                second = _load_up_to(source.data, at + source.row_stride, source.cols - col, dtype)
+            vstore(target + col, vpair_bfloat16(first, second, dtype == BFLOAT16))
+            col += LANES
+            if col == end:
+                target += panels.stride - panels.width
+                end += panels.width
+
+
+cdef inline void _pair_squares(Matrix source, Panels panels) noexcept nogil:
     cdef vec square[LANES]
-    cdef int64_t groups = ceil_div(source.cols, LANES), steps = ceil_div(source.rows, LANES), outer, inner, row, col
-    cdef bint along_rows = source.col_stride == 1
+    cdef int64_t group, step, row
     cdef float* target
     cdef int i
-    for outer in range(steps if along_rows else groups):
-        for inner in range(groups if along_rows else steps):
-            row, col = LANES * (outer if along_rows else inner), LANES * (inner if along_rows else outer)
-            _load_square(source[0], row, col, square, source.dtype)
-            target = _column(panels, col) + row // 2 * panels.width
+    for group in range(ceil_div(source.cols, LANES)):
+        for step in range(ceil_div(source.rows, LANES)):
+            row = step * LANES
+            _load_square(source, row, group * LANES, square, source.dtype)
+            target = _column(panels, group * LANES) + row // 2 * panels.width
             for i in range(ceil_div(min(source.rows - row, <int64_t>LANES), 2)):
-                vstore(target + i * panels.width, vpair_bfloat16(square[2 * i], square[2 * i + 1]))
+                vstore(target + i * panels.width, vpair_bfloat16(square[2 * i], square[2 * i + 1], False))
 
 
-cdef inline void narrow_rows(const Matrix* source, float* words, int64_t stride) noexcept nogil:
+cdef inline void pack_pairs(const Matrix* source, Panels panels) noexcept nogil:
+    if source.col_stride == 1 and source.dtype == BFLOAT16:
+        _pair_rows(source[0], panels, BFLOAT16)
+    elif source.col_stride == 1:
+        _pair_rows(source[0], panels, source.dtype)
+    elif source.dtype == BFLOAT16 and source.row_stride == 1 and source.rows % 2 == source.col_stride % 2 == 0:
+        # The pairs are words already, and only have to be transposed.
+        _pack_squares(transposed(float_matrix(source.data, source.cols, source.rows // 2, source.col_stride // 2)),
+                      panels, FLOAT32)
+    else:
+        _pair_squares(source[0], panels)
+
+
+cdef inline void _narrow_rows(Matrix source, float* words, int64_t stride, int dtype) noexcept nogil:
     cdef int64_t row, vector, col
     cdef vec values
     for row in range(source.rows):
         for vector in range(ceil_div(source.cols, LANES)):
             col = vector * LANES
-            values = _load_up_to(source.data, row * source.row_stride + col, source.cols - col, source.dtype)
+            values = _load_up_to(source.data, row * source.row_stride + col, source.cols - col, dtype)
             vstore_as(words + row * stride, col, values, BFLOAT16)
+
+
+cdef inline void narrow_rows(const Matrix* source, float* words, int64_t stride) noexcept nogil:
+    if source.dtype == FLOAT32:
+        _narrow_rows(source[0], words, stride, FLOAT32)
+    else:
+        _narrow_rows(source[0], words, stride, source.dtype)
 
 
 cdef inline vec _codes(vec values, vec scale, float lowest, float highest) noexcept nogil:

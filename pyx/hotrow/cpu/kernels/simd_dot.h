@@ -26,7 +26,9 @@ PRIMITIVE vec vfrom_int32(vec words) { return __builtin_convertvector((ivec)word
 PRIMITIVE vec vbfloat16_half(vec words, int half) { return (vec)(half ? (uvec)words & 0xffff0000 : (uvec)words << 16); }
 PRIMITIVE vec vint8_half(vec words, int half) { return (vec)((svec)(half ? (uvec)words : (uvec)words << 8) >> 8); }
 
-PRIMITIVE vec vpair_bfloat16(vec first, vec second) {
+/* `exact` promises that both are bfloat16s already. */
+PRIMITIVE vec vpair_bfloat16(vec first, vec second, int exact) {
+    if (exact) return (vec)((uvec)first >> 16 | (uvec)second);
     return (vec)(widen_bits(narrow(first, BFLOAT16)) | widen_bits(narrow(second, BFLOAT16)) << 16);
 }
 

@@ -13,7 +13,7 @@ cdef extern from "hotrow/cpu/kernels/simd_dot.h" nogil:
     vec vfrom_int32(vec words)
     vec vbfloat16_half(vec words, int half)
     vec vint8_half(vec words, int half)
-    vec vpair_bfloat16(vec first, vec second)
+    vec vpair_bfloat16(vec first, vec second, bint exact)
     vec vinsert_byte(vec words, vec whole, int byte)
     void vstore_codes(void* base, int64_t index, vec whole)
     vec vdot_bfloat16(vec a, vec b, vec sums)
