@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import os
+import pickle
 import time
 import tracemalloc
 
@@ -140,6 +141,16 @@ def test_a_pinned_checkpoint_belongs_to_its_tables(tmp_path):
     assert contents(reader) == after(8)
     reader._restore_pinned(*seen)
     assert contents(reader) == after(5)
+
+
+def test_a_copy_of_a_reader_sees_the_same_rows(tmp_path):
+    writer = train(make(tmp_path), 0, 5)
+    writer.checkpoint()
+    reader = make(tmp_path, read_only=True)
+    train(writer, 5, 8).checkpoint()
+    assert contents(copy.deepcopy(reader)) == contents(pickle.loads(pickle.dumps(reader))) == after(5)
+    with pytest.raises(TypeError, match="cannot be copied"):
+        copy.deepcopy(writer)
 
 
 def test_readers_cannot_write(tmp_path):

@@ -8,7 +8,7 @@ import os
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import Any, SupportsIndex, TypeVar
 
 from hotrow.embeddings import copies, schema
 from hotrow.embeddings.cache_plan import cache_budget
@@ -17,6 +17,7 @@ from hotrow.embeddings.exchange import Exchange, Path
 from hotrow.embeddings.layout import Layout
 from hotrow.embeddings.memory import MemoryPlacement
 from hotrow.embeddings.progress import Progress
+from hotrow.embeddings.resolver import Resolver
 from hotrow.store import Checkpoint, Store
 from hotrow.store.manifest import Json
 from hotrow.store.store import UNNAMED
@@ -29,6 +30,7 @@ _shelves: "weakref.WeakKeyDictionary[Persistence, Store]" = weakref.WeakKeyDicti
 
 class Persistence(Exchange):
     lr: float
+    _resolver: Resolver
 
     @classmethod
     def open(
@@ -45,7 +47,8 @@ class Persistence(Exchange):
         Any number of processes may open them `read_only` beside one writer. Each keeps seeing the rows that it
         opened until it calls `restore`.
         """
-        layout = stored_layout(path)
+        with Store(os.fspath(path), None, read_only=True, indexed=False) as store:
+            layout = schema.interpret(store).layout
         options |= {"path": path, "cache_bytes": cache_bytes, "read_only": read_only, "device": device}
         return cls(layout.tables, layout.optimizer, seed=layout.seed, **options)  # type: ignore[call-arg]
 
@@ -118,6 +121,14 @@ class Persistence(Exchange):
             self._abandon()
         else:
             self.close()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        """A copy or a pickle of read-only tables on disk opens the same rows again."""
+        placement = self._placement
+        if not (isinstance(placement, CachedPlacement) and placement.store.path and self.read_only):
+            return super().__reduce_ex__(protocol)
+        options = {"cache_bytes": placement.cache_bytes, "bounds_check": self._resolver.bounds_check}
+        return _reopen, (type(self), placement.store.path, options, self._pin_checkpoint())
 
     def _place(self, path: Path | None, cache_bytes: int | None) -> MemoryPlacement | CachedPlacement:
         layout = self._layout
@@ -214,6 +225,8 @@ class Persistence(Exchange):
             self._placement.store.close()
 
 
-def stored_layout(path: Path) -> Layout:
-    with Store(os.fspath(path), None, read_only=True, indexed=False) as store:
-        return schema.interpret(store).layout
+def _reopen(kind: type[Self], path: str, options: dict[str, Any], pinned: tuple[int, int]) -> Self:
+    embeddings = kind.open(path, read_only=True, **options)
+    if embeddings._pin_checkpoint() != pinned:
+        embeddings._restore_pinned(*pinned)
+    return embeddings
