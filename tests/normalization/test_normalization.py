@@ -85,7 +85,7 @@ def test_random_shapes_and_strides(operation, leading, cols, dtype, present, lay
 
 
 @each_operation
-@pytest.mark.parametrize("shape", [(9001, 3), (3001, 24), (70, 3000), (7, 40001)], ids=str)
+@pytest.mark.parametrize("shape", [(9001, 3), (3001, 24), (70, 3000), (7, 40001), (5, 70001)], ids=str)
 def test_many_chunks_have_the_same_bits_on_any_thread_count(operation, shape):
     arguments, grad = draw(operation, shape)
     check(operation, arguments, grad)

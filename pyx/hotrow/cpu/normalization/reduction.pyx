@@ -205,7 +205,10 @@ cdef void _emit_slice(void* context, int64_t index, int worker) noexcept nogil:
 
 
 cdef int _split_rows(Job* job, int team) except -1:
-    cdef int64_t row, most_rows = min(safe_div(<int64_t>BATCH * team, job.operands.cols), job.rows)
+    cdef int64_t row, most_rows = safe_div(<int64_t>BATCH * team, job.operands.cols)
+    if job.operands.weight != NULL and job.operands.cols > <int64_t>BATCH * team:
+        most_rows = 4  # the row leaves L2 anyway, so a few rows may as well share each reading of the parameters
+    most_rows = min(most_rows, job.rows)
     job.slices = ceil_div(job.operands.cols, SLICE)
     cdef Block summaries = new_block(most_rows * (job.slices + 1) * sizeof(Summary))
     job.totals = <Summary*>summaries.data
