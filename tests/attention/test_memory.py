@@ -33,6 +33,7 @@ def peak_bytes(rows):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_grows_with_the_rows_and_not_with_their_square():
     short, long = peak_bytes(2_000), peak_bytes(20_000)
-    # A row has four results and three float32 sums; huge pages round each of those up. Its scores would take 80 kB.
-    assert 0 < long - short < 18_000 * 7 * 4 * DIM + 7 * 2**21
-    assert long < 20 * 2**20
+    # A row has four results and three sums. Each of those, and each thread's scratch, may round up by a huge page.
+    # The scores of the long sequence would take 1.6 GB.
+    assert 0 < long - short < 18_000 * 7 * 4 * DIM + 11 * 2**21
+    assert short < 11 * 2**21

@@ -59,6 +59,7 @@ def test_jagged_jagged_bmm_matches_float64(lengths, widths, dtype, x_layout, y_l
         ([0, 3001, 5, 700], 25, 50),
         ([9000, 1], 40, 1),
         ([3], 300, 520),
+        ([500], 120, 100),
         ([150, 0], 130, 257),
     ],
 )

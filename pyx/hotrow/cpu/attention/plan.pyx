@@ -26,8 +26,10 @@ cdef enum:
     CELL_COST = 256
     VECTOR_STEPS_PER_THREAD = 30_000
     LIGHT_CELLS_PER_THREAD = 64
-    SLICES_PER_THREAD = 2
-    FEWEST_SLICE_ROWS = 2 * BLOCK  # below this, packing for each cell costs more than the balance gains
+    FEWEST_SLICES_PER_THREAD = 2
+    SLICES_PER_THREAD = 8  # since every diagonal ends with some threads waiting
+    FEWEST_SLICE_ROWS = 2 * BLOCK
+    CHEAP_SLICE_ROWS = 4 * BLOCK  # from here on, packing anew for each cell costs little
 
 cdef struct Diagonal:
     const Problem* problem
@@ -108,8 +110,10 @@ cdef class Plan:
 cdef int64_t _slice_rows(const Problem* problem, int64_t longest, double cost, int team) noexcept:
     # The backward pass holds a slice's keys and values, and their gradients, in L2.
     cdef int64_t rows = machine.l2_bytes // (8 * (problem.key_width + problem.value_width) + 1)
-    if team > 1:
-        rows = <int64_t>min(<double>rows, cost / (SLICES_PER_THREAD * team * (longest + 1.0)))
+    cdef double share = cost / (team * (longest + 1.0))  # a thread's work, in rows of the longest sequence
+    if team > 1 and longest > share / FEWEST_SLICES_PER_THREAD:
+        share = min(share / FEWEST_SLICES_PER_THREAD, max(share / SLICES_PER_THREAD, <double>CHEAP_SLICE_ROWS))
+        rows = min(rows, <int64_t>share)
     rows = round_up(max(rows, <int64_t>FEWEST_SLICE_ROWS), BLOCK)
     # The longest sequence is cut evenly.
     return round_up(ceil_div(longest, max(ceil_div(longest, rows), 1)), BLOCK)

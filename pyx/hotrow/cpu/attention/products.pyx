@@ -145,7 +145,7 @@ cdef void _multiply_part(const void* context, Piece piece, Piece following, int 
     cdef const Job* job = <const Job*>context
     cdef const Part* part = piece.part
     cdef char* scratch = job.scratch + worker * job.scratch_each
-    cdef int64_t sequence
+    cdef int64_t sequence, row
     cdef Matrix a, b, out
     cdef Multiplier multiplier
     start_multiplier(&multiplier, gemm, word_format(gemm, job.x.dtype))
@@ -158,7 +158,11 @@ cdef void _multiply_part(const void* context, Piece piece, Piece following, int 
             continue
         if not _is_small(job, a, b):
             _multiply_large(job, a, b, out, piece.index, scratch)
-        elif piece.index == 0:
+        elif job.shares > 1:
+            row = share_start(a.rows, job.shares, piece.index)
+            a = block_of(&a, row, share_start(a.rows, job.shares, piece.index + 1) - row, 0, a.cols)
+            _multiply_small(job, &multiplier, a, b, block_of(&out, row, a.rows, 0, out.cols), <float*>scratch)
+        else:
             forget_wants(&multiplier)
             if sequence + 1 < part.last:
                 _want_sequence(job, &multiplier, part, sequence + 1)
@@ -206,18 +210,21 @@ cdef int _run(Job* job, Offsets offsets) except -1:
     cdef int team = team_size((offsets.total + SEQUENCE_COST * offsets.count) * row_steps, VECTOR_STEPS_PER_THREAD)
     cdef int64_t rows = <int64_t>(VECTOR_STEPS_PER_THREAD / row_steps / 4)
     # A slice is long enough to pay for packing its dense factor, or for storing and adding its sums.
-    cdef int64_t slice_rows = max(rows, <int64_t>FEWEST_SLICE_ROWS, 4 * min(m, n))
+    cdef int64_t slice_rows = max(rows, <int64_t>FEWEST_SLICE_ROWS)
     if job.sums_over_rows:
-        slice_rows = max(slice_rows, offsets.total // MOST_SLICES)
+        slice_rows = max(slice_rows, min(m, n), offsets.total // MOST_SLICES)
     cdef Parts parts = split_by_rows(offsets, rows, round_up(slice_rows, 64))
     cdef Runs runs = new_runs(parts.count)
     cdef const Part* part
+    cdef double cost, heaviest = 0
     for index in range(parts.count):
         part = parts.items + index
-        runs.add(part, (part.end - part.begin + SEQUENCE_COST * (part.last - part.first)) * row_steps)
+        cost = (part.end - part.begin + SEQUENCE_COST * (part.last - part.first)) * row_steps
+        heaviest = max(heaviest, cost)
+        runs.add(part, cost)
     job.starts, job.parts = offsets.starts, parts.items
-    # Large products are split further where there are too few to go round.
-    job.shares = team if parts.count < PARTS_PER_THREAD * team and m * n > SMALL_FLOATS else 1
+    # Products are split further where one would keep the other threads waiting.
+    job.shares = team if heaviest * PARTS_PER_THREAD * team > runs.cost and not one_column else 1
     job.scratch_each = round_up(max(most_scratch_bytes(), 3 * SMALL_FLOATS * <int64_t>sizeof(float)), 64)
     cdef int64_t sums = parts.slots * m * n if job.sums_over_rows else 0
     cdef Block scratch = new_block(team * job.scratch_each + sums * sizeof(float))
