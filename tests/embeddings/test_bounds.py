@@ -32,7 +32,9 @@ def test_one_fault_is_found_anywhere(dtype, position):
     ids, offsets = np.zeros(50_000, dtype), np.arange(50_001, dtype=dtype)
     for value in 9, -2, np.iinfo(dtype).max, np.iinfo(dtype).min:
         ids[position] = value
-        with pytest.raises(IndexError, match=f"id {value} .* table {position // 25_000}, .* sample {position % 25_000}$"):
+        with pytest.raises(
+            IndexError, match=f"id {value} .* table {position // 25_000}, .* sample {position % 25_000}$"
+        ):
             hr.bounds_check_indices([9, 9], ids, offsets)
         assert hr.bounds_check_indices([9, 9], ids, offsets, "ignore") == 1
         assert not ids.any()

@@ -69,7 +69,11 @@ def test_a_batch_is_a_snapshot_and_pickles():
             "batch size",
             lambda: filled(W, others=[hr.Table("v", 1, 1)]).lookup(hr.Batch.from_dict({"w": [0], "v": [0, 0]})),
         ),
-        (ValueError, "lookup_features", lambda: filled(W, others=[hr.Table("v", 1, 4, None)]).lookup(hr.Batch([], [0]))),
+        (
+            ValueError,
+            "lookup_features",
+            lambda: filled(W, others=[hr.Table("v", 1, 4, None)]).lookup(hr.Batch([], [0])),
+        ),
         (RuntimeError, "no optimizer", lambda: filled(W).update(ONE, GRAD)),
         (ValueError, r"\[1, 4\], not \[4, 1\]", lambda: filled(W, hr.SGD(1)).update(ONE, GRAD.T)),
         (ValueError, r"grad\['w'\]", lambda: filled(W, hr.SGD(1)).update(ONE, {"w": GRAD.T})),

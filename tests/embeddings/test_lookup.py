@@ -1,3 +1,5 @@
+import hashlib
+
 import numpy as np
 import pytest
 import torch
@@ -14,7 +16,9 @@ DIMS = [1, 3, 4, 8, 13, 16, 24, 32, 33, 48, 50, 64, 80, 112, 120, 128, 129, 300]
 @pytest.mark.parametrize("weighted", [False, True])
 def test_every_pooling_and_dim_matches_float64(dtype, weighted):
     tables = [
-        hr.Table(f"t{dim}", 30, dim, features={f"{dim}{p}": p for p in ("sum", "mean", None)}, dtype=dtype, init_range=1)
+        hr.Table(
+            f"t{dim}", 30, dim, features={f"{dim}{p}": p for p in ("sum", "mean", None)}, dtype=dtype, init_range=1
+        )
         for dim in DIMS
     ]
     emb = hr.Embeddings(tables)
@@ -77,8 +81,6 @@ def scramble(x):
 
 
 def test_first_values_are_the_documented_function_bit_for_bit():
-    import hashlib
-
     key = int.from_bytes(hashlib.sha256(b"5:items").digest()[:8], "little")
 
     def first_value(id, column):

@@ -49,6 +49,9 @@ def test_quantized_tables_are_read_only_and_refuse_what_they_cannot_hold():
     assert weights.grad.tolist() == [4, 12]
     with pytest.raises(RuntimeError, match="read-only"):
         emb.write_rows("w", [0], torch.ones(1, 4))
+    twin = hr.nn.Embeddings(source.tables).quantize("int4")
+    twin.load_state_dict(emb.state_dict())
+    assert_same_bits(all_rows(twin), all_rows(emb))
     with pytest.raises(ValueError, match="'int8' or 'int4'"):
         source.quantize("int2")
     source.write_rows("w", [2], torch.full((1, 4), torch.nan))

@@ -41,7 +41,7 @@ def _flatten(given: Any) -> tuple[Array, Array, Array]:
             raise ValueError("a tuple must be (values, offsets) or (values, offsets, weights); pass ids in a list")
         values, offsets = _snapshot(*given[:2])
         return values, offsets, _copy_weights(given[2], len(values)) if len(given) == 3 else None
-    if isinstance(given, list) and given and (isinstance(given[0], Sequence) or getattr(given[0], "ndim", 0)):
+    if isinstance(given, list) and given and (isinstance(given[0], Sequence) or np.ndim(given[0]) > 0):
         values = list(chain.from_iterable(bag.tolist() if hasattr(bag, "tolist") else bag for bag in given))
         return as_indices("ids", values), np.cumsum([0, *map(len, given)]), None
     width = given.shape[1] if getattr(given, "ndim", 1) == 2 else None

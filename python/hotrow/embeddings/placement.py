@@ -26,13 +26,13 @@ class Rows(NamedTuple):
 
     addressing: Array  # int64 [tables, 4]: weight base, weight stride, state base, state stride, all in bytes
     places: Array = None  # int64, one for each of `groups.ids`; None if a row's place is its id
-    id_places: Array = None  # int64, one for each of `query.indices`, -1 for -1; reads derive it if it is missing
+    id_places: Array = None  # int64, one for each of `query.indices`, -1 for -1; derived if missing
     groups: Groups | None = None  # those that `places` goes with
 
 
 @dataclass(frozen=True)
 class Stats:
-    """Counts since the tables were opened, and sizes now. Tables in memory have only `bytes_held` and `pending_bytes`."""
+    """Counts since the tables were opened, and sizes now. In memory, only `bytes_held` and `pending_bytes` apply."""
 
     hits: int = 0
     misses: int = 0

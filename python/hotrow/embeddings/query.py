@@ -35,7 +35,7 @@ class Query:
         self._groups: Groups | None = None
 
     def groups(self, alone: bool = False) -> Groups:
-        """Computed once and kept until an update. With `alone` no OpenMP team is started, as background threads need."""
+        """Computed once and kept until an update. Background threads pass `alone`, to start no OpenMP team."""
         groups = self._groups
         if groups is None:
             groups = self._groups = Groups(*CPU.group_by_row(self, alone))

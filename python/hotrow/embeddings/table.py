@@ -65,7 +65,9 @@ class Table:
         features = [self.name] if self.features is None else self.features
         if isinstance(features, str) or not all(isinstance(feature, str) for feature in features):
             raise TypeError(f"features {of_table} must be a list of names, or a mapping from names to poolings")
-        poolings = dict(features) if isinstance(features, Mapping) else dict.fromkeys(features, self.pooling)
+        poolings: dict[str, Any] = (
+            dict(features) if isinstance(features, Mapping) else dict.fromkeys(features, self.pooling)
+        )
         if len(poolings) != len(features):
             raise ValueError(f"features {of_table} has a name twice: {list(features)}")
         for pooling in (self.pooling, *poolings.values()):

@@ -173,7 +173,7 @@ class Embeddings(torch.nn.Module):
         self._embeddings.lr = float(self.lr)
         destination.update((prefix + key, tensor) for key, tensor in saved_tensors(self._embeddings).items())
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self,
         state_dict: dict[str, Any],
         prefix: str,

@@ -179,7 +179,8 @@ class Ledger:
             self._passed_by.clear()
         raise RuntimeError(
             f"{type(optimizer).__name__} keeps stepping while the gradient of {self.embeddings} stays pending: call "
-            "emb.optimizer.step() too, or emb.optimizer.zero_grad() to drop it, or emb.requires_grad_(False) to freeze them"
+            "emb.optimizer.step() too, or emb.optimizer.zero_grad() to drop it, or "
+            "emb.requires_grad_(False) to freeze the tables"
         )
 
     def _is_in(self, optimizer: torch.optim.Optimizer) -> bool:
@@ -232,7 +233,7 @@ class TableOptimizer(torch.optim.Optimizer):
         self._ledger.clear()
 
     def __getstate__(self) -> dict[str, Any]:
-        groups = [group | {"params": []} for group in self.param_groups]
+        groups: list[dict[str, Any]] = [group | {"params": []} for group in self.param_groups]
         return super().__getstate__() | {"param_groups": groups, "_ledger": self._ledger}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

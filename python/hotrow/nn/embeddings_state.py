@@ -30,7 +30,7 @@ def saved_tensors(embeddings: Embeddings) -> dict[str, torch.Tensor]:
 
 
 def load_tensors(embeddings: Embeddings, given: Mapping[str, Any], prefix: str) -> tuple[set[str], list[str]]:
-    """Loads those that are given, or nothing if any is unfit. Returns the keys that belong to the tables, and errors."""
+    """Loads those that are given, or nothing if any is unfit. Returns the tables' keys, and the errors."""
     placement = embeddings._placement
     if not isinstance(placement, MemoryPlacement):
         if (name := given.get(prefix + "checkpoint")) is not None:
@@ -44,7 +44,6 @@ def load_tensors(embeddings: Embeddings, given: Mapping[str, Any], prefix: str) 
         if not isinstance(given[key], torch.Tensor) or given[key].shape != own[key].shape
     ]
     if not errors:
-        embeddings._refuse_if_read_only()
         with placement.writing(), torch.no_grad():
             for key in present:
                 own[key].copy_(given[key])

@@ -1,7 +1,7 @@
 /* The rules for a table's rows that every back end must agree on: first values, rounding noise and the optimizers.
 
    Plain C that nvcc compiles too. The formulas work on `rule_real` and `rule_bits`: float and uint32_t, unless the
-   includer has defined RULE_TYPES and made them vectors. Compile without contraction, so that the bits follow the source. */
+   includer has defined RULE_TYPES and made them vectors. Compile without contraction, or the bits will differ. */
 #ifndef HOTROW_RULES_H
 #define HOTROW_RULES_H
 
@@ -36,7 +36,7 @@ RULE rule_real real_of(rule_bits bits) {
     return x;
 }
 
-/* ---- Random numbers. These are part of the storage format: a row that was never written is computed from them. ---- */
+/* ---- Random numbers: part of the storage format, since a row never written is computed from them ---- */
 
 /* SplitMix64's finalizer, a bijection. */
 RULE uint64_t scramble(uint64_t x) {

@@ -1,15 +1,15 @@
 """Groups a query's ids by row, with hash tables, so that the cost is the same for ids of any size.
 
-The work is done in *parts* whose hash tables fit in L2. A part is all of one table's ids, or, for a table that is shared
-or has many, those with the same leading hash bits; an id that dominates such a table is a part by itself. A part finds
-the first occurrence of each id and sorts its positions by that, in short loops with no branch to mispredict. Every step
-is stable, so a row's positions are in the same order however the parts were cut.
+The work is done in *parts* whose hash tables fit in L2. A part is all of one table's ids, or, for a table that is
+shared or has many, those with the same leading hash bits; an id that dominates such a table is a part by itself. A part
+finds the first occurrence of each id and sorts its positions by that, in short loops with no branch to mispredict.
+Every step is stable, so a row's positions are in the same order however the parts were cut.
 """
 
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint64_t
 from libc.string cimport memcpy, memset
 
-from hotrow.cpu.embeddings.queries cimport QueryView, first_position, id_count, new_vector, view_query
+from hotrow.cpu.embeddings.queries cimport QueryView, first_position, id_count, new_vector, spec_of, view_query
 from hotrow.cpu.embeddings.shares cimport for_each_in_shares
 from hotrow.cpu.runtime.dtypes cimport INT32, INT64
 from hotrow.cpu.runtime.pool cimport Block, new_block
@@ -37,7 +37,7 @@ cdef struct Part:
     int64_t count
     int64_t first_position  # from which its positions count up; -1 if they were dealt
     bint uniform  # all one id
-    int64_t space  # where it stands in the job's `part_` arrays
+    int64_t space  # where it stands in the job's arrays
     int64_t rows
     int64_t entries  # ids that are not -1
     int64_t first_row
@@ -49,6 +49,7 @@ cdef struct Chunk:
     int64_t end
     int64_t parts  # a power of two; the dominant id has one more
     int64_t dominant
+    int shift  # in a large table, rows whose state shares a cache line go to one part, and so to one thread
     int32_t* cursors  # for each part: first a count, then where this chunk's ids go
 
 cdef struct Job:
@@ -63,16 +64,16 @@ cdef struct Job:
     int64_t scratch_stride
     Chunk* chunks
     int64_t chunk_count
-    int64_t* part_ids  # first the ids that were dealt to each part, and then its rows' ids
-    int32_t* part_positions  # likewise, and then sorted
-    int32_t* part_starts
+    int64_t* dealt_ids  # these three have room for every id
+    int32_t* dealt_positions
+    int32_t* firsts
     int64_t* ids  # the results
     int32_t* starts
     int32_t* positions
 
 
 cdef inline int64_t _part_of(const Chunk* chunk, int64_t id) noexcept nogil:
-    cdef int64_t part = (<uint64_t>id * 0xbf58476d1ce4e5b9ULL >> 56) & (chunk.parts - 1)
+    cdef int64_t part = (<uint64_t>(id >> chunk.shift) * 0xbf58476d1ce4e5b9ULL >> 56) * chunk.parts >> 8
     return part ^ (part ^ chunk.parts) & -<int64_t>(id == chunk.dominant)
 
 
@@ -104,7 +105,7 @@ cdef void _deal_chunk(void* given, int64_t item, int worker) noexcept nogil:
         targets[index] = cursors[part]
         cursors[part] += 1
     for index in range(chunk.end - chunk.begin):
-        job.part_ids[targets[index]], job.part_positions[targets[index]] = ids[index], chunk.begin + index
+        job.dealt_ids[targets[index]], job.dealt_positions[targets[index]] = ids[index], chunk.begin + index
 
 
 cdef void _find_firsts(const int64_t* ids, int64_t count, bint direct, int32_t* slots, int bits, int32_t* firsts,
@@ -146,38 +147,6 @@ cdef void _find_firsts(const int64_t* ids, int64_t count, bint direct, int32_t* 
         left = still_left
 
 
-cdef void _sort_by_firsts(const Job* job, Part* part, int32_t* firsts, int32_t* ranks, int32_t* counts) noexcept nogil:
-    """A counting sort. The entries of -1 go last, where nobody looks."""
-    cdef const int64_t* ids = part.ids
-    cdef int64_t* distinct = job.part_ids + part.space
-    cdef int32_t* starts = job.part_starts + part.space
-    cdef int32_t* positions = job.part_positions + part.space
-    cdef int64_t index, id, size, rows = 0, entries = 0, count = part.count, first_position = part.first_position
-    memset(counts, 0, count * sizeof(int32_t))
-    for index in range(count):
-        ranks[index] = counts[firsts[index]]
-        counts[firsts[index]] += 1
-    for index in range(count):
-        id, size = ids[index], counts[index]
-        if id < 0:
-            counts[index] = count - size
-            continue
-        counts[index] = starts[rows] = entries
-        distinct[rows] = id
-        entries += size
-        rows += size != 0
-    for index in range(count):
-        ranks[index] += counts[firsts[index]]
-    if first_position < 0:
-        memcpy(firsts, positions, count * sizeof(int32_t))
-        for index in range(count):
-            positions[ranks[index]] = firsts[index]
-    else:
-        for index in range(count):
-            positions[ranks[index]] = first_position + index
-    part.rows, part.entries = rows, entries
-
-
 cdef inline int64_t _slots_for(int64_t count) noexcept nogil:
     return round_up_pow2(max(min(SLOTS_PER_ID * count, <int64_t>SLOTS_IN_L2), count))
 
@@ -186,34 +155,71 @@ cdef inline int64_t _span_for(int64_t count) noexcept nogil:
     return round_up(count, 16) + 80  # so that arrays side by side fall in different cache sets
 
 
-cdef void _group_part(const Job* job, Part* part, int32_t* scratch) noexcept nogil:
-    if part.uniform or not part.count:
-        if part.count and part.ids[0] >= 0:
-            part.rows, part.entries, job.part_starts[part.space] = 1, part.count, 0
+cdef void _survey_part(const Job* job, Part* part, int32_t* scratch) noexcept nogil:
+    """Finds the first occurrences, and so how much of the result is this part's."""
+    cdef int64_t index, count = part.count, slots = _slots_for(count)
+    cdef const int64_t* ids = part.ids
+    cdef int32_t* firsts = job.firsts + part.space
+    cdef int32_t rows = 0
+    cdef uint64_t absent = 0
+    if part.uniform or not count:
+        if count and ids[0] >= 0:
+            part.rows, part.entries = 1, count
         return
-    cdef int64_t slots = _slots_for(part.count), span = _span_for(part.count)
     cdef bint direct = job.query.specs[part.table].rows < slots
-    _find_firsts(part.ids, part.count, direct, scratch + 2 * span, __builtin_ctzll(slots), scratch, scratch + span)
-    _sort_by_firsts(job, part, scratch, scratch + span, scratch + 2 * span)
+    _find_firsts(ids, count, direct, scratch + _span_for(count), __builtin_ctzll(slots), firsts, scratch)
+    for index in range(count):
+        rows += firsts[index] == <int32_t>index
+    for index in range(count):
+        absent += <uint64_t>ids[index] >> 63
+    part.rows, part.entries = rows - (absent > 0), count - absent
 
 
-cdef void _group_parts(void* given, int64_t task, int worker) noexcept nogil:
+cdef void _sort_part(const Job* job, Part part, int32_t* ranks) noexcept nogil:
+    """A counting sort by first occurrence, into the result."""
+    cdef const int32_t* firsts = job.firsts + part.space
+    cdef const int32_t* dealt = job.dealt_positions + part.space
+    cdef int32_t* counts = ranks + _span_for(part.count)
+    cdef int32_t* starts = job.starts + part.first_row
+    cdef int32_t* positions = job.positions
+    cdef int64_t* distinct = job.ids + part.first_row
+    cdef int64_t index, size, row = 0, entry = part.first_entry
+    if part.uniform:
+        distinct[0], starts[0] = part.ids[0], entry
+        memcpy(positions + entry, dealt, part.count * sizeof(int32_t))
+        return
+    memset(counts, 0, part.count * sizeof(int32_t))
+    for index in range(part.count):
+        ranks[index] = counts[firsts[index]]
+        counts[firsts[index]] += 1
+    index = 0
+    while row < part.rows:
+        size = counts[index] if part.ids[index] >= 0 else 0
+        counts[index] = starts[row] = entry
+        distinct[row] = part.ids[index]
+        entry += size
+        row += size != 0
+        index += 1
+    for index in range(part.count):
+        ranks[index] += counts[firsts[index]]
+    for index in range(part.count):
+        if part.entries == part.count or part.ids[index] >= 0:
+            positions[ranks[index]] = dealt[index] if part.first_position < 0 else part.first_position + index
+
+
+cdef void _survey_parts(void* given, int64_t task, int worker) noexcept nogil:
     cdef Job* job = <Job*>given
     cdef int64_t number
     for number in range(job.task_starts[task], job.task_starts[task + 1]):
-        _group_part(job, job.parts + number, job.scratch + worker * job.scratch_stride)
+        _survey_part(job, job.parts + number, job.scratch + worker * job.scratch_stride)
 
 
-cdef void _close_gaps(void* given, int64_t task, int worker) noexcept nogil:
-    cdef Job job = (<Job*>given)[0]
-    cdef int64_t number, row
-    cdef Part part
+cdef void _sort_parts(void* given, int64_t task, int worker) noexcept nogil:
+    cdef Job* job = <Job*>given
+    cdef int64_t number
     for number in range(job.task_starts[task], job.task_starts[task + 1]):
-        part = job.parts[number]
-        memcpy(job.ids + part.first_row, job.part_ids + part.space, part.rows * sizeof(int64_t))
-        memcpy(job.positions + part.first_entry, job.part_positions + part.space, part.entries * sizeof(int32_t))
-        for row in range(part.rows):
-            job.starts[part.first_row + row] = job.part_starts[part.space + row] + <int32_t>part.first_entry
+        if job.parts[number].rows:
+            _sort_part(job, job.parts[number], job.scratch + worker * job.scratch_stride)
 
 
 cdef struct Share:
@@ -232,7 +238,8 @@ cdef Share _share_from(const QueryView* query, int64_t first, int64_t largest) n
         share.chunks += ceil_div(id_count(query, share.last), CHUNK)
         share.last += 1
     if share.ids > largest:
-        share.parts = min(round_up_pow2(ceil_div(2 * share.ids, min(largest, <int64_t>LARGEST_PART // 2))), <int64_t>MOST_PARTS)
+        largest = min(largest, <int64_t>LARGEST_PART // 2)
+        share.parts = min(round_up_pow2(ceil_div(2 * share.ids, largest)), <int64_t>MOST_PARTS)
     elif share.last == first + 1:
         share.chunks = 0
     return share
@@ -253,14 +260,16 @@ cdef int64_t _dominant_id(const QueryView* query, const Share* share) noexcept n
 
 cdef void _cut_chunks(Job* job, const Share* shares, int64_t count, int32_t* cursors) noexcept nogil:
     cdef int64_t number, feature, begin, end, dominant
+    cdef int shift
     for number in range(count):
         dominant = _dominant_id(job.query, shares + number)
+        shift = 4 if spec_of(job.query, shares[number].first).rows > LARGEST_PART else 0
         for feature in range(shares[number].first, shares[number].last if shares[number].chunks else 0):
             begin = first_position(job.query, feature)
             end = begin + id_count(job.query, feature)
             while begin < end:
                 job.chunks[job.chunk_count] = Chunk(
-                    begin, min(begin + CHUNK, end), shares[number].parts, dominant, cursors
+                    begin, min(begin + CHUNK, end), shares[number].parts, dominant, shift, cursors
                 )
                 job.chunk_count += 1
                 cursors += shares[number].parts + 1
@@ -283,7 +292,7 @@ cdef void _cut_parts(Job* job, const Share* shares, int64_t count) noexcept nogi
             part.table = job.query.features[shares[number].first].table
             part.space, part.uniform = used, digit == shares[number].parts
             if shares[number].chunks:
-                part.ids, part.first_position = job.part_ids + used, -1
+                part.ids, part.first_position = job.dealt_ids + used, -1
             else:
                 part.first_position = first_position(job.query, shares[number].first)
                 part.ids, part.count = job.query.indices + part.first_position, shares[number].ids
@@ -315,7 +324,7 @@ cdef tuple _collect(Job* job):
     )
     job.starts[rows] = entries
     with nogil:
-        for_each_in_shares(_close_gaps, job, job.tasks, job.team)
+        for_each_in_shares(_sort_parts, job, job.tasks, job.team)
     return groups
 
 
@@ -344,17 +353,17 @@ def group_by_row(query, bint alone):
     job.parts = <Part*>memory.data
     job.chunks = <Chunk*>(job.parts + parts)
     job.task_starts = <int64_t*>(job.chunks + chunks)
-    job.part_ids = job.task_starts + parts + 1
-    job.part_positions = <int32_t*>(job.part_ids + seen.size)
-    job.part_starts = job.part_positions + seen.size
+    job.dealt_ids = job.task_starts + parts + 1
+    job.dealt_positions = <int32_t*>(job.dealt_ids + seen.size)
+    job.firsts = job.dealt_positions + seen.size
     with nogil:
-        _cut_chunks(&job, shares, count, job.part_starts + seen.size)
+        _cut_chunks(&job, shares, count, job.firsts + seen.size)
         for_each_in_shares(_count_chunk, &job, chunks, team)
         _cut_parts(&job, shares, count)
         for_each_in_shares(_deal_chunk, &job, chunks, team)
-    job.scratch_stride = _slots_for(job.largest_part) + 2 * _span_for(job.largest_part) + 1024
+    job.scratch_stride = _slots_for(job.largest_part) + _span_for(job.largest_part) + 1024
     cdef Block scratch = new_block(team * job.scratch_stride * sizeof(int32_t))
     job.scratch = <int32_t*>scratch.data
     with nogil:
-        for_each_in_shares(_group_parts, &job, job.tasks, team)
+        for_each_in_shares(_survey_parts, &job, job.tasks, team)
     return _collect(&job)

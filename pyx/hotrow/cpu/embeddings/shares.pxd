@@ -1,7 +1,7 @@
 """A loop that is static while the threads keep pace, and dynamic when they do not.
 
-A step passes over a batch several times. Giving a thread the same share of it in each pass keeps the ids, the groups and
-the popular rows in that thread's cache, and keeps neighbours from writing to the same lines.
+A step passes over a batch several times. Giving a thread the same share of it in each pass keeps the ids, the groups
+and the popular rows in that thread's cache, and keeps neighbours from writing to the same lines.
 """
 
 from libc.stdint cimport int64_t

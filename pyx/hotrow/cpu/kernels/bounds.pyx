@@ -1,6 +1,6 @@
 """Scans of ids and offsets that only say whether anything is wrong.
 
-Each collects the sign bits of differences, with no comparison or branch, so that it vectorizes on every instruction set.
+Each collects the sign bits of differences, with no comparison or branch, so it vectorizes on every instruction set.
 """
 
 from cpython.pycapsule cimport PyCapsule_New

@@ -23,7 +23,6 @@ cdef enum:
     BAGS_AHEAD = 8  # for the output, whose rows are too far apart for the hardware to follow
 
 
-
 cdef inline int64_t _rows_ahead(const Bags* bags) noexcept nogil:
     return min(BYTES_AHEAD // bags.spec.weight_bytes + 1, <int64_t>MOST_ROWS_AHEAD)
 
@@ -45,7 +44,8 @@ cdef inline int64_t _start(const Bags* bags, int64_t bag) noexcept nogil:
 
 
 cdef inline int64_t _bytes_of(int64_t columns, int format) noexcept nogil:
-    return columns * (32 if format == ROW_FLOAT32 else 8 if format == ROW_INT8 else 4 if format == ROW_INT4 else 16) >> 3
+    cdef int bits = 32 if format == ROW_FLOAT32 else 8 if format == ROW_INT8 else 4 if format == ROW_INT4 else 16
+    return columns * bits >> 3
 
 
 cdef inline void _pool_columns(const Bags* given, int64_t first, int64_t last, int64_t column, int64_t ahead,

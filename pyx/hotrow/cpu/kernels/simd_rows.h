@@ -24,7 +24,10 @@ PRIMITIVE void prefetch_bytes(const char *p, int64_t bytes, int64_t most) {
 /* The first `count` codes at p, as floats. Rows are padded to four bytes, and whole words of them may be read. */
 PRIMITIVE vec vload_bytes(const char *p, int count) {
 #if LANES == 16
-    __m128i bytes = count == LANES ? _mm_loadu_si128((const __m128i *)p) : _mm_maskz_loadu_epi8(_bzhi_u32(0xffff, count), p);
+    __m128i bytes = count > 12  ? _mm_loadu_si128((const __m128i *)p)
+                    : count > 8 ? _mm_unpacklo_epi64(_mm_loadu_si64(p), _mm_loadu_si32(p + 8))
+                    : count > 4 ? _mm_loadu_si64(p)
+                                : _mm_loadu_si32(p);
     return _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(bytes));
 #elif LANES == 8
     return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(count > 4 ? _mm_loadu_si64(p) : _mm_loadu_si32(p)));
@@ -46,7 +49,7 @@ PRIMITIVE vec vload_nibbles(const char *p, int count) {
 #endif
 }
 
-/* A masked access waits for every cache line that its whole width covers, so a short end of a row takes a narrow one. */
+/* A masked access waits for every cache line that its whole width covers, so a short end takes a narrow one. */
 PRIMITIVE vec vload_end(const float *p, int count) {
 #if LANES == 16
     if (count <= 4) return _mm512_zextps128_ps512(_mm_maskz_loadu_ps(_bzhi_u32(0xf, count), p));
@@ -65,7 +68,7 @@ PRIMITIVE void vstore_end(float *p, vec a, int count) {
     vstore_part(p, a, count);
 }
 
-/* `count` weights from `column` on, which is a multiple of LANES; codes, if the row is quantized. Other lanes are finite. */
+/* `count` weights from `column` on, a multiple of LANES; codes, if the row is quantized. Other lanes are finite. */
 PRIMITIVE vec vload_row(const char *row, int64_t column, int count, int format) {
     if (format == ROW_INT8) return vload_bytes(row + column, count);
     if (format == ROW_INT4) return vload_nibbles(row + (column >> 1), count);

@@ -1,7 +1,7 @@
 """Writes rows: optimizer steps, first values, and values that the caller gives.
 
-A step sums a row's gradient into a buffer that stays in L1, or uses a lone entry where it lies, and then passes over the
-row and its state once. Rows and gradients are prefetched some way ahead.
+A step sums a row's gradient into a buffer that stays in L1, or uses a lone entry where it lies, and then passes over
+the row and its state once. Rows and gradients are prefetched some way ahead.
 """
 
 from cpython.pycapsule cimport PyCapsule_New
@@ -10,8 +10,8 @@ from libc.stdint cimport int64_t, uint8_t, uint64_t
 from libc.string cimport memset
 
 from hotrow.cpu.kernels.simd cimport (
-    LANES, first_lanes, prefetch_l1, vdiv, vec, vfma, vlane, vlargest, vmax, vmin, vmul, vneg, vround, vselect, vsplat, vsub, vsum,
-    vzero,
+    LANES, first_lanes, prefetch_l1, vdiv, vec, vfma, vlane, vlargest, vmax, vmin, vmul, vneg, vround, vselect, vsplat,
+    vsub, vsum, vzero,
 )
 from hotrow.cpu.kernels.simd_rows cimport (
     adagrad_change, adam_change, column_bits, columns_from, initial_value, prefetch_bytes, round_stochastically,
@@ -39,6 +39,17 @@ cdef inline void _store(float* row, int64_t column, vec values, int count) noexc
     vstore_row(<char*>row, column, values, count, ROW_FLOAT32)
 
 
+cdef inline void _prefetch_entry(const Terms* terms, int64_t entry, int64_t end, int64_t column, int64_t columns,
+                                 int64_t most_columns) noexcept nogil:
+    """A later entry's gradient, and the pointer to that of a still later one."""
+    if entry + 3 * ENTRIES_AHEAD < end:
+        prefetch_l1(terms.sources + terms.positions[entry + 3 * ENTRIES_AHEAD])
+    if entry + ENTRIES_AHEAD < end:
+        prefetch_bytes(
+            <const char*>(terms.sources[terms.positions[entry + ENTRIES_AHEAD]] + column), 4 * columns, 4 * most_columns
+        )
+
+
 cdef inline void _sum_columns(const Terms* terms, int64_t first, int64_t last, int64_t end, int64_t dim, int64_t column,
                               float* out, int vectors) noexcept nogil:
     cdef int v, tail = min(dim - column - (vectors - 1) * LANES, <int64_t>LANES)
@@ -49,9 +60,7 @@ cdef inline void _sum_columns(const Terms* terms, int64_t first, int64_t last, i
     for v in range(vectors):
         sums[v] = vzero()
     for entry in range(first, last):
-        if entry + ENTRIES_AHEAD < end:
-            prefetch_bytes(<const char*>(terms.sources[terms.positions[entry + ENTRIES_AHEAD]] + column),
-                           4 * ((vectors - 1) * LANES + tail), 4 * vectors * LANES)
+        _prefetch_entry(terms, entry, end, column, (vectors - 1) * LANES + tail, vectors * LANES)
         position = terms.positions[entry]
         source = terms.sources[position]
         if terms.scales:
@@ -157,9 +166,7 @@ cdef inline void _apply_as(const RowRun* given_run, const Terms* given_terms, co
             _prefetch_row(&table, &spec, run.places[row + ahead], rule)
         entry = run.starts[row]
         if run.starts[row + 1] == entry + 1 and not terms.scales:
-            if entry + ENTRIES_AHEAD < end:
-                prefetch_bytes(<const char*>terms.sources[terms.positions[entry + ENTRIES_AHEAD]], 4 * spec.dim,
-                               4 * spec.dim)
+            _prefetch_entry(&terms, entry, end, 0, spec.dim, spec.dim)
             gradient = terms.sources[terms.positions[entry]]
         elif fixed_dim:
             _sum_inline(&terms, entry, run.starts[row + 1], end, fixed_dim, scratch)
