@@ -42,6 +42,9 @@ class EmbeddingsBackend(Protocol):
         Joined, pooled features stand side by side and unpooled ones below each other.
         """
 
+    def lookup_into(self, query: "Query", out: Array, starts: Array, rows: "Rows", /) -> None:
+        """As `lookup_rows`, but each feature's rows go to the flat float32 `out`, from its entry of `starts` on."""
+
     def weight_gradients(self, query: "Query", like: Array, gradients: Array, rows: "Rows", /) -> Array:
         """The gradient of `query.weights`."""
 
@@ -52,6 +55,9 @@ class EmbeddingsBackend(Protocol):
 
     def sum_by_row(self, query: "Query", groups: "Groups", gradients: Array, /) -> dict[int, Array]:
         """For each training table queried, its rows' gradients in the order of `groups.ids`."""
+
+    def sum_into(self, query: "Query", groups: "Groups", gradients: Array, out: Array, starts: Array, /) -> None:
+        """As `sum_by_row`, but each table's sums go to the flat float32 `out`, from its entry of `starts` on."""
 
     def read_records(self, query: "Query", rows: "Rows", /) -> Array:
         """uint8 [ids, record bytes], for a query of one feature."""

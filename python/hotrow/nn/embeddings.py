@@ -26,6 +26,15 @@ __all__ = ["Embeddings", "clip_grad_norm_"]
 _ENDS_GRADIENTS = frozenset({"restore", "load", "close"})
 
 
+def _refuse_inside_ddp() -> None:
+    ddp = torch.nn.parallel.DistributedDataParallel._active_ddp_module
+    if ddp is not None and ddp.process_group.size() > 1:
+        raise RuntimeError(
+            "DistributedDataParallel cannot average the gradient of hr.nn.Embeddings, so each rank's tables would "
+            "drift apart; use hr.nn.ShardedEmbeddings, or freeze them with requires_grad_(False)"
+        )
+
+
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: Any, weights: Any, ledger: Ledger, query: Query, joined: bool) -> Any:
@@ -127,6 +136,7 @@ class Embeddings(torch.nn.Module):
         if torch.is_grad_enabled():
             anchor = self._parameters["anchor"]
             if anchor is not None and anchor.requires_grad and self._trains:
+                _refuse_inside_ddp()
                 self._ledger.follow(anchor)
                 return _Lookup.apply(anchor, weights, self._ledger, query, joined)
             if getattr(weights, "requires_grad", False):

@@ -2,10 +2,10 @@
 
 from hotrow.cpu.embeddings.bounds import check_bounds, find_bad_ids, snapshot_ids
 from hotrow.cpu.embeddings.grouping import group_by_row
-from hotrow.cpu.embeddings.lookup import lookup_rows, weight_gradients
+from hotrow.cpu.embeddings.lookup import lookup_into, lookup_rows, weight_gradients
 from hotrow.cpu.embeddings.queries import places_by_id
 from hotrow.cpu.embeddings.rows import initial_records, initialize_tables, read_records, table_memory, write_rows
-from hotrow.cpu.embeddings.update import sum_by_row, update_rows
+from hotrow.cpu.embeddings.update import sum_by_row, sum_into, update_rows
 
 __all__ = [
     "check_bounds",
@@ -13,11 +13,13 @@ __all__ = [
     "group_by_row",
     "initial_records",
     "initialize_tables",
+    "lookup_into",
     "lookup_rows",
     "places_by_id",
     "read_records",
     "snapshot_ids",
     "sum_by_row",
+    "sum_into",
     "table_memory",
     "update_rows",
     "weight_gradients",

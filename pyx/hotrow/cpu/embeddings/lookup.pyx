@@ -106,3 +106,17 @@ def weight_gradients(query, like, gradients, rows):
     memset(job.dots, 0, seen.size * sizeof(float))
     _run(&job, query, rows)
     return output
+
+
+def lookup_into(query, out, starts, rows):
+    cdef QueryView seen = view_query(query)
+    cdef Block plan = new_block(seen.feature_count * sizeof(Window))
+    cdef Window* windows = <Window*>plan.data
+    cdef float* floats = <float*>data_of(out)
+    cdef const int64_t* start = <int64_t*>data_of(starts)
+    cdef int64_t feature
+    for feature in range(seen.feature_count):
+        windows[feature] = Window(<char*>(floats + start[feature]), spec_of(&seen, feature).dim, FLOAT32)
+    cdef Slices slices = cut_into_slices(&seen)
+    cdef Job job = Job(&seen, slices.cut, NULL, NULL, windows, NULL, NULL)
+    _run(&job, query, rows)

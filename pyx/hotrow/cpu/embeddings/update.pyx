@@ -206,3 +206,11 @@ def sum_by_row(query, groups, gradients):
             sums[table] = empty(query.indices, 2, shape, FLOAT32, <char**>(job.sums + table))
     _run(&job, gradients)
     return sums
+
+
+def sum_into(query, groups, gradients, out, starts):
+    cdef Job job
+    job.query, job.groups = view_query(query), view_groups(groups)
+    addresses = starts * sizeof(float) + <int64_t>data_of(out)
+    job.sums = <float**>data_of(addresses)
+    _run(&job, gradients)
