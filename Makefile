@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# torch looks for ninja there.
+export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: run test lint bench build
+.PHONY: run test lint bench gpu-check build
 
 run: build
 	$(BIN)/python -m hotrow.examples.ranking
@@ -19,6 +21,19 @@ lint: build
 bench: build
 	$(BIN)/pip install -q -r bench/requirements.txt
 	$(BIN)/python -m bench
+
+# It installs nothing, so it needs no network: $(PYTHON) must have requirements-dev.txt, with a CUDA build of torch.
+ON_GPU := $(PYTHON) -m pytest -q --backend cuda
+SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
+	--kernel-name kns=hotrow
+gpu-check: export PYTHONPATH := $(CURDIR)/python
+gpu-check:
+	HOTROW_CUDA=1 $(PYTHON) setup.py -q build_ext --inplace
+	$(PYTHON) -c "from hotrow.gpu.device import resolve; print(resolve('cuda'))"
+	$(ON_GPU) tests/gpu tests/attention tests/dense tests/jagged tests/normalization
+	$(SANITIZE) --tool memcheck $(ON_GPU) -m sanitized tests/gpu
+	$(SANITIZE) --tool racecheck $(ON_GPU) -m sanitized tests/gpu
+	$(PYTHON) -m bench --seconds 0.1 $(basename $(notdir $(wildcard bench/suites/cuda*.py)))
 
 build: $(VENV)/installed
 	$(BIN)/python setup.py -q build_ext --inplace

@@ -1,1 +1,8 @@
 """The CUDA back end: `hotrow.backend.Backend` over the kernels in csrc/ and torch's own. It takes CUDA tensors."""
+
+from hotrow.gpu.attention import *
+from hotrow.gpu.dense import *
+from hotrow.gpu.jagged import *
+from hotrow.gpu.normalization import *
+from hotrow.gpu.packing import *
+from hotrow.gpu.products import *

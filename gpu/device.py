@@ -1,5 +1,6 @@
 """Devices, events and pinned memory. All of it goes by `kernels.device_type`, so it holds under emulation too."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,6 +31,18 @@ def pinned(size: int | Sequence[int], dtype: torch.dtype) -> torch.Tensor:
 def plain(tensor: torch.Tensor) -> torch.Tensor:
     """The same values, laid out as a kernel's `Array`."""
     return (tensor.resolve_conj().resolve_neg() if tensor.is_neg() or tensor.is_conj() else tensor).contiguous()
+
+
+def aligned(*tensors: torch.Tensor | None) -> bool:
+    """Whether all can be read 16 bytes at a time."""
+    return all(tensor is None or tensor.data_ptr() % 16 == 0 for tensor in tensors)
+
+
+def empty(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
+    """For a result whose size the caller chose. One that no device could hold is refused as on the CPU."""
+    if math.prod(shape) > 2**46:
+        raise MemoryError(f"cannot allocate an array of the shape {list(shape)}")
+    return like.new_empty(shape, dtype=dtype)
 
 
 class Report:

@@ -21,12 +21,38 @@ __device__ T narrow(float x) {
 
 template <typename T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+    using Scalar = T;
+    static constexpr int WIDTH = N;
     T at[N];
 };
 
 // The elements in 16 bytes, the most that a thread moves at once.
 template <typename T>
 constexpr int WIDEST = 16 / sizeof(T);
+
+// As one instruction. Left to itself, the compiler may move a structure of 16-bit members one by one.
+template <typename P>
+__device__ __forceinline__ P load(const P* from) {
+    if constexpr (sizeof(P) == 16) {
+        const uint4 bits = *reinterpret_cast<const uint4*>(from);
+        P pack;
+        memcpy(&pack, &bits, sizeof pack);
+        return pack;
+    } else {
+        return *from;
+    }
+}
+
+template <typename P>
+__device__ __forceinline__ void store(P* to, const P& pack) {
+    if constexpr (sizeof(P) == 16) {
+        uint4 bits;
+        memcpy(&bits, &pack, sizeof bits);
+        *reinterpret_cast<uint4*>(to) = bits;
+    } else {
+        *to = pack;
+    }
+}
 
 // Calls `body(T{})` with the type of `element`.
 template <typename Body>
@@ -35,6 +61,16 @@ void with_float(Element element, Body body) {
     else if (element == Element::bfloat16) body(__nv_bfloat16{});
     else if (element == Element::float16) body(__half{});
     else throw std::runtime_error("the dtype must be float32, bfloat16 or float16");
+}
+
+// Calls `body(Pack<T, N>{})`, with 16 bytes if `wide`, and otherwise with one element.
+template <typename Body>
+void with_pack(Element element, bool wide, Body body) {
+    with_float(element, [&](auto one) {
+        using T = decltype(one);
+        if (wide) body(Pack<T, WIDEST<T>>{});
+        else body(Pack<T, 1>{});
+    });
 }
 
 }  // namespace hotrow

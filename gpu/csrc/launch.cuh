@@ -71,6 +71,11 @@ inline void require(bool condition, const char* what) {
     if (!condition) throw std::runtime_error(what);
 }
 
+inline void require_alike(const Array& array, const Array& other) {
+    require(!other.data || (array.size == other.size && array.element == other.element),
+            "the arrays must have one size and one dtype");
+}
+
 // Of the current device.
 inline int device_attribute(cudaDeviceAttr attribute) {
     int device, value;
@@ -84,6 +89,11 @@ inline unsigned grid_for(int64_t items, int items_per_block, int threads = 256, 
     const int64_t resident = int64_t(device_attribute(cudaDevAttrMultiProcessorCount)) *
                              (device_attribute(cudaDevAttrMaxThreadsPerMultiProcessor) / threads);
     return unsigned(lesser(ceil_div(items, items_per_block), resident * waves));
+}
+
+inline unsigned checked_grid(int64_t blocks) {
+    require(blocks <= INT32_MAX, "the array needs more blocks than a grid has");
+    return unsigned(blocks);
 }
 
 struct Launch {

@@ -42,11 +42,6 @@ const char* run(const Entry* entry, const Argument* arguments, int device, void*
 int64_t count_multiprocessors(cudaStream_t, const void*) { return device_attribute(cudaDevAttrMultiProcessorCount); }
 HOTROW_EXPORT(count_multiprocessors);
 
-int64_t count_resident_threads(cudaStream_t, const void*) {
-    return device_attribute(cudaDevAttrMaxThreadsPerMultiProcessor);
-}
-HOTROW_EXPORT(count_resident_threads);
-
 }  // namespace
 }  // namespace hotrow
 

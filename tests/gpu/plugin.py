@@ -1,6 +1,31 @@
 """`--backend emulated` and `--backend cuda` run the operators' tests on the GPU back end, and the `gpu` fixture."""
 
+import re
+
 import pytest
+import torch
+
+# Shared tests of what only the CPU back end has or promises.
+CPU_ONLY = [
+    # A GPU plans a sum from the shape of the whole call.
+    "test_a_row_depends_on_neither_its_batch_nor_the_threads",
+    "test_a_sequence_does_not_depend_on_its_neighbours",
+    "test_softmax_of_(many_short_sequences|sequences_shared_by_threads)",
+    "test_softmax_that_bypasses_the_caches",
+    # A GPU stays in bounds whatever the offsets hold, and so makes no copy of them.
+    "test_offsets_changed_by_another_thread",
+    # The accuracy of these is torch's.
+    "test_a_long_sum_does_not_drift",
+    r"test_activations_over_their_whole_range\[gelu",
+    # The CPU's threads, layouts, instruction sets and NumPy's dtypes.
+    "test_the_bits_do_not_depend_on_the_threads",
+    "test_narrow_dtypes_save_memory",
+    r"test_floating_weights_match_float64\[bfloat16",
+    "test_strings",
+    "dense/test_plan.py",
+    "attention/test_memory.py",
+]
+TOO_LARGE_TO_EMULATE = ["test_more_than_2_to_the_31_elements"]
 
 
 def pytest_addoption(parser):
@@ -9,12 +34,16 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu_only: tests what only the CPU back end has or promises")
+    config.addinivalue_line("markers", "sanitized: `make gpu-check` also runs it under compute-sanitizer")
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("backend") != "cpu":
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("cpu_only")])
-        items[:] = [item for item in items if not item.get_closest_marker("cpu_only")]
+    backend = config.getoption("backend")
+    if backend != "cpu":
+        names = re.compile("|".join(CPU_ONLY + TOO_LARGE_TO_EMULATE * (backend == "emulated")))
+        left_out = [item for item in items if item.get_closest_marker("cpu_only") or names.search(item.nodeid)]
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(scope="session")
@@ -25,6 +54,9 @@ def gpu(request):
 
     if request.config.getoption("backend") != "cuda":
         emulation.install()
+    # torch lets cuBLAS round the parts of a 16-bit sum, unless it is told not to.
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     return device.resolve("cuda")
 
 
@@ -33,7 +65,11 @@ def _chosen_backend(request):
     if request.config.getoption("backend") == "cpu":
         yield
         return
+    from hotrow.gpu import flash
     from tests.gpu.routing import operators_on
 
-    with operators_on(request.getfixturevalue("gpu")):
+    available = flash.available
+    with operators_on(request.getfixturevalue("gpu")), pytest.MonkeyPatch.context() as patch:
+        # The shared tests allow no rounding of float16 weights, so FlashAttention's has a test of its own.
+        patch.setattr(flash, "available", lambda q: q.dtype is not torch.float16 and available(q))
         yield

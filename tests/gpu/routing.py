@@ -1,26 +1,41 @@
 """Sends the facade's calls with CPU arrays to the GPU back end, so that one set of cases serves every back end."""
 
 import contextlib
-import gc
 
 import numpy as np
 import pytest
 import torch
 
-from hotrow import gpu
-from hotrow.functional.operator import Operator
-from tests.support import to_numpy, to_tensor
+from hotrow import cpu, gpu
+from hotrow.functional.operator import OPERATORS
+from tests.support import to_numpy
+
+
+def as_tensor(array):
+    """The same memory, where torch can describe it."""
+    if not (array.flags.aligned and array.flags.writeable and array.dtype.isnative) or min([0, *array.strides]) < 0:
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def moved(value, device):
-    """An array on `device`, a tensor with the strides and the alignment that it had."""
-    if isinstance(value, np.ndarray):
-        return to_tensor(value.astype(value.dtype.newbyteorder("="))).to(device)
+    """An array as a tensor on `device`, with the strides and the alignment that it had."""
+    value = as_tensor(value) if isinstance(value, np.ndarray) else value
     if not isinstance(value, torch.Tensor) or value.device == device:
         return value
-    value = value.detach().resolve_conj().resolve_neg()
-    memory = torch.empty(0, dtype=value.dtype).set_(value.untyped_storage()).to(device)
-    return memory.as_strided(value.shape, value.stride(), value.storage_offset())
+    return copy_with_layout(value.detach().resolve_conj().resolve_neg(), device)
+
+
+def copy_with_layout(tensor, device):
+    if not tensor.numel():
+        return tensor.to(device)
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    shift = tensor.data_ptr() % 64 // tensor.element_size()
+    memory = torch.empty(shift + span, dtype=tensor.dtype, device=device)
+    memory[shift:] = tensor.as_strided([span], [1])
+    return memory.as_strided(tensor.shape, tensor.stride(), shift)
 
 
 def on_device(function, device):
@@ -42,7 +57,7 @@ def on_device(function, device):
 @contextlib.contextmanager
 def operators_on(device):
     with pytest.MonkeyPatch.context() as patch:
-        for operator in [each for each in gc.get_objects() if type(each) is Operator]:
-            if hasattr(gpu, operator.name):
-                patch.setattr(operator, "_on_cpu", on_device(getattr(gpu, operator.name), device))
+        for operator in OPERATORS:
+            patch.setattr(operator, "_on_cpu", on_device(getattr(gpu, operator.name), device))
+        patch.setattr(cpu, "pack_weight", on_device(gpu.pack_weight, device))
         yield

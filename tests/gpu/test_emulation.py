@@ -4,6 +4,8 @@ import torch
 from hotrow.gpu.loader import Kernels
 from tests.gpu import emulation
 
+pytestmark = pytest.mark.cpu_only
+
 SOUND, EARLY_EXIT, TWO_BARRIERS, MISSING_LANE, MISALIGNED, MISSING_BARRIER = range(6)
 REVERSED = [1000 * block + 63 - thread for block in range(3) for thread in range(64)]
 

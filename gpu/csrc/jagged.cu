@@ -1,0 +1,240 @@
+// Between jagged and padded form, the elementwise operations that mix the two, and selection.
+//
+// A sequence is one contiguous run in either form, so these kernels know nothing of columns: they move units, of the
+// most bytes up to 16 that the rows and addresses allow, and a warp is as full at D=1 as at D=128. A thread finds all
+// its units, then loads them all, then stores them all, to keep enough bytes in flight.
+#include "floats.cuh"
+#include "sequences.cuh"
+
+namespace hotrow {
+namespace {
+
+constexpr int THREADS = 256;
+
+enum Operation { COPY, ADD, MULTIPLY };
+
+template <typename U>
+constexpr int PER_THREAD = sizeof(U) == 16 ? 4 : 8;
+
+template <typename U, typename = void>
+constexpr bool IS_ARITHMETIC = false;
+template <typename U>
+constexpr bool IS_ARITHMETIC<U, std::void_t<typename U::Scalar>> = true;
+
+template <typename P>
+__device__ __forceinline__ P combine(Operation operation, P a, const P& b) {
+#pragma unroll
+    for (int j = 0; j < P::WIDTH; ++j) {
+        const float x = widen(a.at[j]), y = widen(b.at[j]);
+        a.at[j] = narrow<typename P::Scalar>(operation == ADD ? x + y : x * y);
+    }
+    return a;
+}
+
+// Calls `body(U{})` with the widest unit that divides `alignment`: plain bits to copy, and a Pack for arithmetic.
+template <typename Body>
+void with_unit(Operation operation, Element element, uint64_t alignment, Body body) {
+    if (operation != COPY) return with_pack(element, alignment % 16 == 0, body);
+    if (alignment % 16 == 0) body(uint4{});
+    else if (alignment % 8 == 0) body(uint64_t{});
+    else if (alignment % 4 == 0) body(uint32_t{});
+    else if (alignment % 2 == 0) body(uint16_t{});
+    else body(uint8_t{});
+}
+
+template <typename... Pointers>
+uint64_t address_bits(Pointers... pointers) {
+    return (reinterpret_cast<uintptr_t>(pointers) | ...);
+}
+
+// ---- Dense output ----
+
+struct Slots {
+    Sequences bounds;  // slot i holds the rows from bounds[i * step] to the next entry
+    int64_t step, count, row_units, units;
+    unsigned chunks;  // blocks along one slot
+};
+
+template <typename U, int GROUP>
+constexpr int GROUPS_PER_THREAD = GROUP == 1 ? PER_THREAD<U> : lesser(16 / GROUP, 4);
+
+// The block's y axis is over slots, and its x axis is along one. Narrow rows leave the values at any alignment, but the
+// slots are often still multiples of 16 bytes: a GROUP of units is then loaded one by one and stored at once.
+template <typename U, int GROUP>
+__global__ void __launch_bounds__(THREADS, 4)
+    to_padded_kernel(Slots slots, const U* __restrict__ values, const U* __restrict__ factors, U padding,
+                     U* __restrict__ out) {
+    constexpr int COUNT = GROUPS_PER_THREAD<U, GROUP>;
+    const unsigned row = slots.chunks == 1 ? blockIdx.x : blockIdx.x / slots.chunks, step = blockDim.x * GROUP;
+    const int64_t slot = int64_t(row) * blockDim.y + threadIdx.y;
+    if (slot >= slots.count) return;
+    const int64_t at = int64_t(blockIdx.x - row * slots.chunks) * (COUNT * step) + threadIdx.x * GROUP;
+    const int64_t from = slots.bounds.start(slot * slots.step) * slots.row_units + at;
+    const int to_write = clamp(slots.units - at, 0, COUNT * step);
+    const int to_read = clamp(slots.bounds.start(slot * slots.step + 1) * slots.row_units - from, 0, to_write);
+    values += from, out += slot * slots.units + at;
+    Pack<U, GROUP> groups[COUNT];
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+#pragma unroll
+        for (int j = 0; j < GROUP; ++j)
+            groups[i].at[j] = j < to_read - int(i * step) ? load(values + i * step + j) : padding;
+    }
+    if constexpr (IS_ARITHMETIC<U>) {
+        U others[COUNT];
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) others[i] = int(i * step) < to_read ? load(factors + from + i * step) : U{};
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) groups[i].at[0] = combine(MULTIPLY, groups[i].at[0], others[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i)
+        if (int(i * step) < to_write) store(reinterpret_cast<Pack<U, GROUP>*>(out + i * step), groups[i]);
+}
+
+template <int GROUP, typename U>
+void launch_to_padded(cudaStream_t stream, int threads, Slots slots, Array values, Array factors, U padding, Array out) {
+    constexpr int COUNT = GROUPS_PER_THREAD<U, GROUP>;
+    // Short slots share a block, but the first few lanes take one group each, so that accesses fill their sectors.
+    constexpr int FEW = sizeof(U) * GROUP == 16 ? 4 : 8;
+    int along = 1;
+    while (along < threads && along * GROUP * (along < FEW ? 1 : COUNT) < slots.units) along *= 2;
+    const int64_t chunks = ceil_div(slots.units, along * GROUP * COUNT);
+    const dim3 grid = checked_grid(ceil_div(slots.count, threads / along) * chunks);
+    slots.chunks = chunks;
+    launch(to_padded_kernel<U, GROUP>, {grid, dim3(along, threads / along), stream}, slots, values.as<U>(),
+           factors.as<U>(), padding, out.as<U>());
+}
+
+// `padding` is 16 bytes of the repeated element. With `factors`, the values are multiplied by them.
+void to_padded(cudaStream_t stream, Array values, Array factors, int64_t total, int64_t row_bytes, Indices bounds,
+               int64_t step, int64_t length, HostBytes padding, Array out, int threads) {
+    require_alike(values, factors);
+    const Operation operation = factors.data ? MULTIPLY : COPY;
+    const uint4 pattern = padding.read<uint4>();
+    with_unit(operation, values.element, row_bytes | address_bits(values.data, factors.data, out.data), [&](auto unit) {
+        using U = decltype(unit);
+        std::memcpy(&unit, &pattern, sizeof unit);
+        const int64_t row_units = row_bytes / sizeof(U);
+        const Slots slots{{bounds, total}, step, (bounds.size + step - 2) / step, row_units, length * row_units, 0};
+        constexpr int GROUP = IS_ARITHMETIC<U> ? 1 : WIDEST<U>;
+        const bool wide_stores = ((length * row_bytes) | address_bits(out.data)) % 16 == 0;
+        const auto run = wide_stores ? launch_to_padded<GROUP, U> : launch_to_padded<1, U>;
+        run(stream, threads, slots, values, factors, unit, out);
+    });
+}
+HOTROW_EXPORT(to_padded);
+
+// ---- Jagged output. Work is dealt out by units of the output, so one long sequence is spread like many short. ----
+
+struct Runs {
+    Sequences sequences;
+    const int64_t* places;  // sequence i's run starts `stride` times places[i], or times i, into the source; -1: nowhere
+    int64_t row_units, stride, longest, source_units;
+};
+
+// Calls `body(position of the thread's first unit)`. Its units lie a warp apart, and so mostly in one sequence.
+template <int COUNT, typename Body>
+__device__ __forceinline__ void for_tiles(int64_t units, Body body) {
+    const int64_t first = (thread_in_grid() - threadIdx.x % WARP) * COUNT + threadIdx.x % WARP;
+    for (int64_t at = first; at < units; at += threads_in_grid() * COUNT) body(at);
+}
+
+template <typename U>
+__global__ void __launch_bounds__(THREADS, 4)
+    to_jagged_kernel(Runs runs, Operation operation, const U* __restrict__ source, const U* __restrict__ values,
+                     U* __restrict__ out) {
+    constexpr int COUNT = PER_THREAD<U>;
+    const int64_t total = runs.sequences.total * runs.row_units;
+    for_tiles<COUNT>(total, [&](int64_t at) {
+        const int left = lesser(total - at, COUNT * WARP);
+        Cursor cursor;
+        int64_t from[COUNT];
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) {
+            from[i] = -1;
+            if (i * WARP >= left) continue;
+            cursor.move_to(runs.sequences, at + i * WARP, runs.row_units);
+            const int64_t place = runs.places ? runs.places[cursor.sequence] : cursor.sequence;
+            const uint64_t within = at + i * WARP - cursor.begin, unit = uint64_t(place) * runs.stride + within;
+            if (place >= 0 && within < uint64_t(runs.longest) && unit < uint64_t(runs.source_units)) from[i] = unit;
+        }
+        U units[COUNT];
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) units[i] = from[i] >= 0 ? load(source + from[i]) : U{};
+        if constexpr (IS_ARITHMETIC<U>) {
+            U others[COUNT];
+#pragma unroll
+            for (int i = 0; i < COUNT; ++i) others[i] = i * WARP < left ? load(values + at + i * WARP) : U{};
+#pragma unroll
+            for (int i = 0; i < COUNT; ++i) {
+                if (from[i] >= 0) units[i] = combine(operation, others[i], units[i]);
+                else if (operation == ADD) units[i] = others[i];
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i)
+            if (i * WARP < left) store(out + at + i * WARP, units[i]);
+    });
+}
+
+// Each sequence gets its run of the source, of at most `longest_bytes`, and then zeros; or `values` combined with that.
+void to_jagged(cudaStream_t stream, Operation operation, const void* source, int64_t source_bytes, int64_t stride_bytes,
+               int64_t longest_bytes, const int64_t* places, Indices offsets, int64_t total, int64_t row_bytes,
+               Array values, Array out) {
+    require_alike(out, values);
+    if (offsets.size < 2) return;
+    const uint64_t alignment = row_bytes | stride_bytes | address_bits(source, values.data, out.data);
+    with_unit(operation, out.element, alignment, [&](auto unit) {
+        using U = decltype(unit);
+        constexpr int64_t size = sizeof(U);
+        const Runs runs{{offsets, total},    places, row_bytes / size, stride_bytes / size, longest_bytes / size,
+                        source_bytes / size};
+        const unsigned grid = grid_for(total * runs.row_units, THREADS * PER_THREAD<U>, THREADS, 32);
+        launch(to_jagged_kernel<U>, {grid, THREADS, stream}, runs, operation, static_cast<const U*>(source),
+               values.as<U>(), out.as<U>());
+    });
+}
+HOTROW_EXPORT(to_jagged);
+
+// A selection's gradient is gathered: each sequence sums its copies in their order, so the bits are always the same.
+template <typename P>
+__global__ void __launch_bounds__(THREADS)
+    sum_copies_kernel(Sequences sequences, int64_t row_units, const int64_t* copies, const int64_t* first_rows,
+                      const P* __restrict__ grad, int64_t grad_units, P* __restrict__ out) {
+    const int64_t total = sequences.total * row_units;
+    for_tiles<4>(total, [&](int64_t first) {
+        Cursor cursor;
+#pragma unroll 1
+        for (int64_t at = first; at < lesser(first + 4 * WARP, total); at += WARP) {
+            cursor.move_to(sequences, at, row_units);
+            float sums[P::WIDTH] = {};
+#pragma unroll 2
+            for (int64_t copy = copies[cursor.sequence]; copy < copies[cursor.sequence + 1]; ++copy) {
+                const P pack = load(grad + clamp(first_rows[copy] * row_units + at - cursor.begin, 0, grad_units - 1));
+#pragma unroll
+                for (int j = 0; j < P::WIDTH; ++j) sums[j] += widen(pack.at[j]);
+            }
+            P pack;
+#pragma unroll
+            for (int j = 0; j < P::WIDTH; ++j) pack.at[j] = narrow<typename P::Scalar>(sums[j]);
+            store(out + at, pack);
+        }
+    });
+}
+
+// Sequence i's copies start at the rows first_rows[copies[i] : copies[i + 1]] of `grad`, which is not empty.
+void sum_copies(cudaStream_t stream, Array grad, const int64_t* copies, const int64_t* first_rows, Indices offsets,
+                int64_t total, int64_t row_bytes, Array out) {
+    const bool aligned = (row_bytes | address_bits(grad.data, out.data)) % 16 == 0;
+    with_pack(grad.element, aligned, [&](auto pack) {
+        using P = decltype(pack);
+        const int64_t row_units = row_bytes / sizeof(P);
+        launch(sum_copies_kernel<P>, {grid_for(total * row_units, THREADS * 4, THREADS, 32), THREADS, stream},
+               Sequences{offsets, total}, row_units, copies, first_rows, grad.as<P>(), grad.size / P::WIDTH, out.as<P>());
+    });
+}
+HOTROW_EXPORT(sum_copies);
+
+}  // namespace
+}  // namespace hotrow

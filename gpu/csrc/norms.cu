@@ -1,0 +1,190 @@
+// LayerNorm, and RMSNorm as the same kernels without centering.
+//
+// With c = x - mean, r = 1 / sqrt(mean(c * c) + eps) and h = grad * weight:
+//   out    = c * r * weight + bias
+//   grad_x = r * (h - mean(h) - c * r * r * mean(h * c))
+// The row's first element is taken off before anything is summed, so a large mean costs no accuracy.
+#include "rows.cuh"
+
+namespace hotrow {
+namespace {
+
+struct Norm {
+    RowPlan plan;
+    const void *weight, *bias;  // null, or float, or of the rows' type
+    bool float_parameters, centered;
+    float eps, share_of_row;  // 1 / cols
+};
+
+struct alignas(16) Moments {
+    float mean, squares, grad_sum, grad_dot;  // the mean less the row's first element; the sums of c * c, h and h * c
+};
+
+template <typename S>
+__device__ __forceinline__ Pack<float, S::N> parameter(const S& share, const Norm& norm, const void* data, int p,
+                                                       float absent) {
+    Pack<float, S::N> values;
+    if (!data) {
+#pragma unroll
+        for (int j = 0; j < S::N; ++j) values.at[j] = absent;
+    } else if (sizeof(typename S::T) == sizeof(float) || norm.float_parameters) {
+        values = share.pack_at(static_cast<const float*>(data) + share.first_col, p);
+    } else {
+        const auto pack = share.pack_at(static_cast<const typename S::T*>(data) + share.first_col, p);
+#pragma unroll
+        for (int j = 0; j < S::N; ++j) values.at[j] = widen(pack.at[j]);
+    }
+    return values;
+}
+
+// Takes the mean off `values`: that of the block's slice, or, to finish, the one that `moments` has for the row.
+template <typename S, int HELD>
+__device__ __forceinline__ void center(const S& share, Pass pass, float origin, float (&values)[HELD], Moments& moments) {
+    float sum = 0;
+    share.for_elements([&](int i) { sum += values[i] -= origin; });
+    if (pass != Pass::finish) moments.mean = reduce_along_x(sum, Sum{}) * (1.0f / share.slice_cols);
+    share.for_elements([&](int i) { values[i] -= moments.mean; });
+}
+
+template <typename P, typename T = typename P::Scalar>
+__global__ void __launch_bounds__(FORWARD_THREADS, 1)
+    norm_kernel(Norm norm, Pass pass, const T* __restrict__ x, T* __restrict__ out, Moments* statistics) {
+    Share<P, FORWARD_HELD<P>> share(norm.plan);
+    const int64_t at = share.move_to(norm.plan, share.row_block);
+    P raw[FORWARD_HELD<P> / P::WIDTH];
+    float c[FORWARD_HELD<P>];
+    share.fetch(x + at, raw);
+    const T origin = x[at - share.first_col];
+    share.unpack(raw, c);
+    Moments moments = pass == Pass::finish ? statistics[share.first_statistic()] : Moments{};
+    if (norm.centered) center(share, pass, widen(origin), c, moments);
+    if (pass != Pass::finish) {
+        share.for_elements([&](int i) { moments.squares = fmaf(c[i], c[i], moments.squares); });
+        moments.squares = reduce_along_x(moments.squares, Sum{});
+    }
+    if (pass == Pass::gather) return share.report(statistics, Moments{moments.mean, moments.squares, 0, 0});
+    const float r = rsqrtf(fmaf(moments.squares, norm.share_of_row, norm.eps));
+    share.for_packs([&](int p) {
+        const auto weight = parameter(share, norm, norm.weight, p, 1), bias = parameter(share, norm, norm.bias, p, 0);
+        share.put(out + at, p, [&](int j) { return fmaf(c[p * P::WIDTH + j] * r, weight.at[j], bias.at[j]); });
+    });
+}
+
+// Adds up a block's rows of per-thread column sums, into `out[col]`.
+template <int N>
+__device__ __forceinline__ void store_column_sums(int batch, int cols, const float (&sums)[BACKWARD_HELD], float* out) {
+    __shared__ float of_threads[BACKWARD_HELD][BACKWARD_THREADS];
+    const int thread = threadIdx.y * blockDim.x + threadIdx.x;
+#pragma unroll
+    for (int i = 0; i < BACKWARD_HELD; ++i) of_threads[i][thread] = sums[i];
+    __syncthreads();
+#pragma unroll 1
+    for (int i = threadIdx.y; i < batch * N; i += blockDim.y) {
+        const int col = (i / N * blockDim.x + threadIdx.x) * N + i % N;
+        float sum = 0;
+#pragma unroll 4
+        for (unsigned y = 0; y < blockDim.y; ++y) sum += of_threads[i][y * blockDim.x + threadIdx.x];
+        if (col < cols) out[col] = sum;
+    }
+    __syncthreads();
+}
+
+// A thread keeps to its columns over all its rows, and so sums the parameters' gradients on the way, without atomics.
+// `column_sums` is null, or [2 if centered or else 1, blocks of rows, cols].
+template <typename P, typename T = typename P::Scalar>
+__global__ void __launch_bounds__(BACKWARD_THREADS, 1)
+    norm_backward_kernel(Norm norm, Pass pass, const T* __restrict__ grad, const T* __restrict__ x,
+                         T* __restrict__ grad_x, Moments* statistics, float* column_sums) {
+    constexpr int N = P::WIDTH, HELD = BACKWARD_HELD;
+    Share<P, HELD> share(norm.plan);
+    float weight[HELD], for_weight[HELD] = {}, for_bias[HELD] = {};
+#pragma unroll
+    for (int p = 0; p < HELD / N; ++p) {
+        const auto pack = parameter(share, norm, p < share.packs_in_row ? norm.weight : nullptr, p, 1);
+#pragma unroll
+        for (int j = 0; j < N; ++j) weight[p * N + j] = pack.at[j];
+    }
+    for (int64_t block = share.row_block; block * blockDim.y < norm.plan.rows; block += norm.plan.grid_y) {
+        const int64_t at = share.move_to(norm.plan, block);
+        P raw_g[HELD / N], raw_x[HELD / N];
+        float g[HELD], c[HELD];
+        share.fetch(x + at, raw_x), share.fetch(grad + at, raw_g);
+        const T origin = x[at - share.first_col];
+        share.unpack(raw_x, c), share.unpack(raw_g, g);
+        Moments moments = pass == Pass::finish ? statistics[share.first_statistic()] : Moments{};
+        if (norm.centered) center(share, pass, widen(origin), c, moments);
+        if (pass != Pass::finish) {
+            float sums[3] = {};
+            share.for_elements([&](int i) {
+                const float h = g[i] * weight[i];
+                sums[0] = fmaf(c[i], c[i], sums[0]), sums[1] += h, sums[2] = fmaf(h, c[i], sums[2]);
+            });
+            reduce<BACKWARD_THREADS>(sums, Sum{});
+            moments = {moments.mean, sums[0], sums[1], sums[2]};
+        }
+        if (pass == Pass::gather) {
+            share.report(statistics, moments);
+            continue;
+        }
+        const float r = rsqrtf(fmaf(moments.squares, norm.share_of_row, norm.eps));
+        const float mean_h = norm.centered ? moments.grad_sum * norm.share_of_row : 0;
+        const float along_row = moments.grad_dot * norm.share_of_row * r;
+        share.for_packs([&](int p) {
+            share.put(grad_x + at, p, [&](int j) {
+                const int i = p * N + j;
+                const float normalized = c[i] * r;
+                for_weight[i] = fmaf(g[i], normalized, for_weight[i]), for_bias[i] += g[i];
+                return r * fmaf(-normalized, along_row, g[i] * weight[i] - mean_h);
+            });
+        });
+    }
+    if (!column_sums || pass == Pass::gather) return;
+    const RowPlan& plan = norm.plan;
+    float* out = column_sums + share.row_block * plan.cols + share.slice * plan.slice_cols();
+    store_column_sums<N>(plan.batch, share.slice_cols, for_weight, out);
+    if (norm.centered) store_column_sums<N>(plan.batch, share.slice_cols, for_bias, out + plan.grid_y * plan.cols);
+}
+
+// Each slice's sums are about its own mean, and move to the row's as in Chan's formula.
+__global__ void merge_moments_kernel(RowPlan plan, Moments* statistics) {
+    const auto count = [&](int64_t i) { return float(lesser(plan.cols - i * plan.slice_cols(), plan.slice_cols())); };
+    for (int64_t row = blockIdx.x; row < plan.rows; row += gridDim.x) {
+        Moments* slices = statistics + row * plan.grid_x;
+        float mean = 0, sums[3] = {};
+        for (int64_t i = threadIdx.x; i < plan.grid_x; i += blockDim.x) mean = fmaf(slices[i].mean, count(i), mean);
+        mean = reduce_along_x(mean, Sum{}) / plan.cols;
+        for (int64_t i = threadIdx.x; i < plan.grid_x; i += blockDim.x) {
+            const Moments slice = slices[i];
+            const float away = slice.mean - mean;
+            sums[0] += fmaf(away * away, count(i), slice.squares);
+            sums[1] += slice.grad_sum;
+            sums[2] += fmaf(away, slice.grad_sum, slice.grad_dot);
+        }
+        reduce<MERGE_THREADS>(sums, Sum{});
+        if (threadIdx.x == 0) slices[0] = {mean, sums[0], sums[1], sums[2]};
+    }
+}
+
+// With `grad`, `out` is the gradient of x. `weight` and `bias` have one dtype: float32, or that of x.
+void normalize(cudaStream_t stream, HostBytes planned, Array x, Array grad, Array out, Moments* statistics, Array weight,
+               Array bias, bool centered, float eps, float* column_sums) {
+    const RowPlan plan = read_plan(planned, x, grad);
+    for (const Array& each : {weight, bias}) require(!each.data || each.size == plan.cols, "a parameter must fit a row");
+    const bool float_parameters = (weight.data ? weight : bias).element == Element::float32;
+    const Norm norm{plan, weight.data, bias.data, float_parameters, centered, eps, float(1.0 / plan.cols)};
+    const Launch shape = plan.shape(stream);
+    const auto run = [&](Pass pass) {
+        with_pack(x.element, plan.width > 1, [&](auto pack) {
+            using P = decltype(pack);
+            using T = typename P::Scalar;
+            if (!grad.data) return launch(norm_kernel<P>, shape, norm, pass, x.as<T>(), out.as<T>(), statistics);
+            launch(norm_backward_kernel<P>, shape, norm, pass, grad.as<T>(), x.as<T>(), out.as<T>(), statistics,
+                   column_sums);
+        });
+    };
+    run_passes(plan, run, [&] { launch(merge_moments_kernel, merge_shape(plan, stream), plan, statistics); });
+}
+HOTROW_EXPORT(normalize);
+
+}  // namespace
+}  // namespace hotrow

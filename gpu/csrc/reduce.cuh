@@ -1,0 +1,61 @@
+// Reductions along the x axis of a block, in an order that depends on its shape alone.
+#pragma once
+
+#include "floats.cuh"
+
+namespace hotrow {
+
+struct Sum {
+    __device__ float operator()(float a, float b) const { return a + b; }
+};
+struct Max {
+    __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
+// Gives every thread the results over those threads along x that lie a multiple of `stride` away. The stride is a
+// power of two; so is blockDim.x, or else it is whole warps. Every thread of the block must call this.
+template <int MOST_THREADS, int MOST_STRIDE = 1, int COUNT, typename Combine>
+__device__ __forceinline__ void reduce(float (&values)[COUNT], Combine combine, int stride = 1) {
+    const int group = blockDim.x;
+#pragma unroll 1
+    for (int distance = stride; distance < group && distance < WARP; distance *= 2) {
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) values[i] = combine(values[i], __shfl_xor_sync(ALL_LANES, values[i], distance));
+    }
+    if (group <= WARP) return;
+    __shared__ float of_warps[MOST_THREADS / WARP][COUNT][MOST_STRIDE];
+    const int thread = threadIdx.y * blockDim.x + threadIdx.x, place = thread & (stride - 1);
+    if (thread % WARP < stride) {
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) of_warps[thread / WARP][i][place] = values[i];
+    }
+    __syncthreads();
+    const int warps = group / WARP, first = threadIdx.y * warps;
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) values[i] = of_warps[first][i][place];
+#pragma unroll 1
+    for (int warp = first + 1; warp < first + warps; ++warp) {
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) values[i] = combine(values[i], of_warps[warp][i][place]);
+    }
+    __syncthreads();
+}
+
+// One value, over the block's x axis.
+template <typename Combine>
+__device__ __forceinline__ float reduce_along_x(float value, Combine combine) {
+    float values[1] = {value};
+    reduce<1024>(values, combine);
+    return values[0];
+}
+
+// What a softmax subtracts. While everything seen is -inf that is 0, so that each term is 0 rather than NaN.
+__device__ inline float softmax_shift(float largest) { return largest == -INFINITY ? 0.0f : largest; }
+
+// Half the instructions of expf, which would hold 16-bit rows below the memory's speed. The error is |x| / 2^24 or so.
+__device__ inline float exponential(float x) { return exp2f(x * 1.44269504f); }
+
+// A reduction that is cut into slices takes one launch to gather each slice's statistics, and one to finish.
+enum class Pass { whole, gather, finish };
+
+}  // namespace hotrow

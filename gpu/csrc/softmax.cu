@@ -1,0 +1,85 @@
+// Softmax along rows. Forward: exp(x - max) / sum. Backward: (grad - sum(grad * out)) * out.
+#include "rows.cuh"
+
+namespace hotrow {
+namespace {
+
+struct Terms {
+    float largest, sum;  // of exp(x - largest); backward, `largest` is 0 and the sum is that of grad * out
+};
+
+template <typename P, typename T = typename P::Scalar>
+__global__ void __launch_bounds__(FORWARD_THREADS, 1)
+    softmax_kernel(RowPlan plan, Pass pass, const T* __restrict__ x, T* __restrict__ out, Terms* statistics) {
+    Share<P, FORWARD_HELD<P>> share(plan);
+    const int64_t at = share.move_to(plan, share.row_block);
+    P raw[FORWARD_HELD<P> / P::WIDTH];
+    float values[FORWARD_HELD<P>];
+    share.fetch(x + at, raw);
+    share.unpack(raw, values);
+    Terms terms{-INFINITY, 0};
+    if (pass == Pass::finish) {
+        terms = statistics[share.first_statistic()];
+    } else {
+        share.for_elements([&](int i) { terms.largest = fmaxf(terms.largest, values[i]); });
+        terms.largest = reduce_along_x(terms.largest, Max{});
+    }
+    const float shift = softmax_shift(terms.largest);
+    float sum = 0;
+    share.for_elements([&](int i) { sum += values[i] = exponential(values[i] - shift); });
+    if (pass != Pass::finish) terms.sum = reduce_along_x(sum, Sum{});
+    if (pass == Pass::gather) return share.report(statistics, terms);
+    const float scale = 1 / terms.sum;
+    share.for_packs([&](int p) { share.put(out + at, p, [&](int j) { return values[p * P::WIDTH + j] * scale; }); });
+}
+
+template <typename P, typename T = typename P::Scalar>
+__global__ void __launch_bounds__(BACKWARD_THREADS, 2)
+    softmax_backward_kernel(RowPlan plan, Pass pass, const T* __restrict__ grad, const T* __restrict__ output,
+                            T* __restrict__ grad_x, Terms* statistics) {
+    Share<P, BACKWARD_HELD> share(plan);
+    const int64_t at = share.move_to(plan, share.row_block);
+    P raw_g[BACKWARD_HELD / P::WIDTH], raw_y[BACKWARD_HELD / P::WIDTH];
+    float g[BACKWARD_HELD], y[BACKWARD_HELD], dot = 0;
+    share.fetch(grad + at, raw_g), share.fetch(output + at, raw_y);
+    share.unpack(raw_g, g), share.unpack(raw_y, y);
+#pragma unroll
+    for (int i = 0; i < BACKWARD_HELD; ++i) dot = fmaf(g[i], y[i], dot);
+    dot = pass == Pass::finish ? statistics[share.first_statistic()].sum : reduce_along_x(dot, Sum{});
+    if (pass == Pass::gather) return share.report(statistics, Terms{0, dot});
+    share.for_packs([&](int p) {
+        share.put(grad_x + at, p, [&](int j) { return (g[p * P::WIDTH + j] - dot) * y[p * P::WIDTH + j]; });
+    });
+}
+
+__global__ void merge_terms_kernel(RowPlan plan, Terms* statistics) {
+    for (int64_t row = blockIdx.x; row < plan.rows; row += gridDim.x) {
+        Terms* slices = statistics + row * plan.grid_x;
+        float largest = -INFINITY, sum = 0;
+        for (int64_t i = threadIdx.x; i < plan.grid_x; i += blockDim.x) largest = fmaxf(largest, slices[i].largest);
+        largest = reduce_along_x(largest, Max{});
+        for (int64_t i = threadIdx.x; i < plan.grid_x; i += blockDim.x)
+            sum = fmaf(slices[i].sum, exponential(slices[i].largest - softmax_shift(largest)), sum);
+        sum = reduce_along_x(sum, Sum{});
+        if (threadIdx.x == 0) slices[0] = {largest, sum};
+    }
+}
+
+// With `grad`, `x` is the forward pass's output and `out` the gradient.
+void softmax(cudaStream_t stream, HostBytes planned, Array x, Array grad, Array out, Terms* statistics) {
+    const RowPlan plan = read_plan(planned, x, grad);
+    const Launch shape = plan.shape(stream);
+    const auto run = [&](Pass pass) {
+        with_pack(x.element, plan.width > 1, [&](auto pack) {
+            using P = decltype(pack);
+            using T = typename P::Scalar;
+            if (!grad.data) launch(softmax_kernel<P>, shape, plan, pass, x.as<T>(), out.as<T>(), statistics);
+            else launch(softmax_backward_kernel<P>, shape, plan, pass, grad.as<T>(), x.as<T>(), out.as<T>(), statistics);
+        });
+    };
+    run_passes(plan, run, [&] { launch(merge_terms_kernel, merge_shape(plan, stream), plan, statistics); });
+}
+HOTROW_EXPORT(softmax);
+
+}  // namespace
+}  // namespace hotrow

@@ -1,0 +1,176 @@
+"""The jagged operators. Nested levels are first resolved into the innermost sequence of each padded slot."""
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hotrow.backend.launch_plans import plan_strips
+from hotrow.gpu.device import aligned, empty, plain
+from hotrow.gpu.loader import kernels
+from hotrow.gpu.offsets import Selection, check_levels, lengths_to_offsets
+
+__all__ = [
+    "dense_to_jagged",
+    "jagged_dense_add",
+    "jagged_dense_mul",
+    "jagged_index_select",
+    "jagged_index_select_backward",
+    "jagged_padded_product",
+    "jagged_softmax",
+    "jagged_softmax_backward",
+    "jagged_to_padded_dense",
+    "lengths_to_offsets",
+]
+
+BLOCK_THREADS = 256  # of the dense-output kernel
+_WARP = 32
+_COPY, _ADD, _MULTIPLY = range(3)
+_ZEROS = bytes(16)
+
+
+def _row_bytes(values: Tensor) -> int:
+    return math.prod(values.shape[1:]) * values.element_size()
+
+
+def _pattern(value: Any, dtype: torch.dtype) -> bytes:
+    if type(value) is int and value == 0:
+        return _ZEROS
+    return torch.full((16 // dtype.itemsize,), value, dtype=dtype, device="cpu").view(torch.uint8).numpy().tobytes()
+
+
+def _slot_sequences(levels: Sequence[Tensor], lengths: Sequence[int]) -> Tensor:
+    """For each slot of a padded array, the innermost sequence that it holds or -1. The levels have been checked."""
+    device = levels[0].device
+    sequences = torch.arange(levels[0].numel() - 1, device=device)
+    for level, length in zip(levels[:-1], lengths, strict=False):
+        first, end = _bounds(level, sequences).unbind(1)
+        children = first[:, None] + torch.arange(length, device=device)
+        sequences = children.masked_fill_(children >= end[:, None], -1).flatten()
+    return sequences
+
+
+def _bounds(offsets: Tensor, sequences: Tensor) -> Tensor:
+    """[sequences, 2]: where each begins and ends. Sequence -1 is empty."""
+    return offsets[torch.stack([sequences.clamp(min=0), sequences + 1], 1)]
+
+
+def pad_runs(
+    values: Tensor, bounds: Tensor, length: int, out: Tensor, factors: Tensor | None = None, padding: bytes = _ZEROS
+) -> Tensor:
+    """Fills `out` with runs of the plain `values`, padded to `length`. `bounds` are offsets, or pairs as [runs, 2]."""
+    if out.numel():
+        shape = values.shape[0], _row_bytes(values)
+        kernels.to_padded(values, factors, *shape, bounds, bounds.ndim, length, padding, out, BLOCK_THREADS)
+    return out
+
+
+def gather_runs(source: Tensor, first_rows: Tensor, offsets: Tensor, total: int) -> Tensor:
+    """Values whose sequence i is a run of the plain `source`, from its row `first_rows[i]` on."""
+    out, row_bytes, size = empty(source, (total, *source.shape[1:])), _row_bytes(source), source.nbytes
+    kernels.to_jagged(_COPY, source, size, row_bytes, size, first_rows, offsets, total, row_bytes, None, out)
+    return out
+
+
+def _to_padded(
+    values: Tensor, factors: Tensor | None, lengths: Sequence[int], padding: bytes, offsets: Sequence[Tensor]
+) -> Tensor:
+    levels, values = [plain(level) for level in offsets], plain(values)
+    with check_levels(levels, values.shape[0]) as check:
+        out = empty(values, (levels[0].numel() - 1, *lengths, *values.shape[1:]))
+        bounds = levels[-1]
+        if len(levels) > 1 and out.numel():
+            check.wait()
+            bounds = _bounds(bounds, _slot_sequences(levels, lengths))
+        return pad_runs(values, bounds, lengths[-1], out, factors, padding)
+
+
+def jagged_to_padded_dense(values: Tensor, max_lengths: Sequence[int], padding_value: Any, *offsets: Tensor) -> Tensor:
+    return _to_padded(values, None, max_lengths, _pattern(padding_value, values.dtype), offsets)
+
+
+def jagged_padded_product(x: Tensor, y: Tensor, max_lengths: Sequence[int], *offsets: Tensor) -> Tensor:
+    return _to_padded(x, plain(y), max_lengths, _ZEROS, offsets)
+
+
+def _places(levels: Sequence[Tensor], lengths: Sequence[int]) -> Tensor:
+    """For each innermost sequence, its slot or -1. The empty slots all write to one spare entry at the end."""
+    sequences = _slot_sequences(levels, lengths)
+    places = sequences.new_full(levels[-1].shape, -1)
+    places[sequences] = torch.arange(sequences.numel(), device=sequences.device)
+    return places
+
+
+def _to_jagged(operation: int, values: Tensor | None, dense: Tensor, offsets: Sequence[Tensor]) -> Tensor:
+    levels, depth = [plain(level) for level in offsets], len(offsets)
+    with check_levels(levels, None if values is None else values.shape[0]) as check:
+        if dense.shape[0] != levels[0].numel() - 1:
+            raise ValueError(f"dense has {dense.shape[0]} sequences, but the offsets have {levels[0].numel() - 1}")
+        row_shape, size = dense.shape[depth + 1 :], dense.element_size()
+        row_bytes = math.prod(row_shape) * size
+        stride = run_bytes = dense.shape[depth] * row_bytes
+        if depth == 1 and dense.numel() and dense[0].is_contiguous() and not (dense.is_neg() or dense.is_conj()):
+            stride = dense.stride(0) * size  # such as x[:, :n], or one sequence expanded
+        else:
+            dense = plain(dense)
+        span = (math.prod(dense.shape[:depth]) - 1) * stride + run_bytes if dense.numel() else 0
+        total = check.wait().totals[-1] if values is None or depth > 1 else values.shape[0]
+        out = empty(dense, (total, *row_shape))
+        places = _places(levels, dense.shape[1:]) if depth > 1 and span else None
+        kernels.to_jagged(operation, dense, span, stride, run_bytes, places, levels[-1], total, row_bytes, values, out)
+        return out
+
+
+def dense_to_jagged(dense: Tensor, *offsets: Tensor) -> Tensor:
+    return _to_jagged(_COPY, None, dense, offsets)
+
+
+def jagged_dense_add(values: Tensor, dense: Tensor, *offsets: Tensor) -> Tensor:
+    return _to_jagged(_ADD, plain(values), dense, offsets)
+
+
+def jagged_dense_mul(values: Tensor, dense: Tensor, *offsets: Tensor) -> Tensor:
+    return _to_jagged(_MULTIPLY, plain(values), dense, offsets)
+
+
+def _softmax(x: Tensor, grad: Tensor | None, offsets: Tensor) -> Tensor:
+    total, cols = x.shape[0], math.prod(x.shape[1:])
+    *shape, slice_rows = plan_strips(total, cols, offsets.numel() - 1, x.element_size(), aligned(x, grad), _WARP)
+    plan, out = struct.pack("6q", total, cols, *shape, slice_rows), x.new_empty(x.shape)
+    with check_levels([offsets], total, slice_rows) as check:
+        kernels.jagged_softmax(plan, x, grad, offsets, out, None)
+    if check.any_long and cols:
+        statistics = x.new_empty((total // slice_rows + 1, 2, cols, 2), dtype=torch.float32)
+        kernels.jagged_softmax(plan, x, grad, offsets, out, statistics)
+    return out
+
+
+def jagged_softmax(values: Tensor, offsets: Tensor) -> Tensor:
+    return _softmax(plain(values), None, plain(offsets))
+
+
+def jagged_softmax_backward(grad: Tensor, output: Tensor, offsets: Tensor) -> Tensor:
+    return _softmax(plain(output), plain(grad), plain(offsets))
+
+
+def jagged_index_select(values: Tensor, offsets: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    selection = Selection(plain(offsets), indices, values.shape[0])
+    out = gather_runs(plain(values), selection.starts, selection.offsets, selection.total)
+    return out, selection.offsets.to(offsets.dtype)
+
+
+def jagged_index_select_backward(grad: Tensor, offsets: Tensor, indices: Tensor) -> Tensor:
+    offsets = plain(offsets)
+    selection = Selection(offsets, indices, None)
+    if grad.shape[0] != selection.total:
+        raise ValueError("the gradient must have one row for each selected row")
+    out = empty(grad, (selection.given_total, *grad.shape[1:]))
+    if not grad.numel():
+        return out.zero_()
+    chosen, order = indices.long().sort(stable=True)
+    copies = torch.searchsorted(chosen, torch.arange(offsets.numel(), device=offsets.device))
+    kernels.sum_copies(plain(grad), copies, selection.offsets[order], offsets, out.shape[0], _row_bytes(grad), out)
+    return out

@@ -1,0 +1,112 @@
+"""Checks offsets on the device, and raises what the CPU back end raises.
+
+A call launches the check, then its own kernel, which is safe with any offsets, and only then waits for the check. So
+bad offsets raise from the call that was given them, and yet the device never runs dry. Nothing is remembered between
+calls, because a collective or a replayed graph can rewrite a tensor without changing its version.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hotrow import cpu
+from hotrow.gpu.device import Report, plain
+from hotrow.gpu.loader import kernels
+
+LARGEST = {torch.int32: 2**31 - 1, torch.int64: 2**63 - 1}
+ANY_TOTAL = (0, LARGEST[torch.int64])
+
+
+def on_host(tensor: Tensor) -> Any:
+    return tensor.numpy(force=True)
+
+
+def rows_without_data(total: int | None, offsets: Any) -> Any:
+    """Values that cost nothing, for having the CPU back end check host `offsets`. None: as many as those ask for."""
+    if total is None:
+        total = max(int(offsets[-1]), 0) if len(offsets) else 0
+    return np.empty((total, 0), np.uint8)
+
+
+def check_on_host(levels: Sequence[Any], total: int | None) -> None:
+    cpu.jagged_to_padded_dense(rows_without_data(total, levels[-1]), [0] * len(levels), 0, *levels)
+
+
+class Check:
+    """Checks in flight of several offsets, each with the range that it must end in. `explain` raises the exception.
+
+    As a context it waits on leaving, in any case: the kernels write to memory that it owns.
+    """
+
+    def __init__(
+        self,
+        expected: Sequence[tuple[Tensor, tuple[int, int]]],
+        explain: Callable[[], object],
+        long_rows: int = ANY_TOTAL[1],
+    ) -> None:
+        self._explain = explain
+        if not all(offsets.numel() for offsets, _ in expected):
+            self._refuse()
+        self._report = Report(3 * len(expected), expected[0][0].device)
+        for index, (offsets, (least, most)) in enumerate(expected):
+            kernels.check_offsets(offsets, least, most, long_rows, self._report.words.data_ptr() + 24 * index)
+        self._report.seal()
+        self.totals: list[int] = []
+        self.any_long = False
+
+    def _refuse(self) -> NoReturn:
+        self._explain()
+        raise ValueError("the offsets changed during the call")
+
+    def wait(self) -> "Check":
+        if not self.totals:
+            words = self._report.read()
+            self.totals, self.any_long = words[1::3], any(words[2::3])
+            if any(words[::3]):
+                self._refuse()
+        return self
+
+    def __enter__(self) -> "Check":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.wait()
+
+
+def check_levels(levels: Sequence[Tensor], total: int | None, long_rows: int = ANY_TOTAL[1]) -> Check:
+    """Each of the plain `levels` divides the sequences of the next, and the last divides `total` rows, if given."""
+    ends = [*(level.numel() - 1 for level in levels[1:]), total]
+    expected = [(level, ANY_TOTAL if end is None else (end, end)) for level, end in zip(levels, ends, strict=True)]
+    return Check(expected, lambda: check_on_host([on_host(level) for level in levels], total), long_rows)
+
+
+def running_sums(lengths: Tensor) -> Tensor:
+    """int64, from 0. A negative length or an overflow shows as a decrease."""
+    sums = lengths.new_zeros(lengths.numel() + 1, dtype=torch.int64)
+    torch.cumsum(lengths, 0, dtype=torch.int64, out=sums[1:])
+    return sums
+
+
+def lengths_to_offsets(lengths: Tensor) -> Tensor:
+    sums = running_sums(lengths)
+    with Check([(sums, (0, LARGEST[lengths.dtype]))], lambda: cpu.lengths_to_offsets(on_host(lengths))):
+        return sums.to(lengths.dtype)
+
+
+class Selection:
+    """The sequences `indices` of `offsets`, checked: where each `starts`, and the int64 `offsets` of the result."""
+
+    def __init__(self, offsets: Tensor, indices: Tensor, total: int | None) -> None:
+        def explain() -> None:
+            given = on_host(offsets)
+            cpu.jagged_index_select(rows_without_data(total, given), given, on_host(indices))
+
+        self.starts, lengths = indices.new_empty((2, indices.numel()), dtype=torch.int64)
+        kernels.select_sequences(offsets, plain(indices), self.starts, lengths)
+        self.offsets = running_sums(lengths)
+        given_ends = ANY_TOTAL if total is None else (total, total)
+        check = Check([(offsets, given_ends), (self.offsets, (0, LARGEST[offsets.dtype]))], explain)
+        self.given_total, self.total = check.wait().totals

@@ -1,0 +1,68 @@
+"""The arithmetic of CUDA launch plans. It needs neither a GPU nor torch.
+
+A row reduction is bound by memory, so a plan's aim is bytes in flight: each thread holds as much of a row as its
+registers allow, and a row gets only as many threads as that leaves necessary. Short rows so share a warp, and most
+rows are reduced by shuffles alone.
+"""
+
+from libc.math cimport sqrt
+from libc.stdint cimport int64_t
+
+from hotrow.cpu.runtime.rounding cimport ceil_div, clamp, round_up, round_up_pow2, safe_div
+
+
+cdef enum:
+    VECTOR_BYTES = 16
+    BLOCK_THREADS = 256
+    # Elements of each operand that a thread holds, and the registers that it is compiled for. gpu/csrc/rows.cuh agrees.
+    FORWARD_HELD = 32
+    FORWARD_HELD_SINGLY = 16
+    FORWARD_REGISTERS = 64
+    BACKWARD_HELD = 16
+    BACKWARD_REGISTERS = 128
+    COMPILED_FOR_REGISTERS = 65536
+
+
+cdef int64_t _vector_width(int64_t cols, int64_t itemsize, bint aligned):
+    return VECTOR_BYTES // itemsize if aligned and cols * itemsize % VECTOR_BYTES == 0 else 1
+
+
+def plan_rows(
+    int64_t rows, int64_t cols, int64_t itemsize, bint aligned, bint backward, bint sums_columns,
+    int64_t multiprocessors, int64_t warp, int64_t block_limit, int64_t register_file,
+):
+    """The vector width, a thread's vectors, the block's x and y, the slices of a row and the row blocks."""
+    cdef int64_t width = _vector_width(cols, itemsize, aligned), vectors = max(cols // width, 1)
+    cdef int64_t most_batch = (BACKWARD_HELD if backward else FORWARD_HELD if width > 1 else FORWARD_HELD_SINGLY) // width
+    cdef int64_t registers = BACKWARD_REGISTERS if backward else FORWARD_REGISTERS
+    cdef int64_t largest = min(block_limit, min(register_file, COMPILED_FOR_REGISTERS) // registers) // warp * warp
+    cdef int64_t threads = min(BLOCK_THREADS, largest), along = ceil_div(vectors, most_batch), slices = 1
+
+    if along > largest:
+        slices = ceil_div(vectors, threads * most_batch)
+        along = threads
+    elif along > warp:
+        along = round_up(along, warp)
+    else:
+        # Too few lanes on a row would use a sliver of each sector that they touch.
+        along = round_up_pow2(clamp(ceil_div(vectors, 2), along, max(along, 4 if width > 1 else 8)))
+    cdef int64_t batch = ceil_div(ceil_div(vectors, slices), along)
+    slices = ceil_div(vectors, batch * along)
+
+    # Few rows go in small blocks, to reach every multiprocessor. A block is always whole warps.
+    cdef int64_t down = round_up(clamp(rows // multiprocessors, 1, safe_div(threads, along)), safe_div(warp, along))
+    cdef int64_t row_blocks = ceil_div(rows, down) if cols else 0
+    if sums_columns:
+        # Each block leaves a row of sums, so there are only as many as run at once.
+        resident = multiprocessors * safe_div(register_file, registers * along * down)
+        row_blocks = min(row_blocks, safe_div(resident, slices))
+    return width, batch, along, down, slices, row_blocks
+
+
+def plan_strips(int64_t total, int64_t cols, int64_t sequences, int64_t itemsize, bint aligned, int64_t warp):
+    """For a jagged softmax: the vector width, the lanes across a strip, its team, and the rows of a long sequence."""
+    cdef int64_t width = _vector_width(cols, itemsize, aligned)
+    cdef int64_t lanes = clamp(round_up_pow2(cols // width), 1, 8 if width > 1 else warp)
+    cdef int64_t down = round_up_pow2(clamp(safe_div(total, max(sequences, 1)) // 8, 1, BLOCK_THREADS // lanes))
+    # Every slice reads the statistics of all the others, which the square root keeps below the cost of its own rows.
+    return width, lanes, lanes * down, max(128 * down, <int64_t>sqrt(total))

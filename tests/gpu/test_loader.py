@@ -1,0 +1,121 @@
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+import build_cuda
+from hotrow.backend import backend_on, cuda_library
+from hotrow.backend.cuda_library import CudaUnavailableError
+from hotrow.gpu import loader
+from tests.gpu import emulation
+from tests.support import run_python
+
+pytestmark = pytest.mark.cpu_only
+needs_kernels = pytest.mark.skipif(not cuda_library.PATH.exists(), reason="the CUDA kernels are not built")
+
+
+@needs_kernels
+def test_the_real_library_has_the_functions_that_are_emulated():
+    device_type, _, functions = loader.binding().open_library(str(cuda_library.PATH))
+    assert device_type == "cuda"
+    assert {*functions, "run_specimen"} == set(loader.binding().open_library(str(emulation.library()))[2])
+    with pytest.raises(ValueError, match="is on cpu"):
+        functions["count_multiprocessors"](torch.ones(1))
+
+
+@needs_kernels
+def test_the_architectures_are_listed_without_torch():
+    printed = run_python(code="import sys, hotrow.__main__ as m; m.main(); assert 'torch' not in sys.modules")
+    expected = build_cuda.architectures(os.environ.get("TORCH_CUDA_ARCH_LIST"))
+    assert f"CUDA architectures: {', '.join(expected)}\n" in printed
+
+
+@needs_kernels
+@pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="there is a driver")
+def test_a_missing_driver():
+    with pytest.raises(CudaUnavailableError, match="needs an NVIDIA GPU, and a driver"):
+        loader.Kernels().softmax()
+
+
+def test_missing_kernels(monkeypatch, tmp_path):
+    monkeypatch.setattr(cuda_library, "PATH", tmp_path / "absent.so")
+    assert cuda_library.architectures() == []
+    with pytest.raises(CudaUnavailableError, match="without its kernels; put nvcc on PATH"):
+        loader.Kernels().softmax()
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "message"),
+    [("CXX", "no-such-compiler", r"install g\+\+"), ("TORCH_EXTENSIONS_DIR", "/dev/null", "set TORCH_EXTENSIONS_DIR")],
+)
+def test_no_way_to_build_the_binding(monkeypatch, tmp_path, variable, value, message):
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(CudaUnavailableError, match=message):
+        loader.binding.__wrapped__()
+
+
+def test_ranks_share_one_build_after_a_load_was_killed(tmp_path):
+    """The compiler hangs the first time, and after that hands over the binding that is already built."""
+    compiler, runs = tmp_path / "g++", tmp_path / "runs"
+    compiler.write_text(f"""#!/bin/sh
+        case "$*" in
+            *" -c "*) [ -e {runs} ] || {{ echo $$ > {tmp_path}/pid; touch {runs}; exec sleep 600; }}
+                      echo compiled >> {runs}; sleep 1; touch binding.o;;
+            *-shared*) cp {loader._binding_directory()}/hotrow_binding.so .;;
+            *) exec g++ "$@";;
+        esac""")
+    compiler.chmod(0o755)
+    loader.binding()
+    environment = os.environ | {"CXX": str(compiler), "TORCH_EXTENSIONS_DIR": str(tmp_path / "cache")}
+    code = f"from hotrow.gpu.loader import binding; assert binding().open_library('{emulation.library()}')"
+
+    def start():
+        return subprocess.Popen([sys.executable, "-c", code], env=environment)
+
+    killed = start()
+    while not runs.exists():
+        assert killed.poll() is None
+        time.sleep(0.1)
+    killed.kill()
+    killed.wait()
+    try:  # its compiler lives on, and torch's lock file is still there
+        assert list(tmp_path.glob("cache/*/build-*/lock"))
+        assert [rank.wait(600) for rank in [start(), start()]] == [0, 0]
+    finally:
+        os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
+    assert runs.read_text() == "compiled\n"
+
+
+@pytest.mark.parametrize(
+    ("listed", "expected"),
+    [
+        (None, "sm_80 sm_90 compute_80"),
+        ("9.0", "sm_90"),
+        ("12.0+PTX;8.6 9.0a", "sm_86 sm_90 sm_120 compute_86"),
+        ("Hopper", "sm_90 compute_90"),
+    ],
+)
+def test_architectures(listed, expected):
+    assert build_cuda.architectures(listed) == expected.split()
+
+
+def test_an_unknown_architecture():
+    with pytest.raises(Exception, match="TORCH_CUDA_ARCH_LIST has 'sm_90'"):
+        build_cuda.architectures("sm_90")
+
+
+def test_the_kernels_can_be_left_out(monkeypatch):
+    monkeypatch.setenv("HOTROW_CUDA", "0")
+    assert build_cuda.extensions() == []
+    monkeypatch.delenv("HOTROW_CUDA")
+    monkeypatch.setattr(build_cuda.shutil, "which", lambda _: None)
+    assert build_cuda.extensions() == []
+
+
+def test_cuda_devices_get_the_gpu_back_end():
+    assert backend_on("cuda").__name__ == backend_on("cuda:3").__name__ == "hotrow.gpu"
