@@ -1,7 +1,5 @@
 """A failing disk, Ctrl-C, fork and many threads."""
 
-import contextlib
-import resource
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +7,7 @@ import pytest
 
 import hotrow as hr
 from tests.cache.support import bytes_for, singles, wait_for_prefetch
+from tests.store.support import file_size_limit
 from tests.support import assert_same_bits, run_python
 
 ROWS, DIM = 6000, 64
@@ -24,16 +23,6 @@ def ones(count):
     return np.ones((count, DIM), np.float32)
 
 
-@contextlib.contextmanager
-def full_disk():
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-
-
 @pytest.mark.parametrize("background", [False, True])
 def test_a_full_disk_loses_no_dirty_row(background, tmp_path):
     emb, reference = on_disk(tmp_path), hr.Embeddings(TABLES, hr.SGD(1.0))
@@ -42,7 +31,7 @@ def test_a_full_disk_loses_no_dirty_row(background, tmp_path):
     emb.checkpoint()
     at_checkpoint = reference.read_rows("w", EVERY_ID)
     failures, pad_sizes = 0, []
-    with full_disk():
+    with file_size_limit(0):
         for ids in np.tile(EVERY_ID, 2).reshape(-1, 300):
             batch = singles(ids)
             if background:
@@ -201,5 +190,21 @@ def test_a_fork_in_the_middle_of_prefetches(place, tmp_path):
                 sys.exit(place == "writable")
             check(batches)
             assert os.waitpid(child, 0)[1] == 0
+        """,
+    )
+
+
+def test_the_interpreter_exits_with_prefetches_in_flight(tmp_path):
+    run_python(
+        tmp_path,
+        code="""
+        import sys
+        import numpy as np
+        import hotrow as hr
+
+        emb = hr.Embeddings([hr.Table("w", 2**40, 64)], hr.SGD(1), path=sys.argv[1], cache_bytes=1 << 20)
+        emb.write_rows("w", np.arange(20_000), np.ones((20_000, 64), np.float32))
+        for start in range(200):
+            emb.prefetch(hr.Batch(np.arange(start, 40_000, 5), [0, len(range(start, 40_000, 5))]))
         """,
     )

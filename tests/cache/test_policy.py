@@ -21,10 +21,10 @@ def make_cache(tables, budget):
     return RowCache(plan, store.log, layout.specs, True), plan, store
 
 
-def acquire(cache, ids_by_table, alone=False):
+def acquire(cache, ids_by_table, distinct=False, alone=False):
     stops = np.cumsum([len(ids) for ids in ids_by_table]).tolist()
     runs = [(stop - len(ids), stop, table) for table, (ids, stop) in enumerate(zip(ids_by_table, stops, strict=True))]
-    return cache.acquire(np.array(sum(ids_by_table, []), np.int64), runs, alone=alone)
+    return cache.acquire(np.array(sum(ids_by_table, []), np.int64), runs, distinct, alone=alone)
 
 
 class Model:
@@ -99,8 +99,10 @@ def test_decisions_match_the_model(lines, most_ids, steps, threads):
             lease.write(changed, lambda: None)
             model.release(rows, changed)
         ids = [generator.choices([-1, *each], k=generator.randrange(most_ids)) for each in known]
+        if distinct := generator.random() < 0.5:
+            ids = [list(dict.fromkeys(each)) for each in ids]
         rows = [(table, id) for table, each in enumerate(ids) for id in each]
-        lease = acquire(cache, ids, alone=generator.random() < 0.3)
+        lease = acquire(cache, ids, distinct, alone=generator.random() < 0.3)
         held.append((lease, model.acquire([row for row in rows if row[1] >= 0])))
 
         live = {}

@@ -156,11 +156,12 @@ class CachedPlacement:
         if not grouped:
             tables, _, first_bags, bags = query.features.T
             bounds = query.offsets[first_bags].tolist(), query.offsets[first_bags + bags].tolist()
-            lease = cache.acquire(query.indices, sorted(zip(*bounds, tables.tolist(), strict=True)), reads, alone)
+            runs = sorted(zip(*bounds, tables.tolist(), strict=True))
+            lease = cache.acquire(query.indices, runs, False, reads, alone)
             return Located(lease, Rows(self._addressing, id_places=lease.places))
         groups = query.groups(alone)
         starts = groups.table_starts.tolist()
-        lease = cache.acquire(groups.ids, list(zip(starts, starts[1:], count())), reads, alone)
+        lease = cache.acquire(groups.ids, list(zip(starts, starts[1:], count())), True, reads, alone)
         id_places = CPU.places_by_id(query, groups, lease.places, alone) if reads and lease.live else None
         return Located(lease, Rows(self._addressing, lease.places, id_places, groups))
 
@@ -210,24 +211,11 @@ def _work_if_live(located: Located, work: Callable[[Rows], Result]) -> Result:
 
 
 _placements: "weakref.WeakSet[CachedPlacement]" = weakref.WeakSet()
-_forking = threading.local()
 
 
-def _before_fork() -> None:
-    """Waits until no thread is moving rows, since the child will not have that thread to finish the move."""
-    _forking.caches = []
-    for cache in sorted((placement._cache for placement in list(_placements)), key=id):
-        _forking.caches.append(cache)
-        cache.before_fork()
-
-
-def _after_fork(in_child: bool) -> None:
-    for cache in _forking.__dict__.pop("caches", ()):
-        cache.after_fork(in_child)
-    for placement in _placements if in_child else ():
+def _renew_in_child() -> None:
+    for placement in _placements:
         placement._after_fork()
 
 
-os.register_at_fork(
-    before=_before_fork, after_in_parent=partial(_after_fork, False), after_in_child=partial(_after_fork, True)
-)
+os.register_at_fork(after_in_child=_renew_in_child)

@@ -44,6 +44,7 @@ cdef struct Claim:
     int64_t miss_count
     uint32_t now
     bint counts_hits
+    bint may_hog  # its ids are distinct, and it is worth making others wait while it locks or unlocks them
 
 
 cdef inline int64_t count_misses(const Claim* claim) noexcept nogil:
@@ -56,6 +57,7 @@ cdef inline int64_t count_misses(const Claim* claim) noexcept nogil:
 @cython.final
 cdef class Directory:
     cdef RWLock lock  # shared for probing, exclusive for changing which rows are where; never held across I/O
+    cdef RWLock states  # shared while changing ready slots atomically; exclusive allows plain stores
     cdef char* memory
     cdef int64_t memory_bytes
     cdef Bank* banks

@@ -3,7 +3,10 @@
 A batch first locks its hits, side by side with any other batches. Only if it has misses does it take the directory
 for itself, and deal their sets out to the threads. A miss takes the cheapest slot of its set or, when all are locked,
 a place in the pad; either way it is left to be loaded. A dirty row that makes way moves to the pad, where it can still
-be found until the store has it. Unlocking is one atomic operation, and waits for nobody.
+be found until the store has it.
+
+Locking and unlocking are atomic operations, which cost as much as the rest of a hit. A training step that finds nobody
+else at work on the slots takes them all for a moment instead, and uses plain stores.
 """
 
 cimport cython
@@ -12,7 +15,7 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memset
 from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, madvise, mmap, munmap
 
-from hotrow.cpu.cache.gate cimport lock_exclusive, lock_shared, make_rwlock, unlock
+from hotrow.cpu.cache.gate cimport lock_exclusive, lock_shared, make_rwlock, try_exclusive, unlock
 from hotrow.cpu.cache.pad cimport pad_add, pad_find, pad_free, pad_record, pad_sweep
 from hotrow.cpu.cache.slots cimport (ALREADY_MINE, FIRST_LOCK, MOST_WAYS, SLOT_DIRTY, SLOT_IN_PAD, SLOT_LOCKS,
                                      SLOT_ONE_LOCK, SLOT_READY, cache_set, cache_tag, cache_window_bits, fetch_soon,
@@ -43,6 +46,7 @@ cdef struct Job:
     Claim* claim
     const char* changed_tables
     int64_t* shard_starts
+    bint undisturbed
     bint out_of_memory
 
 cdef const Kernels* kernels = <const Kernels*>load_kernels("sets")
@@ -61,7 +65,8 @@ cdef void _probe_span(void* argument, int64_t item, int worker) noexcept nogil:
     cdef Claim* claim = job.claim
     cdef Span* span = &claim.spans[item]
     cdef const Member* member = &(<Directory>job.directory).members[span.table]
-    kernels.lock_hits(member.bank, member.first_key, claim.ids, claim.now, span, claim.places, claim.findings)
+    kernels.lock_hits(member.bank, member.first_key, claim.ids, claim.now, job.undisturbed, span, claim.places,
+                      claim.findings)
 
 
 cdef inline Miss _miss_in(Directory directory, const Claim* claim, const Span* span, int64_t number) noexcept nogil:
@@ -203,8 +208,8 @@ cdef void _assign_shard(void* argument, int64_t shard, int worker) noexcept nogi
     _add_counts(&(<Directory>job.directory).counts, &counts)
 
 
-cdef inline void _unlock(Slot* slot, bint changed, Counts* counts) noexcept nogil:
-    cdef uint64_t state = unlock_slot(slot, changed) & (SLOT_LOCKS | SLOT_IN_PAD)
+cdef inline void _unlock(Slot* slot, bint changed, bint undisturbed, Counts* counts) noexcept nogil:
+    cdef uint64_t state = unlock_slot(slot, changed, undisturbed) & (SLOT_LOCKS | SLOT_IN_PAD)
     counts.locked_lines -= state == 0
     counts.locked_pad_rows -= state == SLOT_IN_PAD
 
@@ -217,7 +222,7 @@ cdef void _unlock_span(void* argument, int64_t item, int worker) noexcept nogil:
     cdef const Finding* hits = claim.findings + span.start
     cdef const Miss* misses = claim.misses
     cdef const char* changed = job.changed_tables
-    cdef bint span_changed = changed != NULL and changed[span.table]
+    cdef bint span_changed = changed != NULL and changed[span.table], undisturbed = job.undisturbed
     cdef int64_t count = span.hits, i
     cdef Counts counts
     memset(&counts, 0, sizeof(Counts))
@@ -225,13 +230,21 @@ cdef void _unlock_span(void* argument, int64_t item, int worker) noexcept nogil:
         fetch_soon(hits[i].hit)
     for i in range(count):
         fetch_soon(hits[min(i + UNLOCK_AHEAD, count - 1)].hit)
-        _unlock(hits[i].hit, span_changed, &counts)
+        _unlock(hits[i].hit, span_changed, undisturbed, &counts)
     count = claim.miss_count * (item + 1) // claim.span_count
     for i in range(claim.miss_count * item // claim.span_count, count):
         fetch_soon(misses[min(i + UNLOCK_AHEAD, count - 1)].slot)
         if misses[i].slot != NULL:
-            _unlock(misses[i].slot, changed != NULL and changed[misses[i].table], &counts)
+            _unlock(misses[i].slot, changed != NULL and changed[misses[i].table], False, &counts)
     _add_counts(&(<Directory>job.directory).counts, &counts)
+
+
+cdef inline bint _enter_states(Directory directory, const Claim* claim) noexcept nogil:
+    """Whether the claim has the slots to itself."""
+    if claim.may_hog and not try_exclusive(&directory.states):
+        return True
+    lock_shared(&directory.states)
+    return False
 
 
 @cython.final
@@ -240,6 +253,7 @@ cdef class Directory:
 
     def __cinit__(self, plan, bint inherited):
         make_rwlock(&self.lock)
+        make_rwlock(&self.states)
         self.bank_count = len(plan.banks)
         self.table_count = sum([len(planned.first_keys) for planned in plan.banks])
         self.banks = <Bank*>calloc(self.bank_count, sizeof(Bank))
@@ -298,7 +312,7 @@ cdef class Directory:
 
     cdef void lock_hits(self, Claim* claim, int team) noexcept nogil:
         """Gives the batch its timestamp, and locks the rows that are ready in lines."""
-        cdef Job job = Job(<void*>self, claim, NULL, NULL, False)
+        cdef Job job = Job(<void*>self, claim, NULL, NULL, _enter_states(self, claim), False)
         cdef Counts counts
         cdef int64_t span
         memset(&counts, 0, sizeof(Counts))
@@ -306,6 +320,7 @@ cdef class Directory:
         lock_shared(&self.lock)
         for_each_static(_probe_span, &job, claim.span_count, team)
         unlock(&self.lock)
+        unlock(&self.states)
         for span in range(claim.span_count):
             counts.hits += claim.spans[span].hits * claim.counts_hits
             counts.locked_lines += claim.spans[span].newly_locked
@@ -314,22 +329,25 @@ cdef class Directory:
     cdef bint assign_misses(self, Claim* claim, int team) noexcept nogil:
         """Gives the other rows a place and locks them. False if memory ran out; the claim can still be unlocked."""
         cdef int64_t starts[SHARDS + 1]
-        cdef Job job = Job(<void*>self, claim, NULL, &starts[0], False)
+        cdef Job job = Job(<void*>self, claim, NULL, &starts[0], False, False)
         cdef int64_t count = count_misses(claim)
         claim.misses = <Miss*>take(count * sizeof(Miss))
         if claim.misses == NULL:
             return False
         claim.miss_count = count
         _sort_misses(self, claim, starts)
+        lock_shared(&self.states)
         lock_exclusive(&self.lock)
         for_each(_assign_shard, &job, SHARDS, team)
         unlock(&self.lock)
+        unlock(&self.states)
         return not job.out_of_memory
 
     cdef void unlock_rows(self, Claim* claim, const char* changed_tables, int team) noexcept nogil:
         """The rows of tables flagged in `changed_tables`, which may be NULL, become dirty."""
-        cdef Job job = Job(<void*>self, claim, changed_tables, NULL, False)
+        cdef Job job = Job(<void*>self, claim, changed_tables, NULL, _enter_states(self, claim), False)
         for_each_static(_unlock_span, &job, claim.span_count, team)
+        unlock(&self.states)
 
     cdef void sweep_pad(self) noexcept nogil:
         cdef int shard

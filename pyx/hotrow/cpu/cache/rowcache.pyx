@@ -4,6 +4,10 @@ Each operation is one call that does its work without the GIL, so neither Ctrl-C
 half changed. A lease keeps its cache alive, and ends at the latest when it dies.
 """
 
+import os
+import weakref
+from threading import get_ident
+
 cimport cython
 from libc.stdint cimport int64_t
 from posix.mman cimport MADV_DONTNEED, madvise
@@ -25,6 +29,9 @@ cdef enum:
     IDS_PER_THREAD = 2048
     MISSES_PER_THREAD = 128
 
+cdef set _caches = set()  # weak references
+cdef dict _paused = {}  # by forking thread
+
 
 @cython.final
 cdef class RowCache:
@@ -33,6 +40,7 @@ cdef class RowCache:
     cdef Directory directory
     cdef Mover mover
     cdef RWLock activity  # shared by each `acquire`; exclusive for whatever needs the cache to stand still
+    cdef object __weakref__
     cdef bint inherited
     cdef readonly bint retired
 
@@ -41,18 +49,20 @@ cdef class RowCache:
         self.inherited = inherited
         self.directory = Directory(plan, inherited)
         self.mover = Mover(self.directory, log, specs)
+        _caches.add(weakref.ref(self, _caches.discard))
 
-    def acquire(self, ids, runs, bint counts_hits=True, bint alone=False):
-        """Locks the rows of int64 `ids`, and loads those that are missing. Ids may repeat, and -1 has no row.
+    def acquire(self, ids, runs, bint distinct=False, bint counts_hits=True, bint alone=False):
+        """Locks the rows of int64 `ids`, and loads those that are missing. -1 has no row.
 
-        `runs` lists (start, stop, table) for runs of ids, in rising order. With `alone` no OpenMP team is started. A
-        retired cache gives a lease that is not live.
+        `runs` lists (start, stop, table) for runs of ids, in rising order. `distinct` promises that no row comes twice.
+        With `alone` no OpenMP team is started. A retired cache gives a lease that is not live.
         """
         cdef Lease lease = Lease.__new__(Lease)
         cdef int64_t count = lease.describe(ids, runs, self.directory.table_count)
         cdef int threads = 1 if alone else team_size(count, MISSES_PER_THREAD), status = 0
         cdef Fault fault
         lease.claim.counts_hits = counts_hits
+        lease.claim.may_hog = distinct and not alone  # a background thread may lose its core while others wait
         with nogil:
             lock_shared(&self.activity)
             if not self.retired:
@@ -103,17 +113,6 @@ cdef class RowCache:
 
     def counts(self):
         return self.directory.counts
-
-    def before_fork(self):
-        with nogil:
-            lock_exclusive(&self.activity)
-
-    def after_fork(self, bint in_child):
-        if in_child:
-            make_rwlock(&self.activity)
-            self.retired |= not self.inherited
-        else:
-            unlock(&self.activity)
 
 
 @cython.final
@@ -177,3 +176,30 @@ cdef class Lease:
         self.end(NULL, 1)
         give_back(self.claim.findings)
         give_back(self.claim.misses)
+
+
+# The hooks are compiled so that a Ctrl-C during the fork cannot keep the second from running.
+def _before_fork():
+    """Waits until no thread is moving rows, since the child will not have that thread to finish the move."""
+    cdef RowCache cache
+    paused = _paused[get_ident()] = sorted(filter(None, [reference() for reference in _caches.copy()]), key=id)
+    for cache in paused:
+        with nogil:
+            lock_exclusive(&cache.activity)
+
+
+def _after_fork_in_parent():
+    cdef RowCache cache
+    for cache in _paused.pop(get_ident(), ()):
+        unlock(&cache.activity)
+
+
+def _after_fork_in_child():
+    cdef RowCache cache
+    for cache in _paused.pop(get_ident(), ()):
+        make_rwlock(&cache.activity)
+        make_rwlock(&cache.directory.states)
+        cache.retired |= not cache.inherited
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)

@@ -18,7 +18,8 @@ cdef extern from * nogil:
     #define word_add(word, amount) __atomic_add_fetch(word, amount, __ATOMIC_ACQ_REL)
     #define word_set_bits(word, bits) ((void)__atomic_or_fetch(word, bits, __ATOMIC_ACQ_REL))
     #define word_clear_bits(word, bits) ((void)__atomic_and_fetch(word, ~(bits), __ATOMIC_ACQ_REL))
-    #define word_replace(word, old, new) __atomic_compare_exchange_n(word, old, new, 0, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)
+    #define word_replace(word, old, new) \\
+        __atomic_compare_exchange_n(word, old, new, 0, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)
     #define fetch_soon(memory) __builtin_prefetch(memory)
     """
     uint64_t word_load(const uint64_t* word)
@@ -81,8 +82,18 @@ cdef inline int lock_slot(Slot* slot, uint32_t now) noexcept nogil:
     return ALREADY_MINE
 
 
-cdef inline uint64_t unlock_slot(Slot* slot, bint changed) noexcept nogil:
+cdef inline int lock_slot_undisturbed(Slot* slot, uint32_t now) noexcept nogil:
+    """`lock_slot`, for when no other thread can change the slot and the batch has not locked it."""
+    cdef uint64_t state = slot.state
+    slot.state = stamped(state, now) + SLOT_ONE_LOCK
+    return SHARED_LOCK if state & SLOT_LOCKS else FIRST_LOCK
+
+
+cdef inline uint64_t unlock_slot(Slot* slot, bint changed, bint undisturbed) noexcept nogil:
     """Returns the new state."""
+    if undisturbed:
+        slot.state = (slot.state | (SLOT_DIRTY if changed else 0)) - SLOT_ONE_LOCK
+        return slot.state
     if changed and not word_load(&slot.state) & SLOT_DIRTY:
         word_set_bits(&slot.state, SLOT_DIRTY)
     return word_add(&slot.state, -SLOT_ONE_LOCK)

@@ -9,7 +9,7 @@ cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
 from hotrow.cpu.cache.directory cimport SHARDS, Member, Miss
-from hotrow.cpu.cache.gate cimport lock_exclusive, unlock
+from hotrow.cpu.cache.gate cimport lock_exclusive, lock_shared, unlock
 from hotrow.cpu.cache.pad cimport PadRow, PadShard, pad_record
 from hotrow.cpu.cache.slots cimport (SLOT_DIRTY, SLOT_LOADING, SLOT_LOCKS, SLOT_READY, Bank, Slot, fetch_soon, line_at,
                                      word_add, word_clear_bits, word_load, word_replace, word_set_bits)
@@ -219,8 +219,10 @@ cdef class Mover:
         cdef int64_t bank
         if not _open_parcel(&parcel, FLUSHED_AT_ONCE):
             return fail(fault, OUT_OF_MEMORY)
+        lock_shared(&self.directory.states)
         cdef int status = _empty_pad(self, 0, fault)
         for bank in range(self.directory.bank_count):
             status = status or _flush_bank(self, &self.directory.banks[bank], &parcel, fault)
+        unlock(&self.directory.states)
         give_back(parcel.rows)
         return status

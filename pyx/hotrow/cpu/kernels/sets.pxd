@@ -5,8 +5,8 @@ from hotrow.cpu.cache.slots cimport Bank, Finding, Slot, Span
 
 cdef struct Kernels:
     # Locks the rows of a span that are ready in their lines, and notes their addresses in `places`; -1 for the id -1.
-    void (*lock_hits)(const Bank* bank, uint64_t first_key, const int64_t* ids, uint32_t now, Span* span,
-                      int64_t* places, Finding* findings) noexcept nogil
+    void (*lock_hits)(const Bank* bank, uint64_t first_key, const int64_t* ids, uint32_t now, bint undisturbed,
+                      Span* span, int64_t* places, Finding* findings) noexcept nogil
     # The way that has the key, or -1.
     int (*find_way)(const Bank* bank, int64_t set_number, uint64_t key) noexcept nogil
     # The way that costs least to evict, or -1 if all are locked.

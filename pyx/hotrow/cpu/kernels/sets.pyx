@@ -1,16 +1,16 @@
 """Searching and ranking the sets of the row cache.
 
 A probe is two dependent reads from memory: the set's tags, then the one slot that they point to. So a span is probed in
-passes over a block of ids, each of which prefetches what the next one reads. Locking comes last, because an atomic
-operation waits for the memory accesses around it.
+passes over a block of ids, each of which prefetches what the next one reads. Atomic locking comes last, because
+it waits for the memory accesses around it.
 """
 
 from cpython.pycapsule cimport PyCapsule_New
 from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 
 from hotrow.cpu.cache.slots cimport (ALREADY_MINE, COST_OF_LOCKED, FIRST_LOCK, MOST_WAYS, SLOT_READY, Bank, Finding,
-                                     Slot, Span, cache_set, cache_tag, fetch_soon, line_at, lock_slot, slot_rank,
-                                     word_load)
+                                     Slot, Span, cache_set, cache_tag, fetch_soon, line_at, lock_slot,
+                                     lock_slot_undisturbed, slot_rank, word_load)
 
 
 cdef extern from "hotrow/cpu/kernels/simd_sets.h" nogil:
@@ -42,8 +42,8 @@ cdef int cheapest_way(const Slot* slots, int ways, uint32_t clock) noexcept nogi
     return -1 if best == locked else <int>(best % MOST_WAYS)
 
 
-cdef void lock_hits(const Bank* shared_bank, uint64_t first_key, const int64_t* ids, uint32_t now, Span* span,
-                    int64_t* places, Finding* findings) noexcept nogil:
+cdef void lock_hits(const Bank* shared_bank, uint64_t first_key, const int64_t* ids, uint32_t now, bint undisturbed,
+                    Span* span, int64_t* places, Finding* findings) noexcept nogil:
     cdef Bank bank = shared_bank[0]  # a copy stays in registers across the atomic operations
     cdef int64_t sets[BLOCK]
     cdef int ways[BLOCK]
@@ -79,8 +79,13 @@ cdef void lock_hits(const Bank* shared_bank, uint64_t first_key, const int64_t* 
                 findings[miss].missed_position = first + i
                 continue
             places[first + i] = <int64_t>line_at(&bank, sets[i], way)
-            found[hits] = slot
-            hits += 1
+            if undisturbed:
+                newly_locked += lock_slot_undisturbed(slot, now) == FIRST_LOCK
+                findings[hit].hit = slot
+                hit += 1
+            else:
+                found[hits] = slot
+                hits += 1
         for i in range(hits):
             locked = lock_slot(found[i], now)
             findings[hit].hit = found[i]
