@@ -81,7 +81,7 @@ class Workload:
 
     def ids(self) -> Iterator[torch.Tensor]:
         """Batch after batch, without end."""
-        random = np.random.default_rng(0)
+        random = np.random.default_rng(int(100 * self.exponent))
         while True:
             yield torch.from_numpy(zipf_ids(random, self.rows, self.tables * self.batch * self.bag, self.exponent))
 

@@ -19,7 +19,7 @@ from bench.suites import dlrm, embeddings, store
 Sample = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # dense features, ids, labels
 
 CACHE_SHARE = 0.1
-BATCHES = 150  # so many that the cache has long forgotten a batch when it comes round again
+BATCHES = 400  # none should come twice: its rows would lie side by side on disk, and be read together
 WARM_UP = 30
 
 
@@ -28,17 +28,17 @@ def against_other_stores(workload: Workload) -> Case:
     source = hr.nn.Embeddings(workload.describe())
     memory = int(CACHE_SHARE * workload.written_bytes)
     peers = {"np.memmap": Memmap(workload, source, memory), "RocksDB": Rocks(workload, source, memory)}
-    inputs = list(islice(workload.ids(), BATCHES))
+    stream = workload.ids()
 
     def check() -> None:
-        for ids in inputs[-3:]:
+        for ids in islice(stream, 2):
             output = workload.step(ours, ids)
             for peer in peers.values():
                 assert_close(output, peer(ids), 1e-4)
-        for ids in inputs[-WARM_UP:]:
+        for ids in islice(stream, WARM_UP):
             workload.step(ours, ids)
 
-    return Case(inputs, partial(workload.step, ours), peers, check=check)
+    return Case(list(islice(stream, BATCHES)), partial(workload.step, ours), peers, check=check)
 
 
 def all_cached(workload: Workload, hashed: bool) -> Case:
