@@ -53,7 +53,9 @@ def main() -> None:
         batches, results = map(hr.Batch, workload.ids(), repeat(workload.offsets)), []
         for share in SHARES:
             size = int(share * workload.written_bytes)
-            with hr.nn.Embeddings(workload.describe(), hr.RowwiseAdagrad(LR), path=owner.directory, cache_bytes=size) as emb:
+            with hr.nn.Embeddings(
+                workload.describe(), hr.RowwiseAdagrad(LR), path=owner.directory, cache_bytes=size
+            ) as emb:
                 results.append(measure(emb, workload, batches))
             print(f"{workload}, cache {share:4.0%}: {results[-1][0]:9,.0f} samples/s, hit rate {results[-1][1]:.1%}")
         for axes, values in zip((speed, hit_rate), zip(*results, strict=True), strict=True):

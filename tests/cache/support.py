@@ -14,7 +14,7 @@ def bytes_for(lines, record_bytes):
 
 def bags(*ids):
     """A batch of one feature."""
-    return hr.Batch(np.array(sum(ids, []), np.int64), np.cumsum([0, *map(len, ids)]))
+    return hr.Batch(np.array([id for bag in ids for id in bag], np.int64), np.cumsum([0, *map(len, ids)]))
 
 
 def singles(ids):

@@ -56,7 +56,8 @@ def test_no_locks_outlive_the_loop(ending, emb):
                 raise KeyError
 
     if ending == "exception":
-        pytest.raises(KeyError, loop)
+        with pytest.raises(KeyError):
+            loop()
     else:
         loop()
     wait_until(lambda: emb.stats().locked_lines == 0)

@@ -24,7 +24,7 @@ def make_cache(tables, budget):
 def acquire(cache, ids_by_table, distinct=False, alone=False):
     stops = np.cumsum([len(ids) for ids in ids_by_table]).tolist()
     runs = [(stop - len(ids), stop, table) for table, (ids, stop) in enumerate(zip(ids_by_table, stops, strict=True))]
-    return cache.acquire(np.array(sum(ids_by_table, []), np.int64), runs, distinct, alone=alone)
+    return cache.acquire(np.array([id for ids in ids_by_table for id in ids], np.int64), runs, distinct, alone=alone)
 
 
 class Model:
@@ -40,6 +40,7 @@ class Model:
         self.clock += 1
         rows = list(dict.fromkeys(rows))
         in_lines = {row for row in rows if self.places.get(row, "pad") != "pad"}
+        any_new = not all(row in self.places for row in rows)
         for row in sorted(rows, key=lambda row: row not in in_lines):
             self.counts["hits" if row in self.places else "misses"] += 1
             if row not in self.places:
@@ -48,7 +49,7 @@ class Model:
             self.last_use[row] = self.clock
         pad = [row for row, place in self.places.items() if place == "pad"]
         idle = [row for row in pad if not self.locks[row]]
-        if len(in_lines) < len(rows) and 4 * len(idle) >= len(pad):
+        if any_new and 4 * len(idle) >= len(pad):
             for row in idle:
                 del self.places[row]
             self.stored |= self.dirty.intersection(idle)

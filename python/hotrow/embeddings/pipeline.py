@@ -61,5 +61,5 @@ class Pipelining:
             raise ValueError(f"depth must not be negative, and is {depth}")
         if key is not None and not callable(key):
             raise TypeError(f"key must be a function from an item to its batch, not {type(key).__name__}")
-        pick: Callable[[Any], Batch] = key or (lambda item: item)
+        pick: Callable[[Item], Any] = key or (lambda item: item)
         return _prefetched(iter(loader), lambda item: self._query(pick(item)), self._placement, depth)

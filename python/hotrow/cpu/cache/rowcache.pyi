@@ -11,7 +11,12 @@ class RowCache:
     @property
     def retired(self) -> bool: ...
     def acquire(
-        self, ids: Array, runs: list[tuple[int, int, int]], distinct: bool = False, counts_hits: bool = True, alone: bool = False
+        self,
+        ids: Array,
+        runs: list[tuple[int, int, int]],
+        distinct: bool = False,
+        counts_hits: bool = True,
+        alone: bool = False,
     ) -> Lease: ...
     def flush(self) -> None: ...
     def retire(self) -> None: ...

@@ -42,6 +42,7 @@ cdef struct Claim:
     int64_t span_count
     Miss* misses
     int64_t miss_count
+    uint64_t new_rows  # misses that were not in the pad either
     uint32_t now
     bint counts_hits
     bint may_hog  # its ids are distinct, and it is worth making others wait while it locks or unlocks them

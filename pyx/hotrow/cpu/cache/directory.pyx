@@ -205,6 +205,8 @@ cdef void _assign_shard(void* argument, int64_t shard, int worker) noexcept nogi
         miss = &claim.misses[i]
         if miss.evicted != NULL:
             memcpy(pad_record(miss.evicted), <char*>claim.places[miss.position], record_bytes[miss.table])
+    if counts.misses:
+        word_add(&claim.new_rows, counts.misses)
     _add_counts(&(<Directory>job.directory).counts, &counts)
 
 

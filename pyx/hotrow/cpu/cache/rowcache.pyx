@@ -86,7 +86,10 @@ cdef class RowCache:
             return -1
         if not self.directory.assign_misses(claim, team):
             return fail(fault, OUT_OF_MEMORY)
-        return self.mover.load(claim, team, fault) or self.mover.write_back(fault)
+        if self.mover.load(claim, team, fault):
+            return -1
+        # A batch that found all its rows in memory does not wait for the store.
+        return self.mover.write_back(fault) if claim.new_rows else 0
 
     def flush(self):
         """Appends every dirty row to the store; the lines stay. The caller keeps updates out."""
