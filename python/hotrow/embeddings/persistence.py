@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any, SupportsIndex, TypeVar
 
+import numpy as np
+
 from hotrow.embeddings import copies, schema
 from hotrow.embeddings.cache_plan import cache_budget
 from hotrow.embeddings.cached import CachedPlacement
@@ -18,6 +20,7 @@ from hotrow.embeddings.layout import Layout
 from hotrow.embeddings.memory import MemoryPlacement
 from hotrow.embeddings.progress import Progress
 from hotrow.embeddings.resolver import Resolver
+from hotrow.embeddings.shards import open_source
 from hotrow.store import Checkpoint, Store
 from hotrow.store.manifest import Json
 from hotrow.store.store import UNNAMED
@@ -83,24 +86,8 @@ class Persistence(Exchange):
     def load(self, directory: Path) -> None:
         """Takes the rows, optimizer state, step counts and seed of a saved copy, or of any tables' `path`."""
         self._require_writable()
-        with Store(os.fspath(directory), None, read_only=True, indexed=False) as source:
-            stored = schema.interpret(source)
-            schema.check_loadable(source.path, stored.layout, self._layout)
-            size, placement = source.stats().bytes_held, self._placement
-            chunks = copies.stored_chunks(source, self._layout)
-            if isinstance(placement, MemoryPlacement):
-                # Arrays cannot roll back, so damage must be found before the first row changes.
-                with Progress(f"checking {directory}", size) as progress:
-                    for _ in copies.counted(copies.stored_chunks(source, self._layout), progress):
-                        pass
-            with placement.writing(), Progress(f"loading {directory}", size) as progress:
-                if isinstance(placement, MemoryPlacement):
-                    self._refill(placement, stored, source.row_counts(), copies.counted(chunks, progress))
-                else:
-                    placement.flush()
-                    placement.discard()
-                    copies.fill_store(placement.store, copies.counted(chunks, progress))
-                    self._adopt(stored)
+        with open_source(directory) as source:
+            self._load_from(os.fspath(directory), source.stores)
 
     def close(self) -> None:
         """Makes the current rows durable and lets go of the files. If it raises, the tables are still open."""
@@ -150,6 +137,37 @@ class Persistence(Exchange):
             store.close()
             raise
         return self._placement
+
+    def _load_from(self, directory: str, sources: list[Store]) -> None:
+        """There are several sources if they are the shares of sharded tables."""
+        shares = [schema.interpret(source) for source in sources]
+        for source, share in zip(sources, shares, strict=True):
+            schema.check_loadable(source.path, share.layout, self._layout)
+        stored = shares[0]._replace(steps=np.max([share.steps for share in shares], axis=0).tolist())
+        size, placement = sum(source.stats().bytes_held for source in sources), self._placement
+
+        def chunks(progress: Progress) -> Iterator[copies.Chunk]:
+            for source in sources:
+                yield from self._rows_to_load(copies.counted(copies.stored_chunks(source, self._layout), progress))
+
+        if isinstance(placement, MemoryPlacement):
+            # Arrays cannot roll back, so damage must be found before the first row changes.
+            with Progress(f"checking {directory}", size) as progress:
+                for _ in chunks(progress):
+                    pass
+        with placement.writing(), Progress(f"loading {directory}", size) as progress:
+            if isinstance(placement, MemoryPlacement):
+                row_counts = np.sum([source.row_counts() for source in sources], axis=0).tolist()
+                self._refill(placement, stored, row_counts, chunks(progress))
+            else:
+                placement.flush()
+                placement.discard()
+                copies.fill_store(placement.store, chunks(progress))
+                self._adopt(stored)
+
+    def _rows_to_load(self, chunks: Iterator[copies.Chunk]) -> Iterator[copies.Chunk]:
+        """All of them, unless these tables are one rank's share."""
+        return chunks
 
     def _pin_checkpoint(self) -> tuple[int, int]:
         """The id and token of a checkpoint for a `state_dict`. A reader cannot make one, and names what it sees."""

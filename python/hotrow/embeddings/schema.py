@@ -46,6 +46,10 @@ def describe_state(layout: Layout, steps: list[int], lr: float | None = None) ->
 def interpret(store: Store, allow_unfinished: bool = False) -> Stored:
     manifest = os.path.join(store.path or "", MANIFEST)
     schema, state = store.schema, store.state
+    if "ranks" in schema:
+        raise ValueError(
+            f"{store.path} holds tables sharded over {schema['ranks']} ranks; load(path) reads them into others"
+        )
     if state.get("copy") == "unfinished" and not allow_unfinished:
         raise damage("these tables were being saved, and the save never finished", manifest)
     try:

@@ -1,0 +1,10 @@
+from hotrow.arrays import Array
+from hotrow.embeddings.query import Groups, Query
+
+def split_query(
+    query: Query, groups: Groups, pooled: Array, homes: Array, ranks: int, own: int, alone: bool
+) -> tuple[
+    tuple[Array, list[int], list[int]],
+    tuple[Array, Array, Array, Array],
+    tuple[tuple[Array, Array, Array, Array], Array, Array],
+]: ...

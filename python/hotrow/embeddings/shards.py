@@ -1,0 +1,37 @@
+"""Reads the directory of sharded tables, which is a catalog and a store for each rank. See docs/distributed.md."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+from hotrow.store import Store
+from hotrow.store.homes import MANIFEST
+from hotrow.store.manifest import damage
+
+
+class Source(NamedTuple):
+    stores: list[Store]  # no two have the same row; they can only be scanned
+    extra: bytes | None
+
+
+def share_path(path: str, rank: int) -> str:
+    return os.path.join(path, f"rank-{rank}")
+
+
+@contextmanager
+def open_source(directory: str | os.PathLike[str], restore: bool = False, id: int | None = None) -> Iterator[Source]:
+    """The rows that sharded or unsharded tables would open with; with `restore`, those of a checkpoint."""
+    with ExitStack() as stack:
+
+        def opened(path: str) -> Store:
+            return stack.enter_context(Store(path, None, read_only=True, indexed=False))
+
+        top = opened(path := os.fspath(directory))
+        stores, extras = [top], [top.restore(id) if restore else None]
+        if "ranks" in top.schema:
+            if not (pins := top.state.get("pins")):
+                raise damage("the making of these sharded tables never finished", os.path.join(path, MANIFEST))
+            stores = [opened(share_path(path, rank)) for rank in range(len(pins))]
+            extras = [store.restore(pin[0], pin[1]) for store, pin in zip(stores, pins, strict=True)]
+        yield Source(stores, extras[0])
