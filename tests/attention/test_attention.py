@@ -115,6 +115,13 @@ def test_keys_of_minus_infinity_weigh_nothing():
     assert_near(hr.jagged_attention(q, k, v, [0, 100]), v[70:].double().mean(0).expand_as(v))
 
 
+@pytest.mark.parametrize("score", [-100.0, -1e36, torch.finfo(torch.float32).min])
+def test_silu_of_a_very_negative_score_is_zero(score):
+    ones = torch.ones(3, 1, 1)
+    for result in attend([ones, score * ones, ones, ones], offsets_of([3]), activation="silu"):
+        assert not result.any()
+
+
 @pytest.mark.parametrize("activation", ["softmax", "silu"])
 def test_a_nan_key_spoils_the_rows_that_see_it(activation):
     q, k, v, _ = operands(80, 1, 4, 4)

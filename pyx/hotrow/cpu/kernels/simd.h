@@ -90,7 +90,7 @@ PRIMITIVE vec vsqrt(vec a) {
 /* To the nearest integer, for |a| < 2^22. */
 PRIMITIVE vec vround(vec a) { return (a + 12582912.0f) - 12582912.0f; }
 
-/* a * 2^n for whole n in [-126, 127]. */
+/* a * 2^n for whole n in [-126, 128]; at 128 it may be infinite. */
 PRIMITIVE vec vscale2(vec a, vec n) {
 #if LANES == 16
     return _mm512_scalef_ps(a, n);

@@ -6,8 +6,8 @@ from hotrow.cpu.kernels.simd cimport (
 
 
 cdef inline vec vexp(vec x) noexcept nogil:
-    """e^x within 3 ulp. It saturates above x = 88, and is exactly 0 below -87, where subnormals would be slow."""
-    cdef vec capped = vmin(vsplat(88.0), x)
+    """e^x within 3 ulp. It may be infinite from x = 88.3, and is 0 below -87, where subnormals would be slow."""
+    cdef vec capped = vmin(vsplat(89.0), x)
     cdef vec n = vround(vmul(capped, vsplat(1.44269504)))
     # ln 2 in two parts, of which the first multiplies exactly.
     cdef vec r = vfma(n, vsplat(2.12194440e-4), vfma(n, vsplat(-0.693359375), capped))
