@@ -139,6 +139,13 @@ def test_strings():
     assert hr.dense_to_jagged(padded[:, :1], [0, 1, 3]).tolist() == ["one", "two", ""]
 
 
+@pytest.mark.parametrize("size", [1, 3, 16, 24, 32, 64, 128])
+def test_padding_of_every_element_size(size):
+    padding = bytes(range(1, size + 1))
+    padded = hr.jagged_to_padded_dense(np.array([b"a"], f"S{size}"), [0, 1], 30, padding)
+    assert padded.tolist() == [[b"a"] + [padding] * 29]
+
+
 def test_second_derivatives():
     offsets = offsets_of([2, 4, 0])
     values, dense = random_array((6, 3)), random_array((3, 3, 3), seed=2)

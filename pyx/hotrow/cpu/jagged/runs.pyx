@@ -66,17 +66,17 @@ cdef int write_all(Runs* runs, int64_t count, int64_t longest, object padding) e
     cdef View element
     cdef int at
     padding = contiguous(padding, &element)
-    runs.padding, runs.padding_bytes = pattern, PATTERN_BYTES
+    runs.padding, runs.odd_padding_bytes = pattern, 0
     if padding is None:
         memset(pattern, 0, PATTERN_BYTES)
     elif 16 % element.itemsize:
-        runs.padding, runs.padding_bytes = element.data, element.itemsize
+        runs.padding, runs.odd_padding_bytes = element.data, element.itemsize
     else:
         for at in range(<int>PATTERN_BYTES // element.itemsize):
             memcpy(pattern + at * element.itemsize, element.data, element.itemsize)
 
     runs.short_bytes = min(longest * runs.row_bytes, 2 * ceil_div(size, count))
-    if runs.short_bytes > LONGEST_SHORT_RUN or runs.operation != COPY or runs.padding != pattern:
+    if runs.short_bytes > LONGEST_SHORT_RUN or runs.operation != COPY or runs.odd_padding_bytes:
         runs.short_bytes = 0
     runs.stream = bypasses_caches(size)
 

@@ -25,8 +25,8 @@ cdef struct Runs:
     const int64_t* places  # a dense source has run i at this byte, or nowhere if negative; NULL means i * stride
     int64_t stride
     int64_t short_bytes  # runs up to this size are all written at this size, which spares mispredicted branches
-    const char* padding  # a pattern that repeats from the start of the output
-    int64_t padding_bytes  # PATTERN_BYTES, unless the element's size does not divide 16
+    const char* padding  # PATTERN_BYTES of whole elements; or only one, if its size does not divide 16
+    int64_t odd_padding_bytes  # the size of such an element, and otherwise 0
     bint stream  # whether the output should bypass the caches
 
 cdef struct Kernels:

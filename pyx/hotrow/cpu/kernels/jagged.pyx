@@ -77,12 +77,12 @@ cdef void copy(char* out, const char* source, int64_t size, const char* followin
 cdef void pad(const Runs* runs, int64_t begin, int64_t end) noexcept nogil:
     cdef char pattern[PATTERN_BYTES]
     cdef int64_t at
-    if runs.padding_bytes == PATTERN_BYTES:
+    if not runs.odd_padding_bytes:
         memcpy(pattern, runs.padding, PATTERN_BYTES)  # which no store can then change
         put(runs.out + begin, pattern, end - begin, pattern, True, runs.stream)
     else:
         for at in range(begin, end):
-            runs.out[at] = runs.padding[at % runs.padding_bytes]
+            runs.out[at] = runs.padding[at % runs.odd_padding_bytes]
 
 
 cdef inline void combine_vector(int operation, int dtype, char* out, const char* a, const char* b, int64_t at,
