@@ -2,8 +2,10 @@ import pytest
 import torch
 
 import hotrow as hr
+import hotrow.nn.library
 
 HEADS, ROWS, DENSE, OFFSETS = torch.ones(5, 2, 4), torch.ones(5, 4), torch.ones(2, 4, 3), [0, 2, 5]
+BOUNDS = torch.tensor(OFFSETS)
 
 
 @pytest.mark.parametrize(
@@ -79,3 +81,38 @@ def test_second_derivatives_of_attention_are_refused():
     (slope,) = torch.autograd.grad(hr.jagged_attention(q, q, q, OFFSETS).sum(), q, create_graph=True)
     with pytest.raises(RuntimeError, match="second derivatives"):
         slope.sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("jagged_attention", (HEADS, HEADS, HEADS, BOUNDS, False, "softmax", 1.0)),
+        ("jagged_attention_backward", (*[HEADS] * 5, torch.ones(2, 2, 5), BOUNDS, False, "softmax", 1.0)),
+        ("jagged_dense_bmm", (ROWS, BOUNDS, DENSE)),
+        ("jagged_jagged_bmm", (ROWS, ROWS, BOUNDS)),
+    ],
+)
+@pytest.mark.parametrize("spoil", [lambda x: x[:-1], lambda x: x[0], torch.Tensor.half, torch.Tensor.double])
+def test_operators_check_what_a_traced_graph_passes_them(name, arguments, spoil):
+    """Such a graph calls `torch.ops.hotrow` without the facade, on inputs that may differ from the traced ones."""
+    call = getattr(torch.ops.hotrow, name)
+    call(*arguments)
+    for index, argument in enumerate(arguments):
+        if isinstance(argument, torch.Tensor):
+            with pytest.raises((TypeError, ValueError)):
+                call(*arguments[:index], spoil(argument), *arguments[index + 1 :])
+
+
+def test_offsets_replaced_before_the_backward_pass_are_refused():
+    offsets = BOUNDS.clone()
+    out = hr.jagged_dense_bmm(ROWS.clone().requires_grad_(), offsets, DENSE)
+    offsets.data = torch.arange(6)  # which autograd does not notice
+    with pytest.raises(ValueError, match="one matrix for each sequence"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("rows", [2**50, 2**64 // 56, 2**60])
+def test_more_rows_than_memory_can_hold_are_refused(rows):
+    q = torch.ones(1, 1, 1).expand(rows, 1, 1)
+    with pytest.raises(MemoryError, match=r"cannot allocate [^-]"):
+        hr.jagged_attention(q, q, q, [0, rows])

@@ -17,6 +17,7 @@ from hotrow.cpu.kernels.activation cimport IDENTITY, ActivationKernels
 from hotrow.cpu.kernels.attention cimport BLOCK, AttentionKernels, Scores, Softmax
 from hotrow.cpu.kernels.gemm cimport FLOAT_WORDS, GemmKernels, transposed
 from hotrow.cpu.runtime.arrays cimport Matrix, View, contiguous
+from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport ceil_div
@@ -218,9 +219,12 @@ def jagged_attention_backward(grad, q, k, v, out, statistics, offsets, bint caus
     cdef Block slice_sums = new_block(plan.slots * _sums_floats(problem) * sizeof(float))
     cdef View saved
     statistics = contiguous(statistics, &saved)
+    if problem.softmax and (saved.dtype != FLOAT32 or statistics.shape != (2, problem.heads, problem.total)):
+        raise ValueError("the statistics are not those of this attention's forward pass")
+    cdef int64_t value_dim = problem.v.first.cols
     cdef Job job = Job(
-        problem, plan.describe(grad), plan.describe(out if problem.softmax else grad), problem.q, problem.k, problem.v,
-        <float*>saved.data, <float*>scratch.data, <float*>slice_sums.data,
+        problem, plan.describe(grad, value_dim), plan.describe(out if problem.softmax else grad, value_dim),
+        problem.q, problem.k, problem.v, <float*>saved.data, <float*>scratch.data, <float*>slice_sums.data,
     )
     grads = plan.empty_like(q, &job.grad_q), plan.empty_like(k, &job.grad_k), plan.empty_like(v, &job.grad_v)
     cdef int64_t diagonal

@@ -43,6 +43,7 @@ ctypedef void (*CellTask)(const void* job, const Cell* cell, const Cell* followi
 
 cdef class Plan:
     cdef Problem problem
+    cdef int dtype
     cdef int team
     cdef int64_t slots
     cdef int64_t most_slices  # of any one sequence
@@ -52,8 +53,9 @@ cdef class Plan:
     cdef double heavy_cost
     cdef list owners
 
-    # Describes another array of the call, and keeps its memory alive.
-    cdef Heads describe(self, object array)
+    # Describes an array of the call, and keeps its memory alive. Raises unless its rows, heads and dtype are the
+    # problem's, and its head size is `cols`.
+    cdef Heads describe(self, object array, int64_t cols)
     # A new array of the shape and dtype of `like`, which `heads` describes and is changed to describe the new one.
     cdef object empty_like(self, object like, Heads* heads)
     # Runs, side by side, the cells whose slice of queries lies `diagonal` slices after their slice of keys.

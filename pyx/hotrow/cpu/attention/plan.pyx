@@ -1,9 +1,9 @@
 """How one call of attention is cut into cells and dealt out to threads.
 
-Long sequences are cut into slices, which makes a square of cells: a slice of queries
-against a slice of keys. The cells of one diagonal share neither queries nor keys, so they run side by side without
-locks. Slices are whole blocks, and every sum takes its blocks in an order that the cuts do not change. So the cuts may
-follow the thread count while the bits do not.
+Long sequences are cut into slices, which makes a square of cells: a slice of queries against a slice of keys. The cells
+of one diagonal share neither queries nor keys, so they run side by side without locks. Slices are whole blocks, and
+every sum takes its blocks in an order that the cuts do not change. So the cuts may follow the thread count while the
+bits do not.
 """
 
 cimport cython
@@ -17,6 +17,7 @@ from hotrow.cpu.kernels.attention cimport BLOCK
 from hotrow.cpu.kernels.gemm cimport GemmKernels
 from hotrow.cpu.runtime cimport machine
 from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, Matrix, View, contiguous, empty, view
+from hotrow.cpu.runtime.dtypes cimport FLOAT16
 from hotrow.cpu.runtime.rounding cimport ceil_div, round_up
 from hotrow.cpu.runtime.threads cimport team_size
 
@@ -71,9 +72,16 @@ cdef void _run_cell(const void* context, Piece piece, Piece following, int worke
 @cython.final
 @cython.no_gc
 cdef class Plan:
-    cdef Heads describe(self, object array):
+    cdef Heads describe(self, object array, int64_t cols):
         cdef View whole
         array = view(array, &whole)
+        if whole.dtype != self.dtype or whole.dtype > FLOAT16:
+            raise TypeError("the operands of attention must all be float32, all bfloat16 or all float16")
+        if whole.ndim != 3 or (
+            whole.shape[0] != self.problem.total or whole.shape[1] != self.problem.heads or whole.shape[2] != cols
+        ):
+            expected = [self.problem.total, self.problem.heads, cols]
+            raise ValueError(f"an operand of attention must have the shape {expected}, not {list(array.shape)}")
         if whole.shape[2] > 1 and whole.strides[2] != 1:
             array = contiguous(array, &whole)
         self.owners.append(array)
@@ -122,9 +130,13 @@ cdef int64_t _slice_rows(const Problem* problem, int64_t longest, double cost, i
 cdef Plan new_plan(object q, object k, object v, object offsets, bint causal, str activation, float scale):
     cdef Plan plan = Plan.__new__(Plan)
     cdef Problem* problem = &plan.problem
-    plan.owners = []
-    problem.q, problem.k, problem.v = plan.describe(q), plan.describe(k), plan.describe(v)
-    problem.total, problem.heads = problem.q.first.rows, q.shape[1]
+    cdef View queries
+    q = view(q, &queries)
+    if queries.ndim != 3 or v.ndim != 3:
+        raise ValueError("the operands of attention must have the shape [total, heads, dim]")
+    plan.owners, plan.dtype, problem.total, problem.heads = [], queries.dtype, queries.shape[0], queries.shape[1]
+    problem.q, problem.k = plan.describe(q, queries.shape[2]), plan.describe(k, queries.shape[2])
+    problem.v = plan.describe(v, v.shape[2])
     problem.causal, problem.softmax, problem.scale = causal, activation == "softmax", scale
     problem.format = word_format(gemm, problem.q.first.dtype)
     problem.key_width = round_up(max(problem.k.first.cols, 1), gemm.lanes)

@@ -21,7 +21,7 @@ from hotrow.cpu.kernels.attention cimport AttentionKernels
 from hotrow.cpu.kernels.gemm cimport BFLOAT16_WORDS, GemmKernels, block_of, float_matrix, transposed
 from hotrow.cpu.runtime cimport machine
 from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, Matrix, View, empty, matrix, view
-from hotrow.cpu.runtime.dtypes cimport BFLOAT16, FLOAT32
+from hotrow.cpu.runtime.dtypes cimport BFLOAT16, FLOAT16, FLOAT32
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport ceil_div, round_up, share_start
 from hotrow.cpu.runtime.threads cimport for_each, team_size
@@ -244,12 +244,22 @@ cdef const char* _end_if_contiguous(Matrix each, int64_t count, int64_t spacing)
     return each.data + count * size if packed else NULL
 
 
+cdef int _check_dtypes(int first, int second) except -1:
+    if first != second or first > FLOAT16:
+        raise TypeError("the factors must both be float32, both bfloat16 or both float16")
+    return 0
+
+
 def jagged_dense_bmm(values, offsets, dense):
     cdef Job job
     cdef View factors
     values = matrix(values, &job.x)
     dense = view(dense, &factors)
     cdef Offsets checked = checked_offsets(offsets, job.x.rows)
+    _check_dtypes(job.x.dtype, factors.dtype)
+    if factors.ndim != 3 or factors.shape[0] != checked.count or factors.shape[1] != job.x.cols:
+        raise ValueError(f"dense must have the shape [{checked.count}, {job.x.cols}, N], one matrix for each sequence, "
+                         f"not {list(dense.shape)}")
     cdef int64_t[2] shape = [job.x.rows, factors.shape[2]]
     job.dense = Matrix(factors.data, factors.dtype, factors.itemsize, factors.shape[1], shape[1], factors.strides[1],
                        factors.strides[2] if shape[1] > 1 else 1)
@@ -266,6 +276,9 @@ def jagged_jagged_bmm(x, y, offsets):
     cdef Job job
     x = matrix(x, &job.x)
     y = matrix(y, &job.y)
+    _check_dtypes(job.x.dtype, job.y.dtype)
+    if job.x.rows != job.y.rows:
+        raise ValueError(f"x and y must have the same number of rows, not {job.x.rows} and {job.y.rows}")
     cdef Offsets checked = checked_offsets(offsets, job.x.rows)
     cdef int64_t[3] shape = [checked.count, job.x.cols, job.y.cols]
     job.dense = Matrix(NULL, job.x.dtype, job.x.itemsize, shape[1], shape[2], shape[2], 1)

@@ -5,7 +5,7 @@ send a kernel out of bounds.
 """
 
 cimport cython
-from libc.stdint cimport int32_t, int64_t
+from libc.stdint cimport INT64_MAX, int32_t, int64_t
 from libc.string cimport memcpy
 
 from hotrow.cpu.runtime.arrays cimport View, contiguous
@@ -92,6 +92,8 @@ cdef Parts split_by_rows(Offsets offsets, int64_t rows, int64_t slice_rows):
     cdef int64_t most = (offsets.total + offsets.count) // rows + 1
     if offsets.longest > slice_rows:
         most += 3 * (offsets.total // slice_rows)
+    if most > INT64_MAX // <int64_t>sizeof(Part):  # a broadcast array can have that many rows
+        raise MemoryError(f"cannot allocate a plan for {offsets.total:,} rows")
 
     cdef Parts parts = Parts.__new__(Parts)
     parts.memory = new_block(most * sizeof(Part))
