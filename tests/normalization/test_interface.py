@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import hotrow as hr
 from tests.support import assert_near
@@ -71,3 +72,16 @@ def test_second_derivatives_are_refused():
     (grad,) = torch.autograd.grad(hr.layer_norm(x), x, torch.randn(2, 4), create_graph=True)
     with pytest.raises(RuntimeError, match="second derivatives"):
         grad.sum().backward()
+
+
+@pytest.mark.parametrize("recording", [False, True])
+def test_forward_mode_derivatives_are_refused_rather_than_dropped(recording):
+    with torch.set_grad_enabled(recording), forward_ad.dual_level():
+        assert hr.softmax(torch.ones(2)).tolist() == [0.5, 0.5]
+        with pytest.raises(NotImplementedError, match="jvp"):
+            hr.softmax(forward_ad.make_dual(torch.ones(2), torch.ones(2)))
+
+
+def test_vmap():
+    x = torch.randn(3, 5)
+    assert torch.equal(torch.func.vmap(hr.softmax)(x), hr.softmax(x))

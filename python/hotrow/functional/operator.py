@@ -80,10 +80,15 @@ class Operator:
     @cached_property
     def _recorded(self) -> Callable[..., Any]:
         def forward(ctx: Any, *inputs: Any) -> Any:
-            output = self(*inputs)  # autograd is off in here
+            # Autograd is off in here.
+            output = self._on_cpu(*inputs) if route(inputs) == ON_CPU else self(*inputs)
             self.save(ctx, inputs, output)
             return output
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(self.backward)}
-        function: Any = type(self.name, (sys.modules["torch"].autograd.Function,), methods)
-        return function.apply
+        base = sys.modules["torch"].autograd.Function
+        function: Any = type(self.name, (base,), methods)
+        # Torch's Python layers around both passes take longer than a small kernel. They serve options that we do not
+        # use, and `torch.func`, whose calls `route` sends elsewhere.
+        function._backward_cls.apply = self.backward
+        return super(base, function).apply  # type: ignore[no-any-return]

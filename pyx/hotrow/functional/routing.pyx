@@ -11,7 +11,8 @@ ELSEWHERE = 3  # another device, or a mix
 
 cdef type _ndarray = np.ndarray
 cdef dict _modules = sys.modules
-cdef object _tensor = None, _parameter, _is_grad_enabled, _forward_mode, _count_dispatch_modes, _is_jit_tracing
+cdef object _tensor = None, _parameter, _is_grad_enabled, _forward_mode, _is_forward_grad_enabled
+cdef object _count_dispatch_modes, _is_jit_tracing, _is_transforming
 
 
 cdef inline bint _is_scalar(object argument):
@@ -21,12 +22,15 @@ cdef inline bint _is_scalar(object argument):
 
 
 cdef bint _find_torch():
-    global _tensor, _parameter, _is_grad_enabled, _forward_mode, _count_dispatch_modes, _is_jit_tracing
+    global _tensor, _parameter, _is_grad_enabled, _forward_mode, _is_forward_grad_enabled
+    global _count_dispatch_modes, _is_jit_tracing, _is_transforming
     torch = _modules.get("torch")
     if torch is None:
         return False
     _parameter, _is_grad_enabled, _forward_mode = torch.nn.Parameter, torch.is_grad_enabled, torch.autograd.forward_ad
     _count_dispatch_modes, _is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+    _is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
+    _is_transforming = torch._C._are_functorch_transforms_active
     _tensor = torch.Tensor
     return True
 
@@ -51,9 +55,9 @@ def route(tuple arguments):
         return ON_CPU
     if ndarrays:
         return ELSEWHERE
-    if subclassed or _count_dispatch_modes() or _is_jit_tracing():
+    if subclassed or _count_dispatch_modes() or _is_jit_tracing() or _is_transforming():
         return TRACED
     # Forward-mode derivatives are refused by autograd, and would otherwise be dropped.
-    if watched or (recording and _forward_mode._current_level >= 0):
+    if watched or (_forward_mode._current_level >= 0 and _is_forward_grad_enabled()):
         return RECORDED
     return ELSEWHERE if off_cpu else ON_CPU
