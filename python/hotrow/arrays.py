@@ -19,6 +19,12 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_compiling() -> bool:
+    """Whether `torch.compile` is tracing the caller."""
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
 def dtype_name(name: str, array: Array) -> str:
     """The dtype of the argument called `name`, spelled alike for both kinds: "float32", "int64"."""
     if isinstance(array, np.ndarray):

@@ -64,13 +64,13 @@ class Embeddings(Persistence, Pipelining):
 
     def lookup(self, batch: Batch) -> Array:
         """float32 [B, sum of dims], the features side by side; or [ids, dim] when every pooling is None."""
-        query = self._query(batch)
+        query = self._query(batch := self._resolver.batch(batch))
         self._resolver.joined_shape(batch, query)
         return self._read(query, batch._from_tensors, True, False)
 
     def lookup_features(self, batch: Batch) -> dict[str, Array]:
         """For each feature of the batch, [B, dim], or (values, offsets) if it is unpooled. Each has its own B."""
-        query = self._query(batch)
+        query = self._query(batch := self._resolver.batch(batch))
         outputs = self._read(query, batch._from_tensors, False, False)
         return self._by_name(batch, query, outputs)
 
@@ -82,7 +82,7 @@ class Embeddings(Persistence, Pipelining):
         self._refuse_if_read_only()
         if self._layout.optimizer is None:
             raise RuntimeError("these tables have no optimizer; pass one, such as hotrow.RowwiseAdagrad(lr=0.05)")
-        query = self._query(batch)
+        query = self._query(batch := self._resolver.batch(batch))
         if isinstance(grad, Mapping):
             self._apply(self._gradient_by_name(batch, query, grad))
             self._placement.release(query)

@@ -10,6 +10,7 @@ from hotrow.arrays import Array, as_indices, check_float
 from hotrow.backend import CPU
 from hotrow.embeddings.batch import Batch, as_ndarray
 from hotrow.embeddings.bounds import bag_at, describe_bad_ids
+from hotrow.embeddings.keyed import as_batch
 from hotrow.embeddings.layout import UNPOOLED, Feature, Layout
 from hotrow.embeddings.query import Query
 
@@ -41,10 +42,13 @@ class Resolver:
             return self.layout.features
         return tuple(feature for feature in self.layout.features if feature.name in batch._bags)
 
+    def batch(self, given: Any) -> Batch:
+        """What a caller passed, which may be a KeyedJaggedTensor."""
+        return given if type(given) is Batch else as_batch(given, self._names)
+
     def query(self, batch: Batch) -> Query:
         """The same object for as long as the batch lives."""
-        if not isinstance(batch, Batch):
-            raise TypeError(f"expected a hotrow.Batch, not {type(batch).__name__}; see Batch and Batch.from_dict")
+        batch = self.batch(batch)
         query = batch._queries.get(self.layout)
         if query is None:
             weights = None if batch._weights is None else as_ndarray(batch._weights)
@@ -92,6 +96,8 @@ class Resolver:
             sizes = {name: size for name, (_, size) in batch._bags.items()}
             if not self._unpooled and len(set(sizes.values())) > 1:
                 raise ValueError(f"the features differ in batch size, {sizes}; use lookup_features for that")
+            if self._unpooled:  # the batch may hold other features' ids too
+                return sum(feature_shape(query, number)[0] for number in range(len(sizes))), self._width
         return len(query.indices) if self._unpooled else query.features.item(3), self._width
 
     def rows_query(self, table: Any, ids: Any) -> Query:

@@ -108,7 +108,7 @@ class Embeddings(torch.nn.Module):
     def forward(self, batch: Batch) -> torch.Tensor:
         """float32 [B, sum of dims], the features side by side; or [ids, dim] when every pooling is None."""
         resolver = self._embeddings._resolver
-        query = resolver.query(batch)
+        query = resolver.query(batch := resolver.batch(batch))
         resolver.joined_shape(batch, query)
         return self._read(query, batch._weights, True)
 
@@ -116,7 +116,7 @@ class Embeddings(torch.nn.Module):
 
     def lookup_features(self, batch: Batch) -> dict[str, Any]:
         """For each feature of the batch, [B, dim], or (values, offsets) if it is unpooled. Each has its own B."""
-        query = self._embeddings._query(batch)
+        query = self._embeddings._query(batch := self._embeddings._resolver.batch(batch))
         return self._embeddings._by_name(batch, query, self._read(query, batch._weights, False))
 
     def rows(self, table: str | int | Table, ids: Any = None) -> torch.Tensor:

@@ -86,7 +86,7 @@ class ShardedEmbeddings(Embeddings):
     def forward(self, batch: Batch) -> torch.Tensor:
         """Collective. float32 [B, sum of dims], the features side by side; or [ids, dim] when every pooling is None."""
         with self._embeddings._channel.failing_together():
-            query = self._embeddings._query(batch)
+            query = self._embeddings._query(batch := self._embeddings._resolver.batch(batch))
             self._embeddings._resolver.joined_shape(batch, query)
         return self._read(query, batch._weights, True)
 
@@ -96,7 +96,7 @@ class ShardedEmbeddings(Embeddings):
     def lookup_features(self, batch: Batch) -> dict[str, Any]:
         """Collective. For each feature of this rank's batch, [B, dim], or (values, offsets) if it is unpooled."""
         with self._embeddings._channel.failing_together():
-            query = self._embeddings._query(batch)
+            query = self._embeddings._query(batch := self._embeddings._resolver.batch(batch))
         return self._embeddings._by_name(batch, query, self._read(query, batch._weights, False))
 
     @torch._disable_dynamo

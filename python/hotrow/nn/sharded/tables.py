@@ -56,6 +56,7 @@ class ShardedTables(DurableShards):
         """
         query, plain_rows = self._router.nothing(), False
         with suppress(IndexError, ValueError, TypeError):
+            batch = self._resolver.batch(batch)
             query, plain_rows = self._query(batch), has_trained_weights(batch)
         self._router.prefetch(query, plain_rows)
 
@@ -115,5 +116,6 @@ class _BatchPipeline(Pipelining):
         return batch
 
     def release(self, batch: Batch) -> None:
-        if isinstance(batch, Batch) and (query := batch._queries.get(self._tables._layout)):
-            self._tables._router.release(query)
+        with suppress(ValueError, TypeError):  # a bad one was never prefetched
+            if query := self._tables._resolver.batch(batch)._queries.get(self._tables._layout):
+                self._tables._router.release(query)
