@@ -22,9 +22,11 @@ cdef extern from * nogil:
     #define MADV_HUGEPAGE MADV_NORMAL
     #endif
     #ifdef __SANITIZE_ADDRESS__
+    #include <sanitizer/asan_interface.h>
     #define SANITIZED 1
     #else
     #define SANITIZED 0
+    #define ASAN_POISON_MEMORY_REGION(start, size)
     #endif
     #define PHYSICAL_BYTES ((int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE))
     static pthread_mutex_t pool_mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -34,6 +36,7 @@ cdef extern from * nogil:
     int MADV_HUGEPAGE
     bint SANITIZED
     int64_t PHYSICAL_BYTES
+    void ASAN_POISON_MEMORY_REGION(const void* start, size_t size)
     void lock_pool()
     void unlock_pool()
     int pthread_atfork(void (*prepare)() noexcept nogil, void (*parent)() noexcept nogil,
@@ -131,6 +134,8 @@ cdef void* take(int64_t size) noexcept nogil:
             return NULL
     cdef Header* memory = <Header*>round_up(<int64_t>block.start + sizeof(Header), ALIGNMENT)
     (memory - 1)[0] = block
+    # Or an overrun by a vector would hide in the headroom.
+    ASAN_POISON_MEMORY_REGION(<char*>memory + size, block.start + block.capacity - (<char*>memory + size))
     return memory
 
 
