@@ -26,7 +26,21 @@ def _tensors(gradient: Gradient) -> list[torch.Tensor]:
 
 
 def _versions(gradient: Gradient) -> list[int]:
-    return [tensor._version for tensor in _tensors(gradient)]
+    return [0 if tensor.is_inference() else tensor._version for tensor in _tensors(gradient)]
+
+
+def _shares_memory(gradient: Gradient) -> bool:
+    """Whether its memory is also another tensor's, as when autograd gave a view of it to a parameter."""
+    holders: dict[int, set[int]] = {}
+    for tensor in _tensors(gradient):
+        base = tensor if tensor._base is None else tensor._base
+        holders.setdefault(tensor.untyped_storage()._cdata, set()).update((tensor._cdata, base._cdata))
+    # The storage's own Python object is one more holder.
+    return any(torch._C._storage_Use_Count(storage) > len(own) + 1 for storage, own in holders.items())
+
+
+class _Staged(list[Gradient]):
+    """What one backward pass has staged. Only that pass holds it, so a pass that fails leaves nothing behind."""
 
 
 def _call_if_alive(method: "weakref.WeakMethod[Any]", _: torch.Tensor) -> None:
@@ -39,7 +53,7 @@ class Ledger:
         self.embeddings = embeddings
         self.anchor: torch.Tensor | None = None
         self._lock = threading.RLock()
-        self._staged: list[Gradient] = []
+        self._staged: weakref.WeakValueDictionary[int, _Staged] = weakref.WeakValueDictionary()  # by backward pass
         self._pending: Gradient | None = None
         self._pending_versions: list[int] = []  # it is held, not copied
         self._probe: torch.Tensor | None = None
@@ -60,16 +74,32 @@ class Ledger:
         self.notice_zero_grad()
 
     def stage(self, gradient: Gradient) -> None:
-        if not self._staged:
-            torch.autograd.Variable._execution_engine.queue_callback(self._staged.clear)
-        self._staged.append(gradient)
+        backward = torch._C._current_graph_task_id()
+        if (staged := self._staged.get(backward)) is None:
+            staged = self._staged[backward] = _Staged()
+            torch.autograd.Variable._execution_engine.queue_callback(partial(self._end_backward, staged))
+        staged.append(gradient)
+
+    def _end_backward(self, staged: _Staged) -> None:
+        staged.clear()
+        with self._lock:
+            pending = self._pending
+            # Clipping or accumulating that parameter's gradient would change ours.
+            if pending is not None and _shares_memory(pending) and _versions(pending) == self._pending_versions:
+                values = pending.values
+                copy = [value.clone() for value in values] if isinstance(values, list) else values.clone()
+                self._pending = pending._replace(values=copy)
+                self._pending_versions = _versions(self._pending)
 
     def _commit(self) -> None:
         with self._lock:
-            assert self.anchor is not None and self.anchor.grad is not None
-            self.anchor.grad.detach().fill_(-0.0)
-            while self._staged:
-                gradient, earlier = self._staged.pop(0), self._settled()
+            assert self.anchor is not None
+            if (grad := self.anchor.grad) is None or not self.anchor.requires_grad:
+                return  # no gradient reached the tables, or they were frozen after the lookup
+            grad.detach().fill_(-0.0)
+            staged = self._staged.get(torch._C._current_graph_task_id())
+            while staged:
+                gradient, earlier = staged.pop(0), self._settled()
                 if earlier is not None:
                     summed = earlier.plus(gradient)
                     self._release(earlier, gradient)
@@ -97,7 +127,6 @@ class Ledger:
     def clear(self) -> None:
         with self._lock:
             self._drop()
-            self._staged.clear()
             self._passed_by.clear()
 
     def _settled(self) -> Gradient | None:
