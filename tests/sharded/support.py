@@ -5,9 +5,10 @@ import torch
 import torch.distributed as dist
 
 import hotrow as hr
-from tests.embeddings.reference import random_feature, values_of
+from tests.embeddings.reference import OPTIMIZERS, random_feature, values_of
 
 HASHED = 2**62
+ADAM = OPTIMIZERS[3]
 
 
 def mixed_tables(pooling="sum"):

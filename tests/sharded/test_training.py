@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 import hotrow as hr
 from tests.embeddings.reference import OPTIMIZERS, Reference, values_of
 from tests.sharded.support import (
+    ADAM,
     HASHED,
     assert_alike,
     features_of,
@@ -23,8 +24,6 @@ from tests.sharded.support import (
     used_rows,
 )
 from tests.support import assert_same_bits
-
-ADAM = OPTIMIZERS[3]
 
 
 def pair(tables, optimizer=ADAM, **options):

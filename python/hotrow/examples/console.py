@@ -10,8 +10,8 @@ from tqdm import tqdm
 class Progress:
     """A bar with samples a second, the recent loss and any other figures."""
 
-    def __init__(self, total: int, done: int = 0) -> None:
-        self._bar = tqdm(total=total, initial=done, unit=" samples", unit_scale=True, mininterval=0.5)
+    def __init__(self, total: int, done: int = 0, hidden: bool = False) -> None:
+        self._bar = tqdm(total=total, initial=done, unit=" samples", unit_scale=True, mininterval=0.5, disable=hidden)
         self._loss: float | None = None
 
     def advance(self, samples: int, loss: float, **figures: str) -> None:

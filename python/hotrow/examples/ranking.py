@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import hotrow as hr
-from hotrow.examples import click_log, console
+from hotrow.examples import click_log, console, ranks
 from hotrow.examples.click_log import ClickLog
 from hotrow.examples.saving import Checkpoints, export
 
@@ -31,38 +31,40 @@ class DLRM(torch.nn.Module):
 
     def forward(self, dense: torch.Tensor, pooled: torch.Tensor) -> torch.Tensor:
         numbers = self.bottom(dense)
-        embeddings = torch.cat([numbers, pooled], 1).view(len(dense), -1, numbers.shape[1])
+        embeddings = torch.cat([numbers, pooled], 1).unflatten(1, (-1, numbers.shape[1]))
         return self.top(torch.cat([numbers, hr.dot_interaction(embeddings)], 1))[:, 0]
 
 
 def forward(
-    model: DLRM, tables: hr.nn.Embeddings, log: ClickLog, batch_size: int
-) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Logits and labels, batch by batch, while the next batches' rows come in from the disk."""
-    for dense, batch, labels in tables.pipeline(log.batches(batch_size), key=lambda item: item[1]):
+    model: torch.nn.Module, tables: hr.nn.Embeddings, log: ClickLog, batch_size: int
+) -> Iterator[tuple[torch.Tensor, torch.Tensor, int]]:
+    """This rank's logits and labels of each batch, and its size, while the next batches' rows come in from the disk."""
+    for dense, batch, labels, samples in tables.pipeline(ranks.batches(log, batch_size), key=lambda item: item[1]):
         pooled = tables(batch)
-        yield model(torch.from_numpy(dense).to(pooled.device), pooled), torch.from_numpy(labels).to(pooled.device)
+        logits = model(torch.from_numpy(dense).to(pooled.device), pooled)
+        yield logits, torch.from_numpy(labels).to(pooled.device), samples
 
 
 def train(model: DLRM, tables: hr.nn.Embeddings, log: ClickLog, options: argparse.Namespace) -> None:
     optimizer = torch.optim.Adam(model.parameters(), lr=0.002, fused=True)
     checkpoints = Checkpoints(model, optimizer, tables, log)
     done = saved = checkpoints.resume()
-    with console.Progress(options.epochs * len(log), done) as progress:
+    parallel = ranks.averaging_gradients(model)
+    with console.Progress(options.epochs * len(log), done, hidden=ranks.rank() > 0) as progress:
         for epoch in range(done // len(log), options.epochs):
             remaining = log.shuffled(options.seed + epoch)[done % len(log) :]
-            for logits, labels in forward(model, tables, remaining, options.batch_size):
-                loss = F.binary_cross_entropy_with_logits(logits, labels)
+            for logits, labels, samples in forward(parallel, tables, remaining, options.batch_size):
+                loss = F.binary_cross_entropy_with_logits(logits, labels, reduction="sum") * (ranks.count() / samples)
                 loss.backward()
                 for each in optimizer, tables.optimizer:
                     each.step()
                     each.zero_grad()
 
-                done += len(labels)
+                done += samples
                 if options.path and (done - saved >= options.checkpoint_every or done == options.epochs * len(log)):
                     checkpoints.save(saved := done)
                 stats = tables.stats()
-                progress.advance(len(labels), loss.item(), hits=f"{stats.hits / max(stats.hits + stats.misses, 1):.0%}")
+                progress.advance(samples, loss.item(), hits=f"{stats.hits / max(stats.hits + stats.misses, 1):.0%}")
 
 
 def parse_options() -> argparse.Namespace:
@@ -88,9 +90,9 @@ def parse_options() -> argparse.Namespace:
     add("--export-dtype", choices=["float32", "bfloat16", "int8", "int4"], default="float32")
     console.add_training_options(
         parser,
-        cache_mib=(16, "memory for rows"),
+        cache_mib=(16, "memory for rows, on each rank"),
         dim=(16, "of the embeddings"),
-        batch_size=(512, "samples in a step"),
+        batch_size=(512, "samples in a step, over all ranks"),
         epochs=(1, "passes over the log"),
         checkpoint_every=(1_000_000, "samples between checkpoints, with --path"),
         samples=(1_000_000, "of the generated log"),
@@ -109,24 +111,27 @@ def main() -> None:
     click_log.require_both_labels(test.labels, f"the last 10% of the {len(log)} samples")
 
     torch.manual_seed(options.seed)
-    model = DLRM(len(log.dense_names), len(log.bags), options.dim).to(options.device)
     with (
+        ranks.joined(options.device) as device,
         tempfile.TemporaryDirectory(prefix="hotrow-") as temporary,
-        hr.nn.Embeddings(
+        ranks.embeddings(
             [hr.Table(name, click_log.TABLE_ROWS, options.dim) for name in log.bags],
             hr.Adagrad(lr=0.02),
             path=options.path or temporary,
             cache_bytes=options.cache_mib << 20,
             seed=options.seed,
-            device=options.device,
+            device=device,
         ) as tables,
     ):
+        model = DLRM(len(log.dense_names), len(log.bags), options.dim).to(device)
         train(model, tables, training, options)
         with torch.no_grad():
-            scores = torch.cat([logits for logits, _ in forward(model, tables, test, options.batch_size)])
+            scores, labels, _ = zip(*forward(model, tables, test, options.batch_size), strict=True)
         if options.export:
             export(options.export, model, tables, log.dense_names, options.export_dtype)
-    print(f"test AUC {click_log.auc(test.labels, scores.cpu().numpy()):.4f}")
+        auc = click_log.auc(ranks.gathered(torch.cat(labels)), ranks.gathered(torch.cat(scores)))
+        if ranks.rank() == 0:
+            print(f"test AUC {auc:.4f}")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 
 import hotrow as hr
+from hotrow.examples import ranks
 from hotrow.examples.click_log import ClickLog
 from hotrow.examples.files import BadInput
 
@@ -56,4 +57,5 @@ def export(
     else:
         tables.quantize(dtype, directory / "tables").close()
     metadata = {"dense": json.dumps(dense_names), "weight_dtype": "int8" if dtype == "int4" else dtype}
-    safetensors.torch.save_file(model.state_dict(), directory / "dense.safetensors", metadata)
+    if ranks.rank() == 0:
+        safetensors.torch.save_file(model.state_dict(), directory / "dense.safetensors", metadata)

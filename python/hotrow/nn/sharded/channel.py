@@ -8,11 +8,13 @@ find out before either misreads the other's data.
 import builtins
 import itertools
 import json
+import os
+import sys
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -145,6 +147,25 @@ class Channel:
         raise _known_to_all(error)
 
 
+@contextmanager
+def _new_threads_wait_their_turn() -> Iterator[None]:
+    """Threads started in here inherit SCHED_BATCH, so that they do not preempt the one that wakes them.
+
+    gloo's socket thread spins on a lock that the sending thread holds. If it takes that thread's core, as it does when
+    all are busy, the collective stalls for a whole time slice.
+    """
+    changed = False
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with suppress(OSError):  # some sandboxes refuse
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
 class Lines:
     """What the tables on one of the caller's groups share: a group for the caller's thread, and a thread with a group
     of its own for prefetching. On each, collectives are issued in program order.
@@ -155,7 +176,10 @@ class Lines:
         members, alone = dist.get_process_group_ranks(parent), parent.size() < dist.get_world_size()
         # Ids and headers are on the host, so a job on NCCL needs gloo as well.
         backends = "cpu:gloo,cuda:nccl" if "nccl" in dist.get_backend_config(parent) else "gloo", "gloo"
-        self._groups = [dist.new_group(members, timeout, each, use_local_synchronization=alone) for each in backends]
+        with _new_threads_wait_their_turn():
+            self._groups = [
+                dist.new_group(members, timeout, each, use_local_synchronization=alone) for each in backends
+            ]
         self._users = itertools.count(1)
         self.prefetcher = ThreadPoolExecutor(1, "hotrow-exchange")
 

@@ -1,0 +1,163 @@
+"""Whatever goes wrong on one rank is raised on all, and leaves the tables usable."""
+
+import copy
+import errno
+from contextlib import nullcontext
+from datetime import timedelta
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import hotrow as hr
+from tests.sharded.support import ADAM, assert_alike, features_of, mixed_tables, train, train_alone, used_rows
+from tests.store.support import failing_files
+from tests.support import assert_same_bits
+
+TABLE = hr.Table("items", 100, 4)
+
+
+def bad_arguments():
+    emb, at_fault = hr.nn.ShardedEmbeddings([TABLE], ADAM), dist.get_rank() == 1
+    before, ones = emb.export_weights("items"), torch.ones(2, 4)
+
+    def batch(id):
+        return hr.Batch([3, id if at_fault else 5], [0, 1, 2])
+
+    where = "" if at_fault else "on rank 1: "
+    ids = [1, 100 if at_fault else 2]
+    for call in (
+        lambda: emb(batch(100)),
+        lambda: emb.lookup_features(batch(100)),
+        lambda: emb.update(batch(100), ones),
+        lambda: emb.read_rows("items", ids),
+        lambda: emb.rows("items", ids),
+        lambda: emb.write_rows("items", ids, ones),
+    ):
+        with pytest.raises(IndexError, match=f"^{where}id 100 is out of range for table 'items'"):
+            call()
+    seen = []
+    with pytest.raises(IndexError, match="id -2 is out of range"):
+        for each in emb.pipeline([batch(1), batch(2), batch(-2), batch(4)]):
+            seen.append(emb(each))
+    assert len(seen) == 2
+    with pytest.raises(TypeError, match=r"expected a hotrow\.Batch"):
+        emb(None if at_fault else batch(0))
+    with pytest.raises(ValueError, match="grad must have the shape"):
+        emb.update(batch(0), ones[at_fault:])
+    with pytest.raises(TypeError, match="extra must be bytes"):
+        emb.checkpoint("text" if at_fault else b"")
+    with pytest.raises(ValueError, match="weights must have the shape"):
+        emb.import_weights("items", torch.ones(100 - at_fault, 4))
+    with pytest.raises(ValueError, match="no checkpoint"):
+        emb.restore()
+    with pytest.raises(FileNotFoundError):
+        emb.load("no such directory")
+    with pytest.raises(TypeError, match="cannot be copied"):
+        copy.deepcopy(emb)
+    emb(batch(0)).sum().backward()
+    emb.optimizer.param_groups[0]["lr"] = -1 if at_fault else 1
+    with pytest.raises(ValueError, match="lr must be at least 0"):
+        emb.optimizer.step()
+    assert_same_bits(emb.export_weights("items"), before)
+
+
+def test_one_rank_s_bad_argument_raises_on_all_and_changes_nothing(ranks):
+    ranks(bad_arguments)
+
+
+def tolerated_ids():
+    emb = hr.nn.ShardedEmbeddings([TABLE], ADAM, bounds_check="warning")
+    with pytest.warns(RuntimeWarning, match="count as -1") if dist.get_rank() else nullcontext():
+        output = emb(hr.Batch([3, 1000 if dist.get_rank() else -1], [0, 2]))
+    assert_same_bits(output, emb.read_rows("items", [3]))
+
+
+def test_a_bad_id_may_count_as_no_item(two_ranks):
+    two_ranks(tolerated_ids)
+
+
+def different_programs(directory):
+    rank = dist.get_rank()
+    with pytest.raises(ValueError, match="ranks 0 and 1 differ in their tables, seed"):
+        hr.nn.ShardedEmbeddings([hr.Table("t", 10 + rank, 4)], ADAM, seed=rank, path=directory / "unmade")
+    assert not (directory / "unmade").exists()
+    with pytest.raises(ValueError, match="sharding must be"):
+        hr.nn.ShardedEmbeddings([TABLE], ADAM, sharding="columns" if rank else "auto")
+    with pytest.raises(ValueError, match="bounds_check must be"):
+        hr.nn.ShardedEmbeddings([TABLE], ADAM, bounds_check="no" if rank else "fatal", path=directory / "retried")
+    hr.nn.ShardedEmbeddings([TABLE], ADAM, path=directory / "retried").close()
+
+    embs, batch = [hr.nn.ShardedEmbeddings([TABLE], ADAM) for _ in range(2)], hr.Batch([1], [0, 1])
+    with pytest.raises(RuntimeError, match=r"rank 0 is in a lookup .* while rank 1 is in optimizer\.step"):
+        embs[0].optimizer.step() if rank else embs[0](batch)
+    with pytest.raises(RuntimeError, match="in the same order"):
+        embs[rank % 2](batch)
+    assert_same_bits(embs[0](batch), embs[1](batch))
+
+
+def test_ranks_that_differ_are_told_so(ranks, tmp_path):
+    ranks(different_programs, tmp_path)
+
+
+def failing_disk(directory):
+    tables, rank = mixed_tables(), dist.get_rank()
+    with hr.nn.ShardedEmbeddings(tables, ADAM, path=directory, cache_bytes=1 << 14) as emb:
+        train(emb, range(3))
+        first = emb.checkpoint()
+        emb.restore()  # empties the cache
+        with failing_files(directory / "rank-1") if rank == 1 else nullcontext():
+            batch = hr.Batch.from_dict(features_of(tables, 0, 0))
+            for prefetch in False, True:
+                with pytest.raises(OSError, match="rank-1"):
+                    emb.prefetch(batch) if prefetch else None
+                    emb(batch)
+        train(emb, range(3, 6))
+        (directory / "rank-1" / "manifest.new").mkdir(exist_ok=True)
+        with pytest.raises(OSError) as raised:
+            emb.checkpoint()
+        assert (raised.value.errno, emb.checkpoints()) == (errno.EISDIR, [first])
+        if rank == 1:
+            (directory / "rank-1" / "manifest.new").rmdir()
+        emb.restore(emb.checkpoint())
+        single = hr.nn.Embeddings(tables, ADAM)
+        train_alone(single, range(6), dist.get_world_size())
+        assert_alike(used_rows(emb), used_rows(single))
+
+
+def test_one_rank_s_disk_fault_raises_on_all_and_can_be_retried(two_ranks, tmp_path):
+    two_ranks(failing_disk, tmp_path)
+
+
+def waits_for_a_silent_rank():
+    emb = hr.nn.ShardedEmbeddings([TABLE], ADAM, group=dist.new_group(timeout=timedelta(seconds=1)))
+    if dist.get_rank() == 0:
+        with pytest.raises(RuntimeError, match=r"lost another.*Timed out waiting 1000ms"):
+            emb(hr.Batch([1], [0, 1]))
+    dist.barrier()
+
+
+def test_a_silent_rank_ends_the_wait_at_the_group_s_timeout(two_ranks):
+    two_ranks(waits_for_a_silent_rank)
+
+
+def unsharded_inside_ddp():
+    emb, batch = hr.nn.Embeddings([TABLE], ADAM), hr.Batch(np.array([1]), np.array([0, 1]))
+    ddp = DistributedDataParallel(torch.nn.Sequential(emb, torch.nn.Linear(4, 1)))
+    with torch.no_grad():
+        ddp(batch)
+    with pytest.raises(RuntimeError, match=r"drift apart; use hr\.nn\.ShardedEmbeddings"):
+        ddp(batch)
+    emb.requires_grad_(False)
+    DistributedDataParallel(ddp.module)(batch).sum().backward()
+
+
+def test_training_unsharded_tables_inside_ddp_raises(two_ranks):
+    two_ranks(unsharded_inside_ddp)
+
+
+def test_it_needs_a_process_group():
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        hr.nn.ShardedEmbeddings([TABLE], ADAM)
