@@ -30,7 +30,9 @@ struct Call {
     c10::DeviceType device_type;
     std::optional<c10::Device> device;
 
-    std::string describe(size_t position) const { return "argument " + std::to_string(position) + " of " + entry->name; }
+    std::string describe(size_t position) const {
+        return "argument " + std::to_string(position) + " of " + entry->name;
+    }
 
     Argument tensor(size_t position, PyObject* object) {
         if (!THPVariable_Check(object)) throw py::type_error(describe(position) + " must be a tensor or None");
@@ -38,7 +40,8 @@ struct Call {
         if (tensor.device().type() == device_type && (!device || *device == tensor.device())) {
             device = tensor.device();
         } else if (!tensor.is_cpu() || (tensor.numel() && !tensor.is_pinned())) {
-            throw py::value_error(describe(position) + " is on " + tensor.device().str() + ", out of the kernel's reach");
+            throw py::value_error(describe(position) + " is on " + tensor.device().str() +
+                                  ", out of the kernel's reach");
         }
         if (tensor.is_neg() || tensor.is_conj() || (entry->kinds[position] == ARRAY && !tensor.is_contiguous()))
             throw py::value_error(describe(position) + " must be contiguous, and no lazy negation or conjugate");

@@ -93,7 +93,8 @@ __global__ void __launch_bounds__(THREADS, 4)
 }
 
 template <int GROUP, typename U>
-void launch_to_padded(cudaStream_t stream, int threads, Slots slots, Array values, Array factors, U padding, Array out) {
+void launch_to_padded(cudaStream_t stream, int threads, Slots slots, Array values, Array factors, U padding,
+                      Array out) {
     constexpr int COUNT = GROUPS_PER_THREAD<U, GROUP>;
     // Short slots share a block, but the first few lanes take one group each, so that accesses fill their sectors.
     constexpr int FEW = sizeof(U) * GROUP == 16 ? 4 : 8;
@@ -129,7 +130,7 @@ HOTROW_EXPORT(to_padded);
 
 struct Runs {
     Sequences sequences;
-    const int64_t* places;  // sequence i's run starts `stride` times places[i], or times i, into the source; -1: nowhere
+    const int64_t* places;  // sequence i's run starts at `stride` times places[i], or times i; -1: it has none
     int64_t row_units, stride, longest, source_units;
 };
 
@@ -231,7 +232,8 @@ void sum_copies(cudaStream_t stream, Array grad, const int64_t* copies, const in
         using P = decltype(pack);
         const int64_t row_units = row_bytes / sizeof(P);
         launch(sum_copies_kernel<P>, {grid_for(total * row_units, THREADS * 4, THREADS, 32), THREADS, stream},
-               Sequences{offsets, total}, row_units, copies, first_rows, grad.as<P>(), grad.size / P::WIDTH, out.as<P>());
+               Sequences{offsets, total}, row_units, copies, first_rows, grad.as<P>(), grad.size / P::WIDTH,
+               out.as<P>());
     });
 }
 HOTROW_EXPORT(sum_copies);

@@ -26,7 +26,9 @@ constexpr unsigned ALL_LANES = 0xffffffffu;
 __host__ __device__ constexpr int64_t ceil_div(int64_t x, int64_t y) { return (x + y - 1) / y; }
 __host__ __device__ constexpr int64_t lesser(int64_t x, int64_t y) { return x < y ? x : y; }
 __host__ __device__ constexpr int64_t greater(int64_t x, int64_t y) { return x > y ? x : y; }
-__host__ __device__ constexpr int64_t clamp(int64_t x, int64_t low, int64_t high) { return lesser(greater(x, low), high); }
+__host__ __device__ constexpr int64_t clamp(int64_t x, int64_t low, int64_t high) {
+    return lesser(greater(x, low), high);
+}
 
 struct Array {
     void* data;

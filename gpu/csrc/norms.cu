@@ -39,7 +39,8 @@ __device__ __forceinline__ Pack<float, S::N> parameter(const S& share, const Nor
 
 // Takes the mean off `values`: that of the block's slice, or, to finish, the one that `moments` has for the row.
 template <typename S, int HELD>
-__device__ __forceinline__ void center(const S& share, Pass pass, float origin, float (&values)[HELD], Moments& moments) {
+__device__ __forceinline__ void center(const S& share, Pass pass, float origin, float (&values)[HELD],
+                                       Moments& moments) {
     float sum = 0;
     share.for_elements([&](int i) { sum += values[i] -= origin; });
     if (pass != Pass::finish) moments.mean = reduce_along_x(sum, Sum{}) * (1.0f / share.slice_cols);
@@ -166,10 +167,11 @@ __global__ void merge_moments_kernel(RowPlan plan, Moments* statistics) {
 }
 
 // With `grad`, `out` is the gradient of x. `weight` and `bias` have one dtype: float32, or that of x.
-void normalize(cudaStream_t stream, HostBytes planned, Array x, Array grad, Array out, Moments* statistics, Array weight,
-               Array bias, bool centered, float eps, float* column_sums) {
+void normalize(cudaStream_t stream, HostBytes planned, Array x, Array grad, Array out, Moments* statistics,
+               Array weight, Array bias, bool centered, float eps, float* column_sums) {
     const RowPlan plan = read_plan(planned, x, grad);
-    for (const Array& each : {weight, bias}) require(!each.data || each.size == plan.cols, "a parameter must fit a row");
+    for (const Array& each : {weight, bias})
+        require(!each.data || each.size == plan.cols, "a parameter must fit a row");
     const bool float_parameters = (weight.data ? weight : bias).element == Element::float32;
     const Norm norm{plan, weight.data, bias.data, float_parameters, centered, eps, float(1.0 / plan.cols)};
     const Launch shape = plan.shape(stream);

@@ -74,7 +74,8 @@ void softmax(cudaStream_t stream, HostBytes planned, Array x, Array grad, Array 
             using P = decltype(pack);
             using T = typename P::Scalar;
             if (!grad.data) launch(softmax_kernel<P>, shape, plan, pass, x.as<T>(), out.as<T>(), statistics);
-            else launch(softmax_backward_kernel<P>, shape, plan, pass, grad.as<T>(), x.as<T>(), out.as<T>(), statistics);
+            else
+                launch(softmax_backward_kernel<P>, shape, plan, pass, grad.as<T>(), x.as<T>(), out.as<T>(), statistics);
         });
     };
     run_passes(plan, run, [&] { launch(merge_terms_kernel, merge_shape(plan, stream), plan, statistics); });

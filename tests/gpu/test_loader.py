@@ -64,9 +64,9 @@ def test_ranks_share_one_build_after_a_load_was_killed(tmp_path):
     compiler, runs = tmp_path / "g++", tmp_path / "runs"
     compiler.write_text(f"""#!/bin/sh
         case "$*" in
-            *" -c "*) [ -e {runs} ] || {{ echo $$ > {tmp_path}/pid; touch {runs}; exec sleep 600; }}
-                      echo compiled >> {runs}; sleep 1; touch binding.o;;
-            *-shared*) cp {loader._binding_directory()}/hotrow_binding.so .;;
+            *" -c "*) mkdir {tmp_path}/hung && {{ echo $$ > {tmp_path}/pid; touch {runs}; exec sleep 600; }}
+                      sleep 1;;
+            *-shared*) echo linked >> {runs}; cp {loader._binding_directory()}/hotrow_binding.so .;;
             *) exec g++ "$@";;
         esac""")
     compiler.chmod(0o755)
@@ -88,7 +88,7 @@ def test_ranks_share_one_build_after_a_load_was_killed(tmp_path):
         assert [rank.wait(600) for rank in [start(), start()]] == [0, 0]
     finally:
         os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
-    assert runs.read_text() == "compiled\n"
+    assert runs.read_text() == "linked\n"
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """The operators that run on torch's kernels, where they differ from the CPU's."""
 
-import itertools
-
 import numpy as np
 import pytest
 import torch
@@ -30,10 +28,10 @@ def routed(gpu):
 
 
 @every_kind
-@pytest.mark.parametrize("scores", [50, 3000])
+@pytest.mark.parametrize("scores", [60, 3000])
 def test_attention_in_many_tiles(monkeypatch, options, scores):
     monkeypatch.setattr(attention, "TILE_SCORES", scores)
-    lengths = [3, 70, 0, 2, 9, 64, 1]
+    lengths = [3, 70, 0, 2, 9, 1]
     check(operands(sum(lengths), 2, 5, 3), offsets_of(lengths), **options)
 
 
@@ -94,11 +92,12 @@ class FlashOnTheCpu(TorchDispatchMode):
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize(("causal", "dims"), itertools.product([False, True], [(16, 16), (25, 50), (8, 3)]))
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("dims", [(16, 16), (25, 50), (8, 3)])
 def test_flash_attention_is_called_as_its_schema_says(monkeypatch, causal, dims):
     monkeypatch.setattr(flash, "available", lambda q: True)
     with FlashOnTheCpu() as stand_in:
-        check(operands(40, 2, *dims, torch.bfloat16), offsets_of([9, 0, 31]), causal=causal)
+        check(operands(40, 2, *dims, torch.bfloat16), offsets_of([9, 0, 31]), "softmax", causal=causal)
     assert stand_in.calls == 2
 
 

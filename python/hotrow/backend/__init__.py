@@ -6,7 +6,7 @@ on the contents (ids, offsets), and knows nothing of autograd.
 """
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -25,6 +25,11 @@ class Backend(AttentionBackend, DenseBackend, EmbeddingsBackend, JaggedBackend, 
 
 
 CPU: Backend = cpu
+
+if TYPE_CHECKING:  # hotrow.gpu is imported on first use, but mypy holds it to the protocols too
+    from hotrow import gpu
+
+    _: tuple[AttentionBackend, DenseBackend, JaggedBackend, NormalizationBackend] = gpu, gpu, gpu, gpu
 
 
 def backend_for(arguments: Sequence[Any]) -> Backend:

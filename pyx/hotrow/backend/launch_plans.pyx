@@ -33,7 +33,8 @@ def plan_rows(
 ):
     """The vector width, a thread's vectors, the block's x and y, the slices of a row and the row blocks."""
     cdef int64_t width = _vector_width(cols, itemsize, aligned), vectors = max(cols // width, 1)
-    cdef int64_t most_batch = (BACKWARD_HELD if backward else FORWARD_HELD if width > 1 else FORWARD_HELD_SINGLY) // width
+    cdef int64_t held = BACKWARD_HELD if backward else FORWARD_HELD if width > 1 else FORWARD_HELD_SINGLY
+    cdef int64_t most_batch = held // width
     cdef int64_t registers = BACKWARD_REGISTERS if backward else FORWARD_REGISTERS
     cdef int64_t largest = min(block_limit, min(register_file, COMPILED_FOR_REGISTERS) // registers) // warp * warp
     cdef int64_t threads = min(BLOCK_THREADS, largest), along = ceil_div(vectors, most_batch), slices = 1

@@ -138,7 +138,8 @@ uint64_t meet_warp(Collective kind, unsigned mask, uint64_t value, int source) {
     if (kind == BALLOT) for_lanes(mask, [&](int i) { votes |= unsigned(warp[i].value) << i; });
     for_lanes(mask, [&](int i) {
         warp[i].result = kind == SHUFFLE ? warp[warp[i].source].value : votes;
-        if (kind == MATCH) for_lanes(mask, [&](int j) { warp[i].result |= uint64_t(warp[j].value == warp[i].value) << j; });
+        if (kind == MATCH)
+            for_lanes(mask, [&](int j) { warp[i].result |= uint64_t(warp[j].value == warp[i].value) << j; });
         if (first + i != current) ready[ready_count++] = first + i;
     });
     return self.result;

@@ -118,7 +118,9 @@ template <typename T>
 unsigned __match_any_sync(unsigned mask, T value) {
     return emulation::meet_warp(emulation::MATCH, mask, emulation::bits<uint64_t>(value), 0);
 }
-inline unsigned __ballot_sync(unsigned mask, int vote) { return emulation::meet_warp(emulation::BALLOT, mask, !!vote, 0); }
+inline unsigned __ballot_sync(unsigned mask, int vote) {
+    return emulation::meet_warp(emulation::BALLOT, mask, !!vote, 0);
+}
 inline int __any_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote) != 0; }
 inline int __all_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote) == mask; }
 
