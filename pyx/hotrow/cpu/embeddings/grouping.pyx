@@ -36,7 +36,7 @@ cdef struct Part:
     const int64_t* ids
     int64_t count
     int64_t first_position  # from which its positions count up; -1 if they were dealt
-    bint uniform  # all one id
+    int64_t dominant  # its only id, or NO_ID
     int64_t space  # where it stands in the job's arrays
     int64_t rows
     int64_t entries  # ids that are not -1
@@ -51,6 +51,8 @@ cdef struct Chunk:
     int64_t dominant
     int shift  # in a large table, rows whose state shares a cache line go to one part, and so to one thread
     int32_t* cursors  # for each part: first a count, then where this chunk's ids go
+    int64_t others  # how many are not the dominant id
+    const Part* dominant_part
 
 cdef struct Job:
     const QueryView* query
@@ -64,48 +66,76 @@ cdef struct Job:
     int64_t scratch_stride
     Chunk* chunks
     int64_t chunk_count
-    int64_t* dealt_ids  # these three have room for every id
+    int64_t* dealt_ids  # these four have room for every id
     int32_t* dealt_positions
     int32_t* firsts
+    int32_t* sifted
     int64_t* ids  # the results
     int32_t* starts
     int32_t* positions
 
 
 cdef inline int64_t _part_of(const Chunk* chunk, int64_t id) noexcept nogil:
-    cdef int64_t part = (<uint64_t>(id >> chunk.shift) * 0xbf58476d1ce4e5b9ULL >> 56) * chunk.parts >> 8
-    return part ^ (part ^ chunk.parts) & -<int64_t>(id == chunk.dominant)
+    return (<uint64_t>(id >> chunk.shift) * 0xbf58476d1ce4e5b9ULL >> 56) * chunk.parts >> 8
+
+
+cdef int64_t _sift(const int64_t* ids, Chunk chunk, int32_t* sifted) noexcept nogil:
+    """Lists the dominant id's positions from the chunk's start, and the others back from its end; counts the others."""
+    cdef int64_t position, front = chunk.begin, back = chunk.end - 1
+    for position in range(chunk.begin, chunk.end):
+        sifted[front] = sifted[back] = position
+        front += ids[position] == chunk.dominant
+        back = chunk.end - 2 - position + front
+    return chunk.end - front
+
+
+cdef inline int64_t _other_position(const Job* job, const Chunk* chunk, int64_t index) noexcept nogil:
+    return chunk.begin + index if chunk.dominant == NO_ID else job.sifted[chunk.end - 1 - index]
 
 
 cdef void _count_chunk(void* given, int64_t item, int worker) noexcept nogil:
-    cdef const int64_t* ids = (<Job*>given).query.indices
-    cdef Chunk chunk = (<Job*>given).chunks[item]
-    cdef int32_t counts[4][MOST_PARTS + 1]  # four sets, so that a repeated id does not wait for its own last count
-    cdef int64_t position, part
+    cdef Job job = (<Job*>given)[0]
+    cdef const int64_t* ids = job.query.indices
+    cdef Chunk chunk = job.chunks[item]
+    cdef int32_t counts[4][MOST_PARTS]  # four sets, so that a repeated id does not wait for its own last count
+    cdef int64_t index, part
+    cdef int64_t others = chunk.end - chunk.begin if chunk.dominant == NO_ID else _sift(ids, chunk, job.sifted)
     memset(counts, 0, sizeof(counts))
-    for position in range(chunk.begin, chunk.end):
-        counts[position & 3][_part_of(&chunk, ids[position])] += 1
-    for part in range(chunk.parts + 1):
+    for index in range(others):
+        counts[index & 3][_part_of(&chunk, ids[_other_position(&job, &chunk, index)])] += 1
+    for part in range(chunk.parts):
         chunk.cursors[part] = counts[0][part] + counts[1][part] + counts[2][part] + counts[3][part]
+    chunk.cursors[chunk.parts] = chunk.end - chunk.begin - others
+    job.chunks[item].others = others
 
 
 cdef void _deal_chunk(void* given, int64_t item, int worker) noexcept nogil:
     cdef Job job = (<Job*>given)[0]
     cdef const int64_t* ids = job.query.indices
     cdef Chunk chunk = job.chunks[item]
-    cdef int32_t cursors[MOST_PARTS + 1]  # neighbouring chunks' cursors share cache lines
+    cdef int32_t cursors[MOST_PARTS]  # neighbouring chunks' cursors share cache lines
     cdef int32_t targets[CHUNK]  # a store whose address is slow to come holds up the loads behind it
-    cdef int64_t index, part
-    ids += chunk.begin
-    memcpy(cursors, chunk.cursors, (chunk.parts + 1) * sizeof(int32_t))
-    for index in range(chunk.end - chunk.begin):
-        targets[index] = _part_of(&chunk, ids[index])
-    for index in range(chunk.end - chunk.begin):
+    cdef int64_t index, part, position
+    memcpy(cursors, chunk.cursors, chunk.parts * sizeof(int32_t))
+    for index in range(chunk.others):
+        targets[index] = _part_of(&chunk, ids[_other_position(&job, &chunk, index)])
+    for index in range(chunk.others):
         part = targets[index]
         targets[index] = cursors[part]
         cursors[part] += 1
-    for index in range(chunk.end - chunk.begin):
-        job.dealt_ids[targets[index]], job.dealt_positions[targets[index]] = ids[index], chunk.begin + index
+    for index in range(chunk.others):
+        position = _other_position(&job, &chunk, index)
+        job.dealt_ids[targets[index]], job.dealt_positions[targets[index]] = ids[position], position
+
+
+cdef void _place_dominant(void* given, int64_t item, int worker) noexcept nogil:
+    """The dominant id's positions are in order already, so they go straight to the result."""
+    cdef const Job* job = <Job*>given
+    cdef const Chunk* chunk = job.chunks + item
+    cdef const Part* part = chunk.dominant_part
+    if part.rows:
+        memcpy(job.positions + part.first_entry + chunk.cursors[chunk.parts] - part.space, job.sifted + chunk.begin,
+               (chunk.end - chunk.begin - chunk.others) * sizeof(int32_t))
 
 
 cdef void _find_firsts(const int64_t* ids, int64_t count, bint direct, int32_t* slots, int bits, int32_t* firsts,
@@ -162,8 +192,8 @@ cdef void _survey_part(const Job* job, Part* part, int32_t* scratch) noexcept no
     cdef int32_t* firsts = job.firsts + part.space
     cdef int32_t rows = 0
     cdef uint64_t absent = 0
-    if part.uniform or not count:
-        if count and ids[0] >= 0:
+    if part.dominant != NO_ID or not count:
+        if part.dominant >= 0:
             part.rows, part.entries = 1, count
         return
     cdef bint direct = job.query.specs[part.table].rows < slots
@@ -184,9 +214,8 @@ cdef void _sort_part(const Job* job, Part part, int32_t* ranks) noexcept nogil:
     cdef int32_t* positions = job.positions
     cdef int64_t* distinct = job.ids + part.first_row
     cdef int64_t index, size, row = 0, entry = part.first_entry
-    if part.uniform:
-        distinct[0], starts[0] = part.ids[0], entry
-        memcpy(positions + entry, dealt, part.count * sizeof(int32_t))
+    if part.dominant != NO_ID:
+        distinct[0], starts[0] = part.dominant, entry
         return
     memset(counts, 0, part.count * sizeof(int32_t))
     for index in range(part.count):
@@ -269,7 +298,7 @@ cdef void _cut_chunks(Job* job, const Share* shares, int64_t count, int32_t* cur
             end = begin + id_count(job.query, feature)
             while begin < end:
                 job.chunks[job.chunk_count] = Chunk(
-                    begin, min(begin + CHUNK, end), shares[number].parts, dominant, shift, cursors
+                    begin, min(begin + CHUNK, end), shares[number].parts, dominant, shift, cursors, 0, NULL
                 )
                 job.chunk_count += 1
                 cursors += shares[number].parts + 1
@@ -290,7 +319,7 @@ cdef void _cut_parts(Job* job, const Share* shares, int64_t count) noexcept nogi
             job.part_count += 1
             memset(part, 0, sizeof(Part))
             part.table = job.query.features[shares[number].first].table
-            part.space, part.uniform = used, digit == shares[number].parts
+            part.space, part.dominant = used, chunks.dominant if digit == shares[number].parts else NO_ID
             if shares[number].chunks:
                 part.ids, part.first_position = job.dealt_ids + used, -1
             else:
@@ -299,9 +328,10 @@ cdef void _cut_parts(Job* job, const Share* shares, int64_t count) noexcept nogi
             for chunk in range(shares[number].chunks):
                 size = chunks[chunk].cursors[digit]
                 chunks[chunk].cursors[digit] = used + part.count
+                chunks[chunk].dominant_part = part  # the last one
                 part.count += size
             used += part.count
-            job.largest_part = max(job.largest_part, 0 if part.uniform else part.count)
+            job.largest_part = max(job.largest_part, part.count if part.dominant == NO_ID else 0)
         chunks += shares[number].chunks
     job.task_starts[job.tasks] = job.part_count
 
@@ -325,6 +355,7 @@ cdef tuple _collect(Job* job):
     job.starts[rows] = entries
     with nogil:
         for_each_in_shares(_sort_parts, job, job.tasks, job.team)
+        for_each_in_shares(_place_dominant, job, job.chunk_count, job.team)
     return groups
 
 
@@ -345,7 +376,7 @@ def group_by_row(query, bint alone):
         cursors += (shares[count].parts + 1) * shares[count].chunks
         count += 1
     cdef Block memory = new_block(
-        parts * sizeof(Part) + chunks * sizeof(Chunk) + 8 * (parts + 1) + 16 * seen.size + 4 * cursors
+        parts * sizeof(Part) + chunks * sizeof(Chunk) + 8 * (parts + 1) + 20 * seen.size + 4 * cursors
     )
     cdef Job job
     memset(&job, 0, sizeof(Job))
@@ -356,8 +387,9 @@ def group_by_row(query, bint alone):
     job.dealt_ids = job.task_starts + parts + 1
     job.dealt_positions = <int32_t*>(job.dealt_ids + seen.size)
     job.firsts = job.dealt_positions + seen.size
+    job.sifted = job.firsts + seen.size
     with nogil:
-        _cut_chunks(&job, shares, count, job.firsts + seen.size)
+        _cut_chunks(&job, shares, count, job.sifted + seen.size)
         for_each_in_shares(_count_chunk, &job, chunks, team)
         _cut_parts(&job, shares, count)
         for_each_in_shares(_deal_chunk, &job, chunks, team)
