@@ -61,7 +61,7 @@ def test_gradients_match_float64(dtype, batch, n, k, activation, grad_layout):
 @pytest.mark.kernels
 @pytest.mark.parametrize("name", ["relu", "gelu", "silu", "sigmoid"])
 def test_activations_over_their_whole_range(name):
-    x = torch.cat([torch.linspace(-12, 12, 4001), torch.tensor([-1e30, -200, -88.5, 88.5, 200, 1e30])])[:, None]
+    x = torch.cat([torch.linspace(-12, 12, 4001), torch.tensor([-3e38, -1e30, -200, -88.5, 88.5, 200, 1e30])])[:, None]
     (ours,), (exact,) = leaves(x)
     result, expected = hr.linear(ours, torch.ones(1, 1), None, name), ACTIVATIONS[name](exact)
     result.sum().backward()
@@ -69,6 +69,13 @@ def test_activations_over_their_whole_range(name):
     assert_near(result, expected, magnitude=expected.abs().clamp(min=1), float32_error=5e-7)
     assert_near(ours.grad, exact.grad, magnitude=1.0, float32_error=1.5e-6)
     assert hr.linear(torch.full((1, 1), torch.nan), torch.ones(1, 1), None, name).isnan().all()
+
+
+@pytest.mark.kernels
+def test_relu_does_not_hide_a_nan_from_the_gradients():
+    weight = torch.full((1, 1), torch.nan, requires_grad=True)
+    hr.linear(torch.ones(1, 1), weight, None, "relu").square().backward()
+    assert weight.grad.isnan().all()
 
 
 @pytest.mark.kernels

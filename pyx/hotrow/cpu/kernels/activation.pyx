@@ -5,8 +5,8 @@ from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from hotrow.cpu.kernels.simd cimport (
-    LANES, vadd, vec, vfma, vless, vload, vload_as, vload_part, vload_part_as, vmax, vmul, vselect, vsplat, vstore,
-    vstore_as, vstore_part, vstore_part_as, vsub, vzero,
+    LANES, vadd, vec, vfma, vless, vload, vload_as, vload_part, vload_part_as, vmax, vmin, vmul, vselect, vsplat,
+    vstore, vstore_as, vstore_part, vstore_part_as, vsub, vzero,
 )
 from hotrow.cpu.kernels.vmath cimport vnormal_cdf, vnormal_pdf, vsigmoid, vsilu, vsilu_slope
 from hotrow.cpu.runtime.arrays cimport Matrix
@@ -24,25 +24,30 @@ cdef inline void _store(void* base, int64_t index, vec values, int count, int dt
         vstore_part_as(base, index, values, count, dtype)
 
 
+cdef inline vec _vanishing(vec x, vec values) noexcept nogil:
+    """Makes a multiple of sigmoid(x) 0 where that stops falling because `vexp` saturates."""
+    return vselect(vless(x, vsplat(-87)), vmul(values, vzero()), values)
+
+
 cdef inline vec _activate(vec x, int activation) noexcept nogil:
     if activation == RELU:
         return vmax(vzero(), x)
     if activation == GELU:
         return vmul(x, vnormal_cdf(x, vnormal_pdf(x)))
     if activation == SILU:
-        return vsilu(x)
-    return vsigmoid(x) if activation == SIGMOID else x
+        return _vanishing(x, vsilu(x))
+    return _vanishing(x, vsigmoid(x)) if activation == SIGMOID else x
 
 
 cdef inline vec _chain(vec grad, vec saved, int activation) noexcept nogil:
     cdef vec pdf
     if activation == RELU:
-        return vselect(vless(vzero(), saved), grad, vzero())
+        return vselect(vless(vzero(), vmin(saved, vsplat(1))), grad, vzero())  # as in torch, NaN lets it pass
     if activation == GELU:
         pdf = vnormal_pdf(saved)
         return vmul(grad, vfma(saved, pdf, vnormal_cdf(saved, pdf)))
     if activation == SILU:
-        return vmul(grad, vsilu_slope(saved, vsigmoid(saved)))
+        return vmul(grad, vsilu_slope(saved, _vanishing(saved, vsigmoid(saved))))
     return vmul(grad, vmul(saved, vsub(vsplat(1), saved)))
 
 
