@@ -19,6 +19,7 @@ from hotrow.cpu.runtime.threads cimport Task, for_each_static, team_size
 
 cdef enum:
     MULTIPLICATIONS_PER_THREAD = 200_000
+    MOST_FEATURES = 1 << 24  # far past any memory, but the squares' sizes cannot overflow
 
 cdef struct Job:
     Product product  # of the first sample, with its square operand or result still to be placed
@@ -63,8 +64,10 @@ cdef void _backward(void* context, int64_t sample, int worker) noexcept nogil:
             scratch + job.square_bytes)
 
 
-cdef Matrix _describe(Job* job, const View* x) noexcept:
+cdef Matrix _describe(Job* job, const View* x) except *:
     """Fills in what both directions share, and returns the first sample."""
+    if x.shape[1] > MOST_FEATURES:
+        raise MemoryError(f"cannot allocate the pairs of {x.shape[1]:,} features")
     job.features = x.shape[1]
     job.stride = round_up(job.features, kernels.lanes)
     job.square_bytes = 4 * job.stride * job.stride

@@ -53,6 +53,8 @@ packed_layout = kernels.tile_cols
 
 cdef Layout _layout(int64_t n, int64_t k, str dtype) except *:
     cdef Layout layout
+    if (<double>n + kernels.tile_cols) * (<double>k + kernels.lanes) > 2.0 ** 60:
+        raise MemoryError(f"cannot allocate a packed weight of {n:,} x {k:,}")
     layout.format = _FORMATS[dtype]
     layout.plain_rows = layout.format == FLOAT_WORDS and n <= MOST_PLAIN_ROWS and k >= kernels.lanes * n
     if layout.plain_rows:
