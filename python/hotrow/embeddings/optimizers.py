@@ -4,12 +4,15 @@ In each, g is the sum of all of a row's gradients in the step. Rows that the ste
 A touched row is first multiplied by 1 - lr * weight_decay.
 """
 
-import math
 from dataclasses import dataclass
 from typing import ClassVar
 
+LARGEST_FLOAT = 3.38e38  # finite in float32 and bfloat16
 
-def check_setting(name: str, value: float, below: float = math.inf) -> float:
+
+def check_setting(name: str, value: float, below: float = LARGEST_FLOAT) -> float:
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not 0 <= value < below:
         raise ValueError(f"{name} must be at least 0 and below {below}, not {value}")
     return float(value)
@@ -24,8 +27,9 @@ class Optimizer:
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
             if name == "betas":
-                first, second = value
-                value = check_setting("betas[0]", first, 1), check_setting("betas[1]", second, 1)
+                if not isinstance(value, tuple | list) or len(value) != 2:
+                    raise TypeError(f"betas must be a pair of numbers, not {value!r}")
+                value = tuple(check_setting(f"betas[{index}]", beta, 1) for index, beta in enumerate(value))
             else:
                 value = check_setting(name, value)
             object.__setattr__(self, name, value)

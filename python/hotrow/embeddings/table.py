@@ -1,17 +1,18 @@
 """The description of one table."""
 
-import math
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, cast
 
 from hotrow.arrays import FLOAT_DTYPES
+from hotrow.embeddings.optimizers import LARGEST_FLOAT, check_setting
 
 POOLINGS = ("sum", "mean", None)
 QUANTIZED_DTYPES = ("int8", "int4")
 MOST_ROWS = 2**63 - 1
 WIDEST_ROW = 2**24
+LARGEST_FLOAT16 = 65504
 
 
 def check_count(name: str, value: Any, most: int) -> int:
@@ -27,7 +28,8 @@ class Table:
     """`rows` vectors of `dim` numbers, which start uniform in [-init_range, init_range).
 
     `pooling` is "sum", "mean" or None. `features` names the inputs that share the table, by default `[name]`; a mapping
-    gives each its own pooling. Once the table is made, `features` is always such a mapping.
+    gives each its own pooling. Once the table is made, `features` is always such a mapping, so
+    `dataclasses.replace` needs `features` again to change a pooling.
     `dtype` is "float32", "bfloat16" or "float16"; `Embeddings.quantize` makes tables of "int8" and "int4".
     """
 
@@ -48,14 +50,13 @@ class Table:
         dtype = getattr(self.dtype, "__name__", str(self.dtype)).removeprefix("torch.")
         if dtype not in FLOAT_DTYPES + QUANTIZED_DTYPES:
             raise TypeError(f"the dtype {of_table} must be float32, bfloat16 or float16, not {dtype}")
-        if not 0 <= self.init_range < math.inf:
-            raise ValueError(f"init_range {of_table} must be finite and not negative, not {self.init_range}")
+        largest = LARGEST_FLOAT16 if dtype == "float16" else LARGEST_FLOAT
         settled = {
             "rows": check_count(f"rows {of_table}", self.rows, MOST_ROWS),
             "dim": check_count(f"dim {of_table}", self.dim, WIDEST_ROW),
             "features": self._feature_poolings(of_table),
             "dtype": dtype,
-            "init_range": float(self.init_range),
+            "init_range": check_setting(f"init_range {of_table}", self.init_range, largest),
             "trainable": bool(self.trainable) and dtype in FLOAT_DTYPES,
         }
         for field, value in settled.items():
@@ -63,7 +64,8 @@ class Table:
 
     def _feature_poolings(self, of_table: str) -> dict[str, str | None]:
         features = [self.name] if self.features is None else self.features
-        if isinstance(features, str) or not all(isinstance(feature, str) for feature in features):
+        # A set's order, and so that of a lookup's columns, would change from run to run.
+        if isinstance(features, str | set | frozenset) or not all(isinstance(feature, str) for feature in features):
             raise TypeError(f"features {of_table} must be a list of names, or a mapping from names to poolings")
         poolings: dict[str, Any] = (
             dict(features) if isinstance(features, Mapping) else dict.fromkeys(features, self.pooling)
