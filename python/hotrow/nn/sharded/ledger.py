@@ -18,11 +18,9 @@ class ShardedLedger(Ledger):
     embeddings: ShardedTables
 
     def stage(self, gradient: Gradient) -> None:
-        if not self._staged:
-            # A callback's callback runs after that in which DistributedDataParallel writes the averages.
-            queue = torch.autograd.Variable._execution_engine.queue_callback
-            backwards = self._backwards
-            queue(lambda: queue(lambda: self._mark() if self._backwards > backwards else None))
+        # A callback's callback runs after that in which DistributedDataParallel writes the averages.
+        queue, backwards = torch.autograd.Variable._execution_engine.queue_callback, self._backwards
+        queue(lambda: queue(lambda: self._mark() if self._backwards > backwards else None))
         super().stage(gradient)
 
     def norm(self, order: float) -> float:
