@@ -59,17 +59,15 @@ class Channel:
     def __init__(self, group: dist.ProcessGroup, user: int) -> None:
         self.rank, self.ranks = group.rank(), group.size()
         self._group, self._user = group, user
+        self._last: Any = None
 
     def swap(self, received: Array, sent: Array, received_sizes: Sequence[int], sent_sizes: Sequence[int]) -> None:
-        """Sends each rank its part of a flat ndarray or tensor. The ranks must have agreed on the sizes."""
+        """Sends each rank its part of a flat ndarray. The ranks must have agreed on the sizes."""
         try:
-            dist.all_to_all_single(
-                torch.as_tensor(received, device="cpu" if isinstance(received, np.ndarray) else None),
-                torch.as_tensor(sent, device="cpu" if isinstance(sent, np.ndarray) else None),
-                list(received_sizes),
-                list(sent_sizes),
-                self._group,
-            )
+            arguments = torch.from_numpy(received), torch.from_numpy(sent), list(received_sizes), list(sent_sizes)
+            # It is kept so that gloo's thread does not free it, which would abort an interpreter that is exiting.
+            self._last = dist.all_to_all_single(*arguments, self._group, async_op=True)
+            self._last.wait()
         except RuntimeError as error:
             message = f"rank {self.rank} of the sharded tables lost another, which died or missed a collective call"
             raise _known_to_all(RuntimeError(f"{message}: {error}")) from error
@@ -168,18 +166,15 @@ def _new_threads_wait_their_turn() -> Iterator[None]:
 
 class Lines:
     """What the tables on one of the caller's groups share: a group for the caller's thread, and a thread with a group
-    of its own for prefetching. On each, collectives are issued in program order.
+    of its own for prefetching. On each, collectives are issued in program order. Messages are in host memory, so both
+    use gloo, whatever the caller's group does.
     """
 
     def __init__(self, parent: dist.ProcessGroup) -> None:
         timeout = parent._get_backend(parent._device_types[0]).options._timeout
         members, alone = dist.get_process_group_ranks(parent), parent.size() < dist.get_world_size()
-        # Ids and headers are on the host, so a job on NCCL needs gloo as well.
-        backends = "cpu:gloo,cuda:nccl" if "nccl" in dist.get_backend_config(parent) else "gloo", "gloo"
         with _new_threads_wait_their_turn():
-            self._groups = [
-                dist.new_group(members, timeout, each, use_local_synchronization=alone) for each in backends
-            ]
+            self._groups = [dist.new_group(members, timeout, "gloo", use_local_synchronization=alone) for _ in range(2)]
         self._users = itertools.count(1)
         self.prefetcher = ThreadPoolExecutor(1, "hotrow-exchange")
 

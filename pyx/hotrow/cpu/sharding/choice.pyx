@@ -16,7 +16,7 @@ cdef enum:
 
 
 cdef int _pooling_pays(const QueryView* query, int64_t first, int64_t last, int64_t holders) except -1:
-    """Whether the table has more distinct rows than its bags have parts. Hashed marks give a lower bound of the rows."""
+    """Whether the table has more distinct rows than its bags have parts. Hashed marks bound the rows from below."""
     cdef int64_t feature, bag, position, parts = 0, ids = 0, marked = 0
     cdef const int64_t* offsets
     for feature in range(first, last):
@@ -36,10 +36,12 @@ cdef int _pooling_pays(const QueryView* query, int64_t first, int64_t last, int6
     cdef Block memory = new_block(<int64_t>1 << bits)
     cdef uint8_t* marks = <uint8_t*>memory.data
     cdef uint64_t mark
+    cdef const int64_t* its_ids
     memset(marks, 0, <int64_t>1 << bits)
     for feature in range(first, last):
-        for position in range(first_position(query, feature), first_position(query, feature) + id_count(query, feature)):
-            mark = <uint64_t>query.indices[position] * 0x9e3779b97f4a7c15ULL >> (64 - bits)
+        its_ids = query.indices + first_position(query, feature)
+        for position in range(id_count(query, feature)):
+            mark = <uint64_t>its_ids[position] * 0x9e3779b97f4a7c15ULL >> (64 - bits)
             marked += 1 - marks[mark]
             marks[mark] = 1
             if marked > parts:

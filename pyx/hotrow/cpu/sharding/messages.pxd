@@ -57,7 +57,8 @@ cdef inline int64_t body_words(const Ask* ask, const TableSpec* specs, bint weig
 
 
 cdef inline Body body_at(int32_t* words, const Ask* ask, const TableSpec* specs, bint weighted) noexcept nogil:
-    cdef Body body = Body(words, specs[ask.table].rows > INT32_MAX, NULL, NULL, words + body_words(ask, specs, weighted))
+    cdef int32_t* end = words + body_words(ask, specs, weighted)
+    cdef Body body = Body(words, specs[ask.table].rows > INT32_MAX, NULL, NULL, end)
     if ask.pooling != POOL_NONE:
         body.ends = words + <int64_t>ask.ids * (1 + body.wide)
         if weighted:

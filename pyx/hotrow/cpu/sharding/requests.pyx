@@ -192,7 +192,8 @@ cdef void _write_rows(const Job* shared, const Run* run) noexcept nogil:
         row += groups.starts[row + 1] == entry + 1
 
 
-cdef inline void _end_part(const Job* job, Segment* segment, int64_t position, float weight, int64_t dim) noexcept nogil:
+cdef inline void _end_part(const Job* job, Segment* segment, int64_t position, float weight,
+                           int64_t dim) noexcept nogil:
     """Ends a bag in the request, whose sum becomes an id of the second query."""
     segment.body.ends[segment.bags] = segment.next_id
     segment.bags += 1
@@ -385,7 +386,7 @@ def split_query(query, groups, pooled, homes, int64_t ranks, int64_t own, bint a
     """`groups` are those of the features that are not `pooled`. The replies lie in order of rank, but `own` first.
 
     Returns the requests with their sizes and those of their replies; the second query's fields; and its groups' fields,
-    with the table that each of their tables stands for and the float at which its rows start. The groups' ids are unset.
+    with the table that each of their tables stands for and the float at which its rows start. Their `ids` are unset.
     """
     cdef Splitter splitter = Splitter.__new__(Splitter)
     cdef Job* job = &splitter.job
