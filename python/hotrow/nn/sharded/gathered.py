@@ -28,14 +28,17 @@ _NOTHING = np.empty(0, np.int64)
 
 
 class Gathered(Embeddings):
-    open = staticmethod(Embeddings.open)  # what `quantize` wrote is ordinary tables
-
     def __init__(self, call: str, own: Embeddings, share: Share, channel: Channel) -> None:
         vars(self).update(vars(own))
         self._call, self._own, self._share, self._channel = call, own, share, channel
         shares = np.array(channel.gather(call, lambda: [own._row_counts(), own._placement.steps.tolist()]))
         self._counts, self._steps = shares[:, 0].sum(0).tolist(), shares[:, 1].max(0).tolist()
         self._unsent: Iterator[copies.Chunk] | None = None
+
+    @classmethod
+    def open(cls, path: Any, **options: Any) -> Any:
+        """What `quantize` has written is ordinary tables."""
+        return Embeddings.open(path, **options)
 
     def run(self, method: Callable[[Embeddings], object]) -> None:
         """Collective. The rows must not change meanwhile."""

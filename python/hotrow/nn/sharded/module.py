@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo  # the public one imports all of dynamo at once
 
 from hotrow.arrays import Array
 from hotrow.embeddings import collection
@@ -82,7 +83,7 @@ class ShardedEmbeddings(Embeddings):
         """The tables that as many ranks left at `path`. Takes `group` and the options of `hotrow.Embeddings.open`."""
         return cls._around(ShardedTables.open(path, **_connect(options.pop("group", None)), **options))
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def forward(self, batch: Batch) -> torch.Tensor:
         """Collective. float32 [B, sum of dims], the features side by side; or [ids, dim] when every pooling is None."""
         with self._embeddings._channel.failing_together():
@@ -92,14 +93,14 @@ class ShardedEmbeddings(Embeddings):
 
     lookup = forward
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def lookup_features(self, batch: Batch) -> dict[str, Any]:
         """Collective. For each feature of this rank's batch, [B, dim], or (values, offsets) if it is unpooled."""
         with self._embeddings._channel.failing_together():
             query = self._embeddings._query(batch := self._embeddings._resolver.batch(batch))
         return self._embeddings._by_name(batch, query, self._read(query, batch._weights, False))
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def rows(self, table: str | int | Table, ids: Any = None) -> torch.Tensor:
         """Collective. A differentiable copy of the rows that this rank asks for."""
         with self._embeddings._channel.failing_together():
@@ -126,7 +127,7 @@ class ShardedEmbeddings(Embeddings):
         if (share := self._which_share()) is not None:
             destination[prefix + "share"] = share
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         given, own, errors = state_dict.pop(prefix + "share", None), self._which_share(), rest[-1]
         has_rows = any(key.startswith(prefix) and key != prefix + "anchor" for key in state_dict)
         if own is not None and has_rows and (given is None or given.tolist() != own.tolist()):

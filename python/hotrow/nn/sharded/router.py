@@ -38,9 +38,18 @@ NO_TICKET, DELIVERED, NO_GRADIENT = 0, -1, -2
 
 
 class Served(Query):
-    """A query of this rank's rows only."""
+    """A query of this rank's rows only. A table's features, from all ranks, lie one after the other."""
 
     __slots__ = ()
+
+    def groups(self, alone: bool = False) -> Groups:
+        """Takes a table's features for one, whose ids can be grouped where they lie."""
+        if (groups := self._groups) is None:
+            firsts = np.flatnonzero(np.diff(self.features[:, 0], prepend=-1))
+            features = self.features[firsts]
+            features[:, 3] = np.diff(features[:, 2], append=len(self.offsets) - 1)
+            groups = self._groups = Query(self.layout, features, self.indices, self.offsets).groups(alone)
+        return groups
 
 
 class Request(NamedTuple):
