@@ -49,11 +49,11 @@ cdef inline int64_t _bytes_of(int64_t columns, int format) noexcept nogil:
 
 
 cdef inline void _pool_columns(const Bags* given, int64_t first, int64_t last, int64_t column, int64_t ahead,
-                               int vectors, int format) noexcept nogil:
+                               int vectors, int format, bint plain) noexcept nogil:
     """`vectors` vectors of the bags [first, last), from `column` on. The last vector may be partial."""
     cdef Bags bags = given[0]  # copies, which stores cannot alias
     cdef Addressing table = bags.addressing[0]
-    cdef int tail = min(bags.spec.dim - column - (vectors - 1) * LANES, <int64_t>LANES)
+    cdef int tail = LANES if plain else min(bags.spec.dim - column - (vectors - 1) * LANES, <int64_t>LANES)
     cdef int64_t size = _bytes_of((vectors - 1) * LANES + tail, format), prefetch_end = bags.end - ahead
     cdef const int64_t* places_ahead = bags.places + ahead
     cdef int64_t bag, stop, place, items, position = _start(&bags, first)
@@ -72,12 +72,12 @@ cdef inline void _pool_columns(const Bags* given, int64_t first, int64_t last, i
         for v in range(vectors):
             sums[v] = vzero()
         while position < stop:
-            if position < prefetch_end:
+            if not rarely(position >= prefetch_end):
                 prefetch_bytes(weights_at(&table, places_ahead[position]), size, _bytes_of(vectors * LANES, format))
                 if format >= ROW_INT8:
                     prefetch_l1(state_at(&table, places_ahead[position]))
             place = bags.places[position]
-            scale = vsplat(bags.weights[position]) if bags.weights else vsplat(1)
+            scale = vsplat(bags.weights[position]) if not plain and bags.weights else vsplat(1)
             position += 1
             if rarely(place < 0):
                 items -= 1
@@ -98,7 +98,8 @@ cdef inline void _pool_columns(const Bags* given, int64_t first, int64_t last, i
             vstore_row(out, v * LANES, sums[v], LANES if v < vectors - 1 else tail, ROW_FLOAT32)
 
 
-cdef inline void _pool_as(const Bags* bags, int format) noexcept nogil:
+cdef inline void _pool_as(const Bags* bags, int format, bint plain) noexcept nogil:
+    """`plain` rows are whole vectors, with no weights: a shorter loop lets the core look further ahead."""
     cdef int64_t first = 0, last, column, vectors, dim = bags.spec.dim, ahead = _rows_ahead(bags)
     cdef bint one_pass = dim <= 4 * LANES or (WIDEST - 1) * LANES < dim <= WIDEST * LANES
     while first < bags.count:
@@ -110,31 +111,33 @@ cdef inline void _pool_as(const Bags* bags, int format) noexcept nogil:
             vectors = (dim - column + LANES - 1) // LANES
             if vectors >= WIDEST:
                 vectors = WIDEST
-                _pool_columns(bags, first, last, column, ahead, WIDEST, format)
+                _pool_columns(bags, first, last, column, ahead, WIDEST, format, plain)
             elif vectors >= 4:
                 vectors = 4
-                _pool_columns(bags, first, last, column, ahead, 4, format)
+                _pool_columns(bags, first, last, column, ahead, 4, format, plain)
             elif vectors == 3:
-                _pool_columns(bags, first, last, column, ahead, 3, format)
+                _pool_columns(bags, first, last, column, ahead, 3, format, plain)
             elif vectors == 2:
-                _pool_columns(bags, first, last, column, ahead, 2, format)
+                _pool_columns(bags, first, last, column, ahead, 2, format, plain)
             else:
-                _pool_columns(bags, first, last, column, ahead, 1, format)
+                _pool_columns(bags, first, last, column, ahead, 1, format, plain)
             column += vectors * LANES
         first = last
 
 
 cdef void pool(const Bags* bags) noexcept nogil:
-    if bags.spec.format == ROW_FLOAT32:
-        _pool_as(bags, ROW_FLOAT32)
+    if bags.spec.format == ROW_FLOAT32 and bags.spec.dim % LANES == 0 and not bags.weights:
+        _pool_as(bags, ROW_FLOAT32, True)
+    elif bags.spec.format == ROW_FLOAT32:
+        _pool_as(bags, ROW_FLOAT32, False)
     elif bags.spec.format == ROW_BFLOAT16:
-        _pool_as(bags, ROW_BFLOAT16)
+        _pool_as(bags, ROW_BFLOAT16, False)
     elif bags.spec.format == ROW_FLOAT16:
-        _pool_as(bags, ROW_FLOAT16)
+        _pool_as(bags, ROW_FLOAT16, False)
     elif bags.spec.format == ROW_INT8:
-        _pool_as(bags, ROW_INT8)
+        _pool_as(bags, ROW_INT8, False)
     else:
-        _pool_as(bags, ROW_INT4)
+        _pool_as(bags, ROW_INT4, False)
 
 
 cdef void dot(const Bags* bags, const float** sources, float* out) noexcept nogil:
