@@ -297,3 +297,17 @@ def subgroups():
 def test_a_group_of_some_of_the_ranks(ranks_of):
     assert ranks_of(3)(subgroups) == [[[-2, -2]], [[-1, -1]], [[-2, -2]]]
     ranks_of(3).close()  # its ranks no longer have the same number of groups
+
+
+def compiled_model():
+    model = Model(hr.nn.ShardedEmbeddings)
+    batch = hr.Batch.from_dict(features_of(model.tables.tables, 0, 2 * dist.get_rank()))
+    expected, before = model(batch, True), used_rows(model.tables)
+    assert_alike(loss := torch.compile(model, backend="eager")(batch, True), expected)
+    loss.backward()
+    model.tables.optimizer.step()
+    assert not np.array_equal(used_rows(model.tables), before)
+
+
+def test_a_compiled_model_leaves_the_lookup_outside_its_graph(two_ranks):
+    two_ranks(compiled_model)
