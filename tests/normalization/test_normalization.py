@@ -59,8 +59,8 @@ def check(operation, arguments, grad):
 def test_every_short_length_and_each_plan(operation, dtype):
     for cols in [*range(1, 19), 31, 32, 33, 48, 50, 129, 2049]:
         check(operation, *draw(operation, (19, cols), dtype))
-    for cols in (16384, 16385):
-        check(operation, *draw(operation, (2, cols), dtype))
+    for shape in (2, 16384), (1, 16385), (5, 16385):
+        check(operation, *draw(operation, shape, dtype))
 
 
 @each_operation
@@ -85,7 +85,7 @@ def test_random_shapes_and_strides(operation, leading, cols, dtype, present, lay
 
 
 @each_operation
-@pytest.mark.parametrize("shape", [(9001, 3), (3001, 24), (70, 3000), (7, 40001), (5, 70001)], ids=str)
+@pytest.mark.parametrize("shape", [(9001, 3), (3001, 24), (70, 3000), (7, 40001), (5, 70001), (13, 20001)], ids=str)
 def test_many_chunks_have_the_same_bits_on_any_thread_count(operation, shape):
     arguments, grad = draw(operation, shape)
     check(operation, arguments, grad)
@@ -107,9 +107,15 @@ def test_a_row_does_not_depend_on_its_batch(operation, cols):
         assert_same_bits(together[row], ours(x[row], *parameters))
 
 
+def test_softmax_of_a_row_too_long_to_keep_its_terms():
+    x = torch.randn(2**22 + 5, generator=torch.Generator().manual_seed(0))
+    assert_near(hr.softmax(x), torch.softmax(x.double(), -1))
+
+
+@pytest.mark.parametrize("cols", [1024, 32768])
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES[:2], ids=str)
-def test_outputs_that_bypass_the_caches(dtype):
-    (x, *parameters), _ = draw("layer_norm", (1, 1024), dtype)
+def test_outputs_that_bypass_the_caches(dtype, cols):
+    (x, *parameters), _ = draw("layer_norm", (1, cols), dtype)
     out = hr.layer_norm(x.expand((32 << 20) // x.nbytes, -1), *parameters)
     assert torch.equal(out, hr.layer_norm(x, *parameters).expand_as(out))
 

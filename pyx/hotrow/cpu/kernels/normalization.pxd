@@ -33,6 +33,7 @@ cdef struct Operands:
     const float* bias
     float eps
     bint stream  # whether out, whose rows are then whole cache lines, should bypass the caches
+    bint emits_soon  # whether what `measure` fetches of out is still in cache for `emit`
 
 cdef struct Tile:
     int64_t row

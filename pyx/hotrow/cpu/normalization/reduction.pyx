@@ -2,7 +2,8 @@
 
 - PACKED: several rows to a vector.
 - KEPT: tiles of whole rows, which stay in cache between being measured and being written.
-- SPLIT: slices of a row are measured on different threads, merged in float64, and then written.
+- SLICED: the slices of a long row are measured one by one, merged in float64, and then written.
+- SPLIT: the same, with the same bits, but the rows are few and so the threads share each one's slices.
 
 Parameter gradients are summed by chunks of rows, and then over the chunks. Chunks and slices depend on the shape alone.
 """
@@ -28,16 +29,18 @@ cdef const Kernels* kernels = <const Kernels*>load_kernels("normalization")
 cdef enum:
     PACKED
     KEPT
+    SLICED
     SPLIT
 
 # In elements.
 cdef enum:
     TILE = 2048  # with its gradient and output, half of a small L1
     LONGEST_KEPT = 16384
+    LONGEST_DIVIDED = 262144  # past this, sharing the parameters among split rows gains more than the barriers cost
     SLICE = 4096
     CHUNK = 8192
     GRAIN = 12288  # worth waking a thread for
-    BATCH = 65536  # of split rows, for each thread: what its L2 holds from measuring to writing
+    BATCH = 65536  # of long rows: what one thread's L2 holds from measuring to writing
     MOST_CHUNKS = 256
 
 cdef struct Plan:
@@ -54,23 +57,24 @@ cdef struct Job:
     Operands operands
     Plan plan
     int64_t rows
-    float* terms  # for each thread
+    float* terms  # for each thread, or if it `keeps_terms`, for each row in hand
     int64_t terms_each
     float* partials  # for each chunk, one padded row for each parameter
     int64_t padded_cols
     int parameters
     float* parameter_grads[2]
-    # The batch of split rows in hand.
+    # Long rows. Those in hand are one for each thread, or a batch of split ones.
+    int64_t slices
+    Summary* summaries
+    bint keeps_terms  # of a whole row, so that softmax need not compute them twice
     int64_t first_row
     int64_t batch_rows
-    int64_t slices
-    Summary* summaries  # [row, slice]
-    Summary* totals  # [row]
-    bint terms_in_output  # softmax leaves them there and then scales them, rather than computing them twice
 
 
-cdef Plan plan_for(int64_t count, int64_t cols, bint sums_columns) noexcept nogil:
-    if cols > LONGEST_KEPT:
+cdef Plan plan_for(int64_t count, int64_t cols, bint sums_columns, int team) noexcept nogil:
+    # The layout sets the order of the sums down columns, so with those it must not follow the team.
+    cdef bint rows_divide = not sums_columns and count % team == 0 and cols <= LONGEST_DIVIDED
+    if cols > LONGEST_KEPT and count * SLICE < cols and not rows_divide:
         return Plan(SPLIT, 1, SLICE, 1)
     cdef int64_t chunk_rows = safe_div(CHUNK, cols)
     if sums_columns:
@@ -78,6 +82,8 @@ cdef Plan plan_for(int64_t count, int64_t cols, bint sums_columns) noexcept nogi
         chunk_rows = max(chunk_rows, clamp(count // 4, 1, 64))
     cdef int64_t chunks = min(ceil_div(count, chunk_rows), MOST_CHUNKS)
     chunks += chunks % 2 if chunks > 1 else 0  # an odd one would leave one of two threads waiting
+    if cols > LONGEST_KEPT:
+        return Plan(SLICED, 1, cols, min(chunks, count))
     if 2 * cols <= kernels.lanes:
         return Plan(PACKED, 1, cols, chunks)
     return Plan(KEPT, clamp(TILE // cols, 1, kernels.lanes), cols, chunks)
@@ -89,63 +95,6 @@ cdef inline Tile _tile(const Job* job, int64_t chunk, int worker) noexcept nogil
         tile.weight_grad = job.partials + chunk * job.parameters * job.padded_cols
         tile.bias_grad = tile.weight_grad + job.padded_cols
     return tile
-
-
-cdef void _do_chunk(void* context, int64_t chunk, int worker) noexcept nogil:
-    cdef const Job* job = <const Job*>context
-    cdef Tile tile = _tile(job, chunk, worker)
-    cdef int64_t end = share_start(job.rows, job.plan.chunks, chunk + 1)
-    cdef Moments moments
-    tile.row = share_start(job.rows, job.plan.chunks, chunk)
-    if job.parameters:
-        memset(tile.weight_grad, 0, job.parameters * job.padded_cols * sizeof(float))
-    if job.plan.layout == PACKED:
-        tile.rows = end - tile.row
-        kernels.packed(&job.operands, &tile)
-        return
-    while tile.row < end:
-        tile.rows = tile.rows_ahead = min(job.plan.tile_rows, end - tile.row)
-        kernels.measure(&job.operands, &tile, &moments)
-        kernels.emit(&job.operands, &tile, &moments)
-        tile.row += tile.rows
-    if job.operands.stream:
-        kernels.fence()
-
-
-cdef inline Tile _slice(const Job* job, int64_t index, int worker) noexcept nogil:
-    cdef Tile tile = _tile(job, 0, worker)
-    tile.col = index * SLICE
-    tile.cols = min(SLICE, job.operands.cols - tile.col)
-    # Only a last, shorter slice needs the partials' room for a whole last vector.
-    if job.parameters and tile.cols == SLICE:
-        tile.weight_grad = job.parameter_grads[0] + tile.col
-        tile.bias_grad = job.parameter_grads[job.parameters - 1] + tile.col
-    return tile
-
-
-cdef inline void _move_to(const Job* job, Tile* tile, int64_t row) noexcept nogil:
-    """Moves a slice to a row of the batch. After the last row comes the next slice of the first."""
-    tile.row = job.first_row + row
-    tile.rows_ahead, tile.cols_ahead = 1, 0
-    if row + 1 == job.batch_rows:
-        tile.rows_ahead, tile.cols_ahead = -row, SLICE
-    tile.has_terms = job.terms_in_output and tile.cols == SLICE
-    if tile.has_terms:
-        tile.terms = <float*>job.operands.out + tile.row * job.operands.cols + tile.col
-
-
-cdef void _measure_slice(void* context, int64_t index, int worker) noexcept nogil:
-    cdef Job* job = <Job*>context
-    cdef Tile tile = _slice(job, index, worker)
-    cdef Moments moments
-    cdef int64_t row
-    cdef int which
-    for row in range(job.batch_rows):
-        _move_to(job, &tile, row)
-        kernels.measure(&job.operands, &tile, &moments)
-        job.summaries[row * job.slices + index].shift = moments.shift[0]
-        for which in range(SUMS):
-            job.summaries[row * job.slices + index].sums[which] = moments.sums[which][0]
 
 
 cdef Summary _merged(const Operands* operands, Summary* slices, int64_t count) noexcept nogil:
@@ -180,50 +129,132 @@ cdef Summary _merged(const Operands* operands, Summary* slices, int64_t count) n
     return total
 
 
-cdef void _emit_slice(void* context, int64_t index, int worker) noexcept nogil:
-    cdef const Job* job = <const Job*>context
-    cdef Tile tile = _slice(job, index, worker)
+cdef inline void _aim(const Job* job, Tile* tile, int64_t index, int64_t place) noexcept nogil:
+    """Points `tile` at a slice of the long row that has `place` in the summaries and the terms."""
+    tile.col = index * SLICE
+    tile.cols = min(SLICE, job.operands.cols - tile.col)
+    tile.has_terms = job.keeps_terms
+    if job.keeps_terms:
+        tile.terms = job.terms + place * job.terms_each + tile.col
+
+
+cdef inline Summary* _summaries(const Job* job, int64_t place) noexcept nogil:
+    """Those of a row's slices, and then their total."""
+    return job.summaries + place * (job.slices + 1)
+
+
+cdef void _measure_slice(const Job* job, const Tile* tile, Summary* own) noexcept nogil:
     cdef Moments moments
-    cdef int64_t row
+    cdef int which
+    kernels.measure(&job.operands, tile, &moments)
+    own.shift = moments.shift[0]
+    for which in range(SUMS):
+        own.sums[which] = moments.sums[which][0]
+
+
+cdef void _emit_slice(const Job* job, const Tile* tile, const Summary* row, int64_t index) noexcept nogil:
+    cdef Moments moments
     cdef int which
     memset(&moments, 0, sizeof(moments))
+    moments.shift[0] = row[job.slices].shift
+    for which in range(SUMS):
+        moments.sums[which][0] = row[job.slices].sums[which]
+    if tile.has_terms:
+        moments.sums[<int>SUM][0] *= exp(<double>moments.shift[0] - row[index].shift)
+    kernels.emit(&job.operands, tile, &moments)
+
+
+cdef void _do_sliced_row(const Job* job, const Tile* whole, int worker) noexcept nogil:
+    cdef Tile tile = whole[0]
+    cdef Summary* row = _summaries(job, worker)
+    cdef int64_t index
+    for index in range(job.slices):
+        _aim(job, &tile, index, worker)
+        _measure_slice(job, &tile, row + index)
+    row[job.slices] = _merged(&job.operands, row, job.slices)
+    for index in range(job.slices):
+        _aim(job, &tile, index, worker)
+        if job.parameters:
+            tile.weight_grad, tile.bias_grad = whole.weight_grad + tile.col, whole.bias_grad + tile.col
+        _emit_slice(job, &tile, row, index)
+
+
+cdef void _do_chunk(void* context, int64_t chunk, int worker) noexcept nogil:
+    cdef const Job* job = <const Job*>context
+    cdef Tile tile = _tile(job, chunk, worker)
+    cdef int64_t end = share_start(job.rows, job.plan.chunks, chunk + 1)
+    cdef Moments moments
+    tile.row = share_start(job.rows, job.plan.chunks, chunk)
+    if job.parameters:
+        memset(tile.weight_grad, 0, job.parameters * job.padded_cols * sizeof(float))
+    if job.plan.layout == PACKED:
+        tile.rows = end - tile.row
+        kernels.packed(&job.operands, &tile)
+        return
+    while tile.row < end:
+        tile.rows = tile.rows_ahead = min(job.plan.tile_rows, end - tile.row)
+        if job.plan.layout == SLICED:
+            _do_sliced_row(job, &tile, worker)
+        else:
+            kernels.measure(&job.operands, &tile, &moments)
+            kernels.emit(&job.operands, &tile, &moments)
+        tile.row += tile.rows
+    if job.operands.stream:
+        kernels.fence()
+
+
+cdef inline void _move_to(const Job* job, Tile* tile, int64_t index, int64_t row) noexcept nogil:
+    """Points `tile` at a slice of a row of the batch, and says what to fetch meanwhile."""
+    _aim(job, tile, index, row)
+    tile.row = job.first_row + row
+    if job.operands.emits_soon:
+        tile.rows_ahead, tile.cols_ahead = job.batch_rows, 0
+    elif row + 1 < job.batch_rows:
+        tile.rows_ahead, tile.cols_ahead = 1, 0
+    else:
+        tile.rows_ahead, tile.cols_ahead = -row, SLICE
+
+
+cdef void _measure_slices(void* context, int64_t index, int worker) noexcept nogil:
+    cdef const Job* job = <const Job*>context
+    cdef Tile tile = _tile(job, 0, worker)
+    cdef int64_t row
+    for row in range(job.batch_rows):
+        _move_to(job, &tile, index, row)
+        _measure_slice(job, &tile, _summaries(job, row) + index)
+
+
+cdef void _emit_slices(void* context, int64_t index, int worker) noexcept nogil:
+    cdef const Job* job = <const Job*>context
+    cdef Tile tile = _tile(job, 0, worker)
+    cdef int64_t row
+    cdef int which
+    _aim(job, &tile, index, 0)
+    # Only a last, shorter slice needs the partials' room for a whole last vector.
+    if job.parameters and tile.cols == SLICE:
+        tile.weight_grad = job.parameter_grads[0] + tile.col
+        tile.bias_grad = job.parameter_grads[job.parameters - 1] + tile.col
     cdef float* grads[2]
     grads[0], grads[1] = tile.weight_grad, tile.bias_grad
     for which in range(job.parameters if job.first_row == 0 else 0):
         memset(grads[which], 0, round_up(tile.cols, MOST_LANES) * sizeof(float))
     for row in range(job.batch_rows):
-        _move_to(job, &tile, row)
-        moments.shift[0] = job.totals[row].shift
-        for which in range(SUMS):
-            moments.sums[which][0] = job.totals[row].sums[which]
-        if tile.has_terms:
-            moments.sums[<int>SUM][0] *= exp(<double>moments.shift[0] - job.summaries[row * job.slices + index].shift)
-        kernels.emit(&job.operands, &tile, &moments)
+        _move_to(job, &tile, index, row)
+        _emit_slice(job, &tile, _summaries(job, row), index)
     for which in range(job.parameters if tile.cols < SLICE else 0):
         memcpy(job.parameter_grads[which] + tile.col, grads[which], tile.cols * sizeof(float))
     kernels.fence()
 
 
-cdef int _split_rows(Job* job, int team) except -1:
-    cdef int64_t row, most_rows = safe_div(<int64_t>BATCH * team, job.operands.cols)
-    if job.operands.weight != NULL and job.operands.cols > <int64_t>BATCH * team:
-        most_rows = 4  # the row leaves L2 anyway, so a few rows may as well share each reading of the parameters
-    most_rows = min(most_rows, job.rows)
-    job.slices = ceil_div(job.operands.cols, SLICE)
-    cdef Block summaries = new_block(most_rows * (job.slices + 1) * sizeof(Summary))
-    job.totals = <Summary*>summaries.data
-    job.summaries = job.totals + most_rows
-    if job.operands.kind == SOFTMAX and job.operands.dtype == FLOAT32 and not bypasses_caches(4 * job.operands.cols):
-        job.terms_in_output, job.operands.stream = True, False
-    with nogil:
-        while job.first_row < job.rows:
-            job.batch_rows = min(most_rows, job.rows - job.first_row)
-            for_each_static(_measure_slice, job, job.slices, team)
-            for row in range(job.batch_rows):
-                job.totals[row] = _merged(&job.operands, job.summaries + row * job.slices, job.slices)
-            for_each_static(_emit_slice, job, job.slices, team)
-            job.first_row += job.batch_rows
-    return 0
+cdef void _split_rows(Job* job, int team) noexcept nogil:
+    cdef int64_t row
+    while job.first_row < job.rows:
+        job.batch_rows = min(job.batch_rows, job.rows - job.first_row)
+        for_each_static(_measure_slices, job, job.slices, team)
+        for row in range(job.batch_rows):
+            _summaries(job, row)[job.slices] = _merged(&job.operands, _summaries(job, row), job.slices)
+        for_each_static(_emit_slices, job, job.slices, team)
+        job.first_row += job.batch_rows
 
 
 cdef void _add_chunks(void* context, int64_t item, int worker) noexcept nogil:
@@ -238,10 +269,25 @@ cdef void _add_chunks(void* context, int64_t item, int worker) noexcept nogil:
 cdef int _run(Job* job) except -1:
     cdef int64_t cols = job.operands.cols
     cdef int team = team_size(<double>job.rows * max(cols, MOST_LANES // 2), GRAIN)
-    cdef Block terms, partials
+    job.plan = plan_for(job.rows, cols, job.parameters, team)
+    if job.plan.layout != SPLIT:
+        team = min(team, job.plan.chunks)
+    cdef int64_t in_hand = team, in_cache = BATCH
+    cdef Block summaries, terms, partials
+    if job.plan.layout == SPLIT:
+        in_cache *= team
+        # Where a row leaves L2 anyway, a few rows may as well share each reading of the parameters.
+        in_hand = 4 if job.operands.weight != NULL and cols > in_cache else safe_div(in_cache, cols)
+        job.batch_rows = in_hand = min(in_hand, job.rows)
+    job.operands.emits_soon = cols <= in_cache and not job.operands.stream
+    if cols > LONGEST_KEPT:
+        job.slices = ceil_div(cols, SLICE)
+        job.keeps_terms = job.operands.kind == SOFTMAX and not bypasses_caches(cols * sizeof(float))
+        summaries = new_block(in_hand * (job.slices + 1) * sizeof(Summary))
+        job.summaries = <Summary*>summaries.data
     if job.operands.kind == SOFTMAX:
-        job.terms_each = job.plan.tile_rows * round_up(job.plan.tile_cols, MOST_LANES)
-        terms = new_block(team * job.terms_each * sizeof(float))
+        job.terms_each = job.plan.tile_rows * round_up(cols if job.keeps_terms else min(cols, LONGEST_KEPT), MOST_LANES)
+        terms = new_block((in_hand if job.keeps_terms else team) * job.terms_each * sizeof(float))
         job.terms = <float*>terms.data
     if job.parameters:
         job.padded_cols = round_up(job.plan.tile_cols, MOST_LANES)
@@ -249,7 +295,9 @@ cdef int _run(Job* job) except -1:
         job.partials = <float*>partials.data
 
     if job.plan.layout == SPLIT:
-        return _split_rows(job, team)
+        with nogil:
+            _split_rows(job, team)
+        return 0
     with nogil:
         for_each_static(_do_chunk, job, job.plan.chunks, team)
     if job.parameters:
@@ -317,7 +365,6 @@ cdef object _reduce(int kind, object x, object grad, object weight, object bias,
     job.operands.x, job.operands.x_stride = values.data, values.row_stride * values.itemsize
     job.operands.stream = bypasses_caches(whole.size * values.itemsize) and values.cols * values.itemsize % 64 == 0
     job.rows, job.parameters = values.rows, parameters
-    job.plan = plan_for(values.rows, values.cols, parameters)
     _run(&job)
     return result
 
