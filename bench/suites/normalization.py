@@ -20,8 +20,10 @@ SHAPES = [
     (7680, 50, torch.float32),
     (1000, 1000, torch.float32),
     (64, 12101, torch.float32),
+    (100, 20000, torch.float32),
     (2, 1_000_000, torch.float32),
     (4096, 256, torch.bfloat16),
+    (16, 50257, torch.bfloat16),
     (2048, 100, torch.float16),
 ]
 

@@ -181,3 +181,11 @@ def test_empty_inputs(operation, shape):
 def test_float32_parameters_with_16_bit_rows():
     (x, weight, bias), grad = draw("layer_norm", (40, 70))
     check("layer_norm", [x.bfloat16(), weight, bias.half()], grad.bfloat16())
+
+
+@pytest.mark.parametrize("weight_dtype", FLOAT_DTYPES, ids=str)
+@pytest.mark.parametrize("bias_dtype", FLOAT_DTYPES, ids=str)
+def test_the_dtypes_of_long_parameters_do_not_change_the_bits(weight_dtype, bias_dtype):
+    (x, weight, bias), _ = draw("layer_norm", (2, 3001), torch.bfloat16)
+    weight, bias = weight.to(weight_dtype), bias.to(bias_dtype)
+    assert_same_bits(hr.layer_norm(x, weight, bias), hr.layer_norm(x, weight.float(), bias.float()))

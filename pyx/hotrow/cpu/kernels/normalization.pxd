@@ -29,8 +29,9 @@ cdef struct Operands:
     int64_t x_stride  # between rows, in bytes
     int64_t grad_stride
     int64_t cols
-    const float* weight  # or NULL
-    const float* bias
+    const void* weight  # or NULL
+    const void* bias
+    bint narrow_parameters  # whether they have the dtype of x rather than float32
     float eps
     bint stream  # whether out, whose rows are then whole cache lines, should bypass the caches
     bint emits_soon  # whether what `measure` fetches of out is still in cache for `emit`

@@ -81,7 +81,7 @@ cdef inline void measure_vector(int kind, int dtype, const Operands* op, const T
         vstore(row.terms + col, d)
         fetch_ahead(kind, dtype, row, col)
     if is_gradient(kind):
-        h = vmul(vread(row.grad, col, count, dtype), parameter(kind, op.weight, tile.col + col, count, 1))
+        h = vmul(vread(row.grad, col, count, dtype), parameter(kind, dtype, op, False, tile.col + col, count))
     accumulate(sums, d, h)
 
 
@@ -163,7 +163,7 @@ cdef inline void add_to(float* sums, vec a, vec b) noexcept nogil:
 
 cdef inline void emit_vector(int kind, int dtype, const Operands* op, const Tile* tile, const Row* row, int64_t col,
                              int count, vec shift, const Factors* f) noexcept nogil:
-    cdef vec d, grad = vzero(), weight = parameter(kind, op.weight, tile.col + col, count, 1)
+    cdef vec d, grad = vzero(), weight = parameter(kind, dtype, op, False, tile.col + col, count)
     if kind == SOFTMAX and tile.has_terms:
         d = vload(row.terms + col)
     else:
@@ -174,7 +174,7 @@ cdef inline void emit_vector(int kind, int dtype, const Operands* op, const Tile
             add_to(tile.weight_grad + col, grad, normalized(kind, d, f))
             if centers(kind):
                 add_to(tile.bias_grad + col, grad, vsplat(1))
-    d = result(kind, d, vmul(grad, weight), weight, parameter(kind, op.bias, tile.col + col, count, 0), f)
+    d = result(kind, d, vmul(grad, weight), weight, parameter(kind, dtype, op, True, tile.col + col, count), f)
     vwrite(row.out, col, d, count, dtype, op.stream)
     if kind != SOFTMAX:
         fetch_ahead(kind, dtype, row, col)
@@ -233,8 +233,8 @@ cdef void add_groups(float* out, vec sums, int cols, int group) noexcept nogil:
 cdef inline void packed_rows(int kind, int dtype, Operands op, Tile tile) noexcept nogil:
     cdef Packing p
     plan_packing(op.cols, &p)
-    cdef vec weight = vpermute(parameter(kind, op.weight, 0, op.cols, 1), p.column)
-    cdef vec bias = vpermute(parameter(kind, op.bias, 0, op.cols, 0), p.column)
+    cdef vec weight = vpermute(parameter(kind, dtype, &op, False, 0, op.cols), p.column)
+    cdef vec bias = vpermute(parameter(kind, dtype, &op, True, 0, op.cols), p.column)
     cdef vec weight_grad = vzero(), bias_grad = vzero(), grad = vzero(), shift = vzero(), x, d
     cdef vec sums[SUMS]
     cdef Factors f

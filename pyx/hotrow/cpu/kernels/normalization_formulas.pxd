@@ -101,5 +101,11 @@ cdef inline vec result(int kind, vec d, vec h, vec weight, vec bias, const Facto
     return vmul(vsub(vsub(h, f.grad_mean) if centers(kind) else h, vmul(n, f.grad_slope)), f.scale)
 
 
-cdef inline vec parameter(int kind, const float* values, int64_t col, int count, float default) noexcept nogil:
-    return vsplat(default) if is_softmax(kind) or values == NULL else vread(values, col, count, FLOAT32)
+cdef inline vec parameter(int kind, int dtype, const Operands* op, bint bias, int64_t col, int count) noexcept nogil:
+    """A vector of the weight or of the `bias`."""
+    cdef const void* values = op.bias if bias else op.weight
+    if is_softmax(kind) or values == NULL:
+        return vsplat(0 if bias else 1)
+    if dtype != FLOAT32 and op.narrow_parameters:
+        return vread(values, col, count, dtype)
+    return vread(values, col, count, FLOAT32)

@@ -16,7 +16,7 @@ from hotrow.cpu.kernels.normalization cimport (
     GRAD_DOT, GRAD_SUM, LAYER_NORM, LAYER_NORM_GRAD, MOST_LANES, RMS_NORM, RMS_NORM_GRAD, SOFTMAX, SOFTMAX_GRAD,
     SQUARES, SUM, SUMS, Kernels, Moments, Operands, Tile,
 )
-from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, Matrix, View, contiguous, empty, rows, view
+from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, Matrix, View, contiguous, empty, view_and_matrix
 from hotrow.cpu.runtime.dtypes cimport FLOAT16, FLOAT32
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
@@ -67,8 +67,9 @@ cdef struct Job:
     int64_t slices
     Summary* summaries
     bint keeps_terms  # of a whole row, so that softmax need not compute them twice
+    bint stays_cached  # from measuring to writing
     int64_t first_row
-    int64_t batch_rows
+    int64_t batch_rows  # 1 unless they are split
 
 
 cdef Plan plan_for(int64_t count, int64_t cols, bint sums_columns, int team) noexcept nogil:
@@ -138,6 +139,16 @@ cdef inline void _aim(const Job* job, Tile* tile, int64_t index, int64_t place) 
         tile.terms = job.terms + place * job.terms_each + tile.col
 
 
+cdef inline void _look_ahead(const Job* job, Tile* tile, int64_t row) noexcept nogil:
+    """Chooses what to fetch during a `row` of the batch: the next batch if there is room, or else the next slice."""
+    if job.stays_cached:
+        tile.rows_ahead, tile.cols_ahead = job.batch_rows, 0
+    elif row + 1 < job.batch_rows:
+        tile.rows_ahead, tile.cols_ahead = 1, 0
+    else:
+        tile.rows_ahead, tile.cols_ahead = -row, SLICE
+
+
 cdef inline Summary* _summaries(const Job* job, int64_t place) noexcept nogil:
     """Those of a row's slices, and then their total."""
     return job.summaries + place * (job.slices + 1)
@@ -168,6 +179,7 @@ cdef void _do_sliced_row(const Job* job, const Tile* whole, int worker) noexcept
     cdef Tile tile = whole[0]
     cdef Summary* row = _summaries(job, worker)
     cdef int64_t index
+    _look_ahead(job, &tile, 0)
     for index in range(job.slices):
         _aim(job, &tile, index, worker)
         _measure_slice(job, &tile, row + index)
@@ -204,15 +216,9 @@ cdef void _do_chunk(void* context, int64_t chunk, int worker) noexcept nogil:
 
 
 cdef inline void _move_to(const Job* job, Tile* tile, int64_t index, int64_t row) noexcept nogil:
-    """Points `tile` at a slice of a row of the batch, and says what to fetch meanwhile."""
     _aim(job, tile, index, row)
+    _look_ahead(job, tile, row)
     tile.row = job.first_row + row
-    if job.operands.emits_soon:
-        tile.rows_ahead, tile.cols_ahead = job.batch_rows, 0
-    elif row + 1 < job.batch_rows:
-        tile.rows_ahead, tile.cols_ahead = 1, 0
-    else:
-        tile.rows_ahead, tile.cols_ahead = -row, SLICE
 
 
 cdef void _measure_slices(void* context, int64_t index, int worker) noexcept nogil:
@@ -279,7 +285,8 @@ cdef int _run(Job* job) except -1:
         # Where a row leaves L2 anyway, a few rows may as well share each reading of the parameters.
         in_hand = 4 if job.operands.weight != NULL and cols > in_cache else safe_div(in_cache, cols)
         job.batch_rows = in_hand = min(in_hand, job.rows)
-    job.operands.emits_soon = cols <= in_cache and not job.operands.stream
+    job.stays_cached = cols <= in_cache
+    job.operands.emits_soon = job.stays_cached and not job.operands.stream
     if cols > LONGEST_KEPT:
         job.slices = ceil_div(cols, SLICE)
         job.keeps_terms = job.operands.kind == SOFTMAX and not bypasses_caches(cols * sizeof(float))
@@ -307,50 +314,52 @@ cdef int _run(Job* job) except -1:
     return 0
 
 
-cdef object _rows(object array, Matrix* out):
-    """Like `rows`, but rows that are short enough to share a vector are also adjacent."""
-    cdef View whole
-    array = rows(array, out)
+cdef object _rows(object array, View* whole, Matrix* out):
+    """Describes contiguous rows, which are also adjacent if they are short enough to share a vector."""
+    array = view_and_matrix(array, whole, out)
     if out.dtype > FLOAT16:
         raise TypeError("normalization needs float32, bfloat16 or float16")
-    if 2 * out.cols <= kernels.lanes and out.row_stride != out.cols:
-        return rows(contiguous(array, &whole), out)
+    if out.col_stride != 1 or (2 * out.cols <= kernels.lanes and out.row_stride != out.cols):
+        return view_and_matrix(contiguous(array, whole), whole, out)
     return array
 
 
-cdef object _parameter(object array, int64_t cols, const float** out):
-    """Points `out` at a weight or a bias in float32, and returns what owns it."""
+cdef object _parameter(object array, int64_t cols, bint narrow, const void** out):
+    """Points `out` at a weight or a bias, in float32 unless it may stay `narrow`, and returns what owns it."""
     if array is None:
         return None
     cdef View given
     array = contiguous(array, &given)
     if given.size != cols or given.dtype > FLOAT16:
         raise ValueError(f"a weight or a bias must have {cols} floating-point entries")
-    if given.dtype == FLOAT32:
-        out[0] = <const float*>given.data
+    if given.dtype == FLOAT32 or narrow:
+        out[0] = given.data
         return array
     cdef Block widened = new_block(cols * sizeof(float))
     kernels.widen(<float*>widened.data, given.data, cols, given.dtype)
-    out[0] = <const float*>widened.data
+    out[0] = widened.data
     return widened
 
 
 cdef object _reduce(int kind, object x, object grad, object weight, object bias, float eps, int parameters):
     """The result, or for a norm's gradient a list of it and of the first `parameters` of weight's and bias's."""
     cdef Job job
-    cdef View whole
+    cdef View whole, whole_grad
     cdef Matrix values, grads
     cdef int which
     memset(&job, 0, sizeof(job))
-    view(x, &whole)
-    x = _rows(x, &values)
+    x = _rows(x, &whole, &values)
     if grad is not None:
-        grad = _rows(grad, &grads)
+        grad = _rows(grad, &whole_grad, &grads)
         if grads.rows != values.rows or grads.cols != values.cols or grads.dtype != values.dtype:
             raise ValueError("the gradient must have the shape and dtype of the result")
         job.operands.grad, job.operands.grad_stride = grads.data, grads.row_stride * grads.itemsize
-    weight = _parameter(weight, values.cols, &job.operands.weight)
-    bias = _parameter(bias, values.cols, &job.operands.bias)
+    # Widening once saves each row the work, but only as long as the copies stay in L1.
+    job.operands.narrow_parameters = (
+        values.cols > TILE and (weight is None or weight.dtype == x.dtype) and (bias is None or bias.dtype == x.dtype)
+    )
+    weight = _parameter(weight, values.cols, job.operands.narrow_parameters, &job.operands.weight)
+    bias = _parameter(bias, values.cols, job.operands.narrow_parameters, &job.operands.bias)
     result = empty(x, whole.ndim, whole.shape, SAME_DTYPE, &job.operands.out)
     if kind == LAYER_NORM_GRAD or kind == RMS_NORM_GRAD:
         result = [result, None, None]
@@ -364,7 +373,7 @@ cdef object _reduce(int kind, object x, object grad, object weight, object bias,
     job.operands.kind, job.operands.dtype, job.operands.cols, job.operands.eps = kind, values.dtype, values.cols, eps
     job.operands.x, job.operands.x_stride = values.data, values.row_stride * values.itemsize
     job.operands.stream = bypasses_caches(whole.size * values.itemsize) and values.cols * values.itemsize % 64 == 0
-    job.rows, job.parameters = values.rows, parameters
+    job.rows, job.parameters, job.batch_rows = values.rows, parameters, 1
     _run(&job)
     return result
 
