@@ -43,7 +43,7 @@ cdef const GemmKernels* gemm = <const GemmKernels*>machine.load_kernels("gemm")
 
 
 cdef inline double _cost(const Problem* problem, Range queries, Range keys) noexcept nogil:
-    return scores_in(problem, queries, keys) + ROW_COST * (queries.stop - queries.start) + CELL_COST
+    return scores_in(problem, queries, keys) + ROW_COST * <double>(queries.stop - queries.start) + CELL_COST
 
 
 cdef inline double _steps_per_score(const Problem* problem) noexcept nogil:
