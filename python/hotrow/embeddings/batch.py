@@ -1,16 +1,21 @@
 """The ids of a batch, copied and with their offsets checked, but not yet matched to any tables."""
 
 import sys
+import weakref
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from hotrow.arrays import Array, as_indices, check_float, is_tensor
+from hotrow.arrays import Array, as_indices, check_float, is_compiling, is_tensor
 from hotrow.backend import CPU
 
 _NO_VALUES = np.empty(0, np.int64)
+
+# Those that went into a compiled graph, by the address of their offsets. Their queries hold the locks of a prefetch.
+given_to_graphs: "weakref.WeakValueDictionary[int, Batch]" = weakref.WeakValueDictionary()
 
 
 def as_ndarray(array: Array) -> Array:
@@ -50,6 +55,10 @@ def _flatten(given: Any) -> tuple[Array, Array, Array]:
 
 
 def _snapshot(indices: Any, offsets: Any) -> tuple[Array, Array]:
+    if is_compiling():
+        from hotrow.nn.embeddings_graph import snapshot_in_graph
+
+        return snapshot_in_graph(indices, offsets)
     offsets = as_indices("offsets", offsets)
     if not offsets.shape[0]:
         raise ValueError("offsets must have one more entry than there are bags, so they cannot be empty")
@@ -63,6 +72,29 @@ def _join_weights(parts: list[Array]) -> Array:
     return torch.cat([torch.as_tensor(part) for part in parts])
 
 
+class _GraphInputs:
+    """A batch's ids, offsets and weights as tensors, made when a graph first asks, so that eager calls pay nothing.
+
+    `torch.compile` runs a data descriptor whose `__get__` is not a plain function, and takes the result as inputs.
+    """
+
+    def _get(self, batch: Any, _: Any = None) -> Any:
+        if batch is None:
+            return self
+        if not hasattr(batch, "_tensors"):
+            torch = sys.modules["torch"]
+            with torch.inference_mode(False):  # or the graph would depend on the mode of the first lookup
+                arrays = batch._indices, batch._offsets, batch._weights
+                batch._tensors = tuple(torch.from_numpy(a) if isinstance(a, np.ndarray) else a for a in arrays)
+            given_to_graphs[batch._tensors[1].data_ptr()] = batch
+        return batch._tensors
+
+    __get__ = partial(_get)
+
+    def __set__(self, batch: Any, value: Any) -> None:
+        raise AttributeError("a batch is immutable")
+
+
 class Batch:
     """Bags of ids. It copies what it is given, so the caller's buffers are free as soon as it is made.
 
@@ -71,7 +103,18 @@ class Batch:
     Lookups give tensors if the batch was made of tensors, and ndarrays otherwise.
     """
 
-    __slots__ = ("__weakref__", "_bags", "_from_tensors", "_indices", "_offsets", "_queries", "_weights")
+    __slots__ = (
+        "__weakref__",
+        "_bags",
+        "_from_tensors",
+        "_indices",
+        "_made_in_graph",
+        "_offsets",
+        "_queries",
+        "_tensors",
+        "_weights",
+    )
+    _graph_inputs = _GraphInputs()
 
     def __init__(self, indices: Any, offsets: Any, weights: Any = None) -> None:
         self._indices, self._offsets = _snapshot(indices, offsets)
@@ -79,6 +122,7 @@ class Batch:
         self._from_tensors = is_tensor(indices)
         self._bags: dict[str, tuple[int, int]] | None = None  # by name: a feature's first bag and number of bags
         self._queries: dict[Any, Any] = {}  # by layout
+        self._made_in_graph = is_compiling()
 
     @classmethod
     def from_dict(cls, features: Mapping[str, Any]) -> "Batch":

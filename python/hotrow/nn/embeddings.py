@@ -1,22 +1,24 @@
 """`hotrow.Embeddings` as a torch module. Backward only records the gradient; rows change when the optimizer steps."""
 
 import dataclasses
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial, wraps
 from typing import Any
 
 import numpy as np
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from hotrow.arrays import Array
-from hotrow.backend import CPU
 from hotrow.embeddings import collection
 from hotrow.embeddings.batch import Batch
-from hotrow.embeddings.gradient import Gradient
 from hotrow.embeddings.optimizers import Optimizer, check_setting
-from hotrow.embeddings.placement import Access, Stats
+from hotrow.embeddings.placement import Stats
 from hotrow.embeddings.query import Query
 from hotrow.embeddings.table import Table
+from hotrow.nn.embeddings_from_torch import copy_weights, describe
+from hotrow.nn.embeddings_graph import Handle
 from hotrow.nn.embeddings_ledger import Ledger, TableOptimizer
 from hotrow.nn.embeddings_state import load_tensors, saved_tensors, spare_keys
 
@@ -46,24 +48,7 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         ledger, query, joined = ctx.call
-        anchor_grad = weights_grad = None
-        if all(grad is None for grad in grads):
-            return (None,) * 5
-        gradient = Gradient(query, grads[0]) if joined else Gradient.of_features(query, grads)
-        if ctx.needs_input_grad[1]:
-            if torch.is_grad_enabled():
-                raise RuntimeError(
-                    "the gradient of a batch's weights has no derivative, so create_graph cannot be used"
-                )
-            work = partial(CPU.weight_gradients, gradient.query, collection.example_array(True), gradient.values)
-            access = Access.READ_AND_KEEP if ctx.needs_input_grad[0] else Access.READ
-            weights_grad = ledger.embeddings._placement.visit(gradient.query, access, work)
-        if gradient.query is not query:
-            ledger.embeddings._placement.release(query)
-        if ctx.needs_input_grad[0]:
-            ledger.stage(gradient)
-            anchor_grad = torch.full_like(ledger.anchor, -0.0)
-        return anchor_grad, weights_grad, None, None, None
+        return *ledger.backward(query, joined, grads, *ctx.needs_input_grad[:2]), None, None, None
 
 
 class Embeddings(torch.nn.Module):
@@ -83,6 +68,11 @@ class Embeddings(torch.nn.Module):
         self._trains = any(embeddings._layout.trains) and not embeddings.read_only
         self.anchor = torch.nn.Parameter(torch.zeros(1, dtype=torch.float32, device="cpu"), self._trains)
         self.optimizer: Any = TableOptimizer(self._ledger) if embeddings._layout.optimizer else None
+        self._handle = Handle(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._handle = Handle(self)
 
     @classmethod
     def _around(cls, embeddings: collection.Embeddings) -> "Embeddings":
@@ -94,6 +84,30 @@ class Embeddings(torch.nn.Module):
     def open(cls, path: Any, **options: Any) -> "Embeddings":
         """See `hotrow.Embeddings.open`."""
         return cls._around(collection.Embeddings.open(path, **options))
+
+    @classmethod
+    def from_torch(
+        cls,
+        modules: Any,
+        optimizer: Optimizer | None = None,
+        *,
+        features: Mapping[str, Sequence[str]] | None = None,
+        **options: Any,
+    ) -> "Embeddings":
+        """Tables with a copy of the weights of `nn.Embedding` and `nn.EmbeddingBag` modules.
+
+        `modules` is a mapping or ModuleDict; in a list, or alone, they are named "0", "1" and so on. Each reads the
+        feature of its own name, unless `features` lists others for it. Modules with a tied weight share one table.
+        """
+        weights = describe(modules, features or {})
+        if (path := options.get("path")) is not None and os.path.isdir(path) and os.listdir(path):
+            raise FileExistsError(f"{path} is not empty, and from_torch would overwrite its rows; use open(path)")
+        if options.get("read_only"):
+            raise ValueError("from_torch writes the rows, so the tables cannot be read_only; leave out the optimizer")
+        devices = {weight.device for weight in weights.values()}
+        module = cls(weights, optimizer, **({"device": devices.pop()} if len(devices) == 1 else {}) | options)
+        copy_weights(weights, module._embeddings)
+        return module
 
     @property
     def lr(self) -> float:
@@ -108,6 +122,8 @@ class Embeddings(torch.nn.Module):
     def forward(self, batch: Batch) -> torch.Tensor:
         """float32 [B, sum of dims], the features side by side; or [ids, dim] when every pooling is None."""
         resolver = self._embeddings._resolver
+        if is_dynamo_compiling():
+            return self._handle.lookup(self._recording_anchor(), resolver.batch(batch), True)
         query = resolver.query(batch := resolver.batch(batch))
         resolver.joined_shape(batch, query)
         return self._read(query, batch._weights, True)
@@ -116,11 +132,15 @@ class Embeddings(torch.nn.Module):
 
     def lookup_features(self, batch: Batch) -> dict[str, Any]:
         """For each feature of the batch, [B, dim], or (values, offsets) if it is unpooled. Each has its own B."""
+        if is_dynamo_compiling():
+            return self._handle.lookup(self._recording_anchor(), self._embeddings._resolver.batch(batch), False)
         query = self._embeddings._query(batch := self._embeddings._resolver.batch(batch))
         return self._embeddings._by_name(batch, query, self._read(query, batch._weights, False))
 
     def rows(self, table: str | int | Table, ids: Any = None) -> torch.Tensor:
         """A differentiable copy of some rows, or of all. Their gradient joins that of the lookups in the same step."""
+        if is_dynamo_compiling():
+            return self._handle.rows(self._recording_anchor(), table, ids)
         if ids is None:
             ids = np.arange(self._embeddings.tables[self._embeddings._layout.table_number(table)].rows)
         if getattr(ids, "ndim", 1) == 1:
@@ -132,15 +152,23 @@ class Embeddings(torch.nn.Module):
         """float32 [len(ids), dim], outside autograd."""
         return torch.as_tensor(self._embeddings.read_rows(table, ids))
 
+    def _recording_anchor(self) -> torch.Tensor | None:
+        """The anchor, if a lookup now would give the tables a gradient."""
+        anchor = self._parameters["anchor"]
+        return (
+            anchor if torch.is_grad_enabled() and self._trains and anchor is not None and anchor.requires_grad else None
+        )
+
+    def _expect_gradient(self) -> None:
+        _refuse_inside_ddp()
+        self._ledger.follow(self.anchor)
+
     def _read(self, query: Query, weights: Array, joined: bool) -> Any:
         if torch.is_grad_enabled():
-            anchor = self._parameters["anchor"]
-            if anchor is not None and anchor.requires_grad and self._trains:
-                _refuse_inside_ddp()
-                self._ledger.follow(anchor)
+            if (anchor := self._recording_anchor()) is not None:
+                self._expect_gradient()
+            if anchor is not None or getattr(weights, "requires_grad", False):
                 return _Lookup.apply(anchor, weights, self._ledger, query, joined)
-            if getattr(weights, "requires_grad", False):
-                return _Lookup.apply(None, weights, self._ledger, query, joined)
         return self._embeddings._read(query, True, joined, False)
 
     def stats(self) -> Stats:

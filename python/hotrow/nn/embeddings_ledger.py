@@ -8,14 +8,18 @@ averaging, yet differs from both the None and the +0.0 that any `zero_grad` leav
 import math
 import threading
 import weakref
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from hotrow.embeddings.collection import Embeddings
+from hotrow.backend import CPU
+from hotrow.embeddings.collection import Embeddings, example_array
 from hotrow.embeddings.gradient import Gradient
+from hotrow.embeddings.placement import Access
+from hotrow.embeddings.query import Query
 
 _ledgers: "weakref.WeakSet[Ledger]" = weakref.WeakSet()
 
@@ -72,6 +76,28 @@ class Ledger:
             anchor.register_hook(partial(_call_if_alive, weakref.WeakMethod(self.notice_zero_grad)))
             anchor.register_post_accumulate_grad_hook(partial(_call_if_alive, weakref.WeakMethod(self._commit)))
         self.notice_zero_grad()
+
+    def backward(
+        self, query: Query, joined: bool, grads: Sequence[Any], for_tables: bool, for_weights: bool
+    ) -> tuple[Any, Any]:
+        """Stages a lookup's gradient, and returns those of the anchor and of the batch's weights."""
+        anchor_grad = weights_grad = None
+        if all(grad is None for grad in grads):
+            return None, None
+        gradient = Gradient(query, grads[0]) if joined else Gradient.of_features(query, grads)
+        if for_weights:
+            if torch.is_grad_enabled():
+                raise RuntimeError("a batch's weights have no second derivative, so create_graph cannot be used")
+            work = partial(CPU.weight_gradients, gradient.query, example_array(True), gradient.values)
+            access = Access.READ_AND_KEEP if for_tables else Access.READ
+            weights_grad = self.embeddings._placement.visit(gradient.query, access, work)
+        if gradient.query is not query:
+            self.embeddings._placement.release(query)
+        if for_tables:
+            assert self.anchor is not None
+            self.stage(gradient)
+            anchor_grad = torch.full_like(self.anchor, -0.0)
+        return anchor_grad, weights_grad
 
     def stage(self, gradient: Gradient) -> None:
         backward = torch._C._current_graph_task_id()
