@@ -18,7 +18,7 @@ from hotrow.cpu.runtime.threads cimport for_each_static, team_size
 
 
 cdef enum:
-    VECTOR_STEPS_PER_THREAD = 20_000  # a few microseconds, which is what waking a thread costs
+    VECTOR_STEPS_PER_THREAD = 40_000  # some five microseconds, which is what a thread on another chiplet costs
     ADDITIONS_PER_THREAD = 40_000
     SCRATCH_SPACING = 4 << 20
 
