@@ -193,6 +193,10 @@ cdef inline void _apply_rule(const RowRun* run, const Terms* terms, const StepSp
         _apply_as(run, terms, step, scratch, rule, ROW_BFLOAT16, 0)
     elif run.spec.format == ROW_FLOAT16:
         _apply_as(run, terms, step, scratch, rule, ROW_FLOAT16, 0)
+    elif LANES > 4 and run.spec.dim == 4:
+        _apply_as(run, terms, step, scratch, rule, ROW_FLOAT32, 4)
+    elif LANES > 8 and run.spec.dim == 8:
+        _apply_as(run, terms, step, scratch, rule, ROW_FLOAT32, 8)
     elif run.spec.dim == LANES:
         _apply_as(run, terms, step, scratch, rule, ROW_FLOAT32, LANES)
     elif run.spec.dim == 2 * LANES:
