@@ -73,6 +73,7 @@ def test_criteos_layout(tmp_path):
         (CLEAN.replace("Café", "Caf\udce9"), "(?i)utf-8|unicode"),
         (CLEAN.replace("\n", "\r\n", 2), "one kind of line ending"),
         ("label,price\n1,2\n", "no categorical column"),
+        ("label,price,user\n", "has no data rows"),
         ("", "log.csv is empty"),
     ],
 )

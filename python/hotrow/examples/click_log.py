@@ -61,6 +61,8 @@ def features(columns: Columns, labels: np.ndarray, dense: Sequence[str], categor
 def read(path: Path, label: str, dense: Sequence[str], criteo: bool) -> ClickLog:
     """Every column that is neither `label` nor in `dense` is categorical, unless it is wholly empty."""
     columns = Columns(path, CRITEO_COLUMNS if criteo else None)
+    if not len(columns):
+        raise BadInput(f"{path} has no data rows")
     named = [columns.column(name) for name in (label, *(CRITEO_DENSE if criteo else dense))]
     if len(set(named)) < len(named):
         raise BadInput("--label and --dense name the same column twice")
