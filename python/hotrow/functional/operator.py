@@ -91,4 +91,5 @@ class Operator:
         # Torch's Python layers around both passes take longer than a small kernel. They serve options that we do not
         # use, and `torch.func`, whose calls `route` sends elsewhere.
         function._backward_cls.apply = self.backward
-        return super(base, function).apply  # type: ignore[no-any-return]
+        native: Any = super(base, function)
+        return native.apply
