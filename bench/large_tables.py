@@ -51,6 +51,7 @@ class Training:
     def probe(self) -> float:
         """Seconds for each miss, among rows from all of the training so far."""
         ids = self.random.choice(np.concatenate(self.trained_ids), PROBED_IDS)
+        self.emb.read_rows(PROBED_TABLE, np.zeros_like(ids))  # the first touch of an output is slow
         misses, start = self.emb.stats().misses, time.perf_counter()
         self.emb.read_rows(PROBED_TABLE, ids)
         return (time.perf_counter() - start) / max(self.emb.stats().misses - misses, 1)
