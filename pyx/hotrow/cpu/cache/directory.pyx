@@ -19,7 +19,7 @@ from hotrow.cpu.cache.gate cimport lock_exclusive, lock_shared, make_rwlock, try
 from hotrow.cpu.cache.pad cimport pad_add, pad_find, pad_free, pad_record, pad_sweep
 from hotrow.cpu.cache.slots cimport (ALREADY_MINE, FIRST_LOCK, MOST_WAYS, SLOT_DIRTY, SLOT_IN_PAD, SLOT_LOCKS,
                                      SLOT_ONE_LOCK, SLOT_READY, cache_set, cache_tag, cache_window_bits, fetch_soon,
-                                     line_at, lock_slot, stamped, unlock_slot, word_add, word_load)
+                                     line_at, lock_slot, slots_of, stamped, tags_of, unlock_slot, word_add, word_load)
 from hotrow.cpu.kernels.sets cimport Kernels
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport take
@@ -58,6 +58,14 @@ SLOT_BYTES = sizeof(Slot) + sizeof(uint16_t)
 def set_of(uint64_t key, uint64_t sets):
     """The set that a key belongs to."""
     return cache_set(key, sets, cache_window_bits(sets))
+
+
+cdef int64_t _tag_bytes(int ways) noexcept:
+    return round_up(ways * sizeof(uint16_t), sizeof(uint64_t))
+
+
+cdef int64_t _set_bytes(int ways) noexcept:
+    return _tag_bytes(ways) + ways * sizeof(Slot)
 
 
 cdef void _probe_span(void* argument, int64_t item, int worker) noexcept nogil:
@@ -135,22 +143,23 @@ cdef inline void _hold(Claim* claim, Miss* miss, Slot* slot, char* record, Count
 cdef inline bint _assign(Directory directory, Claim* claim, Miss* miss, Counts* counts) noexcept nogil:
     cdef const Member* member = &directory.members[miss.table]
     cdef const Bank* bank = member.bank
-    cdef int64_t row_id = claim.ids[miss.position], first_slot = <int64_t>miss.set_number * bank.ways
+    cdef int64_t row_id = claim.ids[miss.position]
+    cdef Slot* slots = slots_of(bank, miss.set_number)
     cdef uint64_t key = member.first_key + row_id, fresh = stamped(SLOT_ONE_LOCK, claim.now)
     cdef int way = kernels.find_way(bank, miss.set_number, key)
     if way >= 0:
-        _hold(claim, miss, &bank.slots[first_slot + way], line_at(bank, miss.set_number, way), counts)
+        _hold(claim, miss, slots + way, line_at(bank, miss.set_number, way), counts)
         return True
     cdef PadRow* row = pad_find(&directory.pad[miss.set_number % SHARDS], miss.table, row_id)
     if row != NULL:
         _hold(claim, miss, &row.slot, pad_record(row), counts)
         return True
-    way = kernels.cheapest_way(bank.slots + first_slot, bank.ways, <uint32_t>word_load(&directory.clock))
+    way = kernels.cheapest_way(slots, bank.ways, <uint32_t>word_load(&directory.clock))
     if way >= 0:
-        if not _make_way(directory, bank, &bank.slots[first_slot + way], miss, counts):
+        if not _make_way(directory, bank, slots + way, miss, counts):
             return False
-        bank.tags[first_slot + way] = cache_tag(key)
-        miss.slot = &bank.slots[first_slot + way]
+        tags_of(bank, miss.set_number)[way] = cache_tag(key)
+        miss.slot = slots + way
         miss.slot[0] = Slot(key, fresh)
         claim.places[miss.position] = <int64_t>line_at(bank, miss.set_number, way)
         counts.locked_lines += 1
@@ -193,8 +202,7 @@ cdef void _assign_shard(void* argument, int64_t shard, int worker) noexcept nogi
         if i + AHEAD < stop:
             miss = &claim.misses[i + AHEAD]
             bank = (<Directory>job.directory).members[miss.table].bank
-            fetch_soon(bank.tags + <int64_t>miss.set_number * bank.ways)
-            _fetch_range(bank.slots + <int64_t>miss.set_number * bank.ways, bank.ways * sizeof(Slot))
+            _fetch_range(tags_of(bank, miss.set_number), bank.set_bytes)
         if not _assign(<Directory>job.directory, claim, &claim.misses[i], &counts):
             job.out_of_memory = True
             break
@@ -261,7 +269,9 @@ cdef class Directory:
         self.banks = <Bank*>calloc(self.bank_count, sizeof(Bank))
         self.members = <Member*>calloc(2 * self.table_count, sizeof(Member))
         self.record_bytes = <int64_t*>calloc(self.table_count, sizeof(int64_t))
-        self.memory_bytes = plan.bytes + 64 + MOST_WAYS * sizeof(uint16_t)  # to align the slots and read past the tags
+        line_bytes = round_up(sum([planned.lines * planned.line_bytes for planned in plan.banks]), 64)
+        set_bytes = sum([round_up(planned.sets * _set_bytes(planned.ways), 64) for planned in plan.banks])
+        self.memory_bytes = line_bytes + set_bytes + MOST_WAYS * sizeof(uint16_t)
         self.memory = <char*>mmap(NULL, self.memory_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
         if self.memory == MAP_FAILED or self.banks == NULL or self.members == NULL or self.record_bytes == NULL:
             raise MemoryError(f"cannot allocate a row cache of {plan.bytes:,} bytes")
@@ -273,17 +283,13 @@ cdef class Directory:
         self.ordered_members = self.members + self.table_count
         cdef Member* member = self.ordered_members
         cdef Bank* bank = self.banks
-        cdef int64_t lines = sum([planned.lines for planned in plan.banks])
         cdef char* records = self.memory
-        cdef Slot* slots = <Slot*>round_up(<int64_t>records + plan.bytes - lines * SLOT_BYTES, 64)
-        cdef uint16_t* tags = <uint16_t*>(slots + lines)
+        cdef char* metadata = self.memory + <int64_t>line_bytes
         for planned in plan.banks:
-            bank[0] = Bank(tags, slots, records, planned.sets, planned.line_bytes, planned.ways,
-                           cache_window_bits(planned.sets))
-            lines = planned.lines
-            tags += lines
-            slots += lines
-            records += lines * bank.line_bytes
+            bank[0] = Bank(metadata, records, planned.sets, planned.line_bytes, _tag_bytes(planned.ways),
+                           _set_bytes(planned.ways), planned.ways, cache_window_bits(planned.sets))
+            metadata += round_up(bank.sets * bank.set_bytes, 64)
+            records += bank.sets * bank.ways * bank.line_bytes
             for table, first_key in planned.first_keys.items():
                 member[0] = Member(bank, first_key, table)
                 self.members[member.table] = member[0]

@@ -37,11 +37,12 @@ cdef struct Slot:
 
 cdef struct Bank:
     # The sets that tables with records of one size share.
-    uint16_t* tags  # [sets, ways], with MOST_WAYS readable from the start of any set
-    Slot* slots  # [sets, ways]
+    char* metadata  # each set's tags and then its slots, which so share a page; MOST_WAYS tags are always readable
     char* lines  # [ways, sets]: the low ways fill first, so that a cache with few rows touches few pages
     int64_t sets
     int64_t line_bytes
+    int64_t tag_bytes  # of a set, as is the next
+    int64_t set_bytes
     int ways
     int window_bits
 
@@ -63,6 +64,14 @@ cdef enum:
     ALREADY_MINE = 0
     SHARED_LOCK
     FIRST_LOCK
+
+
+cdef inline uint16_t* tags_of(const Bank* bank, int64_t set_number) noexcept nogil:
+    return <uint16_t*>(bank.metadata + set_number * bank.set_bytes)
+
+
+cdef inline Slot* slots_of(const Bank* bank, int64_t set_number) noexcept nogil:
+    return <Slot*>(bank.metadata + set_number * bank.set_bytes + bank.tag_bytes)
 
 
 cdef inline char* line_at(const Bank* bank, int64_t set_number, int way) noexcept nogil:

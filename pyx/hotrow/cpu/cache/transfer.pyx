@@ -12,7 +12,7 @@ from hotrow.cpu.cache.directory cimport SHARDS, Member, Miss
 from hotrow.cpu.cache.gate cimport lock_exclusive, lock_shared, unlock
 from hotrow.cpu.cache.pad cimport PadRow, PadShard, pad_record
 from hotrow.cpu.cache.slots cimport (SLOT_DIRTY, SLOT_LOADING, SLOT_LOCKS, SLOT_READY, Bank, Slot, fetch_soon, line_at,
-                                     word_add, word_clear_bits, word_load, word_replace, word_set_bits)
+                                     slots_of, word_add, word_clear_bits, word_load, word_replace, word_set_bits)
 from hotrow.cpu.embeddings.rows cimport initialize_record
 from hotrow.cpu.runtime.arrays cimport View, contiguous
 from hotrow.cpu.runtime.pool cimport give_back, take
@@ -177,7 +177,7 @@ cdef int _flush_bank(Mover mover, const Bank* bank, Parcel* parcel, Fault* fault
         if parcel.count + bank.ways > FLUSHED_AT_ONCE and _append(mover, parcel, fault):
             return -1
         for way in range(bank.ways):
-            slot = &bank.slots[set_number * bank.ways + way]
+            slot = slots_of(bank, set_number) + way
             if word_load(&slot.state) & SLOT_DIRTY:
                 owner = mover.directory.member_at(bank, slot.key)
                 _pack_dirty(parcel, slot, owner.table, slot.key - owner.first_key, line_at(bank, set_number, way))

@@ -10,7 +10,7 @@ from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 
 from hotrow.cpu.cache.slots cimport (ALREADY_MINE, COST_OF_LOCKED, FIRST_LOCK, MOST_WAYS, SLOT_READY, Bank, Finding,
                                      Slot, Span, cache_set, cache_tag, fetch_soon, line_at, lock_slot,
-                                     lock_slot_undisturbed, slot_rank, word_load)
+                                     lock_slot_undisturbed, slot_rank, slots_of, tags_of, word_load)
 
 
 cdef extern from "hotrow/cpu/kernels/simd_sets.h" nogil:
@@ -22,13 +22,13 @@ cdef enum:
 
 
 cdef inline uint64_t candidates(const Bank* bank, int64_t set_number, uint16_t tag) noexcept nogil:
-    return equal_tags(bank.tags + set_number * bank.ways, tag) & ((<uint64_t>1 << bank.ways) - 1)
+    return equal_tags(tags_of(bank, set_number), tag) & ((<uint64_t>1 << bank.ways) - 1)
 
 
 cdef int find_way(const Bank* bank, int64_t set_number, uint64_t key) noexcept nogil:
     cdef uint64_t ways = candidates(bank, set_number, cache_tag(key))
     while ways:
-        if bank.slots[set_number * bank.ways + lowest_bit(ways)].key == key:
+        if slots_of(bank, set_number)[lowest_bit(ways)].key == key:
             return lowest_bit(ways)
         ways &= ways - 1
     return -1
@@ -59,10 +59,10 @@ cdef void lock_hits(const Bank* shared_bank, uint64_t first_key, const int64_t* 
             key = first_key + <uint64_t>ids[first + i]
             sets[i] = cache_set(key, bank.sets, bank.window_bits)
             tags[i] = cache_tag(key)
-            fetch_soon(bank.tags + sets[i] * bank.ways)
+            fetch_soon(tags_of(&bank, sets[i]))
         for i in range(count):
             ways[i] = lowest_bit(candidates(&bank, sets[i], tags[i]) | <uint64_t>1 << MOST_WAYS)
-            fetch_soon(bank.slots + sets[i] * bank.ways + (ways[i] & (MOST_WAYS - 1)))
+            fetch_soon(slots_of(&bank, sets[i]) + (ways[i] & (MOST_WAYS - 1)))
         for i in range(count):
             if ids[first + i] < 0:
                 places[first + i] = -1
@@ -71,9 +71,9 @@ cdef void lock_hits(const Bank* shared_bank, uint64_t first_key, const int64_t* 
             way = ways[i]
             if way == MOST_WAYS:
                 way = -1
-            elif bank.slots[sets[i] * bank.ways + way].key != key:
+            elif slots_of(&bank, sets[i])[way].key != key:
                 way = find_way(shared_bank, sets[i], key)
-            slot = bank.slots + sets[i] * bank.ways + way
+            slot = slots_of(&bank, sets[i]) + way
             if way < 0 or not word_load(&slot.state) & SLOT_READY:
                 miss -= 1
                 findings[miss].missed_position = first + i
