@@ -1,3 +1,5 @@
+from typing import final
+
 from hotrow.embeddings.cache_plan import CachePlan
 
 WAYS: int
@@ -5,5 +7,6 @@ SLOT_BYTES: int
 
 def set_of(key: int, sets: int) -> int: ...
 
+@final
 class Directory:
-    def __init__(self, plan: CachePlan, inherited: bool) -> None: ...
+    def __new__(cls, plan: CachePlan, inherited: bool) -> Directory: ...

@@ -1,13 +1,14 @@
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, final
 
 from hotrow.arrays import Array
 from hotrow.embeddings.cache_plan import CachePlan
 
 _Result = TypeVar("_Result")
 
+@final
 class RowCache:
-    def __init__(self, plan: CachePlan, log: object, specs: Array, inherited: bool) -> None: ...
+    def __new__(cls, plan: CachePlan, log: object, specs: Array, inherited: bool) -> RowCache: ...
     @property
     def retired(self) -> bool: ...
     def acquire(
@@ -22,6 +23,7 @@ class RowCache:
     def retire(self) -> None: ...
     def counts(self) -> dict[str, int]: ...
 
+@final
 class Lease:
     @property
     def cache(self) -> RowCache: ...
