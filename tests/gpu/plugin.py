@@ -22,6 +22,9 @@ CPU_ONLY = [
     "test_narrow_dtypes_save_memory",
     r"test_floating_weights_match_float64\[bfloat16",
     "test_strings",
+    "test_padding_of_every_element_size",
+    # Its calls go through torch's dispatcher, which picks the back end by device and so passes the routing by.
+    "test_vmap",
     "dense/test_plan.py",
     "attention/test_memory.py",
 ]

@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import hotrow as hr
 from hotrow.cpu.dense import pack_weight
+from hotrow.functional.attention import fused
 from hotrow.gpu import attention, flash
 from hotrow.gpu.buckets import Buckets
 from hotrow.gpu.packing import packed_linear
@@ -35,6 +36,18 @@ def test_attention_in_many_tiles(monkeypatch, options, scores):
     check(operands(sum(lengths), 2, 5, 3), offsets_of(lengths), **options)
 
 
+def inside_attention(monkeypatch, mode):
+    """Turns a dispatch mode on below the facade, which would otherwise take the call for a trace."""
+    for operator in (fused.JAGGED_ATTENTION, fused.JAGGED_ATTENTION_BACKWARD):
+
+        def call(*arguments, function=operator._on_cpu):
+            with mode:
+                return function(*arguments)
+
+        monkeypatch.setattr(operator, "_on_cpu", call)
+    return mode
+
+
 class LargestTensor(TorchDispatchMode):
     elements = 0
 
@@ -48,9 +61,9 @@ class LargestTensor(TorchDispatchMode):
 def test_attention_holds_no_square_of_scores(monkeypatch, options):
     monkeypatch.setattr(attention, "TILE_SCORES", 40_000)
     lengths = [1000, *[1] * 1000]
-    with LargestTensor() as largest:
-        attend(operands(2000, 1, 4, 4), offsets_of(lengths), **options)
-    assert 8000 <= largest.elements <= 40_000
+    largest = inside_attention(monkeypatch, LargestTensor())
+    attend(operands(2000, 1, 4, 4), offsets_of(lengths), **options)
+    assert 20_000 < largest.elements <= 40_000
 
 
 @pytest.mark.parametrize("lengths", [[5000, *[1] * 999], list(range(300)), [0, 0], []], ids=lambda each: str(len(each)))
@@ -96,8 +109,8 @@ class FlashOnTheCpu(TorchDispatchMode):
 @pytest.mark.parametrize("dims", [(16, 16), (25, 50), (8, 3)])
 def test_flash_attention_is_called_as_its_schema_says(monkeypatch, causal, dims):
     monkeypatch.setattr(flash, "available", lambda q: True)
-    with FlashOnTheCpu() as stand_in:
-        check(operands(40, 2, *dims, torch.bfloat16), offsets_of([9, 0, 31]), "softmax", causal=causal)
+    stand_in = inside_attention(monkeypatch, FlashOnTheCpu())
+    check(operands(40, 2, *dims, torch.bfloat16), offsets_of([9, 0, 31]), "softmax", causal=causal)
     assert stand_in.calls == 2
 
 
