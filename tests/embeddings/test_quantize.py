@@ -57,3 +57,13 @@ def test_quantized_tables_are_read_only_and_refuse_what_they_cannot_hold():
     source.write_rows("w", [2], torch.full((1, 4), torch.nan))
     with pytest.raises(ValueError, match="row 2 of table 'w' is not finite"):
         source.quantize("int8")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_sixteen_bit_copies_round_to_nearest(dtype, on_disk, tmp_path):
+    source = hr.nn.Embeddings([hr.Table("w", 40, 7, init_range=3)], hr.Adam(1))
+    source.write_rows("w", [3, 9], torch.randn(2, 7))
+    with source.quantize(dtype, tmp_path / "copy" if on_disk else None) as emb:
+        assert emb.read_only and emb.tables[0].dtype == dtype
+        assert_same_bits(emb.rows("w"), source.rows("w").to(getattr(torch, dtype)).float())

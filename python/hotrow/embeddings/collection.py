@@ -107,7 +107,8 @@ class Embeddings(Persistence, Pipelining):
         self._write(query, as_ndarray(values.float()) if is_tensor(values) else values.astype(np.float32, copy=False))
 
     def quantize(self, dtype: str, path: str | os.PathLike[str] | None = None) -> "Embeddings":
-        """A read-only copy for serving, with "int8" or "int4" codes and a scale and a bias for each row.
+        """A read-only copy for serving, with "int8" or "int4" codes and a scale and a bias for each row,
+        or rounded to "bfloat16" or "float16".
 
         It is in memory, or with `path` on disk, where `open` finds it again and only rows ever written take space.
         """

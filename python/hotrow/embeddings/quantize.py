@@ -45,8 +45,8 @@ def _converted(source: Layout, target: Layout, chunks: Iterator[copies.Chunk]) -
 
 
 def quantize(source: "Embeddings", dtype: str, path: str | os.PathLike[str] | None) -> "Embeddings":
-    if dtype not in QUANTIZED_DTYPES:
-        raise ValueError(f"dtype must be 'int8' or 'int4', not {dtype!r}")
+    if dtype not in (*QUANTIZED_DTYPES, "bfloat16", "float16"):
+        raise ValueError(f"dtype must be 'bfloat16', 'float16', 'int8' or 'int4', not {dtype!r}")
     tables = [dataclasses.replace(table, dtype=dtype) for table in source.tables]
     seed, bounds_check = source._layout.seed, source._resolver.bounds_check
     layout = Layout(tables, None, seed)
