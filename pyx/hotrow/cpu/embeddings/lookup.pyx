@@ -19,6 +19,7 @@ from hotrow.cpu.runtime.pool cimport Block, new_block
 
 cdef enum:
     SLICES_ANNOUNCED = 32
+    BRIEF_COST = 400 << 10  # takes less time than handing the GIL to another thread and back
 
 cdef struct Job:
     const QueryView* query
@@ -65,8 +66,11 @@ cdef void _run_task(void* given, int64_t task, int worker) noexcept nogil:
 cdef int _run(Job* job, object query, object rows) except -1:
     places = id_places_of(query, rows)
     job.addressing, job.places = <Addressing*>data_of(rows.addressing), <int64_t*>data_of(places)
-    with nogil:
-        for_each_in_shares(_run_task, job, job.cut.tasks, job.cut.team)
+    if job.cut.team == 1 and job.cut.cost < BRIEF_COST:
+        for_each_in_shares(_run_task, job, job.cut.tasks, 1)
+    else:
+        with nogil:
+            for_each_in_shares(_run_task, job, job.cut.tasks, job.cut.team)
     return 0
 
 

@@ -47,6 +47,7 @@ cdef struct Cut:
     int64_t count
     int64_t* task_starts
     int64_t tasks
+    int64_t cost  # of all of them, in bytes moved
     int team
 
 

@@ -70,7 +70,7 @@ cdef Slices cut_into_slices(const QueryView* query):
     cdef Slice piece
     for feature in range(query.feature_count):
         total += _cost(query, feature, id_count(query, feature), output_rows(query, feature))
-    cut.team = team_size(total, COST_PER_THREAD)
+    cut.cost, cut.team = total, team_size(total, COST_PER_THREAD)
     cdef int64_t grain = clamp(total // (cut.team * TASKS_PER_THREAD), COST_PER_THREAD, MOST_COST_PER_TASK)
     cdef int64_t capacity = total // grain + query.feature_count
     owner.memory = new_block(capacity * sizeof(Slice) + (capacity + 1) * sizeof(int64_t))

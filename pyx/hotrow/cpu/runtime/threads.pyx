@@ -3,8 +3,10 @@
 import operator
 import os
 import sys
+import threading
 
 cimport openmp
+from cpython.pythread cimport PyThread_get_thread_ident
 from cython.parallel cimport prange, threadid
 from libc.stdint cimport int64_t
 
@@ -17,10 +19,14 @@ cdef extern from * nogil:
     int add_busy(int count)
 
 
+cdef enum:
+    SLEEPING_TEAM_GRAINS = 32
+
 MAX_THREADS = 1024
 
 cdef int _chosen = 0
 cdef bint _forked = False
+cdef unsigned long _main_thread = threading.main_thread().ident
 cdef dict _modules = sys.modules
 
 
@@ -54,6 +60,10 @@ def set_num_threads(n):
 
 
 cdef int team_size(double work, double grain) except -1:
+    # Each calling thread has a team of its own. Once teams outnumber the cores, libgomp's idle threads sleep where they
+    # would spin, and waking them takes tens of microseconds: so other threads than the main one do short work alone.
+    if <unsigned long>PyThread_get_thread_ident() != _main_thread:
+        grain *= SLEEPING_TEAM_GRAINS
     if work < 2 * grain:
         return 1
     # Calls from several Python threads share the limit, or each would start a whole team on the same cores.
