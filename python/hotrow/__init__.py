@@ -10,6 +10,7 @@ from hotrow.functional.attention import *
 from hotrow.functional.dense import *
 from hotrow.functional.jagged import *
 from hotrow.functional.normalization import *
+from hotrow.functional.reduction_plan import *
 
 if TYPE_CHECKING:
     from hotrow import nn as nn

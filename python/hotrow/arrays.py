@@ -38,6 +38,9 @@ def dtype_name(name: str, array: Array) -> str:
 
 def check_float(name: str, array: Array) -> str:
     """Refuses anything but an array that we do arithmetic on, and returns its dtype's name."""
+    torch = sys.modules.get("torch")
+    if torch is not None and type(array) is torch.Tensor and array.dtype is torch.float32:
+        return "float32"  # at once, since a small call takes only a microsecond or two
     dtype = dtype_name(name, array)
     if dtype not in FLOAT_DTYPES:
         cast = ".float()" if is_tensor(array) else ".astype(np.float32)"

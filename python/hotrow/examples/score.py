@@ -3,7 +3,7 @@
 import argparse
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -13,36 +13,26 @@ import hotrow as hr
 from hotrow.examples import click_log, console
 from hotrow.examples.files import BadInput, Columns
 
-Layer = tuple[hr.PackedWeight, np.ndarray]
-
 
 class Scorer:
     """The ranking example's DLRM on packed weights. Any number of threads may call one."""
 
     def __init__(self, tables: hr.Embeddings, weights: Mapping[str, np.ndarray], dtype: str = "float32") -> None:
-        def layers(stack: str) -> list[Layer]:
+        def pack(stack: str, last_activation: str) -> hr.PackedLayers:
             count = sum(name.startswith(stack) for name in weights) // 2
-            return [
-                (hr.pack_weight(weights[f"{stack}.{n}.weight"], dtype), weights[f"{stack}.{n}.bias"])
-                for n in range(count)
-            ]
+            activations = enumerate([*["relu"] * (count - 1), last_activation])
+            layers = [(weights[f"{stack}.{n}.weight"], weights[f"{stack}.{n}.bias"], each) for n, each in activations]
+            return hr.PackedLayers(layers, dtype)
 
         self.tables = tables
-        self._bottom = layers("bottom")
-        *self._top, self._last = layers("top")
+        self._bottom, self._top = pack("bottom", "relu"), pack("top", "sigmoid")
+        self._features = -1, len(tables.tables) + 1, self._bottom.out_features
 
     def __call__(self, dense: np.ndarray, batch: hr.Batch) -> np.ndarray:
         """Each sample's probability of a click."""
-        numbers = _hidden(dense, self._bottom)
-        embeddings = np.concatenate([numbers, self.tables.lookup(batch)], 1).reshape(len(dense), -1, numbers.shape[1])
-        hidden = _hidden(np.concatenate([numbers, hr.dot_interaction(embeddings)], 1), self._top)
-        return hr.linear(hidden, *self._last, "sigmoid")[:, 0]
-
-
-def _hidden(x: np.ndarray, layers: Sequence[Layer]) -> np.ndarray:
-    for weight, bias in layers:
-        x = hr.linear(x, weight, bias, "relu")
-    return x
+        numbers = self._bottom(dense)
+        embeddings = np.concatenate([numbers, self.tables.lookup(batch)], 1).reshape(self._features)
+        return self._top(numbers, hr.dot_interaction(embeddings))[:, 0]
 
 
 def main() -> None:

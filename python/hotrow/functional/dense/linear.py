@@ -56,6 +56,12 @@ def check_activation(activation: str | None) -> None:
         raise ValueError(f"activation must be one of {', '.join(map(repr, ACTIVATIONS))}, not {activation!r}")
 
 
+def check_bias(bias: Array, n: int, k: int) -> None:
+    check_float("bias", bias)
+    if bias.shape != (n,):
+        raise ValueError(f"bias must have the shape [{n}] to match a weight of [{n}, {k}], not {list(bias.shape)}")
+
+
 def linear(x: Array, weight: Array | PackedWeight, bias: Array | None = None, activation: str | None = None) -> Array:
     """activation(x weight^T + bias): [..., K] -> [..., N], in the dtype of x.
 
@@ -75,10 +81,8 @@ def linear(x: Array, weight: Array | PackedWeight, bias: Array | None = None, ac
     n, k = weight_shape
     if not x_shape or x_shape[-1] != k:
         raise ValueError(f"x must have the shape [..., {k}] to match a weight of [{n}, {k}], not {list(x_shape)}")
-    if bias is not None:
-        check_float("bias", bias)
-        if bias.shape != (n,):
-            raise ValueError(f"bias must have the shape [{n}] to match a weight of [{n}, {k}], not {list(bias.shape)}")
+    if bias is not None and not (type(bias) is type(x) and bias.dtype is x.dtype and bias.shape == (n,)):
+        check_bias(bias, n, k)
     if packed:
         return _PACKED_LINEAR(x, weight.words_like(x), n, weight.dtype, bias, activation)
     if activation in _NEED_THEIR_INPUT and tracks_gradient(x, weight, bias):

@@ -25,8 +25,12 @@ class PackedWeight:
         self._words = {isinstance(words, np.ndarray): words}
 
     @property
+    def words(self) -> Array:
+        return next(iter(self._words.values()))
+
+    @property
     def nbytes(self) -> int:
-        return next(iter(self._words.values())).nbytes
+        return self.words.nbytes
 
     def words_like(self, x: Array) -> Array:
         """The packed words, as the kind of array that x is. Both kinds share their memory."""
@@ -40,7 +44,7 @@ class PackedWeight:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PackedWeight, (next(iter(self._words.values())), self.shape, self.dtype, packed_layout)
+        return PackedWeight, (self.words, self.shape, self.dtype, packed_layout)
 
     def __repr__(self) -> str:
         return f"PackedWeight(shape={self.shape}, dtype={self.dtype!r})"

@@ -11,6 +11,7 @@ from hotrow.cpu.dense.product cimport Product, compute, new_product, scratch_byt
 from hotrow.cpu.kernels.gemm cimport GemmKernels, block_of, float_matrix, transposed
 from hotrow.cpu.kernels.triangle cimport TriangleKernels
 from hotrow.cpu.runtime.arrays cimport Matrix, View, empty, rows, view
+from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport round_up
@@ -19,6 +20,8 @@ from hotrow.cpu.runtime.threads cimport Task, for_each_static, team_size
 
 cdef enum:
     MULTIPLICATIONS_PER_THREAD = 200_000
+    BRIEF_MULTIPLICATIONS = 2_000_000  # take less time than handing the GIL to another thread and back
+    LONGEST_SHORT_ROW = 32  # up to here, setting up the tiles costs more than they gain
     MOST_FEATURES = 1 << 24  # far past any memory, but the squares' sizes cannot overflow
 
 cdef struct Job:
@@ -51,6 +54,14 @@ cdef void _forward(void* context, int64_t sample, int worker) noexcept nogil:
     triangles.gather(<float*>scratch, job.stride, job.features, pairs.data, pairs.dtype)
 
 
+cdef void _forward_short(void* context, int64_t sample, int worker) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef const Matrix* x = &job.product.a
+    triangles.multiply(<float*>(x.data + sample * job.sample_bytes), x.row_stride, x.rows, x.cols,
+                       <float*>(job.scratch + worker * job.scratch_each),
+                       <float*>job.pairs.data + sample * job.pairs.cols)
+
+
 cdef void _backward(void* context, int64_t sample, int worker) noexcept nogil:
     cdef const Job* job = <Job*>context
     cdef char* scratch = job.scratch + worker * job.scratch_each
@@ -81,8 +92,11 @@ cdef int _run(Task task, Job* job, const View* x) except -1:
     job.scratch_each = job.square_bytes + scratch_bytes(&job.product)
     cdef Block scratch = new_block(team * job.scratch_each)
     job.scratch = scratch.data
-    with nogil:
+    if team <= 1 and work < BRIEF_MULTIPLICATIONS:
         for_each_static(task, job, x.shape[0], team)
+    else:
+        with nogil:
+            for_each_static(task, job, x.shape[0], team)
     return 0
 
 
@@ -96,7 +110,10 @@ def dot_interaction(x):
     result = empty(x, 2, shape, samples.dtype, &job.pairs.data)
     cdef Matrix square = float_matrix(NULL, job.features, job.features, job.stride)
     job.product = new_product(sample, transposed(sample), square)
-    _run(_forward, &job, &samples)
+    cdef bint short_rows = sample.dtype == FLOAT32 and sample.col_stride == 1 and sample.cols <= LONGEST_SHORT_ROW
+    if short_rows:
+        job.square_bytes = 4 * kernels.lanes * round_up(sample.cols, kernels.lanes)
+    _run(_forward_short if short_rows else _forward, &job, &samples)
     return result
 
 

@@ -112,24 +112,26 @@ cdef void _quantize_share(void* context, int64_t share, int _worker) noexcept no
     kernels.quantize_rows(&source, job.words + row * job.stride, job.stride, job.scale + row, job.offset + row)
 
 
-cdef Block _quantize(Product* product):
-    """Replaces A by its rows' codes."""
-    cdef Quantizing job
-    job.x = product.a
-    job.stride = round_up(job.x.cols, kernels.lanes) // (4 if kernels.native_dot else 2)
-    cdef Block block = new_block(4 * job.x.rows * (job.stride + 2))
-    job.words = <float*>block.data
+cdef inline int64_t _code_words(int64_t k) noexcept nogil:
+    return round_up(k, kernels.lanes) // (4 if kernels.native_dot else 2)
+
+
+cdef int64_t code_bytes(const Product* product) noexcept nogil:
+    return round_up(4 * product.a.rows * (_code_words(product.a.cols) + 2), 64) if product.format == INT8_WORDS else 0
+
+
+cdef void quantize_input(Product* product, char* memory, int team) noexcept nogil:
+    if product.format != INT8_WORDS:
+        return
+    cdef Quantizing job = Quantizing(product.a, team, <float*>memory, _code_words(product.a.cols), NULL, NULL)
     job.scale = job.words + job.x.rows * job.stride
     job.offset = job.scale + job.x.rows
-    job.shares = team_size(job.x.rows * job.x.cols, ELEMENTS_PER_THREAD)
-    with nogil:
-        for_each_static(_quantize_share, &job, job.shares, job.shares)
-    product.a.data, product.a.row_stride = block.data, job.stride
+    for_each_static(_quantize_share, &job, team, team)
+    product.a.data, product.a.row_stride = memory, job.stride
     product.scales.row_scale, product.scales.row_offset = job.scale, job.offset
-    return block
 
 
-cdef object prepare(Product* product, Matrix x, object packed, str dtype, Matrix out):
+cdef object describe(Product* product, Matrix x, object packed, str dtype, Matrix out):
     cdef View words
     packed = contiguous(packed, &words)
     cdef Layout layout = _layout(out.cols, x.cols, dtype)
@@ -142,5 +144,15 @@ cdef object prepare(Product* product, Matrix x, object packed, str dtype, Matrix
     elif product.format == INT8_WORDS:
         product.scales.col_scale = _col_scale(layout, <float*>words.data)
         product.scales.col_sum = _col_sum(layout, <float*>words.data)
-        return packed, _quantize(product)
     return packed
+
+
+cdef object prepare(Product* product, Matrix x, object packed, str dtype, Matrix out):
+    packed = describe(product, x, packed, dtype, out)
+    if product.format != INT8_WORDS:
+        return packed
+    cdef Block codes = new_block(code_bytes(product))
+    cdef int team = team_size(x.rows * x.cols, ELEMENTS_PER_THREAD)
+    with nogil:
+        quantize_input(product, codes.data, team)
+    return packed, codes

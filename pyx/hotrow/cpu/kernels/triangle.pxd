@@ -5,5 +5,8 @@ from libc.stdint cimport int64_t
 # diagonal, row after row.
 cdef struct TriangleKernels:
     void (*gather)(const float* square, int64_t stride, int64_t side, char* pairs, int dtype) noexcept nogil
+    # Those elements of X X^T at once, for float32 rows of `dim` numbers. `scratch` holds a vector for each, padded.
+    void (*multiply)(const float* x, int64_t x_stride, int64_t side, int64_t dim, float* scratch,
+                     float* pairs) noexcept nogil
     # The square becomes symmetric, with zeros on its diagonal.
     void (*spread)(const char* pairs, int dtype, int64_t side, float* square, int64_t stride) noexcept nogil

@@ -1,10 +1,17 @@
-"""Moves the pairs of a dot interaction between a square matrix and their packed order."""
+"""A dot interaction's pairs: moved between a square matrix and their packed order, or computed from short rows."""
 
 from cpython.pycapsule cimport PyCapsule_New
 from libc.stdint cimport int64_t
 
-from hotrow.cpu.kernels.simd cimport LANES, vadd, vec, vload, vload_part_as, vstore, vstore_part_as, vtranspose, vzero
+from hotrow.cpu.kernels.simd cimport (
+    LANES, vadd, vec, vfma, vload, vload_part, vload_part_as, vsplat, vstore, vstore_part, vstore_part_as, vtranspose,
+    vzero,
+)
 from hotrow.cpu.runtime.rounding cimport ceil_div, clamp
+
+
+cdef enum:
+    BAND_ROWS = 8  # enough independent sums to fill the FMA pipes
 
 
 cdef void gather(const float* square, int64_t stride, int64_t side, char* pairs, int dtype) noexcept nogil:
@@ -14,6 +21,36 @@ cdef void gather(const float* square, int64_t stride, int64_t side, char* pairs,
             col = vector * LANES
             vstore_part_as(pairs, row * (row - 1) // 2 + col, vload(square + row * stride + col),
                            min(row - col, <int64_t>LANES), dtype)
+
+
+cdef void multiply(const float* x, int64_t x_stride, int64_t side, int64_t dim, float* scratch,
+                   float* pairs) noexcept nogil:
+    cdef vec block[LANES]
+    cdef vec sums[BAND_ROWS]
+    cdef const float* band[BAND_ROWS]
+    cdef int64_t vector, part, col, top, row, k
+    cdef int i
+    for vector in range(ceil_div(side - 1, LANES)):
+        col = vector * LANES
+        for part in range(ceil_div(dim, LANES)):
+            k = part * LANES
+            for i in range(LANES):
+                block[i] = vload_part(x + min(col + i, side - 1) * x_stride + k, min(dim - k, <int64_t>LANES))
+            vtranspose(block)
+            for i in range(LANES):
+                vstore(scratch + (k + i) * LANES, block[i])
+        top = col + 1
+        while top < side:
+            for i in range(BAND_ROWS):
+                sums[i], band[i] = vzero(), x + min(top + i, side - 1) * x_stride
+            for k in range(dim):
+                for i in range(BAND_ROWS):
+                    sums[i] = vfma(vsplat(band[i][k]), vload(scratch + k * LANES), sums[i])
+            for i in range(BAND_ROWS):
+                row = top + i
+                if row < side:
+                    vstore_part(pairs + row * (row - 1) // 2 + col, sums[i], min(row - col, <int64_t>LANES))
+            top += BAND_ROWS
 
 
 cdef void spread(const char* pairs, int dtype, int64_t side, float* square, int64_t stride) noexcept nogil:
@@ -38,6 +75,7 @@ cdef void spread(const char* pairs, int dtype, int64_t side, float* square, int6
 
 cdef TriangleKernels kernels
 kernels.gather = gather
+kernels.multiply = multiply
 kernels.spread = spread
 
 table = PyCapsule_New(&kernels, NULL, NULL)

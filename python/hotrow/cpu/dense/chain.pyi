@@ -1,0 +1,13 @@
+from hotrow.arrays import Array
+
+def packed_layers(
+    inputs: tuple[Array, ...],
+    layers: tuple[tuple[Array, int, Array | None, str | None], ...],
+    in_features: int,
+    dtype: str,
+    weight_count: float,
+) -> Array | None:
+    """The inputs side by side, through layers of (packed words, out_features, float32 bias, activation).
+
+    None unless the inputs are matrices of one floating dtype and height, whose widths add up to `in_features`.
+    """

@@ -1,0 +1,70 @@
+"""A stack of packed linear layers. On the CPU it is one call, because a small layer costs less than calling it."""
+
+import sys
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from hotrow.arrays import Array, check_float, check_same_dtype, is_compiling, is_tensor
+from hotrow.backend import backend_for
+from hotrow.cpu.dense.chain import packed_layers
+from hotrow.functional.dense.linear import check_activation, check_bias, linear
+from hotrow.functional.dense.packing import PackedWeight, pack_weight, packed_dtype_name
+from hotrow.functional.routing import ON_CPU, route
+
+
+def _copy_bias(bias: Array | None, weight: PackedWeight) -> Array | None:
+    if bias is None:
+        return None
+    check_bias(bias, *weight.shape)
+    return bias.detach().float().clone() if is_tensor(bias) else bias.astype(np.float32)
+
+
+class PackedLayers:
+    """An immutable snapshot of linear layers that feed each other, for inference. Threads may share it.
+
+    Each layer is `(weight, bias, activation)` as `linear` takes them, and `dtype` is that of `pack_weight`.
+    A call gives the bits that `linear` gives layer by layer. Several inputs are joined along their last axis.
+    """
+
+    def __init__(self, layers: Iterable[tuple[Array, Array | None, str | None]], dtype: str = "float32") -> None:
+        self.dtype = packed_dtype_name(dtype)
+        self._layers = []
+        for weight, bias, activation in layers:
+            check_activation(activation)
+            packed = pack_weight(weight, dtype)
+            self._layers.append((packed, _copy_bias(bias, packed), activation))
+        shapes = [weight.shape for weight, _, _ in self._layers]
+        if not shapes or any(first[0] != second[1] for first, second in pairwise(shapes)):
+            raise ValueError(f"there must be layers, each taking the outputs of the one before, but they are {shapes}")
+        self.in_features, self.out_features = shapes[0][1], shapes[-1][0]
+        self._weight_count = sum(n * k for n, k in shapes)
+        self._flat = tuple((weight.words, weight.shape[0], *rest) for weight, *rest in self._layers)
+
+    def __call__(self, *inputs: Array) -> Array:
+        if not is_compiling() and route(inputs) == ON_CPU:
+            result = packed_layers(inputs, self._flat, self.in_features, self.dtype, self._weight_count)
+            if result is not None:
+                return result
+        return self._layer_by_layer(inputs)
+
+    def _layer_by_layer(self, inputs: tuple[Array, ...]) -> Array:
+        if not inputs:
+            raise TypeError("the layers need an input")
+        for x in inputs:
+            check_float("an input", x)
+            check_same_dtype("an input", x, "the first", inputs[0])
+            if x.shape[:-1] != inputs[0].shape[:-1]:
+                raise ValueError(f"the inputs may differ only in their last axis: {[list(x.shape) for x in inputs]}")
+        if not is_compiling():
+            backend_for(inputs)
+        kind: Any = sys.modules["torch"] if is_tensor(x) else np
+        x = kind.concatenate(inputs, -1) if len(inputs) > 1 else x
+        for weight, bias, activation in self._layers:
+            x = linear(x, weight, None if bias is None else kind.asarray(bias), activation)
+        return x
+
+    def __repr__(self) -> str:
+        return f"PackedLayers({[weight.shape for weight, _, _ in self._layers]}, dtype={self.dtype!r})"

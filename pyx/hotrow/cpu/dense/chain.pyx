@@ -1,0 +1,153 @@
+"""Packed layers, one after another, in one call.
+
+With enough rows, each thread takes its own through every layer, so that threads meet once and the activations stay in
+their caches. With few, the threads share each layer's columns, so that each keeps its part of the weights. A row of a
+packed product does not depend on the others, so both ways give the bits that separate calls give.
+"""
+
+from libc.stdint cimport int64_t
+from libc.string cimport memcpy
+
+from hotrow.cpu.dense.blocking cimport Range
+from hotrow.cpu.dense.gemm cimport run
+from hotrow.cpu.dense.packed cimport code_bytes, describe, quantize_input
+from hotrow.cpu.dense.product cimport Product, compute, scratch_bytes
+from hotrow.cpu.kernels.activation cimport activation_code
+from hotrow.cpu.runtime.arrays cimport Matrix, View, contiguous, empty, rows, view
+from hotrow.cpu.runtime.dtypes cimport FLOAT32, INT32
+from hotrow.cpu.runtime.pool cimport Block, new_block
+from hotrow.cpu.runtime.rounding cimport ceil_div, round_up, share_start
+from hotrow.cpu.runtime.threads cimport for_each_static, team_size
+
+
+cdef enum:
+    MULTIPLICATIONS_PER_THREAD = 300_000
+    BRIEF_MULTIPLICATIONS = 3_000_000  # take less time than handing the GIL to another thread and back
+    UNFIT = -2
+    MOST_BLOCK_ROWS = 96
+    SMALL_WEIGHTS = 50_000  # stay in every thread's own cache
+    CACHED_WEIGHTS = 1_000_000  # stay in the shared cache, from where a few rows pay for fetching them
+
+cdef struct Chain:
+    const Matrix* parts
+    int64_t part_count
+    const Product* layers  # each for a whole block, with its input and output yet to be placed
+    int64_t layer_count
+    Matrix out
+    int64_t blocks
+    char* scratch  # for each thread: two activations, the codes of an int8 layer's input, and a product's own
+    int64_t activation_bytes
+    int64_t code_bytes
+    int64_t scratch_each
+
+
+cdef inline Range _rows_of(const Chain* chain, int64_t block) noexcept nogil:
+    return Range(share_start(chain.out.rows, chain.blocks, block), share_start(chain.out.rows, chain.blocks, block + 1))
+
+
+cdef void _join(const Chain* chain, Range block, char* target) noexcept nogil:
+    cdef const Matrix* part
+    cdef int64_t row, number
+    for row in range(block.start, block.stop):
+        for number in range(chain.part_count):
+            part = chain.parts + number
+            memcpy(target, part.data + row * part.row_stride * part.itemsize, part.cols * part.itemsize)
+            target += part.cols * part.itemsize
+
+
+cdef Product _placed(const Chain* chain, int64_t layer, Range block, char* scratch) noexcept nogil:
+    cdef Product product = chain.layers[layer]
+    product.a.rows = product.out.rows = block.stop - block.start
+    product.a.data = scratch + layer % 2 * chain.activation_bytes
+    product.out.data = scratch + (layer + 1) % 2 * chain.activation_bytes
+    if layer == chain.layer_count - 1:
+        product.out.data = chain.out.data + block.start * chain.out.cols * chain.out.itemsize
+    quantize_input(&product, scratch + 2 * chain.activation_bytes, 1)
+    return product
+
+
+cdef void _run_block(void* context, int64_t item, int worker) noexcept nogil:
+    cdef const Chain* chain = <Chain*>context
+    cdef char* scratch = chain.scratch + worker * chain.scratch_each
+    cdef Range block = _rows_of(chain, item)
+    cdef Product product
+    cdef int64_t layer
+    _join(chain, block, scratch)
+    for layer in range(chain.layer_count):
+        product = _placed(chain, layer, block, scratch)
+        compute(&product, Range(0, product.out.rows), Range(0, product.out.cols), Range(0, product.b.rows),
+                scratch + 2 * chain.activation_bytes + chain.code_bytes)
+
+
+cdef int64_t _describe_parts(tuple given, Matrix* parts, list held) except -1:
+    """Returns their joined width, or UNFIT."""
+    cdef View whole
+    cdef int64_t number, width = 0
+    for number in range(len(given)):
+        if not hasattr(given[number], "shape"):
+            return UNFIT
+        view(given[number], &whole)
+        held.append(rows(given[number], parts + number))
+        if whole.ndim != 2 or whole.dtype >= INT32 or whole.dtype != parts.dtype or parts[number].rows != parts.rows:
+            return UNFIT
+        width += parts[number].cols
+    return width
+
+
+cdef inline Matrix _activation(const Matrix* like, int64_t count, int64_t cols) noexcept:
+    return Matrix(NULL, like.dtype, like.itemsize, count, cols, cols, 1)
+
+
+def packed_layers(tuple inputs, tuple layers, int64_t in_features, str dtype, double weight_count):
+    cdef Chain chain
+    cdef Block plan = new_block(len(layers) * sizeof(Product) + len(inputs) * sizeof(Matrix))
+    cdef Product* products = <Product*>plan.data
+    cdef Matrix* parts = <Matrix*>(products + len(layers))
+    cdef list held = []
+    cdef int64_t width = _describe_parts(inputs, parts, held)
+    if not inputs or not layers or width != in_features:
+        return None
+
+    cdef double work = (parts.rows + 4) * weight_count  # fetching the weights costs as much as a few rows
+    cdef int team = team_size(work, MULTIPLICATIONS_PER_THREAD)
+    cdef int64_t fewest_rows = 0 if weight_count <= SMALL_WEIGHTS else 3 if weight_count <= CACHED_WEIGHTS else 48
+    cdef bint by_columns = team > 1 and parts.rows < team * fewest_rows
+    team = 1 if by_columns else max(min(<int64_t>team, parts.rows), 1)
+    chain.blocks = 1 if by_columns else round_up(ceil_div(max(parts.rows, 1), MOST_BLOCK_ROWS), team)
+    cdef int64_t block_rows = ceil_div(parts.rows, chain.blocks), widest = width, own_bytes = 0, number, outputs
+    cdef View bias
+    chain.code_bytes = 0
+    for number in range(len(layers)):
+        words, outputs, given_bias, activation = <tuple?>layers[number]
+        held.append(describe(products + number, _activation(parts, block_rows, width), words, dtype,
+                             _activation(parts, block_rows, outputs)))
+        held.append(contiguous(given_bias, &bias))
+        if given_bias is not None and (bias.size != outputs or bias.dtype != FLOAT32):
+            raise ValueError(f"the bias of layer {number} must be {outputs} float32 numbers")
+        products[number].bias, products[number].activation = <float*>bias.data, activation_code(activation)
+        chain.code_bytes = max(chain.code_bytes, code_bytes(products + number))
+        own_bytes = max(own_bytes, scratch_bytes(products + number))
+        width, widest = outputs, max(widest, outputs)
+
+    cdef int64_t[2] shape = [parts.rows, width]
+    chain.out = _activation(parts, parts.rows, width)
+    result = empty(inputs[0], 2, shape, parts.dtype, &chain.out.data)
+    if not parts.rows:
+        return result
+    chain.parts, chain.part_count, chain.layers, chain.layer_count = parts, len(inputs), products, len(layers)
+    chain.activation_bytes = round_up(block_rows * widest * parts.itemsize, 64)
+    chain.scratch_each = 2 * chain.activation_bytes + chain.code_bytes + own_bytes
+    cdef Block scratch = new_block(team * chain.scratch_each)
+    chain.scratch = scratch.data
+    cdef Product product
+    if by_columns:
+        _join(&chain, _rows_of(&chain, 0), chain.scratch)
+        for number in range(chain.layer_count):
+            product = _placed(&chain, number, _rows_of(&chain, 0), chain.scratch)
+            run(&product, False)
+    elif team == 1 and work < BRIEF_MULTIPLICATIONS:
+        for_each_static(_run_block, &chain, chain.blocks, 1)
+    else:
+        with nogil:
+            for_each_static(_run_block, &chain, chain.blocks, team)
+    return result

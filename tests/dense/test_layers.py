@@ -1,0 +1,85 @@
+"""`PackedLayers` against `linear`, layer by layer, which the other tests check against float64."""
+
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle, pairwise
+
+import numpy as np
+import pytest
+import torch
+
+import hotrow as hr
+from tests.support import FLOAT_DTYPES, assert_same_bits, to_numpy
+
+
+def random_layers(*widths):
+    torch.manual_seed(0)
+    activations = cycle(["relu", "gelu", None, "sigmoid"])
+    return [
+        (torch.randn(n, k) / max(k, 1) ** 0.5, torch.randn(n) if n % 3 else None, next(activations))
+        for k, n in pairwise(widths)
+    ]
+
+
+def one_by_one(x, layers, dtype="float32"):
+    for weight, bias, activation in layers:
+        x = hr.linear(x, hr.pack_weight(weight, dtype), bias, activation)
+    return x
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize("widths", [(13, 70, 33, 64, 1), (1100, 130, 3), (5, 7), (5, 0, 4)])
+def test_the_bits_are_those_of_linear(dtype, widths):
+    layers = random_layers(*widths)
+    packed = hr.PackedLayers(layers, dtype)
+    for input_dtype in FLOAT_DTYPES:
+        x = torch.randn(211, widths[0]).to(input_dtype)
+        expected = one_by_one(x, layers, dtype)
+        for threads, rows in (1, 0), (1, 1), (2, 1), (3, 20), (1, 211), (2, 211), (7, 97):
+            hr.set_num_threads(threads)
+            assert_same_bits(packed(x[:rows, :2], x[:rows, 2:].T.contiguous().T), expected[:rows])
+        assert_same_bits(packed(to_numpy(x)[::-1]), expected.flip(0))
+
+
+def test_other_shapes_pickles_and_graphs():
+    layers, x = random_layers(6, 8, 4), torch.randn(2, 5, 6)
+    packed, expected = pickle.loads(pickle.dumps(hr.PackedLayers(layers))), one_by_one(x, layers)
+    assert_same_bits(packed(x[..., :1], x[..., 1:]), expected)
+    assert_same_bits(packed(x.numpy()), expected)
+    assert_same_bits(torch.compile(packed.__call__, backend="eager", fullgraph=True)(x[0]), expected[0])
+
+
+def test_it_is_a_snapshot_that_threads_share():
+    layers, inputs = random_layers(300, 200, 2), [torch.randn(rows, 300) for rows in (1, 9, 150) * 20]
+    packed, expected = hr.PackedLayers(layers), [one_by_one(x, layers) for x in inputs]
+    for array in layers[0][:2]:
+        array.zero_()
+    with ThreadPoolExecutor(8) as pool:
+        assert_same_bits(list(pool.map(packed, inputs)), expected)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "error", "cause"),
+    [
+        ([], TypeError, "need an input"),
+        ([[[1.0] * 6]], TypeError, "not list"),
+        ([None], TypeError, "not NoneType"),
+        ([np.ones((2, 6))], TypeError, "float64"),
+        ([torch.ones(2, 5)], ValueError, r"\[\.\.\., 6\]"),
+        ([torch.ones(2, 3), torch.ones(3, 3)], ValueError, "last axis"),
+        ([torch.ones(2, 3), torch.ones(2, 3).half()], TypeError, "float16"),
+        ([torch.ones(2, 3), np.ones((2, 3), np.float32)], TypeError, "mix"),
+    ],
+)
+def test_bad_inputs_are_refused(inputs, error, cause):
+    with pytest.raises(error, match=cause):
+        hr.PackedLayers(random_layers(6, 4))(*inputs)
+
+
+def test_layers_that_do_not_fit_are_refused():
+    for layers in [], random_layers(6, 4) * 2:
+        with pytest.raises(ValueError, match="outputs of the one before"):
+            hr.PackedLayers(layers)
+    with pytest.raises(ValueError, match="bias must have the shape"):
+        hr.PackedLayers([(torch.ones(2, 3), torch.ones(3), None)])
