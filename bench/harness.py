@@ -16,6 +16,8 @@ from bench import limits
 Contender = Callable[[Any], Any]
 
 ROUNDS = 5
+QUANTILES = {"median": 0.5, "p99": 0.99}
+SETTLING_SECONDS = 0.06  # longer than any contender's idle threads spin
 ROTATED_BYTES = 96 << 20  # three times a large L3
 
 
@@ -62,11 +64,15 @@ class Case:
 
 @dataclass
 class Comparison:
-    """One table of results. `cases` maps labels to builders, so that only one case is in memory at a time."""
+    """One table of results. `cases` maps labels to builders, so that only one case is in memory at a time.
+
+    With `latency`, calls are timed one by one, and each case gives a result for each of `QUANTILES`.
+    """
 
     title: str
     cases: Mapping[str, Callable[[], Case]]
     mean_over_each_peer: bool = False
+    latency: bool = False
 
 
 @dataclass
@@ -97,7 +103,7 @@ def _time_round(contender: Contender, inputs: Iterator[Any], seconds: float) -> 
     return elapsed / calls
 
 
-def _wait_for_threads_to_spread() -> None:
+def wait_for_threads_to_spread() -> None:
     """The scheduler may wake a whole team on one core, where each barrier then takes a time slice."""
     values = torch.zeros(torch.get_num_threads() << 16)
     for _ in range(50):
@@ -108,14 +114,25 @@ def _wait_for_threads_to_spread() -> None:
             return
 
 
-def measure(case: Case, seconds: float) -> list[float]:
+def _latency_round(contender: Contender, inputs: Iterator[Any], seconds: float) -> Any:
+    """`QUANTILES` of the seconds for a call, over at least a hundred."""
+    _time_round(contender, inputs, SETTLING_SECONDS)
+    times, end = [], time.perf_counter() + seconds
+    while len(times) < 100 or time.perf_counter() < end:
+        given, start = next(inputs), time.perf_counter()
+        contender(given)
+        times.append(time.perf_counter() - start)
+    return np.quantile(times, list(QUANTILES.values()))
+
+
+def measure(case: Case, seconds: float, time_round: Callable[..., Any] = _time_round) -> list[Any]:
     """The median over the rounds, for hotrow and then each peer, spending about `seconds` on each."""
     contenders = [case.ours, *case.peers.values()]
     inputs = itertools.cycle(case.inputs)
     gc.collect()
-    _wait_for_threads_to_spread()
-    rounds = [[_time_round(contender, inputs, seconds / ROUNDS) for contender in contenders] for _ in range(ROUNDS)]
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+    wait_for_threads_to_spread()
+    rounds = [[time_round(contender, inputs, seconds / ROUNDS) for contender in contenders] for _ in range(ROUNDS)]
+    return np.median(rounds, axis=0).tolist()
 
 
 def _duration(seconds: float) -> str:
@@ -135,14 +152,19 @@ def run(comparison: Comparison, labels: Sequence[str], seconds: float) -> list[R
         np.random.seed(0)
         case = comparison.cases[label]()
         case.verify()
-        ours, *theirs = measure(case, seconds)
-        result = Result(comparison.title, label, ours, dict(zip(case.peers, theirs, strict=True)))
-        columns = [f"{label:{width}}", f"hotrow {_duration(ours)}"]
-        columns += [f"{name} {_duration(peer)} {peer / ours:6.2f}x" for name, peer in result.peers.items()]
-        if case.limit:
-            columns.append(f"{case.work / ours / case.limit.rate():4.0%} of {case.limit.name}")
-        print("  " + " | ".join(columns), flush=True)
-        results.append(result)
+        if comparison.latency:
+            names = [f"{label:{width}} {name:6}" for name in QUANTILES]
+            rows = dict(zip(names, zip(*measure(case, seconds, _latency_round), strict=True), strict=True))
+        else:
+            rows = {f"{label:{width}}": measure(case, seconds)}
+        for name, (ours, *theirs) in rows.items():
+            result = Result(comparison.title, " ".join(name.split()), ours, dict(zip(case.peers, theirs, strict=True)))
+            columns = [name, f"hotrow {_duration(ours)}"]
+            columns += [f"{peer} {_duration(taken)} {taken / ours:6.2f}x" for peer, taken in result.peers.items()]
+            if case.limit:
+                columns.append(f"{case.work / ours / case.limit.rate():4.0%} of {case.limit.name}")
+            print("  " + " | ".join(columns), flush=True)
+            results.append(result)
         del case
     results = [result for result in results if result.peers]
     if comparison.mean_over_each_peer:
