@@ -1,10 +1,11 @@
 """Sharded tables against TorchRec's DistributedModelParallel: two ranks of one thread each, over gloo on loopback.
 
-The ranks are processes of their own, which hold the tables and the ids. A timed call tells both to take a step, and
-waits for them. Each contender starts from the same tensors, so it makes its own kind of batch.
+The ranks are processes of their own, which hold the tables and the ids. A timed call tells both to take some steps,
+and waits for them. Each contender starts from the same tensors, so it makes its own kind of batch.
 """
 
 import importlib.util
+import itertools
 import logging
 import multiprocessing
 import os
@@ -26,6 +27,7 @@ from bench.suites.embeddings import LR, Shape
 
 RANKS = 2
 BATCHES = 16
+STEPS = 4  # in a timed call, so that waking the ranks is a small part of it
 SHAPES = [
     Shape(26, 200_000, 16, 2048, 1),
     Shape(26, 100_000, 64, 2048, 1, zipf=1.1),
@@ -60,6 +62,7 @@ class Rank:
         self.inputs = [(ids, offsets, offsets.diff()) for ids, offsets in (shape.draw() for _ in range(BATCHES))]
         # The same for each table, because TorchRec orders its output's columns by rank.
         self.grad = torch.from_numpy(np.random.randn(shape.batch, shape.dim)).float().repeat(1, shape.tables)
+        self.turns = itertools.cycle(range(BATCHES))
         self.ours = hr.nn.ShardedEmbeddings(
             [hr.Table(name, shape.rows, shape.dim) for name in self.names], hr.RowwiseAdagrad(LR)
         )
@@ -83,6 +86,10 @@ class Rank:
         self.pooled = self.theirs(batch).wait()
         self.pooled.values().backward(self.grad)
         return self.pooled.values()
+
+    def steps(self, contender: str) -> None:
+        for _ in range(STEPS):
+            getattr(self, contender)(next(self.turns))
 
     def check(self, number: int) -> None:
         """The second outputs show the first updates."""
@@ -128,11 +135,11 @@ def _ranks() -> Callable[[str, Any], None]:
 def step(shape: Shape) -> Case:
     order = _ranks()
     order("build", shape)
-    peers = {"TorchRec": partial(order, "torchrec")}
-    return Case(range(BATCHES), partial(order, "hotrow"), peers, check=partial(order, "check", 0))
+    peers = {"TorchRec": lambda _: order("steps", "torchrec")}
+    return Case([None], lambda _: order("steps", "hotrow"), peers, check=partial(order, "check", 0))
 
 
 COMPARISONS = []
 if importlib.util.find_spec("torchrec"):
-    title = "Lookup and row-wise Adagrad update on 2 ranks of one thread, with this batch on each"
+    title = f"{STEPS} steps of lookup and row-wise Adagrad on {RANKS} ranks of one thread, with this batch on each"
     COMPARISONS.append(Comparison(title, {f"sharded {shape}": partial(step, shape) for shape in SHAPES}))
