@@ -30,6 +30,13 @@ def test_matrices_match_float64(dtype, m, n, k, a_layout, b_layout):
 
 
 @pytest.mark.kernels
+@pytest.mark.parametrize("k", range(1, 6))
+@pytest.mark.parametrize("layout", ["contiguous", "transposed"])
+def test_shallow_products(k, layout):
+    check_with_gradients(operand((50, k), layout, seed=1), operand((k, 200), layout, seed=2))
+
+
+@pytest.mark.kernels
 @given(
     batches=st.sampled_from([((3,), (3,)), ((2, 1), (5,)), ((), (4,)), ((2, 3), ()), ((0,), (1,)), ((40,), (40,))]),
     m=st.integers(0, 9),

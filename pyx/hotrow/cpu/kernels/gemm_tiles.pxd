@@ -26,6 +26,9 @@ cdef extern from *:
         TILE_COLS
         DOT_ROWS
 
+cdef enum:
+    SHALLOW_DEPTH = 4
+
 
 cdef inline vec _load_columns(const float* p, bint partial, int count) noexcept nogil:
     return vload_part(p, count) if partial else vload(p)
@@ -154,6 +157,43 @@ cdef inline void _int8_tile(Tiles* tiles, int64_t row, int64_t col, int rows) no
     _tile_of_shape(tiles, row, col, rows, INT8_WORDS)
 
 
+cdef inline void _shallow_rows(Tiles tiles, int64_t panels, int depth) noexcept nogil:
+    cdef vec elements[SHALLOW_DEPTH]
+    cdef vec total
+    cdef int64_t row, panel
+    cdef const float* b
+    cdef int k, v
+    for row in range(tiles.rows):
+        for k in range(depth):
+            elements[k] = vsplat(tiles.a[row * tiles.a_row_stride + k * tiles.a_step])
+        for panel in range(panels):
+            b = tiles.b + panel * tiles.panel_stride
+            for v in range(TILE_VECTORS):
+                total = vzero()
+                for k in range(depth):
+                    total = vfma(elements[k], vload(b + k * tiles.b_step + v * LANES), total)
+                vstore(tiles.c + row * tiles.c_stride + panel * TILE_COLS + v * LANES, total)
+
+
+cdef inline int64_t _multiply_if_shallow(const Tiles* tiles) noexcept nogil:
+    """Returns how many panels it did. A product only a few steps deep is all stores, which are fastest along whole
+    rows. The bits are those of the tiles."""
+    cdef int64_t panels = tiles.cols // TILE_COLS
+    if not 0 < tiles.depth <= SHALLOW_DEPTH or tiles.format != FLOAT_WORDS:
+        return 0
+    if not panels or tiles.accumulate or tiles.bias != NULL or tiles.relu:
+        return 0
+    if tiles.depth == 1:
+        _shallow_rows(tiles[0], panels, 1)
+    elif tiles.depth == 2:
+        _shallow_rows(tiles[0], panels, 2)
+    elif tiles.depth == 3:
+        _shallow_rows(tiles[0], panels, 3)
+    else:
+        _shallow_rows(tiles[0], panels, SHALLOW_DEPTH)
+    return panels
+
+
 cdef inline void multiply(Tiles* tiles) noexcept nogil:
     # Called through a pointer: inlined into these loops, the tiles run out of address registers.
     cdef void (*tile)(Tiles*, int64_t, int64_t, int) noexcept nogil
@@ -162,14 +202,14 @@ cdef inline void multiply(Tiles* tiles) noexcept nogil:
         tile = _bfloat16_tile
     elif tiles.format == INT8_WORDS:
         tile = _int8_tile
-    cdef int64_t row = 0, left, rows, panel
+    cdef int64_t row = 0, left, rows, panel, first_panel = _multiply_if_shallow(tiles)
     while row < tiles.rows:
         # Fewer than four rows leave the FMA pipes waiting, so the last rows are shared evenly: 7 is 4 + 3, not 6 + 1.
         left = tiles.rows - row
         rows = TILE_ROWS if left > 3 * TILE_ROWS else (left + 2) // 3 if left > 2 * TILE_ROWS else (
             (left + 1) // 2 if left > TILE_ROWS else left
         )
-        for panel in range(ceil_div(tiles.cols, TILE_COLS)):
+        for panel in range(first_panel, ceil_div(tiles.cols, TILE_COLS)):
             tile(tiles, row, panel * TILE_COLS, rows)
         row += rows
 
