@@ -38,10 +38,15 @@ def aligned(*tensors: torch.Tensor | None) -> bool:
     return all(tensor is None or tensor.data_ptr() % 16 == 0 for tensor in tensors)
 
 
-def empty(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
-    """For a result whose size the caller chose. One that no device could hold is refused as on the CPU."""
+def check_size(shape: Sequence[int]) -> None:
+    """An array that no device could hold is refused as on the CPU."""
     if math.prod(shape) > 2**46:
         raise MemoryError(f"cannot allocate an array of the shape {list(shape)}")
+
+
+def empty(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
+    """For a result whose size the caller chose."""
+    check_size(shape)
     return like.new_empty(shape, dtype=dtype)
 
 

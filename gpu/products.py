@@ -11,6 +11,8 @@ __all__ = ["jagged_dense_bmm", "jagged_jagged_bmm"]
 
 
 def jagged_dense_bmm(values: Tensor, offsets: Tensor, dense: Tensor) -> Tensor:
+    if len(dense) != len(offsets) - 1:
+        raise ValueError(f"dense must have one matrix for each sequence, {len(offsets) - 1}, not {len(dense)}")
     values, buckets = plain(values), Buckets(host_offsets(offsets, len(values)), values.device)
     padded = buckets.new_padded(values, dense.shape[2])
     for bucket in buckets:
@@ -20,6 +22,8 @@ def jagged_dense_bmm(values: Tensor, offsets: Tensor, dense: Tensor) -> Tensor:
 
 
 def jagged_jagged_bmm(x: Tensor, y: Tensor, offsets: Tensor) -> Tensor:
+    if len(x) != len(y):
+        raise ValueError(f"x and y must have the same number of rows, not {len(x)} and {len(y)}")
     x, y, buckets = plain(x), plain(y), list(Buckets(host_offsets(offsets, len(x)), x.device))
     if buckets and buckets[0].members is None:
         return product(buckets[0].pad(x).mT, buckets[0].pad(y))

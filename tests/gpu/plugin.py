@@ -23,6 +23,7 @@ CPU_ONLY = [
     r"test_floating_weights_match_float64\[bfloat16",
     "test_strings",
     "test_padding_of_every_element_size",
+    "test_a_result_that_cannot_be_allocated_is_refused",
     # Its calls go through torch's dispatcher, which picks the back end by device and so passes the routing by.
     "test_vmap",
     "dense/test_plan.py",
