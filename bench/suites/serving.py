@@ -134,7 +134,7 @@ def startup() -> Case:
 
     def start(modules: str, _: Any) -> None:
         environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": bytecode.name}
-        code = f"import sys, {modules}; assert 'torch' not in sys.modules"
+        code = f"import os, sys, {modules}; os._exit('torch' in sys.modules)"
         subprocess.run([sys.executable, "-c", code], env=environment, check=True)
 
     ours = partial(start, "hotrow")

@@ -42,6 +42,20 @@ def test_the_bits_are_those_of_linear(dtype, widths):
         assert_same_bits(packed(to_numpy(x)[::-1]), expected.flip(0))
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize(("features", "dim"), [(1, 3), (2, 32), (9, 16), (27, 7), (40, 17), (5, 33)])
+def test_the_interaction_has_the_bits_of_dot_interaction(features, dim):
+    layers, x = random_layers(dim + features * (features - 1) // 2, 130, 2), torch.randn(120, features, dim)
+    packed = hr.PackedLayers(layers)
+    for each in x, x.bfloat16():
+        expected = one_by_one(torch.cat([each[:, 0], hr.dot_interaction(each)], 1), layers)
+        for threads, rows in (1, 0), (2, 2), (1, 120), (3, 120):
+            hr.set_num_threads(threads)
+            assert_same_bits(packed.after_interaction(each[:rows, 0], each[:rows, 1:].flatten(1)), expected[:rows])
+    with pytest.raises(ValueError, match="whole features"):
+        packed.after_interaction(x[:, 0], torch.ones(120, (features - 1) * dim + 1))
+
+
 def test_other_shapes_pickles_and_graphs():
     layers, x = random_layers(6, 8, 4), torch.randn(2, 5, 6)
     packed, expected = pickle.loads(pickle.dumps(hr.PackedLayers(layers))), one_by_one(x, layers)

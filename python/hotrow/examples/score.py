@@ -26,13 +26,10 @@ class Scorer:
 
         self.tables = tables
         self._bottom, self._top = pack("bottom", "relu"), pack("top", "sigmoid")
-        self._features = -1, len(tables.tables) + 1, self._bottom.out_features
 
     def __call__(self, dense: np.ndarray, batch: hr.Batch) -> np.ndarray:
         """Each sample's probability of a click."""
-        numbers = self._bottom(dense)
-        embeddings = np.concatenate([numbers, self.tables.lookup(batch)], 1).reshape(self._features)
-        return self._top(numbers, hr.dot_interaction(embeddings))[:, 0]
+        return self._top.after_interaction(self._bottom(dense), self.tables.lookup(batch))[:, 0]
 
 
 def main() -> None:

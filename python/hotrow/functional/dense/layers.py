@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from hotrow.arrays import Array, check_float, check_same_dtype, is_compiling, is_tensor
+from hotrow.arrays import Array, check_float, check_ndim, check_same_dtype, is_compiling, is_tensor
 from hotrow.backend import backend_for
 from hotrow.cpu.dense.chain import packed_layers
+from hotrow.functional.dense.interaction import dot_interaction
 from hotrow.functional.dense.linear import check_activation, check_bias, linear
 from hotrow.functional.dense.packing import PackedWeight, pack_weight, packed_dtype_name
 from hotrow.functional.routing import ON_CPU, route
@@ -20,6 +21,23 @@ def _copy_bias(bias: Array | None, weight: PackedWeight) -> Array | None:
         return None
     check_bias(bias, *weight.shape)
     return bias.detach().float().clone() if is_tensor(bias) else bias.astype(np.float32)
+
+
+def _library_of(array: Array) -> Any:
+    return sys.modules["torch"] if is_tensor(array) else np
+
+
+def _joined(inputs: tuple[Array, ...]) -> Array:
+    if not inputs:
+        raise TypeError("the layers need an input")
+    for x in inputs:
+        check_float("an input", x)
+        check_same_dtype("an input", x, "the first", inputs[0])
+        if x.shape[:-1] != inputs[0].shape[:-1]:
+            raise ValueError(f"the inputs may differ only in their last axis: {[list(x.shape) for x in inputs]}")
+    if not is_compiling():
+        backend_for(inputs)  # refuses a mix of kinds or devices
+    return _library_of(x).concatenate(inputs, -1) if len(inputs) > 1 else x
 
 
 class PackedLayers:
@@ -44,26 +62,28 @@ class PackedLayers:
         self._flat = tuple((weight.words, weight.shape[0], *rest) for weight, *rest in self._layers)
 
     def __call__(self, *inputs: Array) -> Array:
-        if not is_compiling() and route(inputs) == ON_CPU:
-            result = packed_layers(inputs, self._flat, self.in_features, self.dtype, self._weight_count)
-            if result is not None:
-                return result
-        return self._layer_by_layer(inputs)
+        result = self._at_once(inputs, False)
+        return self._layer_by_layer(_joined(inputs)) if result is None else result
 
-    def _layer_by_layer(self, inputs: tuple[Array, ...]) -> Array:
-        if not inputs:
-            raise TypeError("the layers need an input")
-        for x in inputs:
-            check_float("an input", x)
-            check_same_dtype("an input", x, "the first", inputs[0])
-            if x.shape[:-1] != inputs[0].shape[:-1]:
-                raise ValueError(f"the inputs may differ only in their last axis: {[list(x.shape) for x in inputs]}")
-        if not is_compiling():
-            backend_for(inputs)
-        kind: Any = sys.modules["torch"] if is_tensor(x) else np
-        x = kind.concatenate(inputs, -1) if len(inputs) > 1 else x
+    def after_interaction(self, dense: Array, pooled: Array) -> Array:
+        """DLRM's top: the layers on `dense` [B, D] beside the `dot_interaction` of it and `pooled` [B, F * D]."""
+        if (result := self._at_once((dense, pooled), True)) is not None:
+            return result
+        features = _joined((dense, pooled))
+        check_ndim("dense", dense, "[B, D]")
+        if not (dim := dense.shape[1]) or pooled.shape[1] % dim:
+            raise ValueError(f"pooled must hold whole features as wide as dense, {dim}, not {pooled.shape[1]} columns")
+        products = dot_interaction(features.reshape(len(dense), features.shape[1] // dim, dim))
+        return self._layer_by_layer(_joined((dense, products.to(dense.dtype) if is_tensor(dense) else products)))
+
+    def _at_once(self, inputs: tuple[Array, ...], interact: bool) -> Array | None:
+        if is_compiling() or route(inputs) != ON_CPU:
+            return None
+        return packed_layers(inputs, self._flat, self.in_features, self.dtype, self._weight_count, interact)
+
+    def _layer_by_layer(self, x: Array) -> Array:
         for weight, bias, activation in self._layers:
-            x = linear(x, weight, None if bias is None else kind.asarray(bias), activation)
+            x = linear(x, weight, None if bias is None else _library_of(x).asarray(bias), activation)
         return x
 
     def __repr__(self) -> str:

@@ -13,8 +13,10 @@ from hotrow.cpu.dense.gemm cimport run
 from hotrow.cpu.dense.packed cimport code_bytes, describe, quantize_input
 from hotrow.cpu.dense.product cimport Product, compute, scratch_bytes
 from hotrow.cpu.kernels.activation cimport activation_code
+from hotrow.cpu.kernels.triangle cimport LONGEST_SHORT_ROW, TriangleKernels
 from hotrow.cpu.runtime.arrays cimport Matrix, View, contiguous, empty, rows, view
 from hotrow.cpu.runtime.dtypes cimport FLOAT32, INT32
+from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport ceil_div, round_up, share_start
 from hotrow.cpu.runtime.threads cimport for_each_static, team_size
@@ -31,6 +33,7 @@ cdef enum:
 cdef struct Chain:
     const Matrix* parts
     int64_t part_count
+    int64_t features  # in a joined row, if their dot products are wanted; else 0
     const Product* layers  # each for a whole block, with its input and output yet to be placed
     int64_t layer_count
     Matrix out
@@ -39,6 +42,8 @@ cdef struct Chain:
     int64_t activation_bytes
     int64_t code_bytes
     int64_t scratch_each
+
+cdef const TriangleKernels* triangles = <const TriangleKernels*>load_kernels("triangle")
 
 
 cdef inline Range _rows_of(const Chain* chain, int64_t block) noexcept nogil:
@@ -53,6 +58,22 @@ cdef void _join(const Chain* chain, Range block, char* target) noexcept nogil:
             part = chain.parts + number
             memcpy(target, part.data + row * part.row_stride * part.itemsize, part.cols * part.itemsize)
             target += part.cols * part.itemsize
+
+
+cdef void _gather_input(const Chain* chain, Range block, char* scratch) noexcept nogil:
+    """Fills the first activation. What follows it in `scratch` is still free."""
+    if not chain.features:
+        _join(chain, block, scratch)
+        return
+    cdef int64_t row, dim = chain.parts.cols
+    cdef float* target = <float*>scratch
+    cdef float* turned = <float*>(scratch + chain.activation_bytes)
+    cdef float* joined = turned + LONGEST_SHORT_ROW * LONGEST_SHORT_ROW
+    for row in range(block.start, block.stop):
+        _join(chain, Range(row, row + 1), <char*>joined)
+        memcpy(target, joined, 4 * dim)
+        triangles.multiply(joined, dim, chain.features, dim, turned, target + dim)
+        target += chain.layers.a.cols
 
 
 cdef Product _placed(const Chain* chain, int64_t layer, Range block, char* scratch) noexcept nogil:
@@ -72,7 +93,7 @@ cdef void _run_block(void* context, int64_t item, int worker) noexcept nogil:
     cdef Range block = _rows_of(chain, item)
     cdef Product product
     cdef int64_t layer
-    _join(chain, block, scratch)
+    _gather_input(chain, block, scratch)
     for layer in range(chain.layer_count):
         product = _placed(chain, layer, block, scratch)
         compute(&product, Range(0, product.out.rows), Range(0, product.out.cols), Range(0, product.b.rows),
@@ -98,13 +119,20 @@ cdef inline Matrix _activation(const Matrix* like, int64_t count, int64_t cols) 
     return Matrix(NULL, like.dtype, like.itemsize, count, cols, cols, 1)
 
 
-def packed_layers(tuple inputs, tuple layers, int64_t in_features, str dtype, double weight_count):
+def packed_layers(tuple inputs, tuple layers, int64_t in_features, str dtype, double weight_count, bint interact):
     cdef Chain chain
     cdef Block plan = new_block(len(layers) * sizeof(Product) + len(inputs) * sizeof(Matrix))
     cdef Product* products = <Product*>plan.data
     cdef Matrix* parts = <Matrix*>(products + len(layers))
     cdef list held = []
-    cdef int64_t width = _describe_parts(inputs, parts, held)
+    cdef int64_t width = _describe_parts(inputs, parts, held), interaction_bytes = 0
+    chain.features = 0
+    if interact:
+        if not 0 < width < 1 << 30 or parts.dtype != FLOAT32 or not 0 < parts.cols <= LONGEST_SHORT_ROW:
+            return None
+        chain.features = width // parts.cols
+        interaction_bytes = round_up(4 * (LONGEST_SHORT_ROW * LONGEST_SHORT_ROW + width), 64)
+        width = UNFIT if width % parts.cols else parts.cols + chain.features * (chain.features - 1) // 2
     if not inputs or not layers or width != in_features:
         return None
 
@@ -136,12 +164,12 @@ def packed_layers(tuple inputs, tuple layers, int64_t in_features, str dtype, do
         return result
     chain.parts, chain.part_count, chain.layers, chain.layer_count = parts, len(inputs), products, len(layers)
     chain.activation_bytes = round_up(block_rows * widest * parts.itemsize, 64)
-    chain.scratch_each = 2 * chain.activation_bytes + chain.code_bytes + own_bytes
+    chain.scratch_each = 2 * chain.activation_bytes + chain.code_bytes + max(own_bytes, interaction_bytes)
     cdef Block scratch = new_block(team * chain.scratch_each)
     chain.scratch = scratch.data
     cdef Product product
     if by_columns:
-        _join(&chain, _rows_of(&chain, 0), chain.scratch)
+        _gather_input(&chain, _rows_of(&chain, 0), chain.scratch)
         for number in range(chain.layer_count):
             product = _placed(&chain, number, _rows_of(&chain, 0), chain.scratch)
             run(&product, False)

@@ -9,7 +9,7 @@ from libc.stdint cimport int64_t
 from hotrow.cpu.dense.blocking cimport Range
 from hotrow.cpu.dense.product cimport Product, compute, new_product, scratch_bytes
 from hotrow.cpu.kernels.gemm cimport GemmKernels, block_of, float_matrix, transposed
-from hotrow.cpu.kernels.triangle cimport TriangleKernels
+from hotrow.cpu.kernels.triangle cimport LONGEST_SHORT_ROW, TriangleKernels
 from hotrow.cpu.runtime.arrays cimport Matrix, View, empty, rows, view
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.machine cimport load_kernels
@@ -21,7 +21,6 @@ from hotrow.cpu.runtime.threads cimport Task, for_each_static, team_size
 cdef enum:
     MULTIPLICATIONS_PER_THREAD = 200_000
     BRIEF_MULTIPLICATIONS = 2_000_000  # take less time than handing the GIL to another thread and back
-    LONGEST_SHORT_ROW = 32  # up to here, setting up the tiles costs more than they gain
     MOST_FEATURES = 1 << 24  # far past any memory, but the squares' sizes cannot overflow
 
 cdef struct Job:

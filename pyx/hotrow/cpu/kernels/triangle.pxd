@@ -1,6 +1,9 @@
 from libc.stdint cimport int64_t
 
 
+cdef enum:
+    LONGEST_SHORT_ROW = 32  # up to here `multiply` beats the tiles, which cost more to set up
+
 # Between a float32 square, whose side is padded to `stride`, a multiple of the vector width, and the elements below its
 # diagonal, row after row.
 cdef struct TriangleKernels:
