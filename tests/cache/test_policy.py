@@ -8,7 +8,6 @@ import pytest
 
 import hotrow as hr
 from hotrow.cpu.cache.directory import SLOT_BYTES, WAYS, set_of
-from hotrow.cpu.cache.rowcache import RowCache
 from hotrow.embeddings.cache_plan import plan_cache
 from hotrow.embeddings.layout import Layout
 from hotrow.store import Store
@@ -16,9 +15,9 @@ from tests.cache.support import bytes_for
 
 
 def make_cache(tables, budget):
-    layout = Layout(tables, hr.SGD(1), 0)
+    layout = Layout(tables, hr.SGD(1), 0, hr.Embeddings([hr.Table("default", 1, 1)]).device)
     plan, store = plan_cache(layout, budget), Store(None, layout.record_bytes)
-    return RowCache(plan, store.log, layout.specs, True), plan, store
+    return layout.backend.row_cache(layout, plan, store), plan, store
 
 
 def acquire(cache, ids_by_table, distinct=False, alone=False):

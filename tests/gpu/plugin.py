@@ -70,10 +70,11 @@ def _chosen_backend(request):
         yield
         return
     from hotrow.gpu import flash
-    from tests.gpu.routing import operators_on
+    from tests.gpu.routing import operators_on, tables_on
 
     available = flash.available
-    with operators_on(request.getfixturevalue("gpu")), pytest.MonkeyPatch.context() as patch:
+    device = request.getfixturevalue("gpu")
+    with operators_on(device), tables_on(device), pytest.MonkeyPatch.context() as patch:
         # The shared tests allow no rounding of float16 weights, so FlashAttention's has a test of its own.
         patch.setattr(flash, "available", lambda q: q.dtype is not torch.float16 and available(q))
         yield

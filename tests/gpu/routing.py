@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from hotrow import cpu, gpu
+from hotrow.embeddings import Embeddings
 from hotrow.functional.operator import OPERATORS
 from tests.support import to_numpy
 
@@ -60,4 +61,27 @@ def operators_on(device):
         for operator in OPERATORS:
             patch.setattr(operator, "_on_cpu", on_device(getattr(gpu, operator.name), device))
         patch.setattr(cpu, "pack_weight", on_device(gpu.pack_weight, device))
+        yield
+
+
+@contextlib.contextmanager
+def tables_on(device):
+    """Tables are on the GPU unless they ask for another place, and hand their tensors back to the host."""
+    delivered = gpu.embeddings._delivered
+
+    def check_bounds(rows, indices, offsets, repair):
+        arrays = [as_tensor(array) if isinstance(array, np.ndarray) else array for array in (indices, offsets)]
+        copies = [copy_with_layout(array, device) for array in arrays]
+        try:
+            return gpu.check_bounds(rows, *copies, repair)
+        finally:
+            for array, copy in zip(arrays, copies, strict=True):
+                array.copy_(copy)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for function in Embeddings.__init__, Embeddings.open.__func__:
+            patch.setitem(function.__kwdefaults__, "device", "cuda")
+        patch.setattr(cpu, "check_bounds", check_bounds)
+        patch.setattr(gpu.embeddings, "_delivered", lambda tensor, like: delivered(tensor.cpu(), like))
+        patch.setattr(gpu, "tensor_device", lambda name: torch.device("cpu"))
         yield

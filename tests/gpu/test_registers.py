@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.gpu.reports import kernel_reports
@@ -26,3 +28,14 @@ def test_registers_are_within_what_the_plans_count_on(reports, name, most):
     assert (
         max(report.registers for report in reports if name in report.name and report.source != "jagged_softmax") <= most
     )
+
+
+def test_the_bounds_check_has_at_most_32_registers_and_no_spills():
+    found = [report for report in kernel_reports() if report.source == "bounds"]
+    assert sum("bounds_check_kernel" in report.name for report in found) >= 4  # two modes of two dtypes
+    assert not [report for report in found if report.registers > 32 or report.spilled_bytes or report.stack_bytes]
+
+
+def test_the_tables_kernels_keep_their_jobs_out_of_local_memory(reports):
+    found = [report for report in reports if re.fullmatch("row_cache|table_(?!sort).*", report.source)]
+    assert found and not [report for report in found if report.stack_bytes or report.registers > 64]

@@ -1,19 +1,24 @@
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Protocol
 
 from hotrow.arrays import Array
 
 if TYPE_CHECKING:
+    from hotrow.embeddings.cache_plan import CachePlan
     from hotrow.embeddings.layout import Layout
     from hotrow.embeddings.placement import Rows
     from hotrow.embeddings.query import Groups, Query
+    from hotrow.store import Store
 
 
-class EmbeddingsBackend(Protocol):
+class TablesBackend(Protocol):
     """The embedding tables. A function that takes `rows` runs inside `Placement.visit`.
 
     `gradients` is one array in the shape of a joined lookup, or a list with an array for each feature of the query.
     The gradient of a table's row is the sum, over the row's entries in `Groups.positions`, of the bag's gradient times
     the entry's weight, divided by the bag's number of items for a mean.
+    The tables are on `layout.device`. A GPU's functions take arrays from the host as well as its own.
     """
 
     def snapshot_ids(self, indices: Array, offsets: Array, /) -> tuple[Array, Array]:
@@ -31,7 +36,7 @@ class EmbeddingsBackend(Protocol):
         """The number of bad ids, and the feature and position of the first. They become -1 in `repaired`, if given."""
 
     def group_by_row(self, query: "Query", alone: bool, /) -> tuple[Array, Array, Array, Array]:
-        """The fields of `Groups`. With `alone`, on the calling thread only."""
+        """The fields of `Groups`. With `alone`, in the background: on this thread only, or on a side stream."""
 
     def places_by_id(self, query: "Query", groups: "Groups", places: Array, alone: bool, /) -> Array:
         """`Rows.id_places` from `Rows.places`."""
@@ -41,9 +46,6 @@ class EmbeddingsBackend(Protocol):
 
         Joined, pooled features stand side by side and unpooled ones below each other.
         """
-
-    def lookup_into(self, query: "Query", out: Array, starts: Array, rows: "Rows", /) -> None:
-        """As `lookup_rows`, but each feature's rows go to the flat float32 `out`, from its entry of `starts` on."""
 
     def weight_gradients(self, query: "Query", like: Array, gradients: Array, rows: "Rows", /) -> Array:
         """The gradient of `query.weights`."""
@@ -56,20 +58,33 @@ class EmbeddingsBackend(Protocol):
     def sum_by_row(self, query: "Query", groups: "Groups", gradients: Array, /) -> dict[int, Array]:
         """For each training table queried, its rows' gradients in the order of `groups.ids`."""
 
-    def sum_into(self, query: "Query", groups: "Groups", gradients: Array, out: Array, starts: Array, /) -> None:
-        """As `sum_by_row`, but each table's sums go to the flat float32 `out`, from its entry of `starts` on."""
-
     def read_records(self, query: "Query", rows: "Rows", /) -> Array:
-        """uint8 [ids, record bytes], for a query of one feature."""
+        """A uint8 ndarray [ids, record bytes], for a query of one feature."""
 
     def write_rows(self, query: "Query", values: Array, rows: "Rows", /) -> None:
         """Stores float32 weights, or uint8 records, for a query of one feature. The last of a row's entries wins."""
 
-    def table_memory(self, size: int, /) -> Array:
-        """So many zero bytes, aligned to a cache line."""
+    def table_arrays(self, layout: "Layout", shapes: Sequence[tuple[int, int]], /) -> list[Array]:
+        """uint8 arrays of zeros, each aligned to a cache line. Raises MemoryError if they do not fit."""
+
+    def turn(self, layout: "Layout", /) -> AbstractContextManager[object]:
+        """A context for touching those arrays directly, after the work on them that is still queued on a device."""
+
+    def row_cache(self, layout: "Layout", plan: "CachePlan", store: "Store", /) -> Any:
+        """An empty cache over the store, with the methods of `hotrow.cpu.cache.rowcache.RowCache`."""
 
     def initialize_tables(self, layout: "Layout", addressing: Array, /) -> None:
         """Gives every row its first weights. An optimizer's state is left as it is."""
+
+
+class EmbeddingsBackend(TablesBackend, Protocol):
+    """Adds what only tables on the CPU offer, for sharding them."""
+
+    def lookup_into(self, query: "Query", out: Array, starts: Array, rows: "Rows", /) -> None:
+        """As `lookup_rows`, but each feature's rows go to the flat float32 `out`, from its entry of `starts` on."""
+
+    def sum_into(self, query: "Query", groups: "Groups", gradients: Array, out: Array, starts: Array, /) -> None:
+        """As `sum_by_row`, but each table's sums go to the flat float32 `out`, from its entry of `starts` on."""
 
     def initial_records(self, layout: "Layout", table: int, ids: Array, /) -> Array:
         """uint8 [ids, record bytes]: those rows as they are before anything writes them."""

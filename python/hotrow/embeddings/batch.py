@@ -10,21 +10,13 @@ from typing import Any
 import numpy as np
 
 from hotrow.arrays import Array, as_indices, check_float, is_compiling, is_tensor
-from hotrow.backend import CPU
+from hotrow.backend import CPU, backend_on
+from hotrow.embeddings.kinds import at_rest, concatenate, copy_of, on_device
 
 _NO_VALUES = np.empty(0, np.int64)
 
 # Those that went into a compiled graph, by the address of their offsets. Their queries hold the locks of a prefetch.
 given_to_graphs: "weakref.WeakValueDictionary[int, Batch]" = weakref.WeakValueDictionary()
-
-
-def as_ndarray(array: Array) -> Array:
-    """The same memory. A tensor must be on the CPU."""
-    if not is_tensor(array):
-        return array
-    if not array.is_cpu:
-        raise ValueError(f"expected a tensor on the CPU, not on {array.device}")
-    return array.numpy(force=True)
 
 
 def _copy_weights(weights: Any, count: int) -> Array:
@@ -50,7 +42,7 @@ def _flatten(given: Any) -> tuple[Array, Array, Array]:
         values = list(chain.from_iterable(bag.tolist() if hasattr(bag, "tolist") else bag for bag in given))
         return as_indices("ids", values), np.cumsum([0, *map(len, given)]), None
     width = given.shape[1] if getattr(given, "ndim", 1) == 2 else None
-    values = as_ndarray(as_indices("ids", given if width is None else given.reshape(-1)))
+    values = at_rest(as_indices("ids", given if width is None else given.reshape(-1)))
     return values, np.arange(len(given) + 1) * (1 if width is None else width), None
 
 
@@ -62,14 +54,13 @@ def _snapshot(indices: Any, offsets: Any) -> tuple[Array, Array]:
     offsets = as_indices("offsets", offsets)
     if not offsets.shape[0]:
         raise ValueError("offsets must have one more entry than there are bags, so they cannot be empty")
-    return CPU.snapshot_ids(as_indices("indices", indices), offsets)
+    return snapshot_ids(as_indices("indices", indices), offsets)
 
 
-def _join_weights(parts: list[Array]) -> Array:
-    if not any(map(is_tensor, parts)):
-        return np.concatenate(parts)
-    torch = sys.modules["torch"]
-    return torch.cat([torch.as_tensor(part) for part in parts])
+def snapshot_ids(indices: Array, offsets: Array) -> tuple[Array, Array]:
+    """Checked copies: ndarrays, or tensors on a device if either is there."""
+    given = indices if on_device(indices) else offsets if on_device(offsets) else None
+    return (CPU if given is None else backend_on(str(given.device))).snapshot_ids(indices, offsets)
 
 
 class _GraphInputs:
@@ -142,10 +133,10 @@ class Batch:
             weights.append(its_weights)
             first_bag += len(its_offsets) - 1
             first_position += len(its_values)
-        batch = cls(np.concatenate([_NO_VALUES, *values]), np.concatenate(offsets))
+        batch = cls(concatenate([_NO_VALUES, *values]), concatenate(offsets))
         if any(part is not None for part in weights):
             pairs = zip(values, weights, strict=True)
-            batch._weights = _join_weights([np.ones(len(v), np.float32) if w is None else w for v, w in pairs])
+            batch._weights = concatenate([np.ones(len(v), np.float32) if w is None else w for v, w in pairs])
         batch._from_tensors = any(
             is_tensor(given[0] if isinstance(given, tuple | list) and given else given) for given in features.values()
         )
@@ -155,12 +146,12 @@ class Batch:
     @property
     def indices(self) -> Array:
         """A copy of the ids."""
-        return self._in_kind(self._indices.copy())
+        return self._in_kind(copy_of(self._indices))
 
     @property
     def offsets(self) -> Array:
         """A copy of the offsets."""
-        return self._in_kind(self._offsets.copy())
+        return self._in_kind(copy_of(self._offsets))
 
     @property
     def weights(self) -> Array:
@@ -168,7 +159,7 @@ class Batch:
         return None if self._weights is None else _copy_weights(self._weights, len(self._indices))
 
     def _in_kind(self, array: Array) -> Array:
-        return sys.modules["torch"].from_numpy(array) if self._from_tensors else array
+        return sys.modules["torch"].as_tensor(array) if self._from_tensors else array
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self._indices, self._offsets, self._weights, self._from_tensors, self._bags

@@ -7,6 +7,7 @@ import numpy as np
 
 from hotrow.arrays import Array, as_indices
 from hotrow.backend import backend_for
+from hotrow.embeddings.kinds import to_host
 
 MODES = ("fatal", "warning", "ignore")
 
@@ -18,12 +19,12 @@ def check_mode(name: str, mode: str) -> str:
 
 
 def bag_at(offsets: Array, position: int) -> int:
-    return int(np.searchsorted(np.asarray(offsets), position, side="right")) - 1
+    return int(np.searchsorted(to_host(offsets), position, side="right")) - 1
 
 
 def describe_bad_ids(count: int, value: int, rows: int, table: str, where: str) -> str:
     others = f"; {count - 1:,} more ids are bad" if count > 1 else ""
-    return f"id {value} is out of range for table {table}, which has {rows} rows, in {where}{others}"
+    return f"id {int(value)} is out of range for table {table}, which has {rows} rows, in {where}{others}"
 
 
 def bounds_check_indices(rows_per_table: Any, indices: Array, offsets: Array, mode: str = "fatal") -> int:

@@ -1,6 +1,6 @@
 """Tables in a store, behind a row cache.
 
-The cache (`hotrow.cpu.cache`) keeps the one live copy of each row and waits for the disk. This module decides when a
+The back end's cache keeps the one live copy of each row and waits for the disk. This module decides when a
 query's rows are locked, by which thread, and for how long. Its rules:
 
 - Rows are located, which may wait for the store, before the gate is entered. The gate only orders updates and lookups.
@@ -19,7 +19,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hotrow.backend import CPU
 from hotrow.cpu.cache.gate import Gate
 from hotrow.cpu.cache.rowcache import Lease, RowCache
 from hotrow.embeddings.background import Background
@@ -131,8 +130,7 @@ class CachedPlacement:
             self._background.close()
 
     def _new_cache(self) -> RowCache:
-        # A child may not use a store that its parent writes to.
-        return RowCache(self._plan, self.store.log, self._layout.specs, self.store.path is None or self.store.read_only)
+        return self._layout.backend.row_cache(self._layout, self._plan, self.store)
 
     def _current_cache(self) -> RowCache:
         if self._cache.retired:
@@ -154,15 +152,14 @@ class CachedPlacement:
     def _locate(self, cache: RowCache, query: Query, grouped: bool, reads: bool, alone: bool = False) -> Located:
         """An update needs the query's distinct rows anyway, and they are fewer to probe; a lookup does without."""
         if not grouped:
-            tables, _, first_bags, bags = query.features.T
-            bounds = query.offsets[first_bags].tolist(), query.offsets[first_bags + bags].tolist()
-            runs = sorted(zip(*bounds, tables.tolist(), strict=True))
+            runs = sorted(zip(*query.spans().T.tolist(), query.features[:, 0].tolist(), strict=True))
             lease = cache.acquire(query.indices, runs, False, reads, alone)
             return Located(lease, Rows(self._addressing, id_places=lease.places))
         groups = query.groups(alone)
         starts = groups.table_starts.tolist()
         lease = cache.acquire(groups.ids, list(zip(starts, starts[1:], count())), True, reads, alone)
-        id_places = CPU.places_by_id(query, groups, lease.places, alone) if reads and lease.live else None
+        spread = self._layout.backend.places_by_id
+        id_places = spread(query, groups, lease.places, alone) if reads and lease.live else None
         return Located(lease, Rows(self._addressing, lease.places, id_places, groups))
 
     def _prefetch(self, cache: RowCache, query: Query, reservation: Reservation) -> None:

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from hotrow.arrays import Array, is_tensor
-from hotrow.backend import CPU, backend_on
-from hotrow.embeddings.batch import Batch, as_ndarray
+from hotrow.embeddings import copies
+from hotrow.embeddings.batch import Batch
 from hotrow.embeddings.bounds import check_mode
+from hotrow.embeddings.cached import CachedPlacement
 from hotrow.embeddings.gradient import Gradient
-from hotrow.embeddings.layout import UNPOOLED, Layout
+from hotrow.embeddings.kinds import at_rest, beside
+from hotrow.embeddings.layout import UNPOOLED, Layout, device_name
 from hotrow.embeddings.memory import MemoryPlacement
 from hotrow.embeddings.optimizers import Optimizer, check_setting
 from hotrow.embeddings.persistence import Persistence
@@ -37,6 +39,7 @@ class Embeddings(Persistence, Pipelining):
     They are plain arrays by default. With `path` they live on disk behind a row cache of `cache_bytes`; with
     `cache_bytes` alone, in a store in host memory. A row's first value depends on `seed`, its table's name and its id.
     A bad id raises IndexError when `bounds_check` is "fatal", and counts as -1 when it is "warning" or "ignore".
+    With `device="cuda"` the arrays or the cache are on that GPU, and so are the tensors that lookups give.
     """
 
     def __init__(
@@ -51,8 +54,7 @@ class Embeddings(Persistence, Pipelining):
         device: Any = "cpu",
         read_only: bool = False,
     ) -> None:
-        backend_on(str(device))
-        self._layout = Layout(tables, optimizer, seed)
+        self._layout = Layout(tables, optimizer, seed, device)
         self._resolver = Resolver(self._layout, check_mode("bounds_check", bounds_check))
         self.lr = optimizer.lr if optimizer else 0.0
         self.read_only = read_only
@@ -61,6 +63,10 @@ class Embeddings(Persistence, Pipelining):
     @property
     def tables(self) -> tuple[Table, ...]:
         return self._layout.tables
+
+    @property
+    def device(self) -> str:
+        return self._layout.device
 
     def lookup(self, batch: Batch) -> Array:
         """float32 [B, sum of dims], the features side by side; or [ids, dim] when every pooling is None."""
@@ -87,7 +93,7 @@ class Embeddings(Persistence, Pipelining):
             self._apply(self._gradient_by_name(batch, query, grad))
             self._placement.release(query)
         else:
-            check_shape("grad", grad, self._resolver.joined_shape(batch, query))
+            check_shape("grad", self._resolver.reachable("grad", grad), self._resolver.joined_shape(batch, query))
             self._apply(Gradient(query, grad))
 
     def prefetch(self, batch: Batch) -> None:
@@ -103,8 +109,8 @@ class Embeddings(Persistence, Pipelining):
         self._refuse_if_read_only()
         query = self._resolver.rows_query(table, ids)
         values = np.array(values, np.float32) if isinstance(values, list) else values
-        check_shape("values", values, feature_shape(query, 0))
-        self._write(query, as_ndarray(values.float()) if is_tensor(values) else values.astype(np.float32, copy=False))
+        check_shape("values", self._resolver.reachable("values", values), feature_shape(query, 0))
+        self._write(query, at_rest(values.float()) if is_tensor(values) else values.astype(np.float32, copy=False))
 
     def quantize(self, dtype: str, path: str | os.PathLike[str] | None = None) -> "Embeddings":
         """A read-only copy for serving, with "int8" or "int4" codes and a scale and a bias for each row,
@@ -128,20 +134,36 @@ class Embeddings(Persistence, Pipelining):
     def _query(self, batch: Batch) -> Query:
         return self._resolver.query(batch)
 
+    def _move(self, device: Any) -> None:
+        """Takes the arrays, or the cache, to another device. If there is no room, they stay where they are."""
+        if device_name(device) == self.device:
+            return
+        old, layout = self._placement, Layout(self.tables, self._layout.optimizer, self._layout.seed, device)
+        new: MemoryPlacement | CachedPlacement
+        with old.writing():
+            if isinstance(old, MemoryPlacement):
+                new = MemoryPlacement(layout)
+                copies.fill_memory(layout, new, self._chunks())
+            else:
+                old.flush()
+                new = CachedPlacement(layout, old.store, old.cache_bytes)
+                old.close()
+            new.steps[:] = old.steps
+            self._layout, self._resolver, self._placement = layout, Resolver(layout, self._resolver.bounds_check), new
+
     def _refuse_if_read_only(self) -> None:
         if self.read_only:
             raise RuntimeError("these tables are read-only")
 
     def _read(self, query: Query, tensors: bool, joined: bool, keep: bool) -> Array:
-        work = partial(CPU.lookup_rows, query, example_array(tensors), joined)
+        work = partial(self._layout.backend.lookup_rows, query, example_array(tensors), joined)
         return self._placement.visit(query, Access.READ_AND_KEEP if keep else Access.READ, work)
 
     def _by_name(self, batch: Batch, query: Query, outputs: Iterable[Array]) -> dict[str, Array]:
         named = {}
         for number, (feature, output) in enumerate(zip(self._resolver.features_of(batch), outputs, strict=True)):
             if feature.pooling == UNPOOLED:
-                offsets = feature_offsets(query, number)
-                output = output, sys.modules["torch"].from_numpy(offsets) if is_tensor(output) else offsets
+                output = output, beside(feature_offsets(query, number), output)
             named[feature.name] = output
         return named
 
@@ -152,21 +174,24 @@ class Embeddings(Persistence, Pipelining):
         values = [grad[0] if isinstance(grad, tuple) else grad for grad in map(grads.get, names)]
         for number, value in enumerate(values):
             if value is not None:
-                check_shape(f"grad[{names[number]!r}]", value, feature_shape(query, number))
+                name = f"grad[{names[number]!r}]"
+                check_shape(name, self._resolver.reachable(name, value), feature_shape(query, number))
         return Gradient.of_features(query, values)
 
     def _apply(self, gradient: Gradient) -> None:
         query, lr = gradient.query, check_setting("lr", self.lr)
-        work = partial(CPU.update_rows, query, gradient.values, gradient.scale, lr, self._placement.steps)
+        work = partial(
+            self._layout.backend.update_rows, query, gradient.values, gradient.scale, lr, self._placement.steps
+        )
         self._placement.visit(query, Access.WRITE, work)
         query.forget_groups()
 
     def _write(self, query: Query, values: Array) -> None:
-        self._placement.visit(query, Access.SET, partial(CPU.write_rows, query, values))
+        self._placement.visit(query, Access.SET, partial(self._layout.backend.write_rows, query, values))
 
     def _read_records(self, table: int, ids: Array) -> Array:
         query = self._resolver.rows_query(table, ids)
-        return self._placement.visit(query, Access.READ, partial(CPU.read_records, query))
+        return self._placement.visit(query, Access.READ, partial(self._layout.backend.read_records, query))
 
     def _write_records(self, table: int, ids: Array, records: Array) -> None:
         shape = len(ids), self._layout.record_bytes[table]

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from hotrow.embeddings import schema
+from hotrow.embeddings.kinds import beside, to_host
 from hotrow.embeddings.layout import Layout
 from hotrow.embeddings.memory import MemoryPlacement
 from hotrow.embeddings.progress import Progress
@@ -41,13 +42,17 @@ def counted(chunks: Iterable[Chunk], progress: Progress) -> Iterator[Chunk]:
 def memory_chunks(layout: Layout, placement: MemoryPlacement) -> Iterator[Chunk]:
     for table, (weights, state) in enumerate(zip(placement.weights, placement.state, strict=True)):
         for start, end in row_ranges(layout, table):
-            yield table, np.arange(start, end), np.concatenate([weights[start:end], state[start:end]], axis=1)
+            with placement.turn():
+                records = np.concatenate([to_host(weights[start:end]), to_host(state[start:end])], axis=1)
+            yield table, np.arange(start, end), records
 
 
 def fill_memory(layout: Layout, placement: MemoryPlacement, chunks: Iterable[Chunk]) -> None:
     for table, ids, records in chunks:
-        placement.weights[table][ids] = records[:, : layout.weight_bytes[table]]
-        placement.state[table][ids] = records[:, layout.weight_bytes[table] :]
+        weights, state, size = placement.weights[table], placement.state[table], layout.weight_bytes[table]
+        with placement.turn():
+            places, given = beside(ids, weights), beside(records, weights)
+            weights[places], state[places] = given[:, :size], given[:, size:]
 
 
 def fill_store(store: Store, chunks: Iterable[Chunk]) -> None:

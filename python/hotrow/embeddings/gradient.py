@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hotrow.arrays import Array
-from hotrow.backend import CPU
+from hotrow.embeddings.kinds import concatenate
 from hotrow.embeddings.layout import UNPOOLED, Layout
 from hotrow.embeddings.query import Query
 
@@ -39,16 +39,16 @@ class Gradient(NamedTuple):
         parts = sorted(parts, key=lambda part: part.table)
         features = np.array([(part.table, UNPOOLED, bag, 1) for bag, part in enumerate(parts)], np.int64)
         ids = [np.empty(0, np.int64), *(part.ids for part in parts)]
-        query = Query(layout, features.reshape(-1, 4), np.concatenate(ids), np.cumsum(list(map(len, ids))))
+        query = Query(layout, features.reshape(-1, 4), concatenate(ids), np.cumsum(list(map(len, ids))))
         return cls(query, [part.values for part in parts])
 
     def by_row(self) -> list[TableGradient]:
         """For each table that trains, its distinct rows and their gradients."""
         groups = self.query.groups()
-        sums = CPU.sum_by_row(self.query, groups, self.values)
+        sums = self.query.layout.backend.sum_by_row(self.query, groups, self.values)
         for values in sums.values() if self.scale != 1 else ():
             values *= self.scale
-        starts = groups.table_starts
+        starts = groups.table_starts.tolist()
         return [TableGradient(table, groups.ids[starts[table] : starts[table + 1]], sums[table]) for table in sums]
 
     def plus(self, other: "Gradient") -> "Gradient":

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from hotrow.arrays import is_compiling
-from hotrow.embeddings.batch import Batch, as_ndarray
+from hotrow.embeddings.batch import Batch
+from hotrow.embeddings.kinds import to_host
 from hotrow.functional.jagged import lengths_to_offsets
 
 # What each one held when it was last seen, so that a lookup finds the query that `prefetch` made.
@@ -16,7 +17,7 @@ _last_seen: "weakref.WeakKeyDictionary[Any, tuple[dict[str, tuple[int, int]], Ba
 
 def _same_arrays(batch: Batch, other: Batch) -> bool:
     pairs = (batch._indices, other._indices), (batch._offsets, other._offsets), (batch._weights, other._weights)
-    return all(np.array_equal(as_ndarray(one), as_ndarray(two)) for one, two in pairs)
+    return all(np.array_equal(to_host(one), to_host(two)) for one, two in pairs)
 
 
 def as_batch(given: Any, names: Container[str]) -> Batch:

@@ -8,10 +8,12 @@ import hashlib
 import operator
 from collections import Counter
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from hotrow.backend import CPU, backend_on, cuda_library
+from hotrow.backend.embeddings import TablesBackend
 from hotrow.embeddings.optimizers import Optimizer
 from hotrow.embeddings.table import POOLINGS, QUANTIZED_DTYPES, Table
 
@@ -38,8 +40,15 @@ def _key(seed: int, name: str) -> int:
     return int.from_bytes(digest[:8], "little", signed=True)
 
 
+def device_name(device: Any) -> str:
+    """ "cpu", or "cuda:" and an index, so that tables stay where they are when the current device changes."""
+    name = str(device)
+    return "cpu" if backend_on(name) is CPU else cuda_library.backend().device_name(name)
+
+
 class Layout:
-    def __init__(self, tables: Iterable[Table], optimizer: Optimizer | None, seed: int) -> None:
+    def __init__(self, tables: Iterable[Table], optimizer: Optimizer | None, seed: int, device: Any = "cpu") -> None:
+        self.device = device_name(device)
         self.tables = (tables,) if isinstance(tables, Table) else tuple(tables)
         if not all(isinstance(table, Table) for table in self.tables):
             raise TypeError("tables must be a list of hotrow.Table")
@@ -65,6 +74,10 @@ class Layout:
         self.state_bytes = tuple(4 * self._state_size(table) for table in self.tables)
         self.record_bytes = tuple(map(operator.add, self.weight_bytes, self.state_bytes))
         self.specs = np.array([self._spec(number) for number in range(len(self.tables))], np.int64)
+
+    @property
+    def backend(self) -> TablesBackend:
+        return CPU if self.device == "cpu" else cuda_library.backend()
 
     def _state_size(self, table: Table) -> int:
         if table.dtype in QUANTIZED_DTYPES:

@@ -1,4 +1,4 @@
-"""Tables as plain arrays in one block of huge pages, where a row's place is its id.
+"""Tables as plain arrays on their device, where a row's place is its id.
 
 Writers take a lock. Readers take none: one that finds that a write began meanwhile reads again, under the lock.
 """
@@ -8,18 +8,16 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
-from hotrow.arrays import Array
-from hotrow.backend import CPU
+from hotrow.arrays import Array, is_tensor
+from hotrow.embeddings.kinds import beside, to_host
 from hotrow.embeddings.layout import Layout
 from hotrow.embeddings.placement import Access, Result, Rows, Stats
 from hotrow.embeddings.query import Query
-
-CACHE_LINE = 64
-MOST_BYTES = 2**56
 
 
 class WriteLock:
@@ -49,11 +47,11 @@ def _allocate(layout: Layout) -> list[Array]:
         for sizes in (layout.weight_bytes, layout.state_bytes)
         for table, size in zip(layout.tables, sizes, strict=True)
     ]
-    spans = [-(-rows * size // CACHE_LINE) * CACHE_LINE for rows, size in shapes]
-    if sum(spans) > min(MOST_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
-        raise MemoryError(f"the tables take {sum(spans):,} bytes, more than this machine has; give them a path on disk")
-    pieces = np.split(CPU.table_memory(sum(spans)), np.cumsum(spans[:-1]))
-    return [piece[: rows * size].reshape(rows, size) for piece, (rows, size) in zip(pieces, shapes, strict=True)]
+    return layout.backend.table_arrays(layout, shapes)
+
+
+def _address(array: Array) -> int:
+    return array.data_ptr() if is_tensor(array) else array.ctypes.data
 
 
 class MemoryPlacement:
@@ -65,9 +63,9 @@ class MemoryPlacement:
         self.steps = np.zeros(tables, np.int64)
         self._layout = layout
         self._lock = WriteLock()
-        addressing = np.array([(array.ctypes.data, array.shape[1]) for array in arrays], np.int64)
+        addressing = np.array([(_address(array), array.shape[1]) for array in arrays], np.int64)
         self._rows = Rows(np.hstack([addressing[:tables], addressing[tables:]]))
-        CPU.initialize_tables(layout, self._rows.addressing)
+        layout.backend.initialize_tables(layout, self._rows.addressing)
         _placements.add(self)
 
     def visit(self, query: Query, access: Access, work: Callable[[Rows], Result]) -> Result:
@@ -98,23 +96,32 @@ class MemoryPlacement:
 
     def reset(self) -> None:
         """Back to the first values, with no steps taken."""
-        with self._lock:
+        with self._lock, self.turn():
             for array in *self.state, self.steps:
-                array.fill(0)
-            CPU.initialize_tables(self._layout, self._rows.addressing)
+                array[...] = 0
+            self._layout.backend.initialize_tables(self._layout, self._rows.addressing)
+
+    def turn(self) -> AbstractContextManager[object]:
+        """A context for touching `weights` and `state`, which on a GPU may have kernels still to run."""
+        return self._layout.backend.turn(self._layout)
+
+    def _arrays(self) -> tuple[Array, ...]:
+        return *self.weights, *self.state, self.steps
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return MemoryPlacement, (self._layout,), (*self.weights, *self.state, self.steps)
+        with self.turn():
+            return MemoryPlacement, (self._layout,), tuple(map(to_host, self._arrays()))
 
     def __setstate__(self, arrays: tuple[Array, ...]) -> None:
-        for own, given in zip((*self.weights, *self.state, self.steps), arrays, strict=True):
-            own[...] = given
+        with self.turn():
+            for own, given in zip(self._arrays(), arrays, strict=True):
+                own[...] = beside(given, own)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "MemoryPlacement":
         """Copies straight from these arrays, where the default would make a third set on the way."""
         twin = MemoryPlacement(copy.deepcopy(self._layout, memo))
-        with self._lock.mutex:
-            twin.__setstate__(self.__reduce__()[2])
+        with self._lock.mutex, self.turn():
+            twin.__setstate__(self._arrays())
         return twin
 
 

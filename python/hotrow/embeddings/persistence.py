@@ -115,6 +115,7 @@ class Persistence(Exchange):
         if not (isinstance(placement, CachedPlacement) and placement.store.path and self.read_only):
             return super().__reduce_ex__(protocol)
         options = {"cache_bytes": placement.cache_bytes, "bounds_check": self._resolver.bounds_check}
+        options["device"] = self._layout.device
         return _reopen, (type(self), placement.store.path, options, self._pin_checkpoint())
 
     def _place(self, path: Path | None, cache_bytes: int | None) -> MemoryPlacement | CachedPlacement:

@@ -1,9 +1,9 @@
-"""Row-wise quantized copies of tables. The rows pass through float32, a chunk at a time."""
+"""Row-wise quantized copies of tables. The rows pass through float32, a chunk at a time, on the host."""
 
 import dataclasses
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -48,15 +48,17 @@ def quantize(source: "Embeddings", dtype: str, path: str | os.PathLike[str] | No
     if dtype not in (*QUANTIZED_DTYPES, "bfloat16", "float16"):
         raise ValueError(f"dtype must be 'bfloat16', 'float16', 'int8' or 'int4', not {dtype!r}")
     tables = [dataclasses.replace(table, dtype=dtype) for table in source.tables]
-    seed, bounds_check = source._layout.seed, source._resolver.bounds_check
+    seed = source._layout.seed
+    options: dict[str, Any] = {"bounds_check": source._resolver.bounds_check, "read_only": True}
+    options["device"] = source._layout.device
     layout = Layout(tables, None, seed)
     with source._placement.writing():
-        chunks = _converted(source._layout, layout, source._chunks())
+        chunks = _converted(Layout(source.tables, source._layout.optimizer, seed), layout, source._chunks())
         if path is not None:
             size = copies.total_bytes(layout, source._row_counts())
             copies.write_copy(path, layout, schema.describe_state(layout, [0] * len(tables)), chunks, size)
-            return type(source).open(path, read_only=True, bounds_check=bounds_check)
-        result = type(source)(tables, seed=seed, bounds_check=bounds_check, read_only=True)
+            return type(source).open(path, **options)
+        result = type(source)(tables, seed=seed, **options)
         assert isinstance(result._placement, MemoryPlacement)
         copies.fill_memory(layout, result._placement, chunks)
         return result

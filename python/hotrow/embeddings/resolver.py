@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from hotrow.arrays import Array, as_indices, check_float
-from hotrow.backend import CPU
-from hotrow.embeddings.batch import Batch, as_ndarray
+from hotrow.embeddings.batch import Batch, snapshot_ids
 from hotrow.embeddings.bounds import bag_at, describe_bad_ids
 from hotrow.embeddings.keyed import as_batch
+from hotrow.embeddings.kinds import at_rest, copy_of, on_device
 from hotrow.embeddings.layout import UNPOOLED, Feature, Layout
 from hotrow.embeddings.query import Query
 
@@ -51,12 +51,21 @@ class Resolver:
         batch = self.batch(batch)
         query = batch._queries.get(self.layout)
         if query is None:
-            weights = None if batch._weights is None else as_ndarray(batch._weights)
-            query = Query(self.layout, self._locate_features(batch), batch._indices, batch._offsets, weights)
-            if CPU.find_bad_ids(query, None)[0]:
+            weights = None if batch._weights is None else self.reachable("the weights", at_rest(batch._weights))
+            indices = self.reachable("the batch", batch._indices)
+            query = Query(self.layout, self._locate_features(batch), indices, batch._offsets, weights)
+            if self.layout.backend.find_bad_ids(query, None)[0]:
                 self._handle_bad_ids(batch, query)
             query = batch._queries.setdefault(self.layout, query)
         return query
+
+    def reachable(self, name: str, array: Array) -> Array:
+        """Refuses an array on a device other than the tables'. Those on the host can go anywhere."""
+        if on_device(array) and str(array.device) != self.layout.device:
+            raise ValueError(
+                f"the tables are on {self.layout.device}, and {name} on {array.device}; move one to the other's device"
+            )
+        return array
 
     def _locate_features(self, batch: Batch) -> Array:
         if batch._bags is None:
@@ -72,8 +81,8 @@ class Resolver:
         return np.array(located, np.int64).reshape(-1, 4)
 
     def _handle_bad_ids(self, batch: Batch, query: Query) -> None:
-        repaired = query.indices.copy()
-        count, number, position = CPU.find_bad_ids(query, repaired)
+        repaired = copy_of(query.indices)
+        count, number, position = self.layout.backend.find_bad_ids(query, repaired)
         feature = self.features_of(batch)[number]
         table = self.layout.tables[feature.table]
         where = f"sample {bag_at(query.offsets, position) - query.features[number, 2]} of feature {feature.name!r}"
@@ -102,10 +111,10 @@ class Resolver:
 
     def rows_query(self, table: Any, ids: Any) -> Query:
         """One unpooled feature. A bad id raises in every mode."""
-        number, ids = self.layout.table_number(table), as_indices("ids", ids)
+        number, ids = self.layout.table_number(table), self.reachable("ids", as_indices("ids", ids))
         features = np.array([[number, UNPOOLED, 0, 1]], np.int64)
-        query = Query(self.layout, features, *CPU.snapshot_ids(ids, np.array([0, len(ids)], np.int64)))
-        count, _, position = CPU.find_bad_ids(query, None)
+        query = Query(self.layout, features, *snapshot_ids(ids, np.array([0, len(ids)], np.int64)))
+        count, _, position = self.layout.backend.find_bad_ids(query, None)
         if count:
             found = self.layout.tables[number]
             value = query.indices[position]
@@ -115,13 +124,15 @@ class Resolver:
 
 def feature_offsets(query: Query, number: int) -> Array:
     """The offsets of one feature's bags into its own ids."""
-    first, count = query.features[number, 2:]
+    first, count = query.features[number, 2:].tolist()
     return query.offsets[first : first + count + 1] - query.offsets[first]
 
 
 def feature_shape(query: Query, number: int) -> tuple[int, int]:
-    table, pooling, first, count = query.features[number].tolist()
-    rows = int(query.offsets[first + count] - query.offsets[first]) if pooling == UNPOOLED else count
+    table, pooling, first, rows = query.features[number].tolist()
+    if pooling == UNPOOLED:
+        begin, end = query.offsets[[first, first + rows]] if query.staged is None else query.spans()[number]
+        rows = int(end - begin)
     return rows, query.layout.tables[table].dim
 
 

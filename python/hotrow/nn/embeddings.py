@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, wraps
 from typing import Any
 
@@ -19,7 +19,7 @@ from hotrow.embeddings.query import Query
 from hotrow.embeddings.table import Table
 from hotrow.nn.embeddings_from_torch import copy_weights, describe
 from hotrow.nn.embeddings_graph import Handle
-from hotrow.nn.embeddings_ledger import Ledger, TableOptimizer
+from hotrow.nn.embeddings_ledger import Ledger, TableOptimizer, tensor_device
 from hotrow.nn.embeddings_state import load_tensors, saved_tensors, spare_keys
 
 __all__ = ["Embeddings", "clip_grad_norm_"]
@@ -66,7 +66,8 @@ class Embeddings(torch.nn.Module):
         self._embeddings = embeddings
         self._ledger = Ledger(embeddings)
         self._trains = any(embeddings._layout.trains) and not embeddings.read_only
-        self.anchor = torch.nn.Parameter(torch.zeros(1, dtype=torch.float32, device="cpu"), self._trains)
+        anchor = torch.zeros(1, dtype=torch.float32, device=tensor_device(embeddings))
+        self.anchor = torch.nn.Parameter(anchor, self._trains)
         self.optimizer: Any = TableOptimizer(self._ledger) if embeddings._layout.optimizer else None
         self._handle = Handle(self)
 
@@ -150,7 +151,7 @@ class Embeddings(torch.nn.Module):
 
     def read_rows(self, table: str | int | Table, ids: Any) -> torch.Tensor:
         """float32 [len(ids), dim], outside autograd."""
-        return torch.as_tensor(self._embeddings.read_rows(table, ids))
+        return torch.as_tensor(self._embeddings.read_rows(table, ids), device=tensor_device(self._embeddings))
 
     def _recording_anchor(self) -> torch.Tensor | None:
         """The anchor, if a lookup now would give the tables a gradient."""
@@ -170,6 +171,16 @@ class Embeddings(torch.nn.Module):
             if anchor is not None or getattr(weights, "requires_grad", False):
                 return _Lookup.apply(anchor, weights, self._ledger, query, joined)
         return self._embeddings._read(query, True, joined, False)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "Embeddings":
+        """`to`, `cuda` and `cpu` take the tables along. A dtype leaves them as they are."""
+        here = tensor_device(self._embeddings)
+        if (there := fn(torch.empty(0, device=here)).device) != here:
+            if self._ledger.pending_bytes():
+                raise RuntimeError("the tables have a pending gradient; step or zero it before moving them")
+            self._embeddings._move(there)
+            self._handle.device = there
+        return super()._apply(fn, recurse)
 
     def stats(self) -> Stats:
         pending_bytes = self._ledger.pending_bytes()
@@ -242,7 +253,8 @@ def clip_grad_norm_(
         raise ValueError(f"norm_type must be positive and max_norm not negative; they are {norm_type} and {max_norm}")
     ledgers = [module._ledger for module in model.modules() if isinstance(module, Embeddings)]
     grads = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
-    grads.append(torch.tensor([0.0, *(ledger.norm(norm_type) for ledger in ledgers)]))
+    norms = [0.0, *(ledger.norm(norm_type) for ledger in ledgers)]
+    grads.append(torch.tensor(norms, device=grads[0].device if grads else "cpu"))
     norm = torch.nn.utils.get_total_norm(grads, norm_type, error_if_nonfinite)
     torch.nn.utils.clip_grads_with_norm_(model.parameters(), max_norm, norm)
     factor = float((max_norm / (norm + 1e-6)).clamp(max=1.0))

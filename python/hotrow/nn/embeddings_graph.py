@@ -15,9 +15,11 @@ import torch
 from torch import Tensor
 
 from hotrow.embeddings.batch import Batch, given_to_graphs
+from hotrow.embeddings.kinds import beside
 from hotrow.embeddings.layout import UNPOOLED, Layout
 from hotrow.embeddings.query import Query
 from hotrow.embeddings.resolver import feature_offsets
+from hotrow.nn.embeddings_ledger import tensor_device
 
 if TYPE_CHECKING:
     from hotrow.nn.embeddings import Embeddings
@@ -37,6 +39,7 @@ class Handle:
         number = int.from_bytes(os.urandom(7), "little")  # so that no other process's graph finds these tables
         _modules[number] = module
         self.key = torch.tensor(number, device="cpu")
+        self.device = tensor_device(module._embeddings)
         self.tables = tuple((table.name, table.rows, table.dim) for table in layout.tables)
         self.features = {
             name: (layout.tables[table].dim, pooling == UNPOOLED) for name, table, pooling in layout.features
@@ -63,10 +66,10 @@ class Handle:
             dims, unpooled = zip(*self.features.values(), strict=True)
             count = features[0][1] if features else 0
             shapes = [len(indices) if names is None else BY_CONTENTS, dims[0]] if unpooled[0] else [count, sum(dims)]
-            return _lookup(self.key, anchor, weights, indices, offsets, names, runs, shapes, [], True)[1]
+            return _lookup(self.key, anchor, weights, indices, offsets, names, runs, shapes, [], self.device, True)[1]
         shapes = [size for _, count, dim, unpooled in features for size in (BY_CONTENTS if unpooled else count, dim)]
         bags = [count for _, count, _, unpooled in features if unpooled]
-        results = _lookup(self.key, anchor, weights, indices, offsets, names, runs, shapes, bags, False)
+        results = _lookup(self.key, anchor, weights, indices, offsets, names, runs, shapes, bags, self.device, False)
         their_offsets = iter(results[1 + len(features) :])
         return {
             name: (output, next(their_offsets)) if unpooled else output
@@ -78,7 +81,7 @@ class Handle:
             table = [name for name, _, _ in self.tables].index(table if isinstance(table, str) else table.name)
         _, rows, dim = self.tables[table]
         ids = torch.arange(rows) if ids is None else torch.as_tensor(ids)
-        return _rows(self.key, anchor, ids.reshape(-1), table, dim)[1].view(*ids.shape, dim)
+        return _rows(self.key, anchor, ids.reshape(-1), table, dim, self.device)[1].view(*ids.shape, dim)
 
 
 def _module(key: Tensor) -> "Embeddings":
@@ -112,19 +115,19 @@ def _(indices: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
 def snapshot_in_graph(indices: Any, offsets: Any) -> tuple[Any, Any]:
     """A batch made in a graph may leave it, so it is checked and holds ndarrays like any other."""
     indices, offsets = _snapshot_ids(torch.as_tensor(indices), torch.as_tensor(offsets))
-    return indices.numpy(), offsets.numpy()
+    return (indices.numpy(), offsets.numpy()) if indices.is_cpu else (indices, offsets)
 
 
 @torch.library.custom_op(
     "hotrow::lookup",
     mutates_args=(),
     schema="(Tensor key, Tensor? anchor, Tensor? weights, Tensor indices, Tensor offsets, str[]? names, SymInt[] runs, "
-    "SymInt[] shapes, SymInt[] bags, bool joined) -> Tensor[]",
+    "SymInt[] shapes, SymInt[] bags, Device device, bool joined) -> Tensor[]",
 )
 def _lookup(key: Tensor, anchor: Any, weights: Any, indices: Tensor, offsets: Tensor, *described: Any) -> list[Tensor]:
     """`runs` holds each name's first bag and number of bags. `shapes` has the outputs' rows and columns, and `bags` the
     unpooled features' numbers of bags: their offsets follow the outputs."""
-    names, runs, _, _, joined = described
+    names, runs, *_, joined = described
     module = _module(key)
     resolver = module._embeddings._resolver
     if (batch := given_to_graphs.get(offsets.data_ptr())) is None:
@@ -139,30 +142,30 @@ def _lookup(key: Tensor, anchor: Any, weights: Any, indices: Tensor, offsets: Te
     results = _read(module, anchor, query, joined)
     if not joined:
         unpooled = [n for n, feature in enumerate(resolver.features_of(batch)) if feature.pooling == UNPOOLED]
-        results += [torch.as_tensor(feature_offsets(query, number)) for number in unpooled]
+        results += [beside(feature_offsets(query, number), results[-1]) for number in unpooled]
     return results
 
 
 @_lookup.register_fake
 def _(key: Tensor, anchor: Any, weights: Any, indices: Tensor, offsets: Tensor, *described: Any) -> list[Tensor]:
-    *_, shapes, bags, _ = described
+    *_, shapes, bags, device, _ = described
     results = [key.new_empty(1)]
     for rows, dim in zip(shapes[::2], shapes[1::2], strict=True):
         if isinstance(rows, int) and rows == BY_CONTENTS:
             rows = torch.library.get_ctx().new_dynamic_size()
-        results.append(indices.new_empty((rows, dim), dtype=torch.float32))
-    return results + [offsets.new_empty(count + 1) for count in bags]
+        results.append(indices.new_empty((rows, dim), dtype=torch.float32, device=device))
+    return results + [offsets.new_empty(count + 1, device=device) for count in bags]
 
 
 @torch.library.custom_op("hotrow::rows", mutates_args=())
-def _rows(key: Tensor, anchor: Tensor | None, ids: Tensor, table: int, dim: int) -> list[Tensor]:
+def _rows(key: Tensor, anchor: Tensor | None, ids: Tensor, table: int, dim: int, device: torch.device) -> list[Tensor]:
     module = _module(key)
     return _read(module, anchor, module._embeddings._resolver.rows_query(table, ids), True)
 
 
 @_rows.register_fake
-def _(key: Tensor, anchor: Tensor | None, ids: Tensor, table: int, dim: int) -> list[Tensor]:
-    return [key.new_empty(1), ids.new_empty((ids.shape[0], dim), dtype=torch.float32)]
+def _(key: Tensor, anchor: Tensor | None, ids: Tensor, table: int, dim: int, device: torch.device) -> list[Tensor]:
+    return [key.new_empty(1), ids.new_empty((ids.shape[0], dim), dtype=torch.float32, device=device)]
 
 
 @torch.library.custom_op("hotrow::lookup_backward", mutates_args=())
@@ -192,7 +195,7 @@ def _(ticket: Tensor, anchor: Tensor | None, weights: Tensor | None, *_: Any) ->
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.set_materialize_grads(False)
-    weights, ctx.joined = (None, True) if len(inputs) == 5 else (inputs[2], inputs[-1])
+    weights, ctx.joined = (None, True) if len(inputs) == 6 else (inputs[2], inputs[-1])
     ctx.outputs = sum(each.is_floating_point() for each in output)
     ctx.others = [[None] * len(each) if each == [] else None for each in inputs[3:]]
     ctx.save_for_backward(output[0], inputs[1], weights if weights is not None and weights.requires_grad else None)

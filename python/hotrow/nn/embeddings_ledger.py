@@ -15,18 +15,29 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from hotrow.backend import CPU
+from hotrow.backend import cuda_library
 from hotrow.embeddings.collection import Embeddings, example_array
 from hotrow.embeddings.gradient import Gradient
+from hotrow.embeddings.kinds import on_device
 from hotrow.embeddings.placement import Access
 from hotrow.embeddings.query import Query
 
 _ledgers: "weakref.WeakSet[Ledger]" = weakref.WeakSet()
 
 
+def tensor_device(embeddings: Embeddings) -> torch.device:
+    """Where the tensors that go with these tables belong."""
+    name = embeddings.device
+    return torch.device(name) if name == "cpu" else cuda_library.backend().tensor_device(name)
+
+
 def _tensors(gradient: Gradient) -> list[torch.Tensor]:
     values = gradient.values if isinstance(gradient.values, list) else [gradient.values]
     return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def _as_tensor(values: Any) -> torch.Tensor:
+    return values if isinstance(values, torch.Tensor) else torch.from_numpy(values)
 
 
 def _versions(gradient: Gradient) -> list[int]:
@@ -84,13 +95,16 @@ class Ledger:
         anchor_grad = weights_grad = None
         if all(grad is None for grad in grads):
             return None, None
+        if query.layout is not self.embeddings._layout:
+            raise RuntimeError("the tables moved to another device between this lookup and its backward")
         gradient = Gradient(query, grads[0]) if joined else Gradient.of_features(query, grads)
         if for_weights:
             if torch.is_grad_enabled():
                 raise RuntimeError("a batch's weights have no second derivative, so create_graph cannot be used")
-            work = partial(CPU.weight_gradients, gradient.query, example_array(True), gradient.values)
+            work = partial(query.layout.backend.weight_gradients, gradient.query, example_array(True), gradient.values)
             access = Access.READ_AND_KEEP if for_tables else Access.READ
             weights_grad = self.embeddings._placement.visit(gradient.query, access, work)
+            weights_grad = weights_grad if on_device(query.weights) else weights_grad.cpu()
         if gradient.query is not query:
             self.embeddings._placement.release(query)
         if for_tables:
@@ -178,10 +192,10 @@ class Ledger:
         with self._lock:
             self.notice_zero_grad()
             pending = self._settled()
-            parts = [torch.from_numpy(part.values) for part in pending.by_row() if part.ids.size] if pending else []
+            parts = [_as_tensor(part.values) for part in pending.by_row() if len(part.ids)] if pending else []
         if not parts:
             return 0.0
-        norms = torch.cat([torch.linalg.vector_norm(part, order, dim=1) for part in parts]).numpy()
+        norms = torch.cat([torch.linalg.vector_norm(part, order, dim=1) for part in parts]).numpy(force=True)
         # Sorted, because the order of the rows varies with the number of threads.
         norms.sort()
         largest = float(norms[-1])
@@ -194,9 +208,8 @@ class Ledger:
         with self._lock:
             self.notice_zero_grad()
             if self._probe is None:
-                self._probe = torch.tensor(
-                    [1.0 if math.isfinite(self.norm(math.inf)) else math.inf], dtype=torch.float32
-                )
+                value = 1.0 if math.isfinite(self.norm(math.inf)) else math.inf
+                self._probe = torch.full((1,), value, dtype=torch.float32, device=tensor_device(self.embeddings))
             self._passed_by.clear()  # a scaler may rightly skip the step
             return self._probe
 

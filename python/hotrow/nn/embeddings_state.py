@@ -13,13 +13,14 @@ from hotrow.embeddings.table import QUANTIZED_DTYPES
 def _live_tensors(embeddings: Embeddings, placement: MemoryPlacement) -> dict[str, torch.Tensor]:
     tensors = {"steps": torch.from_numpy(placement.steps)}
     for table, weights, state in zip(embeddings.tables, placement.weights, placement.state, strict=True):
+        weights, state = (each if torch.is_tensor(each) else torch.from_numpy(each) for each in (weights, state))
         if table.dtype in QUANTIZED_DTYPES:
-            tensors[f"{table.name}.codes"] = torch.from_numpy(weights)
-            tensors[f"{table.name}.scale_and_bias"] = torch.from_numpy(state).view(torch.float32)
+            tensors[f"{table.name}.codes"] = weights
+            tensors[f"{table.name}.scale_and_bias"] = state.view(torch.float32)
             continue
-        tensors[f"{table.name}.weight"] = torch.from_numpy(weights).view(getattr(torch, table.dtype))[:, : table.dim]
-        if state.size:
-            tensors[f"{table.name}.optimizer_state"] = torch.from_numpy(state).view(torch.float32)
+        tensors[f"{table.name}.weight"] = weights.view(getattr(torch, table.dtype))[:, : table.dim]
+        if state.numel():
+            tensors[f"{table.name}.optimizer_state"] = state.view(torch.float32)
     return tensors
 
 
@@ -44,7 +45,7 @@ def load_tensors(embeddings: Embeddings, given: Mapping[str, Any], prefix: str) 
         if not isinstance(given[key], torch.Tensor) or given[key].shape != own[key].shape
     ]
     if not errors:
-        with placement.writing(), torch.no_grad():
+        with placement.writing(), placement.turn(), torch.no_grad():
             for key in present:
                 own[key].copy_(given[key])
     return set(own), errors

@@ -2,6 +2,7 @@
 #ifndef HOTROW_SPECS_H
 #define HOTROW_SPECS_H
 
+#include <math.h>
 #include <stdint.h>
 
 enum { ROW_FLOAT32, ROW_BFLOAT16, ROW_FLOAT16, ROW_INT8, ROW_INT4 }; /* the first three equal their dtype codes */
@@ -26,5 +27,16 @@ typedef struct {
     float gradient_scale;            /* what clipping and loss scaling ask for */
     int64_t number;                  /* t, from 1 */
 } StepSpec;
+
+static inline StepSpec plan_step(int rule, double lr, double scale, double weight_decay, double eps, double beta1,
+                                 double beta2, int64_t number) {
+    const int adam = rule == RULE_ADAM;
+    const StepSpec step = {
+        rule, (float)(adam ? lr / (1 - pow(beta1, (double)number)) : lr), (float)(1 - lr * weight_decay), (float)eps,
+        (float)(1 - beta1), (float)(1 - beta2), (float)(adam ? 1 / sqrt(1 - pow(beta2, (double)number)) : 1),
+        (float)scale, number,
+    };
+    return step;
+}
 
 #endif

@@ -130,6 +130,8 @@ class OwnTables(Embeddings):
         super().__init__(tables, optimizer, **options)
 
     def _place(self, path: Path | None, cache_bytes: int | None) -> MemoryPlacement | CachedPlacement:
+        if self.device != "cpu":
+            raise ValueError(f"sharded tables live on the CPU, not on {self.device}")
         if path is None and cache_bytes is None:
             return MemoryShare(self._layout, self._share)
         return super()._place(path, cache_bytes)

@@ -36,6 +36,9 @@ class ShardedTables(DurableShards):
         super().__init__(tables, optimizer, channel, **options)
         self._router = Router(self._layout, self._share, self._placement, lines, (channel, channel_ahead))
 
+    def _move(self, device: Any) -> None:
+        raise ValueError(f"sharded tables live on the CPU, not on {device}; move the model's other modules one by one")
+
     def lookup(self, batch: Batch) -> Array:
         with self._channel.failing_together():
             return super().lookup(batch)

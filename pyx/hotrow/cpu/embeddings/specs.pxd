@@ -28,6 +28,9 @@ cdef extern from "hotrow/shared/specs.h" nogil:
         float rate, shrink, eps, first_share, second_share, second_correction, gradient_scale
         int64_t number
 
+    StepSpec plan_step(int rule, double lr, double scale, double weight_decay, double eps, double beta1, double beta2,
+                       int64_t number)
+
 
 cdef struct Addressing:
     int64_t weights

@@ -4,7 +4,6 @@ Rows are dealt out in runs of at most PIECE entries. A *heavy* row, with more en
 any threads, and the pieces are then added in order. So the sum depends only on the order of the row's own entries.
 """
 
-from libc.math cimport pow, sqrt
 from libc.stdint cimport int32_t, int64_t
 
 from hotrow.cpu.embeddings.gradients cimport Sources, locate_gradients
@@ -12,7 +11,7 @@ from hotrow.cpu.embeddings.queries cimport (
     GroupsView, QueryView, Slices, cut_into_slices, data_of, groups_of, view_groups, view_query,
 )
 from hotrow.cpu.embeddings.shares cimport for_each_in_shares
-from hotrow.cpu.embeddings.specs cimport RULE_ADAM, Addressing, StepSpec
+from hotrow.cpu.embeddings.specs cimport Addressing, StepSpec, plan_step
 from hotrow.cpu.kernels.update cimport RowRun, Terms, UpdateKernels
 from hotrow.cpu.runtime.arrays cimport empty
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
@@ -172,17 +171,13 @@ def update_rows(query, gradients, double scale, double lr, steps, rows):
     optimizer = query.layout.optimizer
     cdef double weight_decay, eps, beta1, beta2
     weight_decay, eps, beta1, beta2 = optimizer.settings()
-    cdef StepSpec step = StepSpec(optimizer.rule, lr, 1 - lr * weight_decay, eps, 1 - beta1, 1 - beta2, 1, scale, 0)
+    cdef int rule = optimizer.rule
     cdef Block memory = new_block(job.query.table_count * sizeof(StepSpec))
     cdef int64_t* counts = <int64_t*>data_of(steps)
     cdef int64_t feature, table
     job.steps = <StepSpec*>memory.data
     for table in range(job.query.table_count):
-        step.number = counts[table] + 1
-        if step.rule == RULE_ADAM:
-            step.rate = lr / (1 - pow(beta1, step.number))
-            step.second_correction = 1 / sqrt(1 - pow(beta2, step.number))
-        (<StepSpec*>memory.data)[table] = step
+        (<StepSpec*>memory.data)[table] = plan_step(rule, lr, scale, weight_decay, eps, beta1, beta2, counts[table] + 1)
     _run(&job, gradients)
     for feature in range(job.query.feature_count):
         table = job.query.features[feature].table

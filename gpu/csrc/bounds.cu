@@ -1,0 +1,133 @@
+// The bounds check. It runs at the speed of memory, which takes full occupancy, and so at most 32 registers.
+//
+// A table's ids are contiguous, so they are read as one run, whatever the bags. The mode is a template argument, the
+// ends of the offsets are checked by one thread before the loops, and a thread keeps its tally to itself until after
+// them. Nothing traps or asserts: the host raises from the verdict, and the context stays usable.
+#include "tables.cuh"
+
+namespace hotrow {
+namespace {
+
+enum class Mode { find, repair, drop };  // a bad id is reported, or becomes 0, or becomes -1
+
+using Counter = unsigned long long;
+constexpr int POSITION_BITS = 40, TILE = 1 << 14, BYTES_IN_FLIGHT = 32;
+
+// All zeros at first.
+struct Verdict {
+    Counter bad_arguments, bad_ids;
+    Counter first;  // the complement of the least feature << POSITION_BITS | position
+};
+
+// At most TILE ids of one table, shared by the block.
+template <Mode MODE, typename Id>
+__device__ void check_tile(Id* ids, int64_t begin, int count, int64_t rows, Counter feature, Verdict* verdict) {
+    constexpr int IN_FLIGHT = BYTES_IN_FLIGHT / sizeof(Id);
+    Id* tile = ids + begin;
+    int faults = 0, first = TILE;
+#pragma unroll 1
+    for (int base = threadIdx.x; base < count; base += IN_FLIGHT * TABLE_THREADS) {
+        Id values[IN_FLIGHT];
+#pragma unroll
+        for (int k = 0; k < IN_FLIGHT; ++k)
+            values[k] = base + k * TABLE_THREADS < count ? tile[base + k * TABLE_THREADS] : -1;
+#pragma unroll
+        for (int k = 0; k < IN_FLIGHT; ++k) {
+            if (uint64_t(int64_t(values[k])) + 1 <= uint64_t(rows)) continue;
+            if (MODE == Mode::find) ++faults, first = min(first, base + k * TABLE_THREADS);
+            else tile[base + k * TABLE_THREADS] = MODE == Mode::repair ? 0 : -1;
+        }
+    }
+    if (faults) {
+        atomicAdd(&verdict->bad_ids, Counter(faults));
+        atomicMax(&verdict->first, ~(feature << POSITION_BITS | Counter(begin + first)));
+    }
+}
+
+__global__ void __launch_bounds__(TABLE_THREADS, 8)
+    bounds_arguments_kernel(Indices rows, Indices offsets, int64_t total, Verdict* verdict) {
+    bool bad = thread_in_grid() == 0 && (offsets[0] != 0 || offsets[offsets.size - 1] != total);
+#pragma unroll 2
+    for (int64_t i = thread_in_grid() + 1; i < offsets.size; i += threads_in_grid()) bad |= offsets[i] < offsets[i - 1];
+#pragma unroll 1
+    for (int64_t i = thread_in_grid(); i < rows.size; i += threads_in_grid()) bad |= rows[i] < 0;
+    if (bad) verdict->bad_arguments = 1;
+}
+
+void check_arguments(cudaStream_t stream, Indices rows, Indices offsets, int64_t total, Verdict* verdict) {
+    require(offsets.size > 0, "there are no offsets");
+    launch(bounds_arguments_kernel, {grid_for(offsets.size, 1024), TABLE_THREADS, stream}, rows, offsets, total, verdict);
+}
+HOTROW_EXPORT(check_arguments);
+
+// A block takes a tile of the ids, and finds the tables in it. It is safe with any offsets.
+template <Mode MODE, typename Id>
+__global__ void __launch_bounds__(TABLE_THREADS, 8)
+    bounds_check_kernel(Indices rows, Id* ids, int64_t total, Indices offsets, int64_t bags, Verdict* verdict) {
+    const int64_t tile = int64_t(blockIdx.x) * TILE;
+    const int size = int(lesser(total - tile, TILE));
+    int table = 0;
+    for (int last = int(rows.size) - 1; table < last;) {
+        const int middle = table + (last - table) / 2;
+        if (offsets[(middle + 1) * bags] > tile) last = middle;
+        else table = middle + 1;
+    }
+#pragma unroll 1
+    for (int done = 0; done < size && table < rows.size; ++table) {
+        const int end = int(clamp(offsets[(table + 1) * bags], tile + done, tile + size) - tile);
+        check_tile<MODE>(ids, tile + done, end - done, rows[table], 0, verdict);
+        done = end;
+    }
+}
+
+template <typename Id>
+void check_ids_as(cudaStream_t stream, Indices rows, Indices ids, Indices offsets, bool repair, Verdict* verdict) {
+    launch(repair ? bounds_check_kernel<Mode::repair, Id> : bounds_check_kernel<Mode::find, Id>,
+           {unsigned(ceil_div(ids.size, TILE)), TABLE_THREADS, stream}, rows, ids.as<Id>(), ids.size, offsets,
+           (offsets.size - 1) / greater(rows.size, 1), verdict);
+}
+
+void check_ids(cudaStream_t stream, Indices rows, Indices ids, Indices offsets, bool repair, Verdict* verdict) {
+    require(rows.size <= INT32_MAX, "there are too many tables");
+    if (ids.element == Element::int64) check_ids_as<int64_t>(stream, rows, ids, offsets, repair, verdict);
+    else check_ids_as<int32_t>(stream, rows, ids, offsets, repair, verdict);
+}
+HOTROW_EXPORT(check_ids);
+
+struct Checked {
+    int64_t number, rows, first_bag, bags;
+};
+
+// The offsets of a query are known to be good. It also tells the host where each feature's ids begin and end.
+template <Mode MODE>
+__global__ void __launch_bounds__(TABLE_THREADS, 8)
+    bounds_query_kernel(const __grid_constant__ Jobs<Checked> jobs, int64_t* ids, const int64_t* offsets,
+                        Verdict* verdict) {
+    constexpr int SMALL_TILE = TILE / 8;
+    const Share share = jobs.share();
+    const Checked& job = jobs.at[share.job];
+    const int64_t begin = offsets[job.first_bag], end = offsets[job.first_bag + job.bags];
+    int64_t* span = reinterpret_cast<int64_t*>(verdict + 1) + 2 * job.number;
+    if (share.thread == 0) span[0] = begin, span[1] = end;
+    const unsigned stride = unsigned(share.threads / TABLE_THREADS * SMALL_TILE);
+#pragma unroll 1
+    for (int64_t tile = begin + share.thread / TABLE_THREADS * SMALL_TILE; tile < end; tile += stride)
+        check_tile<MODE>(ids, tile, int(lesser(end - tile, SMALL_TILE)), job.rows, job.number, verdict);
+}
+
+// `features` is `Query.features`. The verdict is followed by two words for each.
+void check_query(cudaStream_t stream, HostBytes specs, HostBytes features, Array ids, const int64_t* offsets, bool drop,
+                 Verdict* verdict) {
+    const HostRows<const int64_t[4]> given(features);
+    JobList<Checked> jobs;
+    for (int64_t i = 0; i < given.size; ++i) {
+        const auto [table, pooling, first_bag, bags] = given[i];
+        jobs.add({i, HostRows<const TableSpec>(specs)[table].rows, first_bag, bags}, ids.size / given.size / 4 + 1);
+    }
+    jobs.run(drop ? bounds_query_kernel<Mode::drop> : bounds_query_kernel<Mode::find>, stream, ids.as<int64_t>(), offsets,
+             verdict);
+}
+HOTROW_EXPORT(check_query);
+
+}  // namespace
+}  // namespace hotrow

@@ -1,0 +1,121 @@
+// Groups a query's ids by row, with one stable sort and no word to the host.
+//
+// A key is an id plus the rows of the tables before, and the sort looks only at the bits that keys can have. -1 gets the
+// key after its table's last, so every table's entries stay where the host knows them to be.
+#include "table_sort.cuh"
+#include "tables.cuh"
+
+namespace hotrow {
+namespace {
+
+struct Keyed {
+    int64_t first_position;
+    uint64_t first_key, rows;
+    int begin, count;  // its entries
+};
+
+// Tables whose keys fit in 64 bits together. Only those with nearly 2^63 rows need a second run.
+struct Run {
+    int begin, count;
+    uint64_t keys;
+
+    int bits() const { return 64 - __builtin_clzll(keys - 1); }
+};
+
+struct Plan {
+    JobList<Keyed> features, tables;
+    std::vector<Run> runs;
+
+    Plan(HostRows<const TableSpec> specs, HostRows<const Feature> given) {
+        const Feature* feature = given.begin();
+        for (const Entries& table : entries_by_table(given)) {
+            const uint64_t rows = specs[table.table].rows;
+            if (runs.empty() || runs.back().keys >= UINT64_MAX - rows) runs.push_back({table.begin, 0, 0});
+            Run& run = runs.back();
+            tables.add({0, run.keys, rows, table.begin, table.count}, table.count);
+            for (int begin = table.begin; feature != given.end() && feature->table == table.table; ++feature) {
+                features.add({feature->begin, run.keys, rows, begin, int(feature->ids())}, feature->ids());
+                begin += int(feature->ids());
+            }
+            run.count += table.count, run.keys += rows + 1;
+        }
+    }
+};
+
+__global__ void keys_kernel(const __grid_constant__ Jobs<Keyed> jobs, const int64_t* ids, uint64_t* keys,
+                            int32_t* positions) {
+    const Share share = jobs.share();
+    const Keyed& job = jobs.at[share.job];
+    for (int64_t i = share.thread; i < job.count; i += share.threads) {
+        const int64_t id = ids[job.first_position + i];
+        keys[job.begin + i] = job.first_key + (id < 0 ? job.rows : uint64_t(id));
+        positions[job.begin + i] = int32_t(job.first_position + i);
+    }
+}
+
+__global__ void heads_kernel(const __grid_constant__ Jobs<Keyed> jobs, const uint64_t* keys, int32_t* heads) {
+    const Share share = jobs.share();
+    const Keyed& job = jobs.at[share.job];
+    keys += job.begin;
+    for (int64_t i = share.thread; i < job.count; i += share.threads)
+        heads[job.begin + i] = keys[i] - job.first_key < job.rows && (i == 0 || keys[i] != keys[i - 1]);
+}
+
+int64_t sorting_bytes(cudaStream_t stream, HostBytes specs, HostBytes features, const void* on_device) {
+    int64_t most = 1;
+    for (const Run& run : Plan(specs, features).runs)
+        most = greater(most, sort_pairs(stream, nullptr, 0, nullptr, nullptr, nullptr, nullptr, run.count, run.bits()));
+    return most;
+}
+HOTROW_EXPORT(sorting_bytes);
+
+// Fills `sorted_keys` and `Sorted::positions`, and puts 1 in `Sorted::starts` for each row's first entry, else 0.
+void sort_ids(cudaStream_t stream, HostBytes specs, HostBytes features, const int64_t* ids, uint64_t* keys,
+              uint64_t* sorted_keys, Array order, Array scratch) {
+    const Plan plan(specs, features);
+    const Sorted sorted(order);
+    plan.features.run(keys_kernel, stream, ids, keys, sorted.ends);
+    for (const Run& run : plan.runs) {
+        if (!run.count) continue;
+        sort_pairs(stream, scratch.data, scratch.size, keys + run.begin, sorted_keys + run.begin,
+                   sorted.ends + run.begin, order.as<int32_t>() + run.begin, run.count, run.bits());
+    }
+    plan.tables.run(heads_kernel, stream, sorted_keys, sorted.starts);
+}
+HOTROW_EXPORT(sort_ids);
+
+__global__ void rows_kernel(const __grid_constant__ Jobs<Keyed> jobs, const uint64_t* keys, Sorted sorted,
+                            int64_t* row_ids) {
+    const Share share = jobs.share();
+    const Keyed& job = jobs.at[share.job];
+    keys += job.begin;
+    for (int64_t i = share.thread; i < job.count; i += share.threads) {
+        const uint64_t key = keys[i];
+        if (key - job.first_key == job.rows) continue;
+        const int entry = job.begin + int(i), row = sorted.rows_so_far[entry] - 1;
+        if (i == 0 || key != keys[i - 1]) sorted.starts[row] = entry, row_ids[row] = int64_t(key - job.first_key);
+        if (i == job.count - 1 || key != keys[i + 1]) sorted.ends[row] = entry + 1;
+    }
+}
+
+// Once `Sorted::rows_so_far` is known.
+void list_rows(cudaStream_t stream, HostBytes specs, HostBytes features, const uint64_t* sorted_keys, Array order,
+               int64_t* row_ids) {
+    Plan(specs, features).tables.run(rows_kernel, stream, sorted_keys, Sorted(order), row_ids);
+}
+HOTROW_EXPORT(list_rows);
+
+__global__ void spread_kernel(Sorted sorted, int64_t entries, const int64_t* places, int64_t* id_places) {
+    for (int64_t entry = thread_in_grid(); entry < entries; entry += threads_in_grid()) {
+        const int row = sorted.rows_so_far[entry] - 1;
+        id_places[sorted.positions[entry]] = row >= 0 && entry < sorted.ends[row] ? places[row] : -1;
+    }
+}
+
+void spread_places(cudaStream_t stream, Array order, const int64_t* places, int64_t* id_places) {
+    launch(spread_kernel, {grid_for(order.size / 4, 256), 256, stream}, Sorted(order), order.size / 4, places, id_places);
+}
+HOTROW_EXPORT(spread_places);
+
+}  // namespace
+}  // namespace hotrow

@@ -1,0 +1,153 @@
+// What the kernels of the embedding tables share: a query as the host describes it, and one launch over many tables.
+//
+// What a kernel needs to know of each feature or table travels in its parameters, so nothing is uploaded first and
+// nothing on the device can go stale. A block works on one of them, and so never diverges over dims or dtypes.
+#pragma once
+
+#include <vector>
+
+#include "hotrow/shared/specs.h"
+#include "launch.cuh"
+
+namespace hotrow {
+
+constexpr int TABLE_THREADS = 256;
+
+// The rows of a contiguous ndarray.
+template <typename T>
+struct HostRows {
+    T* data;
+    int64_t size;
+
+    HostRows(HostBytes bytes) : data(static_cast<T*>(bytes.data)), size(bytes.size / int64_t(sizeof(T))) {}
+    T* begin() const { return data; }
+    T* end() const { return data + size; }
+    T& operator[](int64_t i) const { return require(0 <= i && i < size, "a description is too short"), data[i]; }
+};
+
+// A row of `Query.features`, then the positions of its ids.
+struct Feature {
+    int64_t table, pooling, first_bag, bags, begin, end;
+
+    __host__ __device__ int64_t ids() const { return end - begin; }
+    __host__ __device__ int64_t output_rows() const { return pooling == POOL_NONE ? ids() : bags; }
+};
+
+// Where a feature's output rows, or their gradients, are.
+struct Window {
+    float* data;
+    int64_t stride;
+};
+
+// Where the gradient of one id is. It counts `share` for a mean, and then `weight`.
+struct alignas(16) Term {
+    const float* gradient;
+    float share, weight;
+};
+
+// A query's ids sorted by table and id, the -1s last in their table. An *entry* is a place in that order.
+struct Sorted {
+    const int32_t* positions;    // by entry
+    const int32_t* rows_so_far;  // by entry: how many distinct rows begin at or before it
+    int32_t *starts, *ends;      // by distinct row: its entries
+
+    // From the four rows of an int32 array.
+    explicit Sorted(Array array)
+        : positions(array.as<int32_t>()), rows_so_far(positions + array.size / 4),
+          starts(array.as<int32_t>() + array.size / 2), ends(starts + array.size / 4) {}
+
+    __device__ int rows_before(int entry) const { return entry ? rows_so_far[entry - 1] : 0; }
+};
+
+// A table's entries. Features come in order of table.
+struct Entries {
+    int table, begin, count;
+};
+
+inline std::vector<Entries> entries_by_table(HostRows<const Feature> features) {
+    std::vector<Entries> tables;
+    int total = 0;
+    for (const Feature& feature : features) {
+        if (tables.empty() || tables.back().table != feature.table) tables.push_back({int(feature.table), total, 0});
+        tables.back().count += int(feature.ids()), total += int(feature.ids());
+    }
+    return tables;
+}
+
+// Neighbouring lanes, a power of two of them, that work on one row.
+struct Team {
+    int size;
+
+    __host__ __device__ static Team for_items(int64_t items) {
+        int size = 1;
+        while (size < items && size < WARP) size *= 2;
+        return {size};
+    }
+    __device__ int lane() const { return threadIdx.x & (size - 1); }
+    __device__ unsigned mask() const { return ALL_LANES >> (WARP - size) << (threadIdx.x % WARP & -size); }
+
+    // Every lane gets the same bits.
+    template <typename T, typename Combine>
+    __device__ T reduce(T value, Combine combine) const {
+        for (int flip = size / 2; flip; flip /= 2) value = combine(value, __shfl_xor_sync(mask(), value, flip));
+        return value;
+    }
+    template <typename T>
+    __device__ T sum(T value) const { return reduce(value, [](T a, T b) { return a + b; }); }
+    __device__ float from_leader(float value) const { return size > 1 ? __shfl_sync(mask(), value, 0, size) : value; }
+};
+
+// A thread's place among those that work on one job.
+struct Share {
+    int job;
+    int64_t thread, threads;
+
+    __device__ int64_t team(Team team) const { return thread >> (__ffs(team.size) - 1); }
+    __device__ int64_t teams(Team team) const { return threads >> (__ffs(team.size) - 1); }
+};
+
+// As many jobs as fit in a kernel's parameters, each with its own run of blocks.
+template <typename Job>
+struct Jobs {
+    static constexpr int MOST = int(lesser(64, 3900 / (sizeof(Job) + sizeof(int))));
+    Job at[MOST];
+    unsigned block_ends[MOST];
+    int count;
+
+    __device__ Share share() const {
+        int low = 0, high = count - 1;
+        while (low < high) {
+            const int middle = (low + high) / 2;
+            if (block_ends[middle] > blockIdx.x) high = middle;
+            else low = middle + 1;
+        }
+        const unsigned first = low ? block_ends[low - 1] : 0;
+        return {low, int64_t(blockIdx.x - first) * TABLE_THREADS + threadIdx.x,
+                int64_t(block_ends[low] - first) * TABLE_THREADS};
+    }
+};
+
+template <typename Job>
+class JobList {
+    std::vector<std::pair<Job, unsigned>> jobs;
+    const int64_t most_blocks = grid_for(INT32_MAX, 1, TABLE_THREADS, 4);
+
+public:
+    // The kernel loops, in case it gets fewer threads than it could use.
+    void add(const Job& job, int64_t threads) {
+        if (threads > 0) jobs.emplace_back(job, unsigned(lesser(ceil_div(threads, TABLE_THREADS), most_blocks)));
+    }
+
+    template <typename... Parameters, typename... Arguments>
+    void run(void (*kernel)(Jobs<Job>, Parameters...), cudaStream_t stream, Arguments... arguments) const {
+        for (size_t next = 0; next < jobs.size();) {
+            Jobs<Job> some{};
+            unsigned blocks = 0;
+            for (; some.count < some.MOST && next < jobs.size(); ++some.count, ++next)
+                some.at[some.count] = jobs[next].first, some.block_ends[some.count] = blocks += jobs[next].second;
+            launch(kernel, {blocks, TABLE_THREADS, stream}, some, arguments...);
+        }
+    }
+};
+
+}  // namespace hotrow

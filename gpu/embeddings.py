@@ -1,0 +1,182 @@
+"""The CUDA back end's embedding tables. `hotrow.backend.embeddings` says what each function computes.
+
+A lookup and an update only queue work. Whatever the kernels get by address is held here until they are queued, and
+belongs to the current stream or was announced to it.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hotrow.arrays import Array
+from hotrow.embeddings.layout import UNPOOLED, Layout
+from hotrow.gpu.device import plain, resolve
+from hotrow.gpu.loader import kernels
+from hotrow.gpu.offsets import on_host
+from hotrow.gpu.queries import arrays_of, features_of, places_by_id
+from hotrow.gpu.residence import announce, residence_of, upload
+
+if TYPE_CHECKING:
+    from hotrow.embeddings.placement import Rows
+    from hotrow.embeddings.query import Groups, Query
+
+__all__ = [
+    "device_name",
+    "initialize_tables",
+    "lookup_rows",
+    "read_records",
+    "sum_by_row",
+    "table_arrays",
+    "tensor_device",
+    "turn",
+    "update_rows",
+    "weight_gradients",
+    "write_rows",
+]
+
+tensor_device = resolve
+turn = residence_of
+
+
+def device_name(name: str) -> str:
+    return f"cuda:{resolve(name).index or 0}"
+
+
+def table_arrays(layout: Layout, shapes: Sequence[tuple[int, int]]) -> list[Tensor]:
+    # Each by itself, because torch.save refuses tensors of several dtypes in one storage.
+    with (residence := residence_of(layout)):
+        return [residence.allocate(shape, torch.uint8, "give the tables a path or cache_bytes") for shape in shapes]
+
+
+def initialize_tables(layout: Layout, addressing: Array) -> None:
+    with (residence := residence_of(layout)):
+        on_device = torch.empty(0, device=residence.device)
+        for spec, rows in zip(layout.specs, addressing, strict=True):
+            kernels.initialize_table(spec, rows, on_device)
+
+
+def _delivered(tensor: Tensor, like: Array) -> Array:
+    return on_host(tensor) if isinstance(like, np.ndarray) else tensor
+
+
+def _id_places(query: "Query", rows: "Rows", stream: Any) -> Tensor:
+    if rows.id_places is not None:
+        announce(stream, rows.id_places)
+        return rows.id_places
+    if rows.places is None:
+        return arrays_of(query, stream)[0]
+    return places_by_id(query, rows.groups or query.groups(), rows.places, False)
+
+
+def _grouped(query: "Query", rows: "Rows", stream: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The distinct rows' ids, their places, and the sorted order."""
+    ids, order = (rows.groups or query.groups()).starts.on(stream)
+    announce(stream, rows.places)
+    return ids, ids if rows.places is None else rows.places, order
+
+
+def _shapes(query: "Query") -> tuple[Array, Array]:
+    """The rows and the columns of each feature's output."""
+    tables, poolings, _, bags, begins, ends = features_of(query).T
+    return np.where(poolings == UNPOOLED, ends - begins, bags), query.layout.specs[tables, 1]
+
+
+def _windows(query: "Query", arrays: Tensor | list[Tensor]) -> Array:
+    """A `Window` of tables.cuh for each feature, in float32 arrays whose rows are contiguous."""
+    if isinstance(arrays, list):
+        return np.array([(array.data_ptr(), array.stride(0)) for array in arrays], np.int64)
+    counts, dims = _shapes(query)
+    extents = counts * arrays.stride(0) if query.features[0, 1] == UNPOOLED else dims
+    windows = np.full((len(dims), 2), arrays.stride(0), np.int64)
+    windows[:, 0] = arrays.data_ptr() + 4 * (extents.cumsum() - extents)
+    return windows
+
+
+def lookup_rows(query: "Query", like: Array, joined: bool, rows: "Rows") -> Array:
+    with residence_of(query.layout) as stream:
+        _, offsets, weights = arrays_of(query, stream)
+        counts, dims = (each.tolist() for each in _shapes(query))
+        output: Any
+        if joined:
+            shape = (sum(counts), dims[0]) if query.features[0, 1] == UNPOOLED else (counts[0], sum(dims))
+            output = offsets.new_empty(shape, dtype=torch.float32)
+        else:
+            output = [offsets.new_empty(shape, dtype=torch.float32) for shape in zip(counts, dims, strict=True)]
+        places, windows = _id_places(query, rows, stream), _windows(query, output)
+        kernels.lookup(query.layout.specs, rows.addressing, features_of(query), windows, offsets, places, weights)
+    return _delivered(output, like) if joined else [_delivered(each, like) for each in output]
+
+
+def _terms(query: "Query", gradients: Array, stream: Any) -> tuple[Tensor, object]:
+    """A `Term` of tables.cuh for each id, and the gradients that those point into."""
+    ids, offsets, weights = arrays_of(query, stream)
+
+    def readable(gradient: Array) -> Tensor:
+        tensor = upload(gradient, torch.float32, ids.device)
+        announce(stream, gradient if isinstance(gradient, Tensor) else None)
+        return tensor if tensor.stride(1) == 1 else tensor.contiguous()
+
+    held = list(map(readable, gradients)) if isinstance(gradients, list) else readable(gradients)
+    terms = ids.new_empty((len(ids), 2))
+    kernels.locate_gradients(features_of(query), _windows(query, held), offsets, ids, weights, terms)
+    return terms, held
+
+
+def weight_gradients(query: "Query", like: Array, gradients: Array, rows: "Rows") -> Array:
+    with residence_of(query.layout) as stream:
+        terms, _held = _terms(query, gradients, stream)
+        dots, places = terms.new_zeros(len(terms), dtype=torch.float32), _id_places(query, rows, stream)
+        kernels.weight_gradients(query.layout.specs, rows.addressing, features_of(query), places, terms, dots)
+    return _delivered(dots, like)
+
+
+def _partials(query: "Query", terms: Tensor) -> Tensor:
+    return terms.new_empty(kernels.partial_floats(query.layout.specs, features_of(query), terms), dtype=torch.float32)
+
+
+def update_rows(query: "Query", gradients: Array, scale: float, lr: float, steps: Array, rows: "Rows") -> None:
+    layout, optimizer = query.layout, query.layout.optimizer
+    assert optimizer is not None
+    with residence_of(layout) as stream:
+        ids, places, order = _grouped(query, rows, stream)
+        terms, _held = _terms(query, gradients, stream)
+        described = layout.specs, rows.addressing, features_of(query), steps
+        settings = optimizer.rule, lr, scale, *optimizer.settings()
+        kernels.update_rows(*described, order, terms, _partials(query, terms), ids, places, *settings)
+
+
+def sum_by_row(query: "Query", groups: "Groups", gradients: Array) -> dict[int, Tensor]:
+    layout, starts = query.layout, groups.table_starts.tolist()
+    with residence_of(layout) as stream:
+        terms, _held = _terms(query, gradients, stream)
+        sums = {
+            table: terms.new_empty((starts[table + 1] - starts[table], layout.tables[table].dim), dtype=torch.float32)
+            for table in dict.fromkeys(query.features[:, 0].tolist())
+            if layout.trains[table]
+        }
+        outputs = np.zeros(len(layout.tables), np.int64)
+        outputs[list(sums)] = [each.data_ptr() for each in sums.values()]
+        _, order = groups.starts.on(stream)
+        kernels.sum_rows(layout.specs, outputs, features_of(query), order, terms, _partials(query, terms))
+    return sums
+
+
+def read_records(query: "Query", rows: "Rows") -> Array:
+    layout, table = query.layout, query.features.item(0)
+    with residence_of(layout) as stream:
+        places = _id_places(query, rows, stream)
+        records = places.new_empty((len(places), layout.record_bytes[table]), dtype=torch.uint8)
+        kernels.read_records(layout.specs[table], rows.addressing[table], places, records)
+    return on_host(records)
+
+
+def write_rows(query: "Query", values: Array, rows: "Rows") -> None:
+    table = query.features.item(0)
+    with residence_of(query.layout) as stream:
+        _, places, order = _grouped(query, rows, stream)
+        given = plain(upload(values, torch.uint8 if values.itemsize == 1 else torch.float32, order.device))
+        announce(stream, values if isinstance(values, Tensor) else None)
+        kernels.write_rows(query.layout.specs[table], rows.addressing[table], order, places, given)

@@ -1,0 +1,103 @@
+"""A query on the device: its arrays, and its ids grouped by row. Neither makes the host wait."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hotrow.arrays import Array
+from hotrow.gpu.device import plain, runtime
+from hotrow.gpu.loader import kernels
+from hotrow.gpu.residence import Shared, announce, residence_of, upload
+
+if TYPE_CHECKING:
+    from hotrow.embeddings.query import Groups, Query
+
+__all__ = ["group_by_row", "places_by_id"]
+
+MOST_IDS = 2**31 - 1
+
+
+class Staged:
+    """What `Query.staged` holds."""
+
+    def __init__(self, features: Array, spans: Array) -> None:
+        self.spans = spans
+        self.features = np.concatenate([features, spans], axis=1)  # each a `Feature` of tables.cuh
+        self.arrays: Shared | None = None
+
+
+def features_of(query: "Query") -> Array:
+    if query.staged is None:
+        query.staged = Staged(query.features, query.spans())
+    return query.staged.features
+
+
+def arrays_of(query: "Query", stream: Any) -> tuple[Any, ...]:
+    """The ids, offsets and weights, uploaded once if they are on the host. `stream` is the current one."""
+    features_of(query)
+    if query.staged.arrays is None:
+        device = residence_of(query.layout).device
+        given = (query.indices, torch.int64), (query.offsets, torch.int64), (query.weights, torch.float32)
+        query.staged.arrays = Shared(
+            device, *(None if array is None else plain(upload(array, dtype, device)) for array, dtype in given)
+        )
+    return query.staged.arrays.on(stream)
+
+
+class TableStarts:
+    """Where each table's distinct rows begin. Only a cache and a sum by row need that on the host, and wait for it."""
+
+    def __init__(self, query: "Query", sorted_ids: Shared) -> None:
+        features, self._device = features_of(query), residence_of(query.layout).device
+        self._entries = np.zeros(len(query.layout.tables) + 1, np.int64)
+        np.add.at(self._entries, features[:, 0] + 1, features[:, 5] - features[:, 4])
+        self._sorted_ids = sorted_ids
+        self._known: list[int] | None = None
+
+    def tolist(self) -> list[int]:
+        if self._known is None:
+            _, order = self._sorted_ids.on(runtime().current_stream(self._device))
+            before = self._entries.cumsum()
+            found = order[1][upload(before[before > 0] - 1, torch.int64, self._device)].tolist()
+            self._known = [0] * (len(before) - len(found)) + found
+        return self._known
+
+
+def _sort(query: "Query", stream: Any) -> Shared:
+    """The distinct rows' ids, with room to spare, and the four rows of `Sorted` in tables.cuh."""
+    if len(query.indices) > MOST_IDS:
+        raise ValueError(f"a batch to train on must have at most {MOST_IDS:,} ids, not {len(query.indices):,}")
+    ids, specs, features = arrays_of(query, stream)[0], query.layout.specs, features_of(query)
+    entries = int((features[:, 5] - features[:, 4]).sum())
+    row_ids, sorted_keys = ids.new_empty(entries), ids.new_empty(entries)
+    order = ids.new_empty((4, entries), dtype=torch.int32)
+    if entries:
+        scratch = ids.new_empty(kernels.sorting_bytes(specs, features, ids), dtype=torch.uint8)
+        kernels.sort_ids(specs, features, ids, row_ids, sorted_keys, order, scratch)
+        torch.cumsum(order[2], 0, dtype=torch.int32, out=order[1])
+        kernels.list_rows(specs, features, sorted_keys, order, row_ids)
+    return Shared(ids.device, row_ids, order)
+
+
+def group_by_row(query: "Query", alone: bool) -> tuple[Any, Tensor, Shared, None]:
+    residence = residence_of(query.layout)
+    if not alone:
+        stream = runtime().current_stream(residence.device)
+        sorted_ids = _sort(query, stream)
+        return TableStarts(query, sorted_ids), sorted_ids.on(stream)[0], sorted_ids, None
+    with residence.in_background() as stream:
+        sorted_ids = _sort(query, stream)
+        starts = TableStarts(query, sorted_ids)
+        starts.tolist()  # here, so that it is not read on the stream that trains
+        return starts, sorted_ids.on(stream)[0], sorted_ids, None
+
+
+def places_by_id(query: "Query", groups: "Groups", places: Tensor, alone: bool) -> Tensor:
+    residence = residence_of(query.layout)
+    with residence.in_background() if alone else residence as stream:
+        announce(stream, places)
+        id_places = places.new_empty(len(query.indices))
+        kernels.spread_places(groups.starts.on(stream)[1], places, id_places)
+        return id_places

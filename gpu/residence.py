@@ -1,0 +1,133 @@
+"""The streams that one set of tables is used on, and the ways of arrays from the host and between streams.
+
+Rows change in place, and the caller may come on any thread and stream. So all work on them takes *turns*: it is
+launched under a lock, behind the event that ended the turn before. Prefetching takes none. It has a side stream, and
+waits for the turns only before it touches lines that they may have used.
+
+torch hands freed memory straight back to the stream that allocated it. So whatever a kernel reads on another stream
+is announced to the allocator first, by `announce`.
+"""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hotrow.arrays import Array
+from hotrow.gpu.device import pinned, resolve, runtime
+
+if TYPE_CHECKING:
+    from hotrow.embeddings.layout import Layout
+
+
+def announce(stream: Any, *tensors: Tensor | None) -> None:
+    for tensor in tensors:
+        if tensor is not None and tensor.is_cuda:
+            tensor.record_stream(stream)
+
+
+def upload(array: Array, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A tensor on the device. One from the host goes through pinned memory: nobody waits, and it is free at once."""
+    if isinstance(array, Tensor) and array.device == device:
+        return array.detach().resolve_neg().to(dtype)
+    staging = pinned(array.shape, dtype)
+    if isinstance(array, Tensor):
+        staging.copy_(array.detach())
+    else:
+        np.copyto(staging.numpy(), array, casting="unsafe")
+    return staging.to(device, non_blocking=True)
+
+
+def wait_for_stream(device: torch.device) -> None:
+    event = runtime().Event()
+    event.record(runtime().current_stream(device))
+    event.synchronize()
+
+
+class Shared:
+    """Tensors that the current stream has just been given to fill, for use on any stream."""
+
+    def __init__(self, device: torch.device, *tensors: Any) -> None:
+        self._tensors = tensors
+        self._streams: list[Any] = []
+        self._filled = runtime().Event()
+        self._filled.record(runtime().current_stream(device))
+
+    def on(self, stream: Any) -> tuple[Any, ...]:
+        if stream not in self._streams:
+            self._filled.wait(stream)
+            announce(stream, *self._tensors)
+            self._streams.append(stream)
+        return self._tensors
+
+
+class Residence:
+    """As a context it is a turn, and gives the current stream. Turns may nest."""
+
+    def __init__(self, name: str) -> None:
+        self.device = resolve(name)
+        self.side = runtime().Stream(self.device)
+        self._lock = threading.RLock()
+        self._stream = runtime().current_stream(self.device)  # of the last turn
+        self._ended = runtime().Event()
+        self._ended.record(self._stream)
+        self._streams = [self._stream]
+        self._lasting: list[weakref.ref[Tensor]] = []
+
+    def __enter__(self) -> Any:
+        stream = runtime().current_stream(self.device)
+        self._lock.acquire()
+        if stream != self._stream:
+            self._ended.wait(stream)
+            self._stream = stream
+            if stream not in self._streams:
+                self._streams.append(stream)
+                announce(stream, *(tensor() for tensor in self._lasting))
+        return stream
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._ended.record(self._stream)
+        finally:
+            self._lock.release()
+
+    def follow_turns(self) -> None:
+        """Holds the side stream back until the turns so far have run."""
+        self._ended.wait(self.side)
+
+    @contextlib.contextmanager
+    def in_background(self) -> Iterator[Any]:
+        """For a thread of the tables' own: the side stream is current, and has finished on leaving."""
+        runtime().set_device(self.device)  # or restoring the stream would open a context on the first GPU
+        with runtime().stream(self.side):
+            try:
+                yield self.side
+            finally:
+                wait_for_stream(self.device)
+
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype, remedy: str) -> Tensor:
+        """Zeros that kernels reach by address, on any stream that ever has a turn."""
+        try:
+            if np.prod(shape, dtype=np.float64) > 2**46:
+                raise torch.OutOfMemoryError
+            with torch.inference_mode(False):
+                tensor = torch.zeros(shape, dtype=dtype, device=self.device)
+        except torch.OutOfMemoryError:
+            raise MemoryError(f"{self.device} has no room for {list(shape)} of {dtype}; {remedy}") from None
+        with self._lock:
+            self._lasting = [each for each in self._lasting if each() is not None] + [weakref.ref(tensor)]
+            for stream in self._streams:
+                announce(stream, tensor)
+        return tensor
+
+
+_residences: "weakref.WeakKeyDictionary[Layout, Residence]" = weakref.WeakKeyDictionary()
+
+
+def residence_of(layout: "Layout") -> Residence:
+    return _residences.get(layout) or _residences.setdefault(layout, Residence(layout.device))

@@ -1,0 +1,27 @@
+// A stand-in for CUB's sort, with its contract: stable, by the given bits alone, and with scratch that it spoils.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <numeric>
+
+namespace cub {
+
+struct DeviceRadixSort {
+    template <typename Key, typename Value>
+    static cudaError_t SortPairs(void* scratch, size_t& bytes, const Key* keys, Key* sorted_keys, const Value* values,
+                                 Value* sorted_values, int count, int begin_bit, int end_bit, cudaStream_t) {
+        const size_t needed = 1 + count * sizeof(int);
+        if (!scratch) return bytes = needed, cudaSuccess;
+        if (bytes < needed) return cudaErrorLaunchFailure;
+        const auto digits = [&](int i) { return keys[i] << (8 * sizeof(Key) - end_bit) >> (8 * sizeof(Key) - end_bit + begin_bit); };
+        int* order = static_cast<int*>(scratch);
+        std::iota(order, order + count, 0);
+        std::stable_sort(order, order + count, [&](int a, int b) { return digits(a) < digits(b); });
+        for (int i = 0; i < count; ++i) sorted_keys[i] = keys[order[i]], sorted_values[i] = values[order[i]];
+        return cudaSuccess;
+    }
+};
+
+}  // namespace cub
