@@ -64,6 +64,13 @@ def test_inference_mode_leaves_the_batch_and_the_tables_fit_for_training(options
     assert_same_bits(rows_after(emb, emb(batch).sum()), rows_after(plain, plain(BATCH).sum()))
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace_is_refused_since_it_would_keep_the_result():
+    emb = tables().requires_grad_(False)
+    with pytest.raises(RuntimeError, match="as a constant"):
+        torch.jit.trace(lambda ids: emb.rows("t", ids), torch.tensor([1, 2]))
+
+
 def test_a_store_refuses_to_be_deep_copied(tmp_path):
     with tables(path=tmp_path) as emb, pytest.raises(TypeError, match="save"):
         copy.deepcopy(emb)

@@ -12,7 +12,6 @@ import numpy as np
 
 from hotrow import cpu
 from hotrow.arrays import is_tensor
-from hotrow.backend import cuda_library
 from hotrow.backend.attention import AttentionBackend
 from hotrow.backend.dense import DenseBackend
 from hotrow.backend.embeddings import EmbeddingsBackend
@@ -50,5 +49,7 @@ def backend_on(device: str) -> Backend:
     if device in ("NumPy", "cpu"):
         return CPU
     if device.partition(":")[0] == "cuda":
+        from hotrow.backend import cuda_library
+
         return cuda_library.backend()
     raise ValueError(f"hotrow has no back end for the device {device!r}")

@@ -105,7 +105,7 @@ class Batch:
         "_tensors",
         "_weights",
     )
-    _graph_inputs = _GraphInputs()
+    _graph_inputs: Any = _GraphInputs()
 
     def __init__(self, indices: Any, offsets: Any, weights: Any = None) -> None:
         self._indices, self._offsets = _snapshot(indices, offsets)

@@ -165,6 +165,8 @@ class Embeddings(torch.nn.Module):
         self._ledger.follow(self.anchor)
 
     def _read(self, query: Query, weights: Array, joined: bool) -> Any:
+        if torch._C._is_tracing():
+            raise RuntimeError("torch.jit.trace would record this lookup's result as a constant; use torch.compile")
         if torch.is_grad_enabled():
             if (anchor := self._recording_anchor()) is not None:
                 self._expect_gradient()

@@ -59,7 +59,7 @@ class PackedLayers:
             raise ValueError(f"there must be layers, each taking the outputs of the one before, but they are {shapes}")
         self.in_features, self.out_features = shapes[0][1], shapes[-1][0]
         self._weight_count = sum(n * k for n, k in shapes)
-        self._flat = tuple((weight.words, weight.shape[0], *rest) for weight, *rest in self._layers)
+        self._flat = tuple((weight.words, weight.shape[0], bias, name) for weight, bias, name in self._layers)
 
     def __call__(self, *inputs: Array) -> Array:
         result = self._at_once(inputs, False)
