@@ -128,17 +128,17 @@ def tiny_layer_norm(kind: Callable[[torch.Tensor], Any]) -> Case:
     return Case([0], lambda _: hr.layer_norm(our_x, our_weight, our_bias), peers)
 
 
-def startup() -> Case:
+def startup(statement: str) -> Case:
     """A new interpreter for each call, with its modules' bytecode cached as after an installation."""
     bytecode = tempfile.TemporaryDirectory()
 
-    def start(modules: str, _: Any) -> None:
+    def start(statement: str, _: Any) -> None:
         environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": bytecode.name}
-        code = f"import os, sys, {modules}; os._exit('torch' in sys.modules)"
+        code = f"import os, sys; {statement}; os._exit('torch' in sys.modules)"
         subprocess.run([sys.executable, "-c", code], env=environment, check=True)
 
-    ours = partial(start, "hotrow")
-    return Case([0], ours, {"NumPy alone": partial(start, "numpy")}, check=partial(ours, 0))
+    ours = partial(start, statement)
+    return Case([0], ours, {"NumPy alone": partial(start, "import numpy")}, check=partial(ours, 0))
 
 
 COMPARISONS = [
@@ -151,7 +151,9 @@ COMPARISONS = [
         },
         latency=True,
     ),
-    Comparison("Starting up", {"import hotrow": startup}),
+    Comparison(
+        "Starting up", {line: partial(startup, line) for line in ("import hotrow", "from hotrow import Embeddings")}
+    ),
     Comparison(
         "A tiny call",
         {

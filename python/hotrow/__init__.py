@@ -14,6 +14,7 @@ from hotrow.functional.reduction_plan import *
 
 if TYPE_CHECKING:
     from hotrow import nn as nn
+    from hotrow.embeddings.collection import Embeddings as Embeddings
     from hotrow.nn.optimize import optimize as optimize
 
 __version__ = "0.1.0"
@@ -24,11 +25,16 @@ __all__ = [
     "set_num_threads",
 ]
 
+# Imported on first use: hosts without torch must be able to import hotrow, and loaders' workers need no store.
+_ON_FIRST_USE = {"Embeddings": "hotrow.embeddings.collection", "nn": "hotrow.nn", "optimize": "hotrow.nn.optimize"}
+
 
 def __getattr__(name: str) -> Any:
-    # What needs torch is imported on first use, so that hosts without torch can import hotrow.
-    if name == "nn":
-        return importlib.import_module("hotrow.nn")
-    if name == "optimize":
-        return importlib.import_module("hotrow.nn.optimize").optimize
-    raise AttributeError(f"module 'hotrow' has no attribute {name!r}")
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module 'hotrow' has no attribute {name!r}")
+    module = importlib.import_module(_ON_FIRST_USE[name])
+    return globals().setdefault(name, module if name == "nn" else getattr(module, name))
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), "Embeddings"})  # not the others, which tools that walk this list would import torch for

@@ -11,6 +11,8 @@ import torch
 import hotrow as hr
 from tests.support import FLOAT_DTYPES, assert_same_bits, to_numpy
 
+pytestmark = pytest.mark.cpu_only  # of the one native call, and of bits that do not depend on the batch
+
 
 def random_layers(*widths):
     torch.manual_seed(0)

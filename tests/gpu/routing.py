@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from hotrow import cpu, gpu
-from hotrow.embeddings import Embeddings
+from hotrow.embeddings.collection import Embeddings
 from hotrow.functional.operator import OPERATORS
 from tests.support import to_numpy
 

@@ -1,8 +1,7 @@
-"""The embedding tables."""
+"""The embedding tables. `Embeddings` itself brings the store and the row cache, so hotrow imports it on first use."""
 
 from hotrow.embeddings.batch import Batch
 from hotrow.embeddings.bounds import bounds_check_indices
-from hotrow.embeddings.collection import Embeddings
 from hotrow.embeddings.hashing import hash_ids
 from hotrow.embeddings.optimizers import SGD, Adagrad, Adam, RowwiseAdagrad
 from hotrow.embeddings.table import Table
@@ -12,7 +11,6 @@ __all__ = [
     "Adagrad",
     "Adam",
     "Batch",
-    "Embeddings",
     "RowwiseAdagrad",
     "Table",
     "bounds_check_indices",
