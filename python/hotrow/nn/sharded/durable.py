@@ -19,12 +19,13 @@ from hotrow.nn.sharded.catalog import Catalog, Pin
 from hotrow.nn.sharded.channel import Channel
 from hotrow.nn.sharded.gathered import Gathered
 from hotrow.nn.sharded.share import OwnTables, Share, choose_homes
+from hotrow.nn.sharded.staging import StagingResolver
 from hotrow.store import Store
 from hotrow.store.store import UNNAMED
 
 
 class DurableShards(Embeddings):
-    """It has the layout and the placement of `_own`, this rank's rows, and so inherits whatever concerns only those."""
+    """It has the placement of `_own`, this rank's rows, and so inherits whatever concerns only those."""
 
     def __init__(
         self,
@@ -46,7 +47,8 @@ class DurableShards(Embeddings):
             with channel.together("the constructor"):
                 own_path = None if path is None else share_path(path, channel.rank)
                 self._own = own = OwnTables(layout.tables, optimizer, self._share, path=own_path, **options)
-                self._layout, self._resolver, self._placement = own._layout, own._resolver, own._placement
+                self._resolver = own._resolver if own.device == "cpu" else StagingResolver(own._resolver)
+                self._layout, self._placement = self._resolver.layout, own._placement
                 if path:
                     self._go_to_head(own._store())
             if path and self._catalog.current:
@@ -74,6 +76,10 @@ class DurableShards(Embeddings):
             with Store(share_path(os.fspath(path), channel.rank), None, read_only=True, indexed=False) as store:
                 layout = schema.interpret(store).layout
         return cls(layout.tables, layout.optimizer, path=path, sharding=sharding, seed=layout.seed, **options)
+
+    @property
+    def device(self) -> str:
+        return self._own.device
 
     @property
     def lr(self) -> float:

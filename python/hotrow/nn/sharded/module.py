@@ -107,6 +107,10 @@ class ShardedEmbeddings(Embeddings):
             return super().rows(table, ids)
 
     def _read(self, query: Query, weights: Array, joined: bool) -> Any:
+        output, device = self._read_on_host(query, weights, joined), self.anchor.device
+        return output.to(device) if joined else [each.to(device) for each in output]
+
+    def _read_on_host(self, query: Query, weights: Array, joined: bool) -> Any:
         if torch.is_grad_enabled():
             anchor = self.anchor if self.anchor.requires_grad and self._trains else None
             if anchor is not None:

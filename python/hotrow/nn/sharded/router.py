@@ -12,7 +12,6 @@ import dataclasses
 import itertools
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -27,11 +26,12 @@ from hotrow.cpu.sharding.requests import split_query
 from hotrow.embeddings.collection import example_array
 from hotrow.embeddings.gradient import Gradient
 from hotrow.embeddings.layout import UNPOOLED, Layout
-from hotrow.embeddings.placement import Access, Placement, Rows
+from hotrow.embeddings.placement import Rows
 from hotrow.embeddings.query import Groups, Query
 from hotrow.embeddings.resolver import feature_shape
 from hotrow.nn.sharded.channel import Channel, Lines
-from hotrow.nn.sharded.share import Share
+from hotrow.nn.sharded.share import OwnTables, Share
+from hotrow.nn.sharded.staging import on_host
 
 # Tickets that no trip has.
 NO_TICKET, DELIVERED, NO_GRADIENT = 0, -1, -2
@@ -40,7 +40,16 @@ NO_TICKET, DELIVERED, NO_GRADIENT = 0, -1, -2
 class Served(Query):
     """A query of this rank's rows only. A table's features, from all ranks, lie one after the other."""
 
-    __slots__ = ()
+    __slots__ = ("on_device",)
+
+    def __init__(self, layout: Layout, own_layout: Layout, fields: tuple[Array, Array, Array, Array]) -> None:
+        super().__init__(layout, *fields)
+        self.on_device = None if own_layout is layout else Query(own_layout, *fields)
+
+    @property
+    def own(self) -> Query:
+        """As the tables that hold the rows know it."""
+        return self.on_device or self
 
     def groups(self, alone: bool = False) -> Groups:
         """Takes a table's features for one, whose ids can be grouped where they lie."""
@@ -101,9 +110,9 @@ class Replies(NamedTuple):
 
 class Router:
     def __init__(
-        self, layout: Layout, share: Share, placement: Placement, lines: Lines, channels: tuple[Channel, Channel]
+        self, layout: Layout, share: Share, own: OwnTables, lines: Lines, channels: tuple[Channel, Channel]
     ) -> None:
-        self._layout, self._share, self._placement = layout, share, placement
+        self._layout, self._share, self._own = layout, share, own
         self._prefetcher, (self._channel, self._channel_ahead) = lines.prefetcher, channels
         self._tickets, self._tickets_ahead = itertools.count(1, 2), itertools.count(2, 2)
         as_floats = [dataclasses.replace(table, dtype="float32") for table in layout.tables]
@@ -128,8 +137,7 @@ class Router:
         buffer, served, asked = route.new_buffer()
         failure = None
         try:
-            work = partial(CPU.lookup_into, route.served, buffer, route.starts)
-            self._placement.visit(route.served, Access.READ_AND_KEEP if keep else Access.READ, work)
+            self._own.read_into(route.served.own, buffer, route.starts, keep)
         except Exception as error:
             failure = error
         for start in _starts(route.served_sizes):
@@ -160,7 +168,8 @@ class Router:
         route = trip.route()
         buffer, served, asked = route.new_buffer()
         request, ours = route.request, buffer[served.size :]
-        CPU.sum_into(request.second, request.groups, gradient.values, ours, request.starts)
+        values = list(map(on_host, gradient.values)) if isinstance(gradient.values, list) else on_host(gradient.values)
+        CPU.sum_into(request.second, request.groups, values, ours, request.starts)
         if gradient.scale != 1:
             torch.from_numpy(ours).mul_(gradient.scale)
         self._channel.swap(served, asked, route.served_sizes, route.asked_sizes)
@@ -169,7 +178,7 @@ class Router:
 
     def release(self, query: Query) -> None:
         if isinstance(query, Served):
-            self._placement.release(query)
+            self._own._placement.release(query.own)
         else:
             query.lease = None  # the owner's query dies with the trip, and its locks with it
 
@@ -195,7 +204,7 @@ class Router:
         channel = self._channel_ahead
         request = self._request(channel, query, plain_rows)
         route = self._send(channel, request, channel.meet("prefetch()", NO_TICKET, request.word_counts).sizes)
-        self._placement.prefetch(route.served)
+        self._own._placement.prefetch(route.served.own)
         return route
 
     def _request(self, channel: Channel, query: Query, plain_rows: bool) -> Request:
@@ -217,7 +226,9 @@ class Router:
         fields, starts, served_sizes = merge_requests(self._layout, words, sizes, rank)
         asked_sizes, own_size = list(request.reply_sizes), served_sizes[rank]
         served_sizes[rank] = asked_sizes[rank] = 0
-        return Route(request, Served(self._layout, *fields), starts, served_sizes, asked_sizes, own_size)
+        return Route(
+            request, Served(self._layout, self._own._layout, fields), starts, served_sizes, asked_sizes, own_size
+        )
 
     def _without_frozen_tables(self, gradient: Gradient) -> Gradient:
         query, values = gradient.query, gradient.values

@@ -5,6 +5,8 @@ A store is sparse, and holds a share as it would any rows. Plain arrays hold one
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from hotrow.embeddings import copies, schema
 from hotrow.embeddings.cached import CachedPlacement
 from hotrow.embeddings.collection import Embeddings
 from hotrow.embeddings.exchange import Path
+from hotrow.embeddings.kinds import beside, copy_of
 from hotrow.embeddings.layout import Layout
 from hotrow.embeddings.memory import MemoryPlacement
 from hotrow.embeddings.optimizers import Optimizer
@@ -65,7 +68,7 @@ class MemoryShare(MemoryPlacement):
         self.row_counts = [self._count_rows(number, table.rows) for number, table in enumerate(layout.tables)]
         pairs = zip(layout.tables, self.row_counts, strict=True)
         tables = [dataclasses.replace(table, rows=max(count, 1)) for table, count in pairs]
-        super().__init__(Layout(tables, layout.optimizer, layout.seed))
+        super().__init__(Layout(tables, layout.optimizer, layout.seed, layout.device))
         self._initialize(self._spread)
 
     def visit(self, query: Query, access: Access, work: Callable[[Rows], Result]) -> Result:
@@ -77,15 +80,17 @@ class MemoryShare(MemoryPlacement):
             places = self._places(groups.ids, [bounds[table : table + 2] for table in self._spread])
             rows = self._rows._replace(places=places, groups=groups)
         else:
-            _, _, first_bags, bags = query.features[self._share.homes[query.features[:, 0]] == SPREAD].T
-            runs = zip(query.offsets[first_bags].tolist(), query.offsets[first_bags + bags].tolist(), strict=True)
-            rows = self._rows._replace(id_places=self._places(query.indices, runs))
+            runs = query.spans()[self._share.homes[query.features[:, 0]] == SPREAD].tolist()
+            rows = self._rows._replace(id_places=beside(self._places(query.indices, runs), self.weights[0]))
         return super().visit(query, access, lambda _: work(rows))
 
     def reset(self) -> None:
         with self.writing():
             self.steps.fill(0)
             self._initialize(range(len(self.row_counts)))
+
+    def turn(self) -> AbstractContextManager[object]:
+        return self._whole_layout.backend.turn(self._whole_layout)
 
     def chunks(self) -> Iterator[copies.Chunk]:
         for table, places, records in copies.memory_chunks(self._layout, self):
@@ -98,9 +103,9 @@ class MemoryShare(MemoryPlacement):
 
     def _places(self, ids: Array, runs: Iterable[Iterable[int]]) -> Array:
         """The ids, but for these runs of them, which are of spread tables. -1 stays."""
-        places = ids.copy() if len(self._spread) < len(self.row_counts) else np.empty_like(ids)
+        places = copy_of(ids)
         for begin, end in runs:
-            np.floor_divide(ids[begin:end], self._share.ranks, out=places[begin:end])
+            places[begin:end] //= self._share.ranks
         return places
 
     def _ids(self, table: int, begin: int, end: int) -> Array:
@@ -116,10 +121,12 @@ class MemoryShare(MemoryPlacement):
 
     def _initialize(self, tables: Iterable[int]) -> None:
         for table in tables:
-            weight_bytes = self._layout.weight_bytes[table]
+            weights, state, size = self.weights[table], self.state[table], self._layout.weight_bytes[table]
             for begin, end in copies.row_ranges(self._layout, table):
                 records = CPU.initial_records(self._whole_layout, table, self._ids(table, begin, end))
-                self.weights[table][begin:end], self.state[table][begin:end] = np.hsplit(records, [weight_bytes])
+                with self.turn():
+                    records = beside(records, weights)
+                    weights[begin:end], state[begin:end] = records[:, :size], records[:, size:]
 
 
 class OwnTables(Embeddings):
@@ -130,11 +137,18 @@ class OwnTables(Embeddings):
         super().__init__(tables, optimizer, **options)
 
     def _place(self, path: Path | None, cache_bytes: int | None) -> MemoryPlacement | CachedPlacement:
-        if self.device != "cpu":
-            raise ValueError(f"sharded tables live on the CPU, not on {self.device}")
         if path is None and cache_bytes is None:
             return MemoryShare(self._layout, self._share)
         return super()._place(path, cache_bytes)
+
+    def read_into(self, query: Query, out: Array, starts: Array, keep: bool) -> None:
+        """Each feature's rows go to the flat float32 ndarray `out`, from its entry of `starts` on."""
+        if self.device == "cpu":
+            access = Access.READ_AND_KEEP if keep else Access.READ
+            self._placement.visit(query, access, partial(CPU.lookup_into, query, out, starts))
+        else:
+            for start, rows in zip(starts.tolist(), self._read(query, False, False, keep), strict=True):
+                out[start : start + rows.size] = rows.reshape(-1)
 
     def _row_counts(self) -> list[int]:
         return self._placement.row_counts if isinstance(self._placement, MemoryShare) else super()._row_counts()

@@ -9,6 +9,7 @@ import numpy as np
 from hotrow.arrays import Array
 from hotrow.embeddings.batch import Batch
 from hotrow.embeddings.gradient import Gradient
+from hotrow.embeddings.kinds import to_host
 from hotrow.embeddings.optimizers import Optimizer, check_setting
 from hotrow.embeddings.pipeline import Item, Pipelining
 from hotrow.embeddings.query import Query
@@ -34,10 +35,10 @@ class ShardedTables(DurableShards):
         **options: Any,
     ) -> None:
         super().__init__(tables, optimizer, channel, **options)
-        self._router = Router(self._layout, self._share, self._placement, lines, (channel, channel_ahead))
+        self._router = Router(self._layout, self._share, self._own, lines, (channel, channel_ahead))
 
     def _move(self, device: Any) -> None:
-        raise ValueError(f"sharded tables live on the CPU, not on {device}; move the model's other modules one by one")
+        raise ValueError(f"sharded tables cannot move from {self.device} to {device}; pass device= when making them")
 
     def lookup(self, batch: Batch) -> Array:
         with self._channel.failing_together():
@@ -88,8 +89,8 @@ class ShardedTables(DurableShards):
     def _apply(self, gradient: Gradient) -> None:
         check_setting("lr", self.lr)
         delivered = gradient if isinstance(gradient.query, Served) else self._router.deliver("update()", gradient)
-        assert delivered is not None
-        mean = delivered._replace(scale=delivered.scale / self._share.ranks)
+        assert delivered is not None and isinstance(delivered.query, Served)
+        mean = Gradient(delivered.query.own, delivered.values, delivered.scale / self._share.ranks)
         if self._placement.store is None:
             self._own._apply(mean)
         else:
@@ -97,7 +98,7 @@ class ShardedTables(DurableShards):
                 self._own._apply(mean)
 
     def _write(self, query: Query, values: Array) -> None:
-        table, ids = query.features.item(0), query.indices
+        table, ids, values = query.features.item(0), query.indices, to_host(values)
         owners = np.where(ids < 0, -1, self._share.owners(table, ids))
         call, parts = f"write_rows({table})", [owners == rank for rank in range(self._share.ranks)]
         own_ids, own_values = (
@@ -105,7 +106,7 @@ class ShardedTables(DurableShards):
             for array in (ids, values)
         )
         with self._channel.together(call):
-            self._own._write(self._resolver.rows_query(table, own_ids), own_values.reshape(-1, values.shape[1]))
+            self._own._write(self._own._resolver.rows_query(table, own_ids), own_values.reshape(-1, values.shape[1]))
 
 
 class _BatchPipeline(Pipelining):
