@@ -82,6 +82,7 @@ class RowCache:
         self._behind = False  # the last write-back failed
         self._busy = False
         self._process, self._thread = os.getpid(), Background(1)
+        self._thread.close.atexit = False  # the tables may yet be closed at exit
         self._call(self._allocate, plan, store)
 
     def acquire(
@@ -180,6 +181,9 @@ class RowCache:
 
     def _count(self) -> None:
         self._settle()
+        self._measure()
+
+    def _measure(self) -> None:
         self._counts |= {
             "locked_lines": self._tally.tolist()[0],
             "pad_rows": sum(len(bank.pad) for bank in self._banks),
@@ -205,6 +209,7 @@ class RowCache:
         if missed:
             hits += self._bring(on_host(misses[:missed]), claim, places)
         self._counts["hits"] += hits * counts_hits
+        self._measure()
         return Lease(self, claim, places)
 
     def _bring(self, misses: Array, claim: Claim, places: Tensor) -> int:

@@ -28,8 +28,17 @@ CPU_ONLY = [
     "test_vmap",
     "dense/test_plan.py",
     "attention/test_memory.py",
+    # Tables in other processes, and the parts of the CPU's tables.
+    "fork",
+    "test_ctrl_c_at_any_moment",
+    "test_memory_is_the_rows_and_state",
+    "test_groups_hold_each_row_once",
+    "test_no_stride_crowds_a_set|test_the_budget_is_hard",
 ]
-TOO_LARGE_TO_EMULATE = ["test_more_than_2_to_the_31_elements"]
+TOO_LARGE_TO_EMULATE = [
+    "test_more_than_2_to_the_31_elements",
+    r"test_interleavings.py::.*\[\d*[3-9]\d\]",  # half of the seeds
+]
 
 
 def pytest_addoption(parser):

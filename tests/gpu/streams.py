@@ -155,9 +155,9 @@ class Transfer(torch.autograd.Function):
         return Transfer.apply(grad, not ctx.to_cuda), None
 
 
-def _to(tensor, *arguments, **options):
+def _to(tensor, *arguments, copy=False, **options):
     device, dtype, *_ = torch._C._nn._parse_to(*arguments, **options)
-    tensor = tensor if dtype is None else torch._C.TensorBase.to(tensor, dtype)
+    tensor = torch._C.TensorBase.to(tensor, dtype or tensor.dtype, copy=copy)
     moves = device is not None and (device.type == "cuda") != is_cuda(tensor)
     return Transfer.apply(tensor, device.type == "cuda") if moves else tensor
 

@@ -242,10 +242,12 @@ def test_the_pretence_catches_what_a_gpu_would(gpu):
     if gpu.type == "cuda":
         pytest.skip("it tests the emulation")
     tensor, other = torch.ones(3, device="cuda"), torch.cuda.Stream()
-    pytest.raises(TypeError, np.asarray, tensor + 1)
-    pytest.raises(AssertionError, torch.add, tensor, torch.ones(3)).match("mixes")
-    with torch.cuda.stream(other):
-        pytest.raises(AssertionError, tensor.sin).match("does not wait")
+    with pytest.raises(TypeError):
+        np.asarray(tensor + 1)
+    with pytest.raises(AssertionError, match="mixes"):
+        tensor + torch.ones(3)
+    with torch.cuda.stream(other), pytest.raises(AssertionError, match="does not wait"):
+        tensor.sin()
     other.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(other):
-        pytest.raises(AssertionError, tensor.sin).match("hand out again")
+    with torch.cuda.stream(other), pytest.raises(AssertionError, match="hand out again"):
+        tensor.sin()

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from hotrow.arrays import is_tensor
 from hotrow.embeddings import schema
 from hotrow.embeddings.kinds import beside, to_host
 from hotrow.embeddings.layout import Layout
@@ -50,6 +51,10 @@ def memory_chunks(layout: Layout, placement: MemoryPlacement) -> Iterator[Chunk]
 def fill_memory(layout: Layout, placement: MemoryPlacement, chunks: Iterable[Chunk]) -> None:
     for table, ids, records in chunks:
         weights, state, size = placement.weights[table], placement.state[table], layout.weight_bytes[table]
+        if is_tensor(weights):
+            # A log has a row once for each time that it was written. NumPy keeps the last of them, and torch any.
+            ids, from_end = np.unique(ids[::-1], return_index=True)
+            records = records[::-1][from_end]
         with placement.turn():
             places, given = beside(ids, weights), beside(records, weights)
             weights[places], state[places] = given[:, :size], given[:, size:]

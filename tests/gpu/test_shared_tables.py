@@ -1,0 +1,52 @@
+"""Runs the tables' own tests, their benchmark and the examples on the GPU back end, under emulation."""
+
+import importlib
+import sys
+
+import pytest
+
+from bench import harness
+from hotrow import gpu as backend
+from hotrow.backend.embeddings import TablesBackend
+from hotrow.examples import next_item, ranking
+from tests.gpu.streams import pretend_cuda
+from tests.support import run_python
+
+pytestmark = pytest.mark.cpu_only
+
+SHARED = "embeddings", "cache", "store/test_persistence.py", "store/test_exchange.py"
+
+
+def test_nothing_is_left_to_the_cpu():
+    assert not [name for name in vars(TablesBackend) if not name.startswith("_") and not hasattr(backend, name)]
+
+
+def test_the_tables_tests_pass_under_emulation(request):
+    paths = [request.config.rootpath / "tests" / path for path in SHARED]
+    run_python("-m", "pytest", "-qx", "--backend", "emulated", *paths, timeout=900)
+
+
+def test_the_benchmark_runs_under_emulation(gpu, capsys, monkeypatch):
+    monkeypatch.setattr(harness, "ROUNDS", 1)
+    for comparison in importlib.import_module("bench.suites.cuda_tables").COMPARISONS:
+        assert harness.run(comparison, list(comparison.cases)[::5], seconds=0)
+    assert "EmbeddingBag" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("example", "options"),
+    [
+        (ranking, "--samples 400 --batch-size 128 --dim 4 --cache-mib 1"),
+        (next_item, "--users 6 --epochs 1 --dim 8 --layers 1 --max-length 12 --negatives 16"),
+    ],
+    ids=["ranking", "next_item"],
+)
+def test_the_examples_give_the_cpus_result(example, options, gpu, capsys, monkeypatch):
+    def result(device):
+        monkeypatch.setattr(sys, "argv", ["example", *options.split(), "--device", device])
+        example.main()
+        return capsys.readouterr().out.splitlines()[-1]
+
+    expected = result("cpu")
+    with pretend_cuda():
+        assert result("cuda") == expected
