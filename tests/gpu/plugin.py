@@ -37,7 +37,7 @@ CPU_ONLY = [
 ]
 TOO_LARGE_TO_EMULATE = [
     "test_more_than_2_to_the_31_elements",
-    r"test_interleavings.py::.*\[\d*[3-9]\d\]",  # half of the seeds
+    r"test_interleavings.py::.*\[\d*[3-9]\d\]",  # two in five of the seeds
 ]
 
 

@@ -10,9 +10,11 @@ import pytest
 import torch
 
 import hotrow as hr
+from hotrow import gpu as backend
 from tests.cache.support import bytes_for, singles, wait_for_prefetch
 from tests.embeddings.reference import OPTIMIZERS, all_rows, random_features, values_of
 from tests.gpu.streams import pretend_cuda
+from tests.store.support import in_child
 from tests.support import assert_near, assert_same_bits
 
 pytestmark = pytest.mark.usefixtures("cuda")
@@ -24,8 +26,17 @@ TABLES = [
 PLACEMENTS = pytest.mark.parametrize("options", [{}, {"cache_bytes": 3000}], ids=["arrays", "cache"])
 
 
+# From before `--backend` reroutes them for the shared cases.
+OWN = [
+    (owner, name, getattr(owner, name))
+    for owner, name in ((backend, "tensor_device"), (backend.embeddings, "_delivered"), (hr.cpu, "check_bounds"))
+]
+
+
 @pytest.fixture
-def cuda(gpu):
+def cuda(gpu, monkeypatch):
+    for original in OWN:
+        monkeypatch.setattr(*original)
     with pretend_cuda() if gpu.type == "cpu" else contextlib.nullcontext():
         yield
 
@@ -236,6 +247,16 @@ def test_a_prefetch_waits_for_the_update_of_what_it_evicts_and_for_nothing_else(
     emb.prefetch(batch := singles([2, 3]))
     wait_for_prefetch(emb, batch)
     assert side.clock[main] == updated < main.clock[main]
+
+
+def test_a_forked_child_is_refused_and_does_not_hang():
+    emb = hr.Embeddings([hr.Table("w", 9, 4)], device="cuda", cache_bytes=999)
+
+    def look_up():
+        with pytest.raises(RuntimeError, match="forked"):
+            emb.lookup(singles([0]))
+
+    in_child(look_up)
 
 
 def test_the_pretence_catches_what_a_gpu_would(gpu):
