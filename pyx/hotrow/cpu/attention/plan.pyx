@@ -15,7 +15,7 @@ from hotrow.cpu.dense.blocking cimport Range
 from hotrow.cpu.jagged.offsets cimport Offsets, Part, checked_offsets, split_by_rows
 from hotrow.cpu.kernels.attention cimport BLOCK
 from hotrow.cpu.kernels.gemm cimport GemmKernels
-from hotrow.cpu.runtime cimport machine
+cimport hotrow.cpu.runtime.machine as machine
 from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, Matrix, View, contiguous, empty, view
 from hotrow.cpu.runtime.dtypes cimport FLOAT16
 from hotrow.cpu.runtime.rounding cimport ceil_div, round_up

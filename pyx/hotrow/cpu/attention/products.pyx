@@ -19,7 +19,7 @@ from hotrow.cpu.jagged.offsets cimport Offsets, Part, Parts, checked_offsets, sp
 from hotrow.cpu.kernels.activation cimport IDENTITY, ActivationKernels
 from hotrow.cpu.kernels.attention cimport AttentionKernels
 from hotrow.cpu.kernels.gemm cimport BFLOAT16_WORDS, GemmKernels, block_of, float_matrix, transposed
-from hotrow.cpu.runtime cimport machine
+cimport hotrow.cpu.runtime.machine as machine
 from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, Matrix, View, empty, matrix, view
 from hotrow.cpu.runtime.dtypes cimport BFLOAT16, FLOAT16, FLOAT32
 from hotrow.cpu.runtime.pool cimport Block, new_block

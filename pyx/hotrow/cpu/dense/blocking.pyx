@@ -4,7 +4,7 @@ blocks from the machine's L1 and L2."""
 from libc.stdint cimport int64_t
 
 from hotrow.cpu.kernels.gemm cimport GemmKernels, word_depth
-from hotrow.cpu.runtime cimport machine
+cimport hotrow.cpu.runtime.machine as machine
 from hotrow.cpu.runtime.rounding cimport ceil_div, clamp, round_up, safe_div, share_start
 
 

@@ -14,7 +14,7 @@ from hotrow.cpu.kernels.gemm cimport (
     BFLOAT16_WORDS, FLOAT_WORDS, INT8_WORDS, GemmKernels, Panels, Scales, Tiles, block_of, float_matrix, transposed,
     word_depth,
 )
-from hotrow.cpu.runtime cimport machine
+cimport hotrow.cpu.runtime.machine as machine
 from hotrow.cpu.runtime.arrays cimport Matrix
 from hotrow.cpu.runtime.dtypes cimport BFLOAT16, FLOAT32
 from hotrow.cpu.runtime.rounding cimport ceil_div, round_up, safe_div

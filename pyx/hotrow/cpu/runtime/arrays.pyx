@@ -6,7 +6,7 @@ from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
 
-from hotrow.cpu.runtime cimport dlpack
+cimport hotrow.cpu.runtime.dlpack as dlpack
 from hotrow.cpu.runtime.dtypes cimport BFLOAT16, INT32, OTHER_DTYPE, dtype_bytes
 from hotrow.cpu.runtime.pool cimport Block, allocate, give_back, new_block
 from hotrow.cpu.runtime.rounding cimport round_up

@@ -14,7 +14,7 @@ from hotrow.cpu.runtime.arrays cimport View, contiguous
 from hotrow.cpu.runtime.dtypes cimport INT64
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport round_up
-from hotrow.cpu.store cimport types
+cimport hotrow.cpu.store.types as types
 from hotrow.cpu.store.checksum cimport CHECKSUM_BYTES
 from hotrow.cpu.store.index cimport Index, clear, free_arena, prefetch_entry, reserve
 from hotrow.cpu.store.log cimport KEYS_PER_STEP, LOOKAHEAD, MOST_SEGMENTS, RowLog

@@ -16,7 +16,7 @@ from libc.stdint cimport int64_t
 
 from hotrow.cpu.runtime.pool cimport give_back, take
 from hotrow.cpu.runtime.rounding cimport clamp
-from hotrow.cpu.store cimport types
+cimport hotrow.cpu.store.types as types
 from hotrow.cpu.store.checksum cimport CHECKSUM_BYTES, prefetch_record, unpack_record
 from hotrow.cpu.store.gather cimport gather
 from hotrow.cpu.store.index cimport Entry, find, find_or_add, prefetch_entry
