@@ -38,15 +38,18 @@ def _binding_directory() -> Path:
     return Path(os.environ.get("TORCH_EXTENSIONS_DIR") or cpp_extension.get_default_build_root(), f"hotrow-{digest}")
 
 
-def _build_binding(target: Path) -> ModuleType:
+def _build_binding(cache: Path) -> ModuleType:
     from torch.utils import cpp_extension
 
-    for tool, remedy in (os.environ.get("CXX", "c++"), "install g++, or set CXX"), ("ninja", "pip install ninja"):
+    for tool, remedy in (
+        (os.environ.get("CXX", "c++"), "install g++, or set CXX"),
+        ("ninja", "pip install ninja, and activate the environment that has it"),
+    ):
         if not shutil.which(tool.split()[0]):
             raise _unavailable(f"its binding to torch is compiled on first use, and {tool} is not on PATH; {remedy}")
-    for abandoned in target.parent.glob("build-*"):
+    for abandoned in cache.glob("build-*"):
         shutil.rmtree(abandoned, ignore_errors=True)
-    with tempfile.TemporaryDirectory(prefix="build-", dir=target.parent) as directory:
+    with tempfile.TemporaryDirectory(prefix="build-", dir=cache) as directory:
         try:
             module: Any = cpp_extension.load(
                 _MODULE, [str(_SOURCES / "binding.cpp")], ["-O1"], extra_ldflags=["-ldl"], build_directory=directory
@@ -57,23 +60,28 @@ def _build_binding(target: Path) -> ModuleType:
             ) from None
         with open(module.__file__, "rb") as built:
             os.fsync(built.fileno())
-        os.replace(module.__file__, target)
+        os.replace(module.__file__, cache / Path(module.__file__).name)
     return module
+
+
+def _find_binding(cache: Path) -> Path | None:
+    """torch adds a number to the name of a process's second attempt, and a module loads only by its own name."""
+    return next(cache.glob(f"{_MODULE}*.so"), None)
 
 
 @functools.cache
 def binding() -> Any:
-    target = _binding_directory() / f"{_MODULE}.so"
-    if not target.exists():
+    cache = _binding_directory()
+    if not (found := _find_binding(cache)):
         try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with open(target.with_name("lock"), "w") as lock:
+            cache.mkdir(parents=True, exist_ok=True)
+            with open(cache / "lock", "w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                if not target.exists():
-                    return _build_binding(target)
+                if not (found := _find_binding(cache)):
+                    return _build_binding(cache)
         except OSError as error:
             raise _unavailable(f"{error}; set TORCH_EXTENSIONS_DIR to a directory that it can build in") from None
-    specification: Any = importlib.util.spec_from_file_location(_MODULE, target)
+    specification: Any = importlib.util.spec_from_file_location(found.stem, found)
     module = importlib.util.module_from_spec(specification)
     specification.loader.exec_module(module)
     return module

@@ -59,6 +59,24 @@ def test_no_way_to_build_the_binding(monkeypatch, tmp_path, variable, value, mes
         loader.binding.__wrapped__()
 
 
+def test_a_binding_built_at_the_second_attempt_loads_later(monkeypatch, tmp_path):
+    """As after Ctrl-C in a notebook. The stand-in for the binding is an empty module, which compiles at once."""
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
+    monkeypatch.setattr(loader, "_SOURCES", tmp_path)
+    monkeypatch.setattr(loader, "_MODULE", "retried")
+    (tmp_path / "binding.cpp").write_text("""#include "interface.h"
+        #include <Python.h>
+        #define JOIN(a, b) a##b
+        #define INIT(name) JOIN(PyInit_, name)
+        static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "retried", "whole"};
+        PyMODINIT_FUNC INIT(TORCH_EXTENSION_NAME)() { return PyModuleDef_Init(&definition); }""")
+    (tmp_path / "interface.h").write_text("#error\n")
+    with pytest.raises(CudaUnavailableError, match="did not compile"):
+        loader.binding.__wrapped__()
+    (tmp_path / "interface.h").write_text("")
+    assert [loader.binding.__wrapped__().__doc__ for _ in range(2)] == ["whole", "whole"]
+
+
 def test_ranks_share_one_build_after_a_load_was_killed(tmp_path):
     """The compiler hangs the first time, and after that hands over the binding that is already built."""
     compiler, runs = tmp_path / "g++", tmp_path / "runs"
