@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from hotrow.nn.embeddings import Embeddings
 
 BY_CONTENTS = -1  # a number of rows that only the offsets tell
+_ON_HOST = (torch.Tag.cudagraph_unsafe,)  # replaying a CUDA graph would skip their work on the host
 
 _modules: "weakref.WeakValueDictionary[int, Embeddings]" = weakref.WeakValueDictionary()
 _recorded: dict[int, tuple["Embeddings", Query]] = {}
@@ -101,7 +102,7 @@ def _read(module: "Embeddings", anchor: Tensor | None, query: Query, joined: boo
     return [torch.from_numpy(ticket), *([outputs] if joined else outputs)]
 
 
-@torch.library.custom_op("hotrow::snapshot_ids", mutates_args=())
+@torch.library.custom_op("hotrow::snapshot_ids", mutates_args=(), tags=_ON_HOST)
 def _snapshot_ids(indices: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
     batch = Batch(indices, offsets)
     return torch.as_tensor(batch._indices), torch.as_tensor(batch._offsets)
@@ -109,7 +110,8 @@ def _snapshot_ids(indices: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
 
 @_snapshot_ids.register_fake
 def _(indices: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-    return indices.new_empty(indices.shape, dtype=torch.int64), offsets.new_empty(offsets.shape, dtype=torch.int64)
+    leader = offsets if indices.is_cpu else indices  # both go to the GPU if either is there
+    return leader.new_empty(indices.shape, dtype=torch.int64), leader.new_empty(offsets.shape, dtype=torch.int64)
 
 
 def snapshot_in_graph(indices: Any, offsets: Any) -> tuple[Any, Any]:
@@ -121,6 +123,7 @@ def snapshot_in_graph(indices: Any, offsets: Any) -> tuple[Any, Any]:
 @torch.library.custom_op(
     "hotrow::lookup",
     mutates_args=(),
+    tags=_ON_HOST,
     schema="(Tensor key, Tensor? anchor, Tensor? weights, Tensor indices, Tensor offsets, str[]? names, SymInt[] runs, "
     "SymInt[] shapes, SymInt[] bags, Device device, bool joined) -> Tensor[]",
 )
@@ -157,7 +160,7 @@ def _(key: Tensor, anchor: Any, weights: Any, indices: Tensor, offsets: Tensor, 
     return results + [offsets.new_empty(count + 1, device=device) for count in bags]
 
 
-@torch.library.custom_op("hotrow::rows", mutates_args=())
+@torch.library.custom_op("hotrow::rows", mutates_args=(), tags=_ON_HOST)
 def _rows(key: Tensor, anchor: Tensor | None, ids: Tensor, table: int, dim: int, device: torch.device) -> list[Tensor]:
     module = _module(key)
     return _read(module, anchor, module._embeddings._resolver.rows_query(table, ids), True)
@@ -168,7 +171,7 @@ def _(key: Tensor, anchor: Tensor | None, ids: Tensor, table: int, dim: int, dev
     return [key.new_empty(1), ids.new_empty((ids.shape[0], dim), dtype=torch.float32, device=device)]
 
 
-@torch.library.custom_op("hotrow::lookup_backward", mutates_args=())
+@torch.library.custom_op("hotrow::lookup_backward", mutates_args=(), tags=_ON_HOST)
 def _lookup_backward(
     ticket: Tensor,
     anchor: Tensor | None,

@@ -62,7 +62,9 @@ def _register(operator: Operator, shape: Callable[..., Any]) -> None:
             return *results[: _BEFORE_OFFSETS[operator.name]], [None] * len(ctx.needs_input_grad[-1])
         return results
 
-    torch.library.define(name, schema, tags=[torch.Tag.pt2_compliant_tag])
+    # On a GPU, the check of offsets makes the host wait, and the interaction uploads its indices on first use.
+    waits = "offsets" in name + schema or "interaction" in name
+    torch.library.define(name, schema, tags=[torch.Tag.pt2_compliant_tag, *[torch.Tag.cudagraph_unsafe] * waits])
     torch.library.impl(name, ["cpu", "cuda"], compute)
     torch.library.register_fake(name, shape)
     torch.library.register_autograd(name, backward, setup_context=save)
