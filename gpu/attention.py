@@ -12,10 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hotrow.arrays import check_float, check_ndim
 from hotrow.gpu import flash
 from hotrow.gpu.buckets import Bucket, Buckets, host_offsets
 from hotrow.gpu.dense import float32_product
-from hotrow.gpu.device import check_size, plain
+from hotrow.gpu.device import check_like, check_size, plain
 
 __all__ = ["jagged_attention", "jagged_attention_backward"]
 
@@ -60,17 +61,11 @@ def _scores(q: Tensor, k: Tensor, tile: _Tile, scale: float) -> Tensor:
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, *like_v: Tensor | None) -> None:
-    """A traced graph calls the back end without the facade's checks."""
-    others = [each for each in like_v if each is not None]
-    if any(each.dtype is not q.dtype for each in (k, v, *others)):
-        raise TypeError("the operands of attention must have one dtype")
-    if (
-        q.ndim != 3
-        or k.shape != q.shape
-        or v.shape[:-1] != q.shape[:2]
-        or any(each.shape != v.shape for each in others)
-    ):
-        raise ValueError("the operands of attention must have the shape [total, heads, dim], with one total and heads")
+    check_float("q", q)
+    check_ndim("q", q, "[total, heads, dim]")
+    check_like(k, q.shape, q.dtype)
+    for each in v, *like_v:
+        check_like(each, (*q.shape[:2], v.shape[-1]), q.dtype)
     check_size(q.shape)
     check_size(v.shape)
 
@@ -118,8 +113,8 @@ def jagged_attention_backward(
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     _check(q, k, v, grad, out)
-    if activation == "softmax" and (statistics.dtype, statistics.shape) != (torch.float32, (2, q.shape[1], len(q))):
-        raise ValueError("the statistics are not those of this attention's forward pass")
+    if activation == "softmax":
+        check_like(statistics, (2, q.shape[1], len(q)), torch.float32)
     starts = host_offsets(offsets, len(q))
     if out is not None and flash.takes(q, v, starts, activation, scale):
         grad_q, grad_k, grad_v = flash.backward(grad, q, k, v, out, statistics, starts, causal, scale)

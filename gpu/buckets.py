@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hotrow.arrays import as_indices
 from hotrow.gpu.device import empty, plain
 from hotrow.gpu.jagged import gather_runs, pad_runs
 from hotrow.gpu.offsets import check_on_host, on_host
@@ -14,7 +15,7 @@ from hotrow.gpu.offsets import check_on_host, on_host
 
 def host_offsets(offsets: Tensor, total: int) -> Any:
     """A checked int64 copy. The shapes of the products depend on it, so this waits for the device."""
-    starts = on_host(offsets).astype(np.int64)
+    starts = on_host(as_indices("offsets", offsets)).astype(np.int64)
     check_on_host([starts], total)
     return starts
 

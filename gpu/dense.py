@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hotrow.arrays import flatten_rows
-from hotrow.gpu.device import empty
+from hotrow.arrays import check_ndim, flatten_rows
+from hotrow.gpu.device import check_like, empty
 
 __all__ = [
     "activation_backward",
@@ -101,11 +101,13 @@ def _pairs(features: int, device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 def dot_interaction(x: Tensor) -> Tensor:
+    check_ndim("x", x, "[B, F, D]")
     return product(x, x.mT).flatten(1).index_select(1, _pairs(x.shape[1], x.device)[0])
 
 
 def dot_interaction_backward(grad: Tensor, x: Tensor) -> Tensor:
     batch, features, _ = x.shape
+    check_like(grad, (batch, features * (features - 1) // 2))
     return product(
         F.pad(grad, (0, 1)).index_select(1, _pairs(features, x.device)[1]).view(batch, features, features), x
     )

@@ -38,6 +38,16 @@ def aligned(*tensors: torch.Tensor | None) -> bool:
     return all(tensor is None or tensor.data_ptr() % 16 == 0 for tensor in tensors)
 
 
+def check_like(tensor: torch.Tensor | None, shape: Sequence[int], dtype: torch.dtype | None = None) -> None:
+    """A traced graph calls the back end without the facade's checks, and a stray access would end the context."""
+    if tensor is None:
+        return
+    if dtype is not None and tensor.dtype is not dtype:
+        raise TypeError(f"an operand is {tensor.dtype}, but must be {dtype} to match the others")
+    if tensor.shape != tuple(shape):
+        raise ValueError(f"an operand has the shape {list(tensor.shape)}, but needs {list(shape)} to match the others")
+
+
 def check_size(shape: Sequence[int]) -> None:
     """An array that no device could hold is refused as on the CPU."""
     if math.prod(shape) > 2**46:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hotrow.backend.launch_plans import plan_strips
-from hotrow.gpu.device import aligned, empty, plain
+from hotrow.gpu.device import aligned, check_like, empty, plain
 from hotrow.gpu.loader import kernels
 from hotrow.gpu.offsets import Selection, check_levels, lengths_to_offsets
 
@@ -79,6 +79,9 @@ def _to_padded(
     values: Tensor, factors: Tensor | None, lengths: Sequence[int], padding: bytes, offsets: Sequence[Tensor]
 ) -> Tensor:
     levels, values = [plain(level) for level in offsets], plain(values)
+    check_like(factors, values.shape, values.dtype)
+    if len(lengths) != len(levels):
+        raise ValueError(f"there must be a length for each of the {len(levels)} levels, not {len(lengths)}")
     with check_levels(levels, values.shape[0]) as check:
         out = empty(values, (levels[0].numel() - 1, *lengths, *values.shape[1:]))
         bounds = levels[-1]
@@ -110,6 +113,8 @@ def _to_jagged(operation: int, values: Tensor | None, dense: Tensor, offsets: Se
         if dense.shape[0] != levels[0].numel() - 1:
             raise ValueError(f"dense has {dense.shape[0]} sequences, but the offsets have {levels[0].numel() - 1}")
         row_shape, size = dense.shape[depth + 1 :], dense.element_size()
+        if values is not None:
+            check_like(values, (len(values), *row_shape), dense.dtype)
         row_bytes = math.prod(row_shape) * size
         stride = run_bytes = dense.shape[depth] * row_bytes
         if depth == 1 and dense.numel() and dense[0].is_contiguous() and not (dense.is_neg() or dense.is_conj()):
@@ -137,6 +142,7 @@ def jagged_dense_mul(values: Tensor, dense: Tensor, *offsets: Tensor) -> Tensor:
 
 
 def _softmax(x: Tensor, grad: Tensor | None, offsets: Tensor) -> Tensor:
+    check_like(grad, x.shape, x.dtype)
     total, cols = x.shape[0], math.prod(x.shape[1:])
     *shape, slice_rows = plan_strips(total, cols, offsets.numel() - 1, x.element_size(), aligned(x, grad), _WARP)
     plan, out = struct.pack("6q", total, cols, *shape, slice_rows), x.new_empty(x.shape)

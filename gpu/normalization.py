@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hotrow.functional.reduction_plan import plan_reduction
-from hotrow.gpu.device import aligned, plain
+from hotrow.gpu.device import aligned, check_like, plain
 from hotrow.gpu.loader import kernels
 
 __all__ = ["layer_norm", "layer_norm_backward", "rms_norm", "rms_norm_backward", "softmax", "softmax_backward"]
@@ -33,6 +33,9 @@ def _prepare(
     """The arguments that every row kernel starts with, the output among them, and the number of blocks over rows."""
     x, grad = plain(x), None if grad is None else plain(grad)
     cols = x.shape[-1]
+    check_like(grad, x.shape, x.dtype)
+    for parameter in parameters:
+        check_like(parameter, (cols,))
     rows = x.numel() // max(cols, 1)
     wide = aligned(x, grad, *parameters)
     plan, (slices, row_blocks) = _plan(rows, cols, x.dtype, x.device, grad is not None, with_parameters, wide)

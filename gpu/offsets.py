@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from hotrow import cpu
+from hotrow.arrays import as_indices
 from hotrow.gpu.device import Report, plain
 from hotrow.gpu.loader import kernels
 
@@ -48,7 +49,7 @@ class Check:
         long_rows: int = ANY_TOTAL[1],
     ) -> None:
         self._explain = explain
-        if not all(offsets.numel() for offsets, _ in expected):
+        if not all(as_indices("offsets", offsets).numel() for offsets, _ in expected):
             self._refuse()
         self._report = Report(3 * len(expected), expected[0][0].device)
         for index, (offsets, (least, most)) in enumerate(expected):
@@ -91,7 +92,7 @@ def running_sums(lengths: Tensor) -> Tensor:
 
 
 def lengths_to_offsets(lengths: Tensor) -> Tensor:
-    sums = running_sums(lengths)
+    sums = running_sums(as_indices("lengths", lengths))
     with Check([(sums, (0, LARGEST[lengths.dtype]))], lambda: cpu.lengths_to_offsets(on_host(lengths))):
         return sums.to(lengths.dtype)
 
@@ -104,6 +105,7 @@ class Selection:
             given = on_host(offsets)
             cpu.jagged_index_select(rows_without_data(total, given), given, on_host(indices))
 
+        offsets, indices = as_indices("offsets", offsets), as_indices("indices", indices)
         self.starts, lengths = indices.new_empty((2, indices.numel()), dtype=torch.int64)
         kernels.select_sequences(offsets, plain(indices), self.starts, lengths)
         self.offsets = running_sums(lengths)

@@ -110,7 +110,6 @@ void launch_to_padded(cudaStream_t stream, int threads, Slots slots, Array value
 // `padding` is 16 bytes of the repeated element. With `factors`, the values are multiplied by them.
 void to_padded(cudaStream_t stream, Array values, Array factors, int64_t total, int64_t row_bytes, Indices bounds,
                int64_t step, int64_t length, HostBytes padding, Array out, int threads) {
-    require_alike(values, factors);
     const Operation operation = factors.data ? MULTIPLY : COPY;
     const uint4 pattern = padding.read<uint4>();
     with_unit(operation, values.element, row_bytes | address_bits(values.data, factors.data, out.data), [&](auto unit) {
@@ -183,7 +182,6 @@ __global__ void __launch_bounds__(THREADS, 4)
 void to_jagged(cudaStream_t stream, Operation operation, const void* source, int64_t source_bytes, int64_t stride_bytes,
                int64_t longest_bytes, const int64_t* places, Indices offsets, int64_t total, int64_t row_bytes,
                Array values, Array out) {
-    require_alike(out, values);
     if (offsets.size < 2) return;
     const uint64_t alignment = row_bytes | stride_bytes | address_bits(source, values.data, out.data);
     with_unit(operation, out.element, alignment, [&](auto unit) {

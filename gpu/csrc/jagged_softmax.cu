@@ -146,7 +146,6 @@ struct StripPlan {
 // With `grad`, `x` is the forward pass's output. With `statistics` it does the long sequences, and otherwise the rest.
 void jagged_softmax(cudaStream_t stream, HostBytes planned, Array x, Array grad, Indices offsets, Array out,
                     float2* statistics) {
-    require_alike(x, grad);
     const StripPlan plan = planned.read<StripPlan>();
     const int64_t items = statistics ? 2 * ceil_div(plan.total, plan.slice_rows) : offsets.size - 1;
     const int team = statistics ? THREADS : plan.team;

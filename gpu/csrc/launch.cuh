@@ -73,11 +73,6 @@ inline void require(bool condition, const char* what) {
     if (!condition) throw std::runtime_error(what);
 }
 
-inline void require_alike(const Array& array, const Array& other) {
-    require(!other.data || (array.size == other.size && array.element == other.element),
-            "the arrays must have one size and one dtype");
-}
-
 // Of the current device.
 inline int device_attribute(cudaDeviceAttr attribute) {
     int device, value;

@@ -170,8 +170,6 @@ __global__ void merge_moments_kernel(RowPlan plan, Moments* statistics) {
 void normalize(cudaStream_t stream, HostBytes planned, Array x, Array grad, Array out, Moments* statistics,
                Array weight, Array bias, bool centered, float eps, float* column_sums) {
     const RowPlan plan = read_plan(planned, x, grad);
-    for (const Array& each : {weight, bias})
-        require(!each.data || each.size == plan.cols, "a parameter must fit a row");
     const bool float_parameters = (weight.data ? weight : bias).element == Element::float32;
     const Norm norm{plan, weight.data, bias.data, float_parameters, centered, eps, float(1.0 / plan.cols)};
     const Launch shape = plan.shape(stream);

@@ -22,7 +22,6 @@ struct RowPlan {
 };
 
 inline RowPlan read_plan(HostBytes bytes, Array x, Array grad) {
-    require_alike(x, grad);
     const RowPlan plan = bytes.read<RowPlan>();
     const int held = grad.data ? BACKWARD_HELD : forward_held(plan.width);
     require(plan.rows * plan.cols == x.size && plan.width * plan.batch <= held &&

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 import hotrow as hr
 from hotrow import cpu
-from hotrow import gpu as backend
 from hotrow.gpu import jagged
 from tests.gpu.routing import copy_with_layout, operators_on
 from tests.jagged import reference
@@ -100,14 +99,6 @@ def test_kernels_stay_in_bounds_while_bad_offsets_are_checked(gpu, numbers):
             getattr(cpu, name)(*arguments)
         with pytest.raises(ValueError, match=re.escape(str(expected.value))):
             getattr(jagged, name)(*(each.to(gpu) if torch.is_tensor(each) else each for each in arguments))
-
-
-@pytest.mark.parametrize("name", ["softmax_backward", "jagged_softmax_backward", "rms_norm_backward"])
-def test_a_gradient_of_another_size_is_refused(gpu, name):
-    x = torch.ones(4, 8, device=gpu)
-    rest = {"softmax": [], "jagged": [torch.tensor([0, 4], device=gpu)], "rms": [None, 1e-6, False]}
-    with pytest.raises(RuntimeError, match="one size and one dtype"):
-        getattr(backend, name)(x[:1], x, *rest[name.split("_")[0]])
 
 
 def test_arguments_reach_the_device_with_their_layout(gpu):

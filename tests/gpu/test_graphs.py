@@ -1,0 +1,84 @@
+"""The back end in traced graphs, which call it without the facade's checks and may be captured in a CUDA graph."""
+
+import re
+
+import pytest
+import torch
+
+from hotrow import cpu
+from hotrow import gpu as backend
+from hotrow.functional.operator import OPERATORS
+from hotrow.nn import embeddings_graph, library  # noqa: F401  (they register the operators)
+from tests.gpu.routing import on_device
+
+ROWS, DENSE, HEADS, ROW = torch.ones(5, 4), torch.ones(2, 4, 4), torch.ones(5, 2, 4), torch.ones(4)
+OFFSETS, CHOSEN = torch.tensor([0, 2, 5]), torch.tensor([1, 0])
+CALLS = {
+    "linear": (ROWS, DENSE[0], ROW, "relu"),
+    "linear_keeping_input": (ROWS, DENSE[0], ROW, "gelu"),
+    "activation_backward": (ROWS, ROWS, "relu"),
+    "matmul": (DENSE, DENSE, False, True),
+    "dot_interaction": (DENSE,),
+    "dot_interaction_backward": (torch.ones(2, 6), DENSE),
+    "layer_norm": (ROWS, ROW, ROW, 1e-5),
+    "rms_norm": (ROWS, ROW, 1e-5),
+    "softmax": (ROWS,),
+    "layer_norm_backward": (ROWS, ROWS, ROW, 1e-5, True),
+    "rms_norm_backward": (ROWS, ROWS, ROW, 1e-5, True),
+    "softmax_backward": (ROWS, ROWS),
+    "jagged_to_padded_dense": (ROWS, [3], 0, OFFSETS),
+    "jagged_padded_product": (ROWS, ROWS, [3], OFFSETS),
+    "dense_to_jagged": (DENSE, OFFSETS),
+    "jagged_dense_add": (ROWS, DENSE, OFFSETS),
+    "jagged_dense_mul": (ROWS, DENSE, OFFSETS),
+    "jagged_softmax": (ROWS, OFFSETS),
+    "jagged_softmax_backward": (ROWS, ROWS, OFFSETS),
+    "jagged_index_select": (ROWS, OFFSETS, CHOSEN),
+    "jagged_index_select_backward": (ROWS, OFFSETS, CHOSEN),
+    "lengths_to_offsets": (CHOSEN,),
+    "jagged_dense_bmm": (ROWS, OFFSETS, DENSE),
+    "jagged_jagged_bmm": (ROWS, ROWS, OFFSETS),
+    "jagged_attention": (HEADS, HEADS, HEADS, OFFSETS, False, "softmax", 1.0),
+    "jagged_attention_backward": (*[HEADS] * 5, torch.ones(2, 2, 5), OFFSETS, False, "softmax", 1.0),
+}
+SPOILS = {
+    "a row less": lambda x: x[:-1],
+    "one row": lambda x: x[:1],
+    "a column less": lambda x: x[..., :-1],
+    "no columns": lambda x: x[..., :0],
+    "an axis less": lambda x: x[0],
+    "an axis more": lambda x: x[..., None],
+    "reversed axes": lambda x: x.permute(*reversed(range(x.ndim))),
+    "float16": torch.Tensor.half,
+}
+# On a GPU this is an assertion in a kernel, which ends the context.
+TORCHS_BAD_INDEX = re.compile(r"index out of range in self|out of bounds for dimension \d+ with size [1-9]|out of DATA")
+
+
+def refusal(function, arguments):
+    try:
+        function(*arguments)
+    except (TypeError, ValueError, IndexError, RuntimeError) as error:
+        return error
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_what_the_cpu_refuses_is_refused(gpu, name):
+    on_cpu, on_gpu, given = getattr(cpu, name), on_device(getattr(backend, name), gpu), CALLS[name]
+    on_gpu(*given)
+    for index, argument in enumerate(given):
+        for how, spoil in SPOILS.items() if torch.is_tensor(argument) else ():
+            spoiled = *given[:index], spoil(argument), *given[index + 1 :]
+            error = refusal(on_gpu, spoiled)
+            assert error or not refusal(on_cpu, spoiled), f"argument {index} with {how}"
+            assert not TORCHS_BAD_INDEX.search(str(error)), f"argument {index} with {how}"
+
+
+def test_calls_that_the_host_takes_part_in_stay_out_of_cuda_graphs():
+    names = [*(operator.name for operator in OPERATORS), "snapshot_ids", "lookup", "rows", "lookup_backward"]
+    captured = {
+        name for name in names if torch.Tag.cudagraph_unsafe not in getattr(torch.ops.hotrow, name).default.tags
+    }
+    norms = {name + way for name in ("layer_norm", "rms_norm", "softmax") for way in ("", "_backward")}
+    dense = {"linear", "linear_keeping_input", "packed_linear", "activation_backward", "sum_rows", "matmul"}
+    assert captured == norms | dense
