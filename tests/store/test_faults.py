@@ -12,6 +12,7 @@ from hotrow.store import Store
 from tests.store.support import (
     assert_holds,
     churn,
+    directory_bytes,
     failing_files,
     file_size_limit,
     in_child,
@@ -135,7 +136,7 @@ def test_a_refused_restore_changes_nothing(filled, tmp_path, rng):
 
 def test_a_directory_of_other_files_is_left_alone(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
-    with pytest.raises(FileNotFoundError, match="no hotrow tables"):
+    with pytest.raises(FileNotFoundError, match=r"no hotrow tables.*need an empty one"):
         small_store(tmp_path)
     assert os.listdir(tmp_path) == ["notes.txt"]
 
@@ -289,3 +290,44 @@ def test_the_lock_dies_with_the_writer_though_its_child_lives(tmp_path):
     finally:
         os.close(child_end)
         os.close(parent_end)
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda file: os.truncate(file, 4096)], ids=["deleted", "cut"])
+def test_no_commit_is_built_on_a_file_that_was_harmed_while_open(filled, tmp_path, harm):
+    store, _ = filled
+    harm(file := max(tmp_path.glob("*.rows"), key=os.path.getsize))
+    for call in store.checkpoint, store.commit:
+        with pytest.raises(OSError) as caught:
+            call({})
+        assert caught.value.filename == str(file)
+
+
+@pytest.mark.parametrize("reopened", [False, True])
+def test_releasing_needs_no_free_space(filled, tmp_path, rng, monkeypatch, reopened):
+    store, model = filled
+    churn(store, model, rng)
+    store.checkpoint({})
+    if reopened:
+        store.close()
+        store = Store.open(tmp_path)
+    before, open_file = directory_bytes(tmp_path), os.open
+
+    def open_on_a_full_disk(name, flags, *arguments, **options):
+        if flags & os.O_TRUNC or (flags & os.O_CREAT and not (tmp_path / name).exists()):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return open_file(name, flags, *arguments, **options)
+
+    monkeypatch.setattr(os, "open", open_on_a_full_disk)
+    store.release(1)
+    assert directory_bytes(tmp_path) < before
+    open_and_read(tmp_path, model)
+
+
+def test_a_path_means_what_it_does_to_the_system(tmp_path, monkeypatch):
+    (tmp_path / "real/inner").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("real/inner")
+    monkeypatch.chdir(tmp_path)
+    with small_store("link/../a b\n%s") as store:
+        monkeypatch.chdir(tmp_path / "link")
+        store.checkpoint({}, b"made")
+    assert Store.open(tmp_path / "real/a b\n%s").restore() == b"made"

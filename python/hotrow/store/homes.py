@@ -52,6 +52,7 @@ class Directory:
         self._read_only = read_only
         self._durable: set[int] = set()
         self._lost: set[int] = set()
+        self._has_spare = False
 
     def lock(self) -> None:
         deadline = time.monotonic() + _LOCK_PATIENCE
@@ -73,6 +74,9 @@ class Directory:
     def close(self) -> None:
         fd, self.fd = self.fd, -1
         if fd >= 0:
+            if self._has_spare:
+                with suppress(OSError):
+                    os.unlink(_NEW_MANIFEST, dir_fd=fd)
             with suppress(OSError):
                 fcntl.flock(fd, fcntl.LOCK_UN)
             os.close(fd)
@@ -86,17 +90,18 @@ class Directory:
             raise OSError(error.errno, error.strerror, str(Path(self.path, name))) from None
 
     def _open(self, name: str, flags: int) -> int:
-        return os.open(name, flags, 0o666, dir_fd=self.fd)
+        return os.open(name, flags & ~os.O_TRUNC, 0o666, dir_fd=self.fd)  # a spare manifest must keep its blocks
 
     def _read(self, name: str) -> bytes:
         with self._naming(name), open(name, "rb", opener=self._open) as file:
             return file.read()
 
-    def _write(self, name: str, data: bytes) -> None:
+    def _write(self, name: str, data: bytes, durable: bool = True) -> None:
         with self._naming(name), open(name, "wb", opener=self._open) as file:
             file.write(data)
-            file.flush()
-            sync(file.fileno())
+            file.truncate()
+            if durable:
+                sync(file.fileno())
 
     def sync(self) -> None:
         with self._naming(""):
@@ -119,6 +124,13 @@ class Directory:
     def open_segments(self, log: Log, snapshot: Snapshot) -> list[Sealed]:
         return [log.open_sealed(*entry) for entry in snapshot.segments]
 
+    def require_segments(self, snapshot: Snapshot) -> None:
+        """An open file still reads after someone has deleted it, and no checkpoint may be built on that."""
+        for entry in snapshot.segments:
+            with self._naming(segment_name(entry.number)) as name:
+                if os.stat(name, dir_fd=self.fd).st_size != entry.size:
+                    raise damage("the segment has been cut short or extended", name)
+
     def _sync_segment(self, number: int) -> None:
         with self._naming(segment_name(number)) as name:
             if number in self._lost:
@@ -140,6 +152,7 @@ class Directory:
         self._durable = needed
         for name, extra in extras.items():
             self._write(name, extra)
+        self._has_spare = False
         self._write(_NEW_MANIFEST, encode(manifest))
         self.sync()
         with self._naming(MANIFEST):
@@ -160,6 +173,11 @@ class Directory:
             if name not in needed and number < next_segment:
                 with suppress(OSError):  # the checkpoint is complete, and the next sweep tries again
                     os.unlink(name, dir_fd=self.fd)
+        if not self._has_spare:
+            # Releasing a checkpoint takes a new manifest, and must work when the disk is full: so hold room for one.
+            with suppress(OSError):
+                self._write(_NEW_MANIFEST, self._read(MANIFEST), durable=False)
+                self._has_spare = True
 
 
 class HostMemory:
@@ -183,6 +201,9 @@ class HostMemory:
 
     def open_segments(self, log: Log, snapshot: Snapshot) -> list[Sealed]:
         return [self._segments[segment_name(entry.number)] for entry in snapshot.segments]
+
+    def require_segments(self, snapshot: Snapshot) -> None:
+        """Nobody else can reach them."""
 
     def publish(self, manifest: Manifest, sealed: Sequence[Sealed], extras: Mapping[str, bytes]) -> None:
         self._segments |= {segment_name(segment.describe()[0]): segment for segment in sealed}

@@ -71,7 +71,7 @@ class Store:
         smallest_segment: int = SMALLEST_SEGMENT,
     ) -> None:
         fresh = None if record_bytes is None else _new_manifest(record_bytes, schema or {}, state or {})
-        self.path = None if path is None else os.path.abspath(path)
+        self.path = None if path is None else os.path.realpath(path)
         self.read_only = read_only
         self.closed = False
         self._lock = threading.RLock()
@@ -113,6 +113,7 @@ class Store:
             manifest = home.read_manifest()
         except FileNotFoundError as error:
             message = "the directory holds no hotrow tables, or has lost their manifest"
+            message += "; new tables need an empty one" if fresh and not self.read_only else ""
             raise FileNotFoundError(errno.ENOENT, message, os.path.join(home.path, MANIFEST)) from error
         if check:
             self._manifest, self.origin = manifest, manifest.head
@@ -310,7 +311,9 @@ class Store:
         self.log.check_usable(True)
         sealed, rows = self.log.snapshot()
         entries = tuple(SegmentEntry(*segment.describe()) for segment in sealed)
-        return Snapshot(entries, tuple(rows), json.loads(json.dumps(state))), sealed
+        snapshot = Snapshot(entries, tuple(rows), json.loads(json.dumps(state)))
+        self._home.require_segments(snapshot)
+        return snapshot, sealed
 
     def _publish(self, manifest: Manifest, sealed: Sequence[Sealed], extras: Mapping[str, bytes]) -> None:
         manifest = replace(manifest, next_segment=max(manifest.next_segment, max(manifest.segments(), default=0) + 1))
