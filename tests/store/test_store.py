@@ -1,5 +1,6 @@
 """The store against a dictionary: reads, appends, compaction, checkpoints and reopening."""
 
+import os
 import threading
 
 import numpy as np
@@ -135,7 +136,7 @@ def test_releasing_a_checkpoint_frees_what_it_pinned(tmp_path):
     pinned = store.checkpoint({}, bytes(1 << 20), keep=True).id
     churn(store, {}, rng, rounds=60)
     store.commit({})
-    assert store.stats().bytes_held == directory_bytes(tmp_path) - (tmp_path / "manifest").stat().st_size
+    assert store.stats().bytes_held == directory_bytes(tmp_path) - sum(map(os.path.getsize, tmp_path.glob("manifest*")))
     store.release(pinned)
     assert directory_bytes(tmp_path) <= 2.2 * store.stats().live_bytes
 

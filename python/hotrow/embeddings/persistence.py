@@ -8,10 +8,12 @@ import os
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
 
+from hotrow.backend import CPU
 from hotrow.embeddings import copies, schema
 from hotrow.embeddings.cache_plan import cache_budget
 from hotrow.embeddings.cached import CachedPlacement
@@ -23,7 +25,7 @@ from hotrow.embeddings.resolver import Resolver
 from hotrow.embeddings.shards import open_source
 from hotrow.store import Checkpoint, Store
 from hotrow.store.manifest import Json
-from hotrow.store.store import UNNAMED
+from hotrow.store.store import UNNAMED, Ids
 
 Self = TypeVar("Self", bound="Persistence")
 
@@ -88,6 +90,29 @@ class Persistence(Exchange):
         self._require_writable()
         with open_source(directory) as source:
             self._load_from(os.fspath(directory), source.stores)
+
+    def restore_from(self, path: Path, id: int | None = None) -> bytes | None:
+        """Loads a checkpoint of the tables at another path, by default their last, and returns its `extra`."""
+        self._require_writable()
+        with open_source(path, True, id) as source:
+            self._load_from(os.fspath(path), source.stores)
+        return source.extra
+
+    def repair(self) -> dict[str, Ids]:
+        """Reads every stored row, and returns the ids of the damaged ones by table.
+
+        Those go back to their first values, unless the cache has newer ones. The next checkpoint makes that durable.
+        """
+        self._require_writable()
+        placement, layout = self._placement, self._layout
+        if not isinstance(placement, CachedPlacement):
+            return {}
+        with placement.writing(), Progress("checking the rows", count=lambda: placement.store.stats().bytes_read):
+            damaged = placement.store.repair(partial(CPU.initial_records, layout))
+            if damaged:
+                placement.flush()
+                placement.discard()
+        return {layout.tables[table].name: ids for table, ids in damaged.items()}
 
     def close(self) -> None:
         """Makes the current rows durable and lets go of the files. If it raises, the tables are still open."""

@@ -24,10 +24,10 @@ def open_source(directory: str | os.PathLike[str], restore: bool = False, id: in
     """The rows that sharded or unsharded tables would open with; with `restore`, those of a checkpoint."""
     with ExitStack() as stack:
 
-        def opened(path: str) -> Store:
-            return stack.enter_context(Store(path, None, read_only=True, indexed=False))
+        def opened(path: str, at_head: bool = False) -> Store:
+            return stack.enter_context(Store(path, None, read_only=True, indexed=False, at_head=at_head))
 
-        top = opened(path := os.fspath(directory))
+        top = opened(path := os.fspath(directory), at_head=not restore)
         stores, extras = [top], [top.restore(id) if restore else None]
         if "ranks" in top.schema:
             if not (pins := top.state.get("pins")):

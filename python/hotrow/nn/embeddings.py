@@ -25,7 +25,7 @@ from hotrow.nn.embeddings_state import load_tensors, saved_tensors, spare_keys
 __all__ = ["Embeddings", "clip_grad_norm_"]
 
 # After these, a gradient from before belongs to rows that are gone.
-_ENDS_GRADIENTS = frozenset({"restore", "load", "close"})
+_ENDS_GRADIENTS = frozenset({"restore", "restore_from", "load", "close"})
 
 
 def _refuse_inside_ddp() -> None:

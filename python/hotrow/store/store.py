@@ -54,7 +54,8 @@ class Store:
     through the page cache, as happens anyway on file systems without direct I/O.
 
     `indexed=False` is for copying in bounded memory. Such a store cannot `read`; it may be scanned, which then gives
-    the older values of a row before the latest, or have its rows replaced by distinct ones.
+    the older values of a row before the latest, or have its rows replaced by distinct ones. With `at_head=False`
+    a reader has no rows until it calls `restore`, and so needs no files but that checkpoint's.
     """
 
     def __init__(
@@ -67,6 +68,7 @@ class Store:
         read_only: bool = False,
         check: Callable[["Store"], None] | None = None,
         indexed: bool = True,
+        at_head: bool = True,
         direct: bool = True,
         smallest_segment: int = SMALLEST_SEGMENT,
     ) -> None:
@@ -89,7 +91,9 @@ class Store:
                 self.path, self._home.fd, self.record_bytes, next_segment, read_only, indexed, direct, smallest_segment
             )
             self._logs.append(self.log)
-            self._following_writer(lambda: self._load(self._manifest.head))
+            self.origin = self._manifest.head
+            if at_head:
+                self._following_writer(lambda: self._load(self._manifest.head))
             self._sweep()
         except BaseException:
             self._shut()
@@ -153,6 +157,18 @@ class Store:
                 for table in np.flatnonzero(np.bincount(keys[:, 0])).tolist():
                     _, ids, starts = keys[keys[:, 0] == table].T
                     yield table, ids.copy(), sliding_window_view(data, self.record_bytes[table])[starts]
+
+    def repair(self, records_for: Callable[[int, Ids], Records]) -> dict[int, Ids]:
+        """Reads every row, gives the damaged ones new records, and returns their ids by table."""
+        self.log.check_usable(True)
+        damaged: dict[int, list[Ids]] = {}
+        for segment in self._sealed()[0]:
+            keys = np.array(self.log.damaged_rows(segment), np.int64).reshape(-1, 2)
+            for table in np.unique(keys[:, 0]).tolist():
+                ids = keys[keys[:, 0] == table, 1]
+                self.log.append_records(table, ids, records_for(table, ids), compact=False)  # it would meet the others
+                damaged.setdefault(table, []).append(ids)
+        return {table: np.sort(np.concatenate(parts)) for table, parts in damaged.items()}
 
     def row_counts(self) -> list[int]:
         """How many rows of each table were ever written."""

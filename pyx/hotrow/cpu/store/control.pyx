@@ -48,6 +48,7 @@ import numpy as np
 
 cdef enum:
     WRITE_BYTES = 2 << 20
+    COMPACTED = -2
 
 
 @cython.final
@@ -172,14 +173,30 @@ cdef class Log(RowLog):
             (<uint8_t*>flags.data)[i] = rows[i].found
         return found
 
-    def append_records(self, int table, ids, records):
+    def append_records(self, int table, ids, records, bint compact=True):
         cdef Block block = self._describe_rows(table, ids, records, writable=False)
         cdef int64_t count = len(ids)
         cdef Fault fault
         with nogil:
-            status = self.append(<Row*>block.data, count, &fault)
+            if compact:
+                status = self.append(<Row*>block.data, count, &fault)
+            else:
+                status = self._enter(&fault) or self._put(<Row*>block.data, count, &fault)
+                pthread_mutex_unlock(&self.writing)
         if status < 0:
             self.raise_fault(&fault)
+
+    def damaged_rows(self, Sealed sealed not None):
+        """The (table, id) of each of a segment's live rows that does not match its checksum."""
+        cdef Cursor cursor = self.check_keys(sealed)
+        cdef Block block = new_block(self._step_bytes())
+        cdef Row* rows = <Row*>block.data
+        cdef int64_t i, count = 0
+        damaged = []
+        while count != COMPACTED and cursor.keys.next != cursor.keys.end:
+            count = self._read_sealed(sealed, cursor, rows, strict=False)
+            damaged += [(rows[i].table, rows[i].id) for i in range(count) if not rows[i].found]
+        return damaged
 
     def snapshot(self):
         """Seals the tail and pins every segment. Returns them, oldest first, and each table's number of rows."""
@@ -248,25 +265,30 @@ cdef class Log(RowLog):
             self.raise_fault(&fault)
         return cursor
 
-    def read_next(self, Sealed sealed not None, Cursor cursor not None):
-        """A segment's next few live rows, or None at its end: a (table, id, start) for each, and their bytes."""
-        if cursor.keys.next == cursor.keys.end:
-            return None
-        cdef Block block = new_block(self._step_bytes())
-        cdef Row* rows = <Row*>block.data
-        cdef int64_t i, count = -1
+    cdef int64_t _read_sealed(self, Sealed sealed, Cursor cursor, Row* rows, bint strict) except -1:
+        """`_read_step`, or COMPACTED if the segment has left the log."""
+        cdef int64_t count = -1
         cdef int slot = 0
         cdef Fault fault
         with nogil:
             if self._enter(&fault) == 0:
                 while slot < self.slots_used and self.slots[slot] != sealed.segment:
                     slot += 1
-                count = self._read_step(slot, &cursor.keys, rows, &fault) if self.slots[slot] else -2
+                count = self._read_step(slot, &cursor.keys, rows, strict, &fault) if self.slots[slot] else COMPACTED
             pthread_mutex_unlock(&self.writing)
-        if count == -2:
-            raise RuntimeError("the store changed while it was being scanned")
-        if count < 0:
+        if count == -1:
             self.raise_fault(&fault)
+        return count
+
+    def read_next(self, Sealed sealed not None, Cursor cursor not None):
+        """A segment's next few live rows, or None at its end: a (table, id, start) for each, and their bytes."""
+        if cursor.keys.next == cursor.keys.end:
+            return None
+        cdef Block block = new_block(self._step_bytes())
+        cdef Row* rows = <Row*>block.data
+        cdef int64_t i, count = self._read_sealed(sealed, cursor, rows, strict=True)
+        if count == COMPACTED:
+            raise RuntimeError("the store changed while it was being scanned")
         cdef View triples
         cdef int64_t size = 0
         keys = contiguous(np.empty((count, 3), np.int64), &triples)

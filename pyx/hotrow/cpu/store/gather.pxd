@@ -11,5 +11,5 @@ cdef struct Wanted:
     uint32_t slot
 
 # Fills the rows from their segments. `wanted` has room for twice `count`, which is not 0, and is reordered.
-# Returns the bytes read, or -1.
+# `found` is left set in the rows that match their checksum. Returns the bytes read, or -1.
 cdef int64_t gather(Wanted* wanted, int64_t count, const int64_t* record_bytes, Fault* fault) noexcept nogil

@@ -7,7 +7,7 @@ from hotrow.cpu.runtime.pool cimport give_back, take
 from hotrow.cpu.runtime.rounding cimport round_up
 from hotrow.cpu.store.checksum cimport CHECKSUM_BYTES, prefetch_record, unpack_record
 from hotrow.cpu.store.reads cimport Extent, read_extents
-from hotrow.cpu.store.types cimport DAMAGED_RECORD, OUT_OF_MEMORY, Fault, fail
+from hotrow.cpu.store.types cimport OUT_OF_MEMORY, Fault, Row, fail
 
 
 cdef enum:
@@ -79,34 +79,30 @@ cdef int64_t _merge(const Job* job, int64_t count, Extent* extents) noexcept nog
     return made
 
 
-cdef int _deliver(void* argument, const Extent* extent, const char* data, Fault* fault) noexcept nogil:
+cdef void _deliver(void* argument, const Extent* extent, const char* data) noexcept nogil:
     cdef const Job* job = <const Job*>argument
-    cdef const Wanted* wanted
+    cdef Row* row
     cdef int64_t i
     for i in range(extent.first, extent.end):
-        wanted = job.wanted + i
-        if not unpack_record(data + (wanted.offset - extent.offset), job.record_bytes[wanted.row.table], wanted.row):
-            return fail(fault, DAMAGED_RECORD, extent.segment.number)
-    return 0
+        row = job.wanted[i].row
+        row.found = unpack_record(data + (job.wanted[i].offset - extent.offset), job.record_bytes[row.table], row)
 
 
-cdef int64_t _copy_from_memory(const Wanted* wanted, int64_t count, const int64_t* record_bytes,
-                               Fault* fault) noexcept nogil:
+cdef int64_t _copy_from_memory(const Wanted* wanted, int64_t count, const int64_t* record_bytes) noexcept nogil:
     cdef const Wanted* ahead
     cdef int64_t i, size, total = 0
     for i in range(count):
         ahead = wanted + min(i + 4, count - 1)
         prefetch_record(ahead.segment.memory + ahead.offset, record_bytes[ahead.row.table])
         size = record_bytes[wanted[i].row.table]
-        if not unpack_record(wanted[i].segment.memory + wanted[i].offset, size, wanted[i].row):
-            return fail(fault, DAMAGED_RECORD, wanted[i].segment.number)
+        wanted[i].row.found = unpack_record(wanted[i].segment.memory + wanted[i].offset, size, wanted[i].row)
         total += size
     return total
 
 
 cdef int64_t gather(Wanted* wanted, int64_t count, const int64_t* record_bytes, Fault* fault) noexcept nogil:
     if wanted.segment.memory:
-        return _copy_from_memory(wanted, count, record_bytes, fault)
+        return _copy_from_memory(wanted, count, record_bytes)
     cdef Job job = Job(wanted, record_bytes)
     cdef Extent* extents = <Extent*>take(count * sizeof(Extent))
     if extents == NULL:

@@ -55,7 +55,7 @@ cdef class RowLog:
     cdef int append(self, const Row* rows, int64_t count, Fault* fault) noexcept nogil
     cdef int raise_fault(self, const Fault* fault) except -1
 
-    cdef int _fetch(self, Wanted* wanted, int64_t count, Fault* fault) noexcept nogil
+    cdef int _fetch(self, Wanted* wanted, int64_t count, bint strict, Fault* fault) noexcept nogil
 
     # The rest need `writing`; `_add_segment` and `_point` need `layout` too.
     cdef int _add_segment(self, Segment* segment) noexcept nogil
@@ -63,7 +63,7 @@ cdef class RowLog:
     cdef bint _point(self, const Row* row, int slot, int64_t offset) noexcept nogil
     cdef int64_t _next_keys(self, int slot, Keys* keys, Row* rows, int64_t* offsets, Fault* fault) noexcept nogil
     cdef int64_t _step_bytes(self) noexcept nogil
-    cdef int64_t _read_step(self, int slot, Keys* keys, Row* rows, Fault* fault) noexcept nogil
+    cdef int64_t _read_step(self, int slot, Keys* keys, Row* rows, bint strict, Fault* fault) noexcept nogil
     cdef int _seal(self, Fault* fault) noexcept nogil
     cdef int _make_room(self, int64_t record_bytes, Fault* fault) noexcept nogil
     cdef int _put(self, const Row* rows, int64_t count, Fault* fault) noexcept nogil

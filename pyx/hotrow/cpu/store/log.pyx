@@ -55,7 +55,7 @@ cdef int64_t LARGEST_SEGMENT = 3LL << 30
 
 _DAMAGE = {
     types.WRONG_SIZE: "the segment has been cut short or extended",
-    types.DAMAGED_RECORD: "a row in the segment is damaged",
+    types.DAMAGED_RECORD: "a row in the segment is damaged; repair() resets such rows",
     types.DAMAGED_KEYS: "the segment's keys are damaged",
 }
 _REFUSALS = {
@@ -117,15 +117,19 @@ cdef class RowLog:
                 status = fail(fault, types.DAMAGED_RECORD, segment.number)
         pthread_rwlock_unlock(&self.layout)
 
-        status = status or self._fetch(wanted, stored, fault)
+        status = status or self._fetch(wanted, stored, True, fault)
         for i in range(stored):
             release_segment(wanted[i].segment)
         give_back(wanted)
         return status
 
-    cdef int _fetch(self, Wanted* wanted, int64_t count, Fault* fault) noexcept nogil:
-        cdef int64_t fetched = gather(wanted, count, self.record_bytes, fault) if count else 0
+    cdef int _fetch(self, Wanted* wanted, int64_t count, bint strict, Fault* fault) noexcept nogil:
+        """Unless `strict`, a damaged row is no fault, and is only not `found`."""
+        cdef int64_t i, fetched = gather(wanted, count, self.record_bytes, fault) if count else 0
         atomic_add(&self.bytes_read, max(fetched, 0))
+        for i in range(count if strict and fetched >= 0 else 0):
+            if not wanted[i].row.found:
+                return fail(fault, types.DAMAGED_RECORD, wanted[i].segment.number)
         return min(fetched, 0)
 
     cdef int append(self, const Row* rows, int64_t count, Fault* fault) noexcept nogil:
@@ -209,7 +213,7 @@ cdef class RowLog:
     cdef int64_t _step_bytes(self) noexcept nogil:
         return KEYS_PER_STEP * (sizeof(Row) + 2 * sizeof(Wanted)) + BYTES_PER_STEP + self.largest_record
 
-    cdef int64_t _read_step(self, int slot, Keys* keys, Row* rows, Fault* fault) noexcept nogil:
+    cdef int64_t _read_step(self, int slot, Keys* keys, Row* rows, bint strict, Fault* fault) noexcept nogil:
         """Reads those of one step's records that are still the latest, end to end. Returns how many, or -1.
 
         `rows` is the start of `_step_bytes` of scratch memory.
@@ -228,7 +232,7 @@ cdef class RowLog:
                 wanted[live] = Wanted(rows + live, self.slots[slot], offsets[i], slot)
                 data += self.record_bytes[rows[live].table]
                 live += 1
-        return -1 if count < 0 or self._fetch(wanted, live, fault) < 0 else live
+        return -1 if count < 0 or self._fetch(wanted, live, strict, fault) < 0 else live
 
     cdef int _seal(self, Fault* fault) noexcept nogil:
         cdef Segment* segment = self.tail.segment
@@ -325,7 +329,7 @@ cdef class RowLog:
         if rows == NULL:
             return fail(fault, types.OUT_OF_MEMORY)
         cdef Keys keys = self.victim_keys
-        cdef int64_t count = self._read_step(self.victim, &keys, rows, fault)
+        cdef int64_t count = self._read_step(self.victim, &keys, rows, True, fault)
         cdef int status = -1 if count < 0 else self._put(rows, count, fault)
         give_back(rows)
         if status == 0:

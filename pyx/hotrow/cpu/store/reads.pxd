@@ -12,6 +12,6 @@ cdef struct Extent:
     int64_t end
 
 # Takes an extent's bytes, which last only for the call. Calls come in any order, and perhaps on several threads.
-ctypedef int (*Deliver)(void* job, const Extent* extent, const char* data, Fault* fault) noexcept nogil
+ctypedef void (*Deliver)(void* job, const Extent* extent, const char* data) noexcept nogil
 
 cdef int read_extents(const Extent* extents, int64_t count, Deliver deliver, void* job, Fault* fault) noexcept nogil

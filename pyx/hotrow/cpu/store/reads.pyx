@@ -116,7 +116,8 @@ cdef int _read_now(const Batch* batch, const Extent* extent, int lane, Fault* fa
     cdef char* data = batch.buffer + lane * batch.lane_bytes
     if read_at(extent.segment, data, extent.size, extent.offset, fault) < 0:
         return -1
-    return batch.deliver(batch.job, extent, data, fault)
+    batch.deliver(batch.job, extent, data)
+    return 0
 
 
 cdef void* _read_in_turn(void* argument) noexcept nogil:
@@ -168,7 +169,8 @@ cdef int _finish(const Batch* batch, const AioEvent* event, Fault* fault) noexce
     cdef int lane = event.tag % DEPTH
     if event.result != extent.size:
         return _read_now(batch, extent, lane, fault)  # succeeds, or finds out what is wrong
-    return batch.deliver(batch.job, extent, batch.buffer + lane * batch.lane_bytes, fault)
+    batch.deliver(batch.job, extent, batch.buffer + lane * batch.lane_bytes)
+    return 0
 
 
 cdef int _read_by_aio(Batch* batch, Queue* queue, Fault* fault) noexcept nogil:
