@@ -103,14 +103,18 @@ def test_the_last_two_checkpoints_and_the_kept_ones_stay(make):
         store.restore(kept)
 
 
-def test_replacing_rolls_back(make):
+def test_refilling_rolls_back(make):
     rng = np.random.default_rng(0)
     store, model = make(), {}
     churn(store, model, rng)
-    with pytest.raises(KeyboardInterrupt), store.replacing():
+
+    def chunks():
         assert_holds(store, {})
-        churn(store, {}, rng)
+        yield 0, np.arange(2000), np.zeros((2000, 64), np.uint8)
         raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        store.refill(chunks(), then=pytest.fail)
     churn(store, model, rng, rounds=2)
     assert_holds(store, model)
 

@@ -194,7 +194,7 @@ class CachedPlacement:
     def _write(self, query: Query, changed: bytes, work: Callable[[Rows], Result]) -> Result:
         located = self._reserved(query, grouped=True, reads=False)
         with self._gate:
-            return located.lease.write(changed, _work_if_live, located, work)
+            return self._gate.read(located.lease.write, changed, _work_if_live, located, work)
 
     def _after_fork(self) -> None:
         self._gate = Gate()

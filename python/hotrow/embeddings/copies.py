@@ -60,13 +60,6 @@ def fill_memory(layout: Layout, placement: MemoryPlacement, chunks: Iterable[Chu
             weights[places], state[places] = given[:, :size], given[:, size:]
 
 
-def fill_store(store: Store, chunks: Iterable[Chunk]) -> None:
-    """Replaces all of its rows, or after an exception none."""
-    with store.replacing():
-        for chunk in chunks:
-            store.append(*chunk)
-
-
 def stored_chunks(source: Store, layout: Layout) -> Iterator[Chunk]:
     """The source's rows as records of `layout`. Optimizer state that only one of them keeps is dropped, or zeros."""
     for table, ids, records in source.scan():
@@ -100,5 +93,5 @@ def new_copy(path: str | os.PathLike[str] | None, layout: Layout, state: Json, s
 def write_copy(path: str | os.PathLike[str], layout: Layout, state: Json, chunks: Iterable[Chunk], size: int) -> None:
     """Saves distinct rows, of about `size` bytes in all, atomically and durably."""
     with new_copy(os.fspath(path), layout, state, size) as store, Progress(f"saving to {path}", size) as progress:
-        fill_store(store, counted(chunks, progress))
+        store.refill(counted(chunks, progress))
         store.commit(state | {"copy": "finished"})

@@ -7,7 +7,7 @@ checkpoints are copies in one that lives in host memory. All of it happens while
 import os
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any, SupportsIndex, TypeVar
 
@@ -77,7 +77,8 @@ class Persistence(Exchange):
 
     def release(self, id: int) -> None:
         """Forgets a checkpoint, and frees the space that only it needed."""
-        self._store().release(id)
+        with self._alone():
+            self._store().release(id)
 
     def save(self, directory: Path) -> None:
         """Writes a self-contained copy for `load` or `open`. It replaces only an earlier copy, atomically."""
@@ -107,7 +108,7 @@ class Persistence(Exchange):
         placement, layout = self._placement, self._layout
         if not isinstance(placement, CachedPlacement):
             return {}
-        with placement.writing(), Progress("checking the rows", count=lambda: placement.store.stats().bytes_read):
+        with self._alone(), Progress("checking the rows", count=lambda: placement.store.stats().bytes_read):
             damaged = placement.store.repair(partial(CPU.initial_records, layout))
             if damaged:
                 placement.flush()
@@ -117,7 +118,7 @@ class Persistence(Exchange):
     def close(self) -> None:
         """Makes the current rows durable and lets go of the files. If it raises, the tables are still open."""
         placement = self._placement
-        with placement.writing():
+        with self._alone():
             store = placement.store if isinstance(placement, CachedPlacement) else None
             if store and store.path and not store.read_only and not store.closed:
                 with self._writing_progress("closing"):
@@ -181,15 +182,14 @@ class Persistence(Exchange):
             with Progress(f"checking {directory}", size) as progress:
                 for _ in chunks(progress):
                     pass
-        with placement.writing(), Progress(f"loading {directory}", size) as progress:
+        with self._alone(), Progress(f"loading {directory}", size) as progress:
             if isinstance(placement, MemoryPlacement):
                 row_counts = np.sum([source.row_counts() for source in sources], axis=0).tolist()
                 self._refill(placement, stored, row_counts, chunks(progress))
             else:
                 placement.flush()
                 placement.discard()
-                copies.fill_store(placement.store, chunks(progress))
-                self._adopt(stored)
+                placement.store.refill(chunks(progress), then=partial(self._adopt, stored))
 
     def _rows_to_load(self, chunks: Iterator[copies.Chunk]) -> Iterator[copies.Chunk]:
         """All of them, unless these tables are one rank's share."""
@@ -204,7 +204,7 @@ class Persistence(Exchange):
 
     def _restore_pinned(self, id: int | None, token: int | None) -> bytes | None:
         placement, store = self._placement, self._store()
-        with placement.writing(), Progress("restoring a checkpoint"):
+        with self._alone(), Progress("restoring a checkpoint"):
             if isinstance(placement, MemoryPlacement):
                 extra = store.restore(id, token)
                 self._refill(placement, schema.interpret(store), store.row_counts(), store.scan())
@@ -216,6 +216,11 @@ class Persistence(Exchange):
                     placement.discard()
 
                 return store.restore(id, token, before=give_up_rows)
+
+    def _alone(self) -> AbstractContextManager[None]:
+        """`writing`, for calls that commit or replace rows in a store, which a signal handler must not nest."""
+        placement = self._placement
+        return placement.writing().afresh() if isinstance(placement, CachedPlacement) else placement.writing()
 
     def _store(self) -> Store:
         if isinstance(self._placement, CachedPlacement):
@@ -234,7 +239,7 @@ class Persistence(Exchange):
         if isinstance(self._placement, CachedPlacement):
             self._placement.flush()
         else:
-            copies.fill_store(self._store(), self._chunks())
+            self._store().refill(self._chunks())
         return self._state()
 
     def _writing_progress(self, action: str) -> Progress:
@@ -243,7 +248,7 @@ class Persistence(Exchange):
 
     def _checkpoint(self, extra: bytes | None, keep: bool, automatic: bool) -> Checkpoint:
         self._require_writable()
-        with self._placement.writing(), self._writing_progress("checkpointing"):
+        with self._alone(), self._writing_progress("checkpointing"):
             return self._store().checkpoint(self._flush(), extra, keep=keep, automatic=automatic)
 
     def _adopt(self, stored: schema.Stored) -> None:

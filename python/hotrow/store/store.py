@@ -11,8 +11,8 @@ import operator
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
@@ -252,18 +252,20 @@ class Store:
             self._sweep()
             return extra
 
-    @contextmanager
-    def replacing(self) -> Iterator[None]:
-        """Empties the store for new rows to be appended. An exception brings the old ones back."""
+    def refill(self, chunks: Iterable[tuple[int, Ids, Records]], then: Callable[[], object] = lambda: None) -> None:
+        """Replaces all rows, or after an exception none. `then` runs at once if it did, before the slow deleting."""
         with self._lock:
             self.log.check_usable(True)
             sealed, rows = self.log.snapshot()
             try:
                 self.log.load([], [0] * len(rows))
-                yield
+                for chunk in chunks:
+                    self.append(*chunk)
             except BaseException:
                 self.log.load(sealed, rows)
                 raise
+            else:
+                then()
             finally:
                 self._sweep()
 

@@ -31,3 +31,5 @@ cdef class Gate:
     cdef RWLock lock
     cdef unsigned long writer  # the thread that is inside, if `depth`
     cdef int depth
+
+    cdef inline bint _is_mine(self) noexcept
