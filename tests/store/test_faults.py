@@ -130,7 +130,7 @@ def test_a_refused_restore_changes_nothing(filled, tmp_path, rng):
     churn(store, model, rng, rounds=100)
     flip(oldest, -40)
     with pytest.raises(OSError, match=oldest.name):
-        store.restore(before=pytest.fail)
+        store.restore(prepare=pytest.fail)
     assert_holds(store, model)
 
 

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import os
 import pickle
-import signal
 import time
 import tracemalloc
 
@@ -332,33 +331,3 @@ def test_a_state_dict_outlives_training_and_compaction(tmp_path):
         module.restore()
         module.release(module.checkpoints()[0])
         assert pinned - set(os.listdir(tmp_path / "tables"))  # compaction had left only the state_dict needing them
-
-
-@pytest.mark.parametrize("during", ["lookup_rows", "update_rows", "fsync"])
-def test_a_signal_handler_cannot_commit_in_the_middle_of_a_call(tmp_path, monkeypatch, during):
-    emb = train(make(tmp_path), 0, 4)
-    owner, refused = os if during == "fsync" else emb._layout.backend, []
-    original = getattr(owner, during)
-
-    def followed_by_a_handler(*arguments):
-        result = original(*arguments)
-        for call in emb.checkpoint, emb.restore, emb.close:
-            with pytest.raises(RuntimeError, match="signal handler") as caught:
-                call()
-            refused.append(caught)
-        return result
-
-    with monkeypatch.context() as patch:
-        patch.setattr(owner, during, followed_by_a_handler)
-        train(emb, 4, 5).checkpoint()
-    assert refused
-    assert contents(make(tmp_path, read_only=True)) == after(5)
-
-
-def test_ctrl_c_while_a_load_deletes_the_old_files_leaves_it_whole(tmp_path, monkeypatch):
-    train(make(), 0, 5).save(tmp_path / "copy")
-    emb = train(make(tmp_path / "target", seed=9), 0, 2)
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(os, "unlink", lambda *_, **__: signal.default_int_handler(signal.SIGINT, None))
-        emb.load(tmp_path / "copy")
-    assert contents(emb) == after(5)

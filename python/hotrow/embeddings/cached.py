@@ -65,7 +65,7 @@ class CachedPlacement:
         self._trains = any(layout.trains) and not store.read_only
         self._gate = Gate()
         self._background = Background(PREFETCH_THREADS)
-        self._closed = False
+        self.closed = False
         self._earlier_counts = dict.fromkeys(("hits", "misses", "conflict_misses", "evictions"), 0)
         self._cache = self._new_cache()
         _placements.add(self)
@@ -125,7 +125,7 @@ class CachedPlacement:
     def close(self) -> None:
         """Frees the cache without flushing it, and leaves the store open."""
         with self._gate:
-            self._closed = True
+            self.closed = True
             self._cache.retire()
             self._background.close()
 
@@ -135,7 +135,7 @@ class CachedPlacement:
     def _current_cache(self) -> RowCache:
         if self._cache.retired:
             with self._gate:
-                if self._closed:
+                if self.closed:
                     raise ValueError("the tables are closed")
                 if self._cache.retired:
                     counts = self._cache.counts()

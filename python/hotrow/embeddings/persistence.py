@@ -7,7 +7,7 @@ checkpoints are copies in one that lives in host memory. All of it happens while
 import os
 import weakref
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, SupportsIndex, TypeVar
 
@@ -119,7 +119,7 @@ class Persistence(Exchange):
         """Makes the current rows durable and lets go of the files. If it raises, the tables are still open."""
         placement = self._placement
         with self._alone():
-            store = placement.store if isinstance(placement, CachedPlacement) else None
+            store = placement.store if isinstance(placement, CachedPlacement) and not placement.closed else None
             if store and store.path and not store.read_only and not store.closed:
                 with self._writing_progress("closing"):
                     store.commit(self._flush())
@@ -209,13 +209,12 @@ class Persistence(Exchange):
                 extra = store.restore(id, token)
                 self._refill(placement, schema.interpret(store), store.row_counts(), store.scan())
                 return extra
-            with ExitStack() as afterwards:
 
-                def give_up_rows() -> None:
-                    afterwards.callback(lambda: self._adopt(schema.interpret(store)))  # even after Ctrl-C
-                    placement.discard()
+            def switch(stored: schema.Stored) -> None:
+                placement.discard()
+                self._adopt(stored)
 
-                return store.restore(id, token, before=give_up_rows)
+            return store.restore(id, token, prepare=lambda state: partial(switch, schema.interpret(store, state)))
 
     def _alone(self) -> AbstractContextManager[None]:
         """`writing`, for calls that commit or replace rows in a store, which a signal handler must not nest."""
@@ -255,8 +254,8 @@ class Persistence(Exchange):
         """Rows never written, and the rounding of 16-bit ones, follow the seed: so it travels with the rows."""
         layout = self._layout
         if stored.layout.seed != layout.seed:
+            layout.specs[:] = Layout(layout.tables, layout.optimizer, stored.layout.seed).specs
             layout.seed = stored.layout.seed
-            layout.specs[:] = Layout(layout.tables, layout.optimizer, layout.seed).specs
         self._placement.steps[:] = [count * trains for count, trains in zip(stored.steps, layout.trains, strict=True)]
 
     def _refill(

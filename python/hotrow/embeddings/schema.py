@@ -43,9 +43,10 @@ def describe_state(layout: Layout, steps: list[int], lr: float | None = None) ->
     return {"steps": steps, "seed": layout.seed, "settings": settings}
 
 
-def interpret(store: Store, allow_unfinished: bool = False) -> Stored:
+def interpret(store: Store, state: Json | None = None, allow_unfinished: bool = False) -> Stored:
+    """With the `state` of a checkpoint, what that one's rows mean."""
     manifest = os.path.join(store.path or "", MANIFEST)
-    schema, state = store.schema, store.state
+    schema, state = store.schema, store.state if state is None else state
     if "ranks" in schema:
         raise ValueError(
             f"{store.path} holds tables sharded over {schema['ranks']} ranks; load(path) reads them into others"

@@ -72,14 +72,16 @@ class Directory:
             self.fd = -1
 
     def close(self) -> None:
-        fd, self.fd = self.fd, -1
-        if fd >= 0:
-            if self._has_spare:
-                with suppress(OSError):
-                    os.unlink(_NEW_MANIFEST, dir_fd=fd)
+        if self.fd < 0:
+            return
+        if self._has_spare:
             with suppress(OSError):
-                fcntl.flock(fd, fcntl.LOCK_UN)
-            os.close(fd)
+                os.unlink(_NEW_MANIFEST, dir_fd=self.fd)
+            self._has_spare = False
+        with suppress(OSError):
+            fcntl.flock(self.fd, fcntl.LOCK_UN)
+        fd, self.fd = self.fd, -1
+        os.close(fd)
 
     @contextmanager
     def _naming(self, name: str) -> Iterator[str]:

@@ -30,10 +30,15 @@ from hotrow.store.manifest import LARGEST_RECORD, Checkpoint, ExtraEntry, Json, 
 Ids = NDArray[np.int64]
 Records = NDArray[np.uint8]
 Result = TypeVar("Result")
+Step = Callable[[], object]  # the owner's part of a change of rows; it is repeated if Ctrl-C cuts it short
 
 KEPT_CHECKPOINTS = 2
 UNNAMED = 0
 SMALLEST_SEGMENT = 256 << 10
+
+
+def _nothing() -> None:
+    pass
 
 
 @dataclass(frozen=True)
@@ -82,8 +87,8 @@ class Store:
             make_directory(Path(self.path))
         self._home = Directory(self.path, read_only) if self.path else HostMemory()
         self._logs: list[Log] = []
-        self._shut = weakref.finalize(self, _shut, self._logs, self._home)
-        self._shut.atexit = False  # the caller's own exit handler may still want to close the store
+        # Not at exit, when the caller's own handler may still want to commit.
+        weakref.finalize(self, _shut, self._logs, self._home).atexit = False
         _stores.add(self)
         try:
             self._manifest, next_segment = self._find_manifest(fresh, check)
@@ -96,7 +101,7 @@ class Store:
                 self._following_writer(lambda: self._load(self._manifest.head))
             self._sweep()
         except BaseException:
-            self._shut()
+            self.close()
             raise
 
     @classmethod
@@ -227,22 +232,27 @@ class Store:
             self._publish(replace(self._manifest, checkpoints=kept), [], {})
 
     def restore(
-        self, id: int | None = None, token: int | None = None, *, before: Callable[[], object] = lambda: None
+        self,
+        id: int | None = None,
+        token: int | None = None,
+        *,
+        prepare: Callable[[Json], Step] = lambda _: _nothing,
     ) -> bytes | None:
-        """Goes back to a checkpoint and returns its extra bytes. `before` runs once nothing can refuse the call.
+        """Goes back to a checkpoint and returns its extra bytes.
 
+        `prepare` gets its state and may refuse it. The step that it returns runs if and only if the rows change.
         The id `UNNAMED` stands for whichever kept snapshot has `token` as its fingerprint.
         """
 
         def attempt() -> bytes | None:
             if id == UNNAMED and token is not None:
-                self._load(self._find_unnamed(token), before)
+                self._load(self._find_unnamed(token), prepare)
                 return None
             checkpoint = self._find(None if id is None else operator.index(id))
             if token not in (None, checkpoint.token):
                 raise ValueError(f"checkpoint {id} was made by other tables than these")
             extra = self._home.read_extra(checkpoint) if checkpoint.extra else None
-            self._load(checkpoint.snapshot, before)
+            self._load(checkpoint.snapshot, prepare)
             return extra
 
         with self._lock:
@@ -252,7 +262,7 @@ class Store:
             self._sweep()
             return extra
 
-    def refill(self, chunks: Iterable[tuple[int, Ids, Records]], then: Callable[[], object] = lambda: None) -> None:
+    def refill(self, chunks: Iterable[tuple[int, Ids, Records]], then: Step = _nothing) -> None:
         """Replaces all rows, or after an exception none. `then` runs at once if it did, before the slow deleting."""
         with self._lock:
             self.log.check_usable(True)
@@ -265,7 +275,11 @@ class Store:
                 self.log.load(sealed, rows)
                 raise
             else:
-                then()
+                try:
+                    then()
+                except KeyboardInterrupt:
+                    then()
+                    raise
             finally:
                 self._sweep()
 
@@ -273,7 +287,7 @@ class Store:
         """Lets go of the files and the lock. What was not committed is dropped."""
         with self._lock:
             self.closed = True
-            self._shut()
+            _shut(self._logs, self._home)  # not the finalizer, which would not run again after Ctrl-C
 
     def __enter__(self) -> "Store":
         return self
@@ -314,14 +328,17 @@ class Store:
                 if not self._refresh():
                     raise
 
-    def _load(self, snapshot: Snapshot, before: Callable[[], object] | None = None) -> None:
+    def _load(self, snapshot: Snapshot, prepare: Callable[[Json], Step] | None = None) -> None:
         sealed = self._home.open_segments(self.log, snapshot)
-        for segment in sealed if before else ():
+        for segment in sealed if prepare else ():
             self.log.check_keys(segment)
+        step = prepare(snapshot.state) if prepare else _nothing
         try:
-            if before:
-                before()
-        finally:  # Ctrl-C must not part the owner's step from ours
+            step()
+        except KeyboardInterrupt:
+            step()
+            raise
+        finally:
             self.origin = snapshot
             self.log.load(sealed, snapshot.rows)
 
