@@ -69,12 +69,16 @@ def read_directory(path):
     return manifest, records
 
 
-def initial_row(table, id):
-    x = int.from_bytes(hashlib.sha256(f"{SEED}:{table.name}".encode()).digest()[:8], "little")
-    x = (x + id * 0x9E3779B97F4A7C15) % 2**64
+def scrambled(key, id):
+    x = (key + id * 0x9E3779B97F4A7C15) % 2**64
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
     x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
-    high, low = divmod(x ^ x >> 31, 2**32)
+    return x ^ x >> 31
+
+
+def initial_row(table, id):
+    key = int.from_bytes(hashlib.sha256(f"{SEED}:{table.name}".encode()).digest()[:8], "little")
+    high, low = divmod(scrambled(key, id), 2**32)
     y = np.arange(table.dim, dtype=np.uint32) * np.uint32(0x9E3779B9) + np.uint32(low)
     y = (y ^ y >> 16) * np.uint32(0x85EBCA6B) + np.uint32(high)
     y = (y ^ y >> 13) * np.uint32(0xC2B2AE35)
@@ -103,6 +107,46 @@ def test_the_bytes_are_as_documented(directory):
     }
     assert manifest["schema"] == read_directory(FIXTURE)[0]["schema"]
     assert manifest["head"]["state"] == read_directory(FIXTURE)[0]["head"]["state"]
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "record", "settings"),
+    [
+        (hr.SGD(0.5), [0, 3], {}),
+        (hr.Adagrad(0.5, eps=0), [0.5, 1.5, 4, 16], {"eps": 0}),
+        (hr.RowwiseAdagrad(10**0.5, eps=0), [-1, 5, 10], {"eps": 0}),
+    ],
+    ids=["SGD", "Adagrad", "RowwiseAdagrad"],
+)
+def test_the_other_optimizers_are_stored_as_documented(tmp_path, request, optimizer, record, settings):
+    with hr.Embeddings([hr.Table("w", 9, 2)], optimizer, path=tmp_path, cache_bytes=4096) as emb:
+        emb.write_rows("w", [3], [[1, 1]])
+        emb.update(hr.Batch.from_dict({"w": [3]}), np.float32([[2, -4]]))
+    manifest, records = read_directory(tmp_path)
+    assert np.frombuffer(records[0, 3], "<f4") == pytest.approx(record)
+    assert manifest["schema"]["optimizer"] == request.node.callspec.id
+    assert manifest["head"]["state"]["settings"] == {"lr": optimizer.lr, "weight_decay": 0} | settings
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("dtype", "top"), [("int8", 255), ("int4", 15)])
+def test_quantized_rows_never_written_are_as_documented(dtype, top):
+    table = hr.Table("codes", 50, 38, dtype=dtype)
+    records = hr.Embeddings([table], seed=SEED, cache_bytes=4096)._read_records(0, np.arange(50))
+    for id, record in enumerate(records):
+        weights = initial_row(hr.Table("codes", 50, 38), id)
+        bias, scale = weights.min(), np.float32((float(weights.max()) - float(weights.min())) / top)
+        codes = np.rint(np.minimum((weights - bias) / scale, top)).astype(np.uint8)
+        packed = codes if dtype == "int8" else codes[::2] | codes[1::2] << 4
+        assert record.tobytes() == packed.tobytes() + bytes(-len(packed) % 4) + struct.pack("<2f", scale, bias)
+
+
+def test_hashed_ids_are_as_documented():
+    text = 0xCBF29CE484222325
+    for byte in "größe".encode():
+        text = (text ^ byte) * 0x100000001B3 % 2**64
+    expected = [scrambled(0x9E3779B97F4A7C15, value) % 10**15 for value in (text, 7, -3)]
+    assert hr.hash_ids(["größe", 7, -3], 10**15).tolist() == expected
 
 
 def test_it_opens_and_goes_on(directory):
