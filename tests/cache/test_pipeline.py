@@ -30,7 +30,7 @@ def test_pipelined_training_has_the_bits_of_plain_training(depth, tmp_path):
             model.optimizer.step()
             model.optimizer.zero_grad()
     assert_same_bits(cached.read_rows("w", torch.arange(500)), plain.read_rows("w", torch.arange(500)))
-    assert cached.stats().evictions > 0
+    assert cached.stats().evictions + cached.stats().conflict_misses > 0  # a deep pipeline may lock every line
 
 
 def test_it_runs_depth_items_ahead(emb):
