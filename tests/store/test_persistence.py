@@ -76,6 +76,19 @@ def test_checkpoints_of_arrays_stay_out_of_copies():
     assert (twin.checkpoints(), contents(twin)) == ([], after(5))
 
 
+@pytest.mark.parametrize("placement", PLACEMENTS[:2])
+def test_releasing_the_last_checkpoint_gives_its_memory_back(placement):
+    emb = train(place(placement, None), 0, 20)
+    only = emb.checkpoint()
+    train(emb, 20, 60)
+    before = emb._store().stats().bytes_held
+    emb.release(only)
+    assert emb._store().stats().bytes_held <= (0 if placement == "arrays" else before - 3000 * 32)
+    emb.checkpoint()
+    train(emb, 60, 61).restore()
+    assert contents(emb) == after(60)
+
+
 def test_closing_keeps_the_rows_and_the_checkpoint_apart(tmp_path):
     with make(tmp_path / "a" / "b") as emb:
         train(emb, 0, 5).checkpoint(b"five")

@@ -79,6 +79,8 @@ class Persistence(Exchange):
         """Forgets a checkpoint, and frees the space that only it needed."""
         with self._alone():
             self._store().release(id)
+            if isinstance(self._placement, MemoryPlacement):
+                self._store().refill([])  # it still has the rows that were last checkpointed or restored
 
     def save(self, directory: Path) -> None:
         """Writes a self-contained copy for `load` or `open`. It replaces only an earlier copy, atomically."""

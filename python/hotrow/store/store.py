@@ -229,7 +229,10 @@ class Store:
             self.log.check_usable(True)
             released = self._find(operator.index(id))
             kept = tuple(each for each in self._manifest.checkpoints if each is not released)
-            self._publish(replace(self._manifest, checkpoints=kept), [], {})
+            head = self._manifest.head
+            if not self.path:  # nothing will open this store again
+                head = replace(head, segments=(), rows=(0,) * len(head.rows))
+            self._publish(replace(self._manifest, head=head, checkpoints=kept), [], {})
 
     def restore(
         self,
