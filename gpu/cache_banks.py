@@ -59,7 +59,7 @@ class Bank:
 
     def admit(self, keys: Array, sets: Array, positions: Array, specs: Array, now: int, tally: Tensor) -> Admitted:
         """Locks the rows of distinct, rising keys that are in no line. If it raises, it has changed nothing."""
-        at = np.searchsorted(self.pad["key"], keys)
+        at: Array = np.searchsorted(self.pad["key"], keys)
         in_pad = at < len(self.pad)
         in_pad[in_pad] = self.pad["key"][at[in_pad]] == keys[in_pad]
         places, slots = np.zeros((2, len(keys)), np.int64)

@@ -16,10 +16,10 @@ from bench.suites.embeddings import LR, Ids, Shape
 
 DEVICE = find_device()
 SHAPES = [
-    Shape(26, 1_000_000, 64, 2048, 1, zipf=1.1),
-    Shape(26, 1_000_000, 128, 16_384, 1),
-    Shape(26, 1_000_000, 64, 8192, 10, zipf=1.1, ragged=True),
-    Shape(26, 1_000_000, 16, 8192, 10, hot_share=0.8),
+    Shape(26, 500_000, 64, 2048, 1, zipf=1.1),
+    Shape(26, 500_000, 128, 16_384, 1),
+    Shape(26, 500_000, 64, 8192, 10, zipf=1.1, ragged=True),
+    Shape(26, 500_000, 16, 8192, 10, hot_share=0.8),
 ]
 OPTIMIZERS: dict[str, Any] = {
     "SGD": (hr.SGD(LR), partial(torch.optim.SGD, lr=LR)),

@@ -56,7 +56,8 @@ __global__ void __launch_bounds__(TABLE_THREADS, 8)
 
 void check_arguments(cudaStream_t stream, Indices rows, Indices offsets, int64_t total, Verdict* verdict) {
     require(offsets.size > 0, "there are no offsets");
-    launch(bounds_arguments_kernel, {grid_for(offsets.size, 1024), TABLE_THREADS, stream}, rows, offsets, total, verdict);
+    launch(bounds_arguments_kernel, {grid_for(offsets.size, 1024), TABLE_THREADS, stream}, rows, offsets, total,
+           verdict);
 }
 HOTROW_EXPORT(check_arguments);
 
@@ -124,8 +125,8 @@ void check_query(cudaStream_t stream, HostBytes specs, HostBytes features, Array
         const auto [table, pooling, first_bag, bags] = given[i];
         jobs.add({i, HostRows<const TableSpec>(specs)[table].rows, first_bag, bags}, ids.size / given.size / 4 + 1);
     }
-    jobs.run(drop ? bounds_query_kernel<Mode::drop> : bounds_query_kernel<Mode::find>, stream, ids.as<int64_t>(), offsets,
-             verdict);
+    jobs.run(drop ? bounds_query_kernel<Mode::drop> : bounds_query_kernel<Mode::find>, stream, ids.as<int64_t>(),
+             offsets, verdict);
 }
 HOTROW_EXPORT(check_query);
 

@@ -88,7 +88,8 @@ __global__ void __launch_bounds__(TABLE_THREADS)
 void probe_cache(cudaStream_t stream, HostBytes runs, const int64_t* ids, uint32_t now, int64_t* places, Slot** held,
                  Miss* misses, Tally* tally) {
     JobList<Probed> jobs;
-    for (const Run& run : HostRows<const Run>(runs)) jobs.add({run, cache_window_bits(run.bank.sets)}, run.end - run.begin);
+    for (const Run& run : HostRows<const Run>(runs))
+        jobs.add({run, cache_window_bits(run.bank.sets)}, run.end - run.begin);
     jobs.run(probe_kernel, stream, ids, now, places, held, misses, tally);
 }
 HOTROW_EXPORT(probe_cache);
@@ -98,7 +99,8 @@ struct Released {
     bool changed;
 };
 
-__global__ void release_kernel(const __grid_constant__ Jobs<Released> jobs, Slot* const* held, bool unlock, Tally* tally) {
+__global__ void release_kernel(const __grid_constant__ Jobs<Released> jobs, Slot* const* held, bool unlock,
+                               Tally* tally) {
     const Share share = jobs.share();
     const Released& job = jobs.at[share.job];
     for (int64_t at = job.begin + share.thread; at < job.end; at += share.threads) {
@@ -110,7 +112,8 @@ __global__ void release_kernel(const __grid_constant__ Jobs<Released> jobs, Slot
 }
 
 // `changed` has a byte for each table.
-void release_lines(cudaStream_t stream, HostBytes runs, HostBytes changed, Slot* const* held, bool unlock, Tally* tally) {
+void release_lines(cudaStream_t stream, HostBytes runs, HostBytes changed, Slot* const* held, bool unlock,
+                   Tally* tally) {
     JobList<Released> jobs;
     for (const Run& run : HostRows<const Run>(runs))
         jobs.add({run.begin, run.end, HostRows<const char>(changed)[run.table] != 0}, run.end - run.begin);
@@ -135,7 +138,7 @@ struct Decision {
     uint64_t evicted_key;
 };
 
-// A warp takes a set, with a lane for each way. The set's j-th arrival gets the j-th cheapest slot, unless it is locked.
+// A warp takes a set, with a lane for each way. The j-th arrival gets the j-th cheapest slot, unless that is locked.
 __global__ void assign_kernel(Bank bank, const Arrival* arrivals, const int64_t* set_starts, int64_t sets, uint32_t now,
                               Decision* decisions, Tally* tally) {
     const int way = threadIdx.x % WARP;

@@ -1,7 +1,7 @@
 // Groups a query's ids by row, with one stable sort and no word to the host.
 //
-// A key is an id plus the rows of the tables before, and the sort looks only at the bits that keys can have. -1 gets the
-// key after its table's last, so every table's entries stay where the host knows them to be.
+// A key is an id plus the rows of the tables before, and the sort looks only at the bits that keys can have. -1 gets
+// the key after its table's last, so every table's entries stay where the host knows them to be.
 #include "table_sort.cuh"
 #include "tables.cuh"
 
@@ -113,7 +113,8 @@ __global__ void spread_kernel(Sorted sorted, int64_t entries, const int64_t* pla
 }
 
 void spread_places(cudaStream_t stream, Array order, const int64_t* places, int64_t* id_places) {
-    launch(spread_kernel, {grid_for(order.size / 4, 256), 256, stream}, Sorted(order), order.size / 4, places, id_places);
+    const int64_t entries = order.size / 4;
+    launch(spread_kernel, {grid_for(entries, 256), 256, stream}, Sorted(order), entries, places, id_places);
 }
 HOTROW_EXPORT(spread_places);
 

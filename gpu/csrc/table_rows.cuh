@@ -84,7 +84,9 @@ __device__ inline void store_floats(float* row, int column, int dim, Quad quad) 
 }
 
 __device__ inline Quad load_weights(const void* row, int format, int column, int dim) {
-    return with_format(format, [&](auto as) { return Stored<decltype(as)::value>::load(row, column, dim).decode(column); });
+    return with_format(format, [&](auto as) {
+        return Stored<decltype(as)::value>::load(row, column, dim).decode(column);
+    });
 }
 
 // For the three floating formats. The padding after an odd number of 16-bit weights is zero.

@@ -49,7 +49,8 @@ __device__ Quad sum_entries(const Sorted& sorted, const Term* terms, int64_t ent
             if (entry + k < end) gradient[k] = load_floats(term[k].gradient, column, dim);
 #pragma unroll
         for (int k = 0; k < IN_FLIGHT; ++k)
-            if (entry + k < end) FOR_QUAD(i) sum.at[i] = fmaf(term[k].weight, gradient[k].at[i] * term[k].share, sum.at[i]);
+            if (entry + k < end)
+                FOR_QUAD(i) sum.at[i] = fmaf(term[k].weight, gradient[k].at[i] * term[k].share, sum.at[i]);
     }
     return sum;
 }
@@ -147,8 +148,10 @@ __global__ void __launch_bounds__(TABLE_THREADS)
             rate = team.from_leader(rate);
         }
         for (int column = own_column; column < dim; column += QUAD * team.size) {
-            const Quad gradient = RULE_NUMBER == RULE_ROWWISE_ADAGRAD && column == own_column ? kept : gradient_at(column);
-            if (RULE_NUMBER == NO_RULE) store_floats(reinterpret_cast<float*>(job.rows.weights(place)), column, dim, gradient);
+            const bool known = RULE_NUMBER == RULE_ROWWISE_ADAGRAD && column == own_column;
+            const Quad gradient = known ? kept : gradient_at(column);
+            float* sums = reinterpret_cast<float*>(job.rows.weights(place));
+            if (RULE_NUMBER == NO_RULE) store_floats(sums, column, dim, gradient);
             else step_quad<RULE_NUMBER>(job, place, noise, rate, column, gradient);
         }
     }
@@ -196,7 +199,8 @@ void update_rows(cudaStream_t stream, HostBytes specs, HostBytes addressing, Hos
     for_training_tables(specs, features, partials, [&](int number, const Summed& table) {
         const TableSpec& spec = HostRows<const TableSpec>(specs)[number];
         const StepSpec step = plan_step(rule, lr, scale, weight_decay, eps, beta1, beta2, counts[number] + 1);
-        jobs.add({table, HostRows<Addressing>(addressing)[number], step, step_key(spec.key, step.number), int(spec.format)},
+        const Addressing rows = HostRows<Addressing>(addressing)[number];
+        jobs.add({table, rows, step, step_key(spec.key, step.number), int(spec.format)},
                  lesser(table.count, spec.rows) * table.team().size);
     });
     sum_heavy_rows(stream, specs, features, Sorted(order), terms, partials);

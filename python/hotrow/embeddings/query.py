@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from hotrow.arrays import Array
 from hotrow.embeddings.kinds import beside, to_host
 from hotrow.embeddings.layout import Layout
@@ -45,7 +47,10 @@ class Query:
         """An int64 ndarray [features, 2]: where each feature's ids begin and end."""
         if self.staged is not None:
             return self.staged.spans
-        return to_host(self.offsets[beside(self.features[:, 2:].cumsum(1), self.offsets)])
+        bags = np.add.accumulate(self.features[:, 2:], 1)
+        if type(self.offsets) is np.ndarray:
+            return self.offsets.take(bags)
+        return to_host(self.offsets[beside(bags, self.offsets)])
 
     def groups(self, alone: bool = False) -> Groups:
         """Computed once and kept until an update. Background threads pass `alone`, to start no OpenMP team."""

@@ -15,7 +15,8 @@ struct DeviceRadixSort {
         const size_t needed = 1 + count * sizeof(int);
         if (!scratch) return bytes = needed, cudaSuccess;
         if (bytes < needed) return cudaErrorLaunchFailure;
-        const auto digits = [&](int i) { return keys[i] << (8 * sizeof(Key) - end_bit) >> (8 * sizeof(Key) - end_bit + begin_bit); };
+        const int unused = 8 * sizeof(Key) - end_bit;
+        const auto digits = [&](int i) { return keys[i] << unused >> (unused + begin_bit); };
         int* order = static_cast<int*>(scratch);
         std::iota(order, order + count, 0);
         std::stable_sort(order, order + count, [&](int a, int b) { return digits(a) < digits(b); });
