@@ -249,9 +249,9 @@ def test_a_prefetch_waits_for_the_update_of_what_it_evicts_and_for_nothing_else(
     assert side.clock[main] == updated < main.clock[main]
 
 
-def test_a_prefetch_waits_for_ids_that_another_stream_is_sorting():
+def test_a_prefetch_waits_for_ids_that_another_stream_is_uploading():
     emb = hr.Embeddings([hr.Table("w", 9, 4)], hr.SGD(1), device="cuda", cache_bytes=999)
-    emb._query(batch := singles([5, 1, 5])).groups()
+    emb.lookup(batch := singles([5, 1, 5]))
     emb.prefetch(batch)
     wait_for_prefetch(emb, batch)
     assert_same_bits(emb.lookup(batch), emb.read_rows("w", [5, 1, 5]))
