@@ -39,6 +39,14 @@ TOO_LARGE_TO_EMULATE = [
     "test_more_than_2_to_the_31_elements",
     r"test_interleavings.py::.*\[\d*[3-9]\d\]",  # two in five of the seeds
 ]
+# Equal bits that a real GPU does not promise.
+ONLY_EMULATED = [
+    # cuBLAS picks its kernel by the number of rows, and by alignment.
+    "test_the_bits_are_those_of_linear|test_the_interaction_has_the_bits|test_other_shapes_pickles_and_graphs",
+    "attention/test_bounds.py",
+    # FlashAttention's backward pass sums with atomics.
+    r"test_cut_sequences_are_right_and_keep_their_bits\[dtype1-softmax",
+]
 
 
 def pytest_addoption(parser):
@@ -53,7 +61,7 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     backend = config.getoption("backend")
     if backend != "cpu":
-        names = re.compile("|".join(CPU_ONLY + TOO_LARGE_TO_EMULATE * (backend == "emulated")))
+        names = re.compile("|".join(CPU_ONLY + (TOO_LARGE_TO_EMULATE if backend == "emulated" else ONLY_EMULATED)))
         left_out = [item for item in items if item.get_closest_marker("cpu_only") or names.search(item.nodeid)]
         config.hook.pytest_deselected(items=left_out)
         items[:] = [item for item in items if item not in left_out]

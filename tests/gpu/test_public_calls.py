@@ -1,4 +1,4 @@
-"""The public functions on CUDA tensors, under autograd, against the CPU.
+"""The public functions on CUDA tensors, under autograd, against the same calls on the host's float32 tensors.
 
 The shared cases move arrays at the back end's door. Here the facade and the gradient formulas hold CUDA tensors too,
 and without a GPU the pretence of streams.py fails on any tensor that is left on the host.
