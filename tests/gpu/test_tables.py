@@ -251,7 +251,7 @@ def test_a_prefetch_waits_for_the_update_of_what_it_evicts_and_for_nothing_else(
 
 def test_a_prefetch_waits_for_ids_that_another_stream_is_uploading():
     emb = hr.Embeddings([hr.Table("w", 9, 4)], hr.SGD(1), device="cuda", cache_bytes=999)
-    emb.lookup(batch := singles([5, 1, 5]))
+    emb.lookup(batch := hr.Batch(torch.tensor([5, 1, 5]), range(4)))  # an ndarray result would wait
     emb.prefetch(batch)
     wait_for_prefetch(emb, batch)
     assert_same_bits(emb.lookup(batch), emb.read_rows("w", [5, 1, 5]))
