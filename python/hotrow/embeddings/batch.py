@@ -3,7 +3,6 @@
 import sys
 import weakref
 from collections.abc import Mapping, Sequence
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -63,15 +62,13 @@ def snapshot_ids(indices: Array, offsets: Array) -> tuple[Array, Array]:
     return (CPU if given is None else backend_on(str(given.device))).snapshot_ids(indices, offsets)
 
 
-class _GraphInputs:
+class _GraphInputs(dict["Batch", Any]):
     """A batch's ids, offsets and weights as tensors, made when a graph first asks, so that eager calls pay nothing.
 
-    `torch.compile` runs a data descriptor whose `__get__` is not a plain function, and takes the result as inputs.
+    `torch.compile` runs a property whose getter is built in, as a dict's is, and takes the result as inputs.
     """
 
-    def _get(self, batch: Any, _: Any = None) -> Any:
-        if batch is None:
-            return self
+    def __missing__(self, batch: Any) -> Any:
         if not hasattr(batch, "_tensors"):
             torch = sys.modules["torch"]
             with torch.inference_mode(False):  # or the graph would depend on the mode of the first lookup
@@ -79,11 +76,6 @@ class _GraphInputs:
                 batch._tensors = tuple(torch.from_numpy(a) if isinstance(a, np.ndarray) else a for a in arrays)
             given_to_graphs[batch._tensors[1].data_ptr()] = batch
         return batch._tensors
-
-    __get__ = partial(_get)
-
-    def __set__(self, batch: Any, value: Any) -> None:
-        raise AttributeError("a batch is immutable")
 
 
 class Batch:
@@ -105,7 +97,7 @@ class Batch:
         "_tensors",
         "_weights",
     )
-    _graph_inputs: Any = _GraphInputs()
+    _graph_inputs: Any = property(_GraphInputs().__getitem__)
 
     def __init__(self, indices: Any, offsets: Any, weights: Any = None) -> None:
         self._indices, self._offsets = _snapshot(indices, offsets)
