@@ -81,8 +81,7 @@ class RowCache:
         self._clock = 0
         self._behind = False  # the last write-back failed
         self._busy = False
-        self._process, self._thread = os.getpid(), Background(1)
-        self._thread.close.atexit = False  # the tables may yet be closed at exit
+        self._process, self._thread = os.getpid(), Background(1, optional=False)
         self._call(self._allocate, plan, store)
 
     def acquire(
