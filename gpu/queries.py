@@ -28,22 +28,27 @@ class Staged:
         self.arrays: Shared | None = None
 
 
+def _staged(query: "Query") -> Staged:
+    """Threads that share a batch may each make one, so callers keep to the one that they got."""
+    if (staged := query.staged) is None:
+        staged = query.staged = Staged(query.features, query.spans())
+    return staged
+
+
 def features_of(query: "Query") -> Array:
-    if query.staged is None:
-        query.staged = Staged(query.features, query.spans())
-    return query.staged.features
+    return _staged(query).features
 
 
 def arrays_of(query: "Query", stream: Any) -> tuple[Any, ...]:
     """The ids, offsets and weights, uploaded once if they are on the host. `stream` is the current one."""
-    features_of(query)
-    if query.staged.arrays is None:
+    staged = _staged(query)
+    if staged.arrays is None:
         device = residence_of(query.layout).device
         given = (query.indices, torch.int64), (query.offsets, torch.int64), (query.weights, torch.float32)
-        query.staged.arrays = Shared(
+        staged.arrays = Shared(
             device, *(None if array is None else plain(upload(array, dtype, device)) for array, dtype in given)
         )
-    return query.staged.arrays.on(stream)
+    return staged.arrays.on(stream)
 
 
 class TableStarts:

@@ -4,6 +4,7 @@ Every contender starts from the same CUDA ids and offsets, so hotrow's times inc
 """
 
 import dataclasses
+import gc
 from functools import partial
 from typing import Any
 
@@ -28,6 +29,7 @@ OPTIMIZERS: dict[str, Any] = {
 
 
 def step_case(shape: Shape, optimizer: str) -> Case:
+    gc.collect()  # two cases do not fit on the GPU together
     shape = dataclasses.replace(shape, rows=scaled(shape.rows), batch=scaled(shape.batch))
     our_optimizer, their_optimizer = OPTIMIZERS[optimizer]
     tables = [hr.Table(f"t{number}", shape.rows, shape.dim) for number in range(shape.tables)]
