@@ -59,6 +59,19 @@ def test_quantized_tables_are_read_only_and_refuse_what_they_cannot_hold():
         source.quantize("int8")
 
 
+@pytest.mark.parametrize(
+    ("dtype", "fits", "past"),
+    [("int8", 1.7e38, 3e38), ("int4", 1.7e38, 3e38), ("float16", 65504, 7e4), ("bfloat16", 3.3e38, 3.4e38)],
+)
+def test_rows_that_would_become_infinite_are_refused(dtype, fits, past):
+    source = hr.Embeddings([hr.Table("w", 3, 2)])
+    source.write_rows("w", [1], np.float32([[fits, -fits]]))
+    np.testing.assert_allclose(source.quantize(dtype).read_rows("w", [1]), [[fits, -fits]], rtol=2**-8)
+    source.write_rows("w", [1], np.float32([[past, -past]]))
+    with pytest.raises(ValueError, match=f"row 1 of table 'w' .* cannot be quantized to {dtype}"):
+        source.quantize(dtype)
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_sixteen_bit_copies_round_to_nearest(dtype, on_disk, tmp_path):

@@ -20,6 +20,9 @@ from hotrow.embeddings.table import QUANTIZED_DTYPES
 if TYPE_CHECKING:
     from hotrow.embeddings.collection import Embeddings
 
+# Larger values would be read back as infinite. With codes, it is a row's range that has to fit in a float32.
+_LARGEST = {"bfloat16": 3.38e38, "float16": 65504.0, **dict.fromkeys(QUANTIZED_DTYPES, 1.7e38)}
+
 
 def _on_records(resolver: Resolver, table: int, records: Array) -> tuple[Query, Rows]:
     """A query for each of some records in turn, and their places."""
@@ -35,9 +38,12 @@ def _converted(source: Layout, target: Layout, chunks: Iterator[copies.Chunk]) -
     for table, ids, records in chunks:
         query, rows = _on_records(reader, table, records)
         values = CPU.lookup_rows(query, records, True, rows)
-        if not (finite := np.isfinite(values).all(axis=1)).all():
-            name = source.tables[table].name
-            raise ValueError(f"row {ids[finite.argmin()]} of table {name!r} is not finite, so it cannot be quantized")
+        name, dtype = target.tables[table].name, target.tables[table].dtype
+        if not (fits := (np.abs(values) <= _LARGEST[dtype]).all(axis=1)).all():
+            raise ValueError(
+                f"row {ids[fits.argmin()]} of table {name!r} is not finite, or is past ±{_LARGEST[dtype]:g}, "
+                f"so it cannot be quantized to {dtype}"
+            )
         codes = np.empty((len(ids), target.record_bytes[table]), np.uint8)
         query, rows = _on_records(writer, table, codes)
         CPU.write_rows(query, values, rows)
@@ -45,7 +51,7 @@ def _converted(source: Layout, target: Layout, chunks: Iterator[copies.Chunk]) -
 
 
 def quantize(source: "Embeddings", dtype: str, path: str | os.PathLike[str] | None) -> "Embeddings":
-    if dtype not in (*QUANTIZED_DTYPES, "bfloat16", "float16"):
+    if dtype not in _LARGEST:
         raise ValueError(f"dtype must be 'bfloat16', 'float16', 'int8' or 'int4', not {dtype!r}")
     tables = [dataclasses.replace(table, dtype=dtype) for table in source.tables]
     seed = source._layout.seed
