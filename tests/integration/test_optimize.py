@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import hotrow as hr
 from tests.support import assert_near, assert_same_bits
@@ -21,24 +22,65 @@ def mlp():
 X = torch.linspace(-9, 9, 40).sin().view(5, 8)
 
 
+class Calls(TorchDispatchMode):
+    """Notes the activation of each linear layer that hotrow computes."""
+
+    def __init__(self):
+        super().__init__()
+        self.activations = []
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        if function.namespace == "hotrow" and "linear" in function.name():
+            self.activations.append(arguments[-1])
+        return function(*arguments, **(options or {}))
+
+
 def test_it_keeps_parameters_keys_values_and_gradients():
     reference, model = mlp(), mlp()
     parameters = list(model.parameters())
     assert hr.optimize(model) is model
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     assert list(model.state_dict()) == list(reference.state_dict())
-    assert [layer.activation for layer in model.modules() if type(layer) is hr.nn.Linear] == [
-        "relu",
-        "gelu",
-        None,
-        "sigmoid",
-    ]
+    with Calls() as calls:
+        model(X)
+    assert calls.activations == ["relu", "gelu", None, "sigmoid"]
     assert (type(model[2]), type(model[5])) == (hr.nn.LayerNorm, hr.nn.RMSNorm)
     results = [hr.optimize(model)(X), reference.double()(X.double())]
     assert_near(*results)
     sum(result.square().sum() for result in results).backward()
     for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
         assert_near(ours.grad, theirs.grad)
+
+
+def hooked_afterwards(model):
+    model[0].register_forward_hook(lambda layer, inputs, output: -output)
+    model[4].register_forward_pre_hook(lambda layer, inputs: inputs[0] + 1)
+    return model(X)
+
+
+def hooked_globally(model):
+    with nn.modules.module.register_module_forward_hook(lambda layer, inputs, output: -output):
+        return model(X)
+
+
+def edited(model):
+    model[1] = nn.Tanh()
+    model[-1].pop(1)
+    return model(X)
+
+
+def pruned(model):
+    prune.l1_unstructured(model[0], "weight", 0.5)
+    return model(X)
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize(
+    "use",
+    [lambda model: model[:4](X), lambda model: model[0](X), hooked_afterwards, hooked_globally, edited, pruned],
+)
+def test_fusing_cannot_be_seen(use, inference):
+    assert_near(use(hr.optimize(mlp(), inference=inference)), use(mlp()))
 
 
 class Doubled(nn.Linear):
@@ -102,6 +144,39 @@ def test_tied_layers_both_follow_their_weight():
     model = hr.optimize(nn.Sequential(first, second), inference=True)
     first.weight.data.copy_(2 * torch.eye(8))
     assert_same_bits(model(X), 4 * X)
+
+
+def test_tensors_that_share_a_weights_memory_go_on_sharing_it():
+    whole, part = nn.Linear(8, 8, bias=False), nn.Linear(8, 4, bias=False)
+    part.weight = nn.Parameter(whole.weight.detach()[4:])
+    state = whole.state_dict()
+    hr.optimize(nn.ModuleList([whole, part]), inference=True)
+    for factor in 2, 3:
+        state["weight"].copy_(factor * torch.eye(8))
+        assert_same_bits([whole(X), part(X)], [factor * X, factor * X[:, 4:]])
+
+
+def test_a_weight_in_shared_memory_follows_other_writers():
+    layer = nn.Linear(8, 8, bias=False).share_memory()
+    outside = layer.weight.detach().numpy()
+    hr.optimize(layer, inference=True)(X)
+    outside[:] = 2 * torch.eye(8).numpy()
+    assert_same_bits(layer(X), 2 * X)
+
+
+def test_a_packed_model_trains_once_it_is_thawed():
+    models = [hr.optimize(mlp(), inference=True, dtype="int8").requires_grad_(), mlp().double()]
+    for model in models:
+        model(X.to(model[0].weight.dtype)).square().sum().backward()
+    assert_near(*(model[0].weight.grad for model in models))
+
+
+def test_a_packed_layer_follows_autocast_and_casts():
+    layer = hr.optimize(nn.Linear(8, 20, bias=False), inference=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_near(layer(X), X.bfloat16().double() @ layer.weight.double().T)
+        assert layer(X).dtype is torch.bfloat16
+    assert_near(layer.half()(X.half()), X.half().double() @ layer.weight.double().T)
 
 
 def test_copies_are_independent_and_it_compiles():

@@ -25,7 +25,11 @@ class Linear(torch.nn.Linear):
         self.activation = activation
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return linear(input, self.weight, self.bias, self.activation)
+        return self.with_activation(input, self.activation)
+
+    def with_activation(self, input: torch.Tensor, activation: str | None) -> torch.Tensor:
+        """`forward`, with `activation` in place of the layer's own."""
+        return linear(input, self.weight, self.bias, activation)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, activation={self.activation!r}"

@@ -1,48 +1,56 @@
 """A linear layer that serves from a packed copy of its weight, and packs again whenever the weight has changed.
 
-Version counters miss writes through `.data` and NumPy. So the weight's memory is marked copy-on-write: torch clears
-that mark whenever it hands the memory out for writing, by whatever way.
+Version counters miss writes through `.data` and NumPy. So the weight's storage is marked copy-on-write: torch clears
+that mark whenever it hands the memory out for writing, through whichever of the tensors that share it.
 """
 
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from hotrow.functional.dense.linear import linear
 from hotrow.functional.dense.packing import PackedWeight, pack_weight
+from hotrow.functional.operator import autocast
 from hotrow.nn.linear import Linear
 
+_is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
-@dataclass
+
+@dataclass(eq=False)
 class _Snapshot:
-    """The packings of one state of a weight. Layers with a tied weight share it, as they share the mark."""
+    """One state of a weight, packed. Layers with a tied weight share it."""
 
-    memory: torch.Tensor  # the marked tensor
-    packings: dict[str, PackedWeight] = field(default_factory=dict)
-    current: bool = True
+    memory: torch.Tensor
+    packed: PackedWeight
+    current: bool = True  # false once another layer has found the mark cleared, and set it again
 
-    def describes(self, weight: torch.Tensor) -> bool:
-        return self.current and torch._C._is_cow_tensor(weight) and weight.is_set_to(self.memory)  # type: ignore[attr-defined]
+    def describes(self, weight: torch.Tensor, dtype: str) -> bool:
+        return _is_marked(weight) and self.current and self.packed.dtype == dtype and weight.is_set_to(self.memory)
 
 
-_snapshots = WeakIdKeyDictionary()
+_snapshots: WeakKeyDictionary[torch.UntypedStorage, WeakSet[_Snapshot]] = WeakKeyDictionary()
 _lock = threading.Lock()
 
 
-def _snapshot_of(weight: torch.Tensor, dtype: str) -> _Snapshot:
+def _snapshot_of(weight: torch.Tensor, dtype: str) -> _Snapshot | None:
+    if weight.is_meta or (weight.is_cpu and weight.is_shared()):  # another process writes without clearing the mark
+        return None
     with _lock, torch.inference_mode(weight.is_inference()):
-        snapshot = _snapshots.get(weight)
-        if snapshot is None or not snapshot.describes(weight):
-            if snapshot is not None:
-                snapshot.current = False
-            # A private copy, which no earlier view can write to.
-            weight.data = torch._lazy_clone(weight.detach().clone())
-            snapshot = _snapshots[weight] = _Snapshot(weight.detach())
-        if dtype not in snapshot.packings:
-            snapshot.packings[dtype] = pack_weight(weight.clone(), dtype)  # our own reading would clear the mark
+        if not weight.untyped_storage().resizable():  # and so does NumPy, or whoever else lent or borrowed the memory
+            weight.data = weight.detach().clone()
+        snapshots = _snapshots.setdefault(weight.untyped_storage(), WeakSet())
+        if not _is_marked(weight):
+            while snapshots:
+                snapshots.pop().current = False
+            torch._lazy_clone(weight.detach())  # the clone is dropped, so that a write copies nothing
+        for snapshot in snapshots:
+            if snapshot.describes(weight, dtype):
+                return snapshot
+        packed = pack_weight(weight.detach().clone(), dtype)  # our own reading would clear the mark
+        snapshots.add(snapshot := _Snapshot(weight.detach(), packed))
         return snapshot
 
 
@@ -52,17 +60,22 @@ class PackedLinear(Linear):
     packed_dtype: str | None = None  # None follows the weight
     _snapshot: _Snapshot | None = None
 
-    def packed_weight(self) -> PackedWeight:
-        weight, snapshot = self.weight, self._snapshot
+    def packed_weight(self) -> PackedWeight | None:
+        """None for a weight that is being trained, or whose changes could not be noticed."""
+        # Pruning and parametrizations compute the weight anew for each call, and leave no parameter of that name.
+        weight, snapshot = self._parameters.get("weight"), self._snapshot
+        if type(weight) is not torch.nn.Parameter or (weight.requires_grad and torch.is_grad_enabled()):
+            return None
         dtype = self.packed_dtype or ("bfloat16" if weight.dtype is torch.bfloat16 else "float32")
-        if snapshot is None or not snapshot.describes(weight) or dtype not in snapshot.packings:
+        if snapshot is None or not snapshot.describes(weight, dtype):
             snapshot = self._snapshot = _snapshot_of(weight, dtype)
-        return snapshot.packings[dtype]
+        return None if snapshot is None else snapshot.packed
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if torch.compiler.is_compiling():  # a graph cannot notice that the weight changed
-            return super().forward(input)
-        return linear(input, self.packed_weight(), self.bias, self.activation)
+    def with_activation(self, input: torch.Tensor, activation: str | None) -> torch.Tensor:
+        # A graph cannot notice that the weight changed.
+        if torch.compiler.is_compiling() or torch._C._is_tracing() or (packed := self.packed_weight()) is None:
+            return super().with_activation(input, activation)
+        return linear(autocast(input)[0], packed, self.bias, activation)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_snapshot": None}

@@ -1,0 +1,46 @@
+"""A Sequential that computes a linear layer and the activation after it in one call.
+
+The pairs are found anew at each call, and the layers stay as they are. So a slice, a layer called on its own, and a
+hook that is added later all see what they would in torch.
+"""
+
+from typing import Any
+
+import torch
+from torch.nn.modules.module import _has_any_global_hook
+
+from hotrow.nn.linear import Linear
+from hotrow.nn.packed_linear import PackedLinear
+
+_ACTIVATIONS = {torch.nn.ReLU: "relu", torch.nn.GELU: "gelu", torch.nn.SiLU: "silu", torch.nn.Sigmoid: "sigmoid"}
+
+
+def _is_observed(layer: torch.nn.Module) -> bool:
+    """A hook or an override would see the difference that fusing makes."""
+    hooks = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
+    return bool(hooks) or "forward" in layer.__dict__
+
+
+def _fusable_activation(layer: Any, following: Any) -> str | None:
+    if type(layer) not in (Linear, PackedLinear) or layer.activation is not None:
+        return None
+    activation = _ACTIVATIONS.get(type(following))
+    if activation is None or (activation == "gelu" and following.approximate != "none"):
+        return None
+    return None if _is_observed(layer) or _is_observed(following) or _has_any_global_hook() else activation
+
+
+class FusedSequential(torch.nn.Sequential):
+    """What `hotrow.optimize` turns a Sequential into."""
+
+    def forward(self, input: Any) -> Any:
+        layers: list[Any] = list(self)
+        activation = None
+        for layer, following in zip(layers, [*layers[1:], None], strict=False):
+            if activation is not None:  # the layer before has applied it
+                activation = None
+            elif (activation := _fusable_activation(layer, following)) is not None:
+                input = layer.with_activation(input, activation)
+            else:
+                input = layer(input)
+        return input
