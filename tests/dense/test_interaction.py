@@ -30,6 +30,14 @@ def test_values_and_gradients_match_float64(dtype, batch, features, dim, layout,
     assert_near(ours.grad, exact.grad, magnitude=positive.grad)
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("features", [2, 6, 7])
+@pytest.mark.parametrize("dim", [1, 16, 37, 1024, 1025])
+def test_few_features(features, dim):
+    x = operand((3, features, dim))
+    assert_near(hr.dot_interaction(x), reference(x.double()), magnitude=reference(x.double().abs()))
+
+
 def test_the_bits_do_not_depend_on_the_threads():
     def interact():
         x = operand((301, 27, 16)).requires_grad_()

@@ -1,5 +1,7 @@
 """The functions under torch.compile, other tracers and autocast."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -58,6 +60,38 @@ def examples():
 def test_opcheck(name):
     results = torch.library.opcheck(getattr(torch.ops.hotrow, name).default, examples()[name])
     assert set(results.values()) == {"SUCCESS"}
+
+
+DENSE_AND_NORMS = [name for name in (each.name for each in OPERATORS) if not re.search("jagged|lengths", name)]
+
+
+@pytest.mark.parametrize("name", DENSE_AND_NORMS)
+def test_operands_that_do_not_go_together_are_refused_below_the_facade(name):
+    arguments = examples()[name]
+    positions = [position for position, argument in enumerate(arguments) if torch.is_tensor(argument)]
+    for position in positions:
+        given = arguments[position].detach()
+        wrong = [given.to(torch.int8)]
+        if len(positions) > 1:
+            wrong += [given.new_ones(()), given.new_ones([size + 64 for size in given.shape])]
+        for operand in wrong:
+            with pytest.raises((TypeError, ValueError)):
+                getattr(torch.ops.hotrow, name)(*arguments[:position], operand, *arguments[position + 1 :])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: torch.ops.hotrow.dot_interaction(torch.ones(4, 5)),
+        lambda: torch.ops.hotrow.matmul(torch.ones(9, 2, 2), torch.ones(1, 2, 2), False, False),
+        lambda: torch.ops.hotrow.matmul(torch.ones(2), torch.ones(2), False, False),
+        lambda: torch.jit.trace(hr.linear, (torch.ones(2, 3), torch.ones(4, 3)))(torch.ones(2, 999), torch.ones(4, 3)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_axes_that_do_not_fit_are_refused_below_the_facade(call):
+    with pytest.raises((ValueError, RuntimeError), match=r"too few axes|do not go together"):
+        call()
 
 
 class EveryFunction(torch.nn.Module):

@@ -2,9 +2,10 @@
 
 from libc.stdint cimport int64_t
 
+from hotrow.cpu.dense.operands cimport check_operand, check_same_dtype, refuse_shapes
 from hotrow.cpu.kernels.activation cimport IDENTITY, ActivationKernels, activation_code
 from hotrow.cpu.kernels.gemm cimport block_of, float_matrix
-from hotrow.cpu.runtime.arrays cimport Matrix, View, empty, rows, view_and_matrix
+from hotrow.cpu.runtime.arrays cimport MAX_DIMS, Matrix, View, empty, rows, view_and_matrix
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
@@ -43,6 +44,7 @@ cdef tuple _backward(grad, saved, int activation):
     cdef Job job
     cdef View whole
     grad = view_and_matrix(grad, &whole, &job.grad)
+    check_operand(&whole, 1, MAX_DIMS)
     if job.grad.col_stride != 1:
         grad = rows(grad, &job.grad)
     cdef int64_t cols = job.grad.cols, run
@@ -51,6 +53,9 @@ cdef tuple _backward(grad, saved, int activation):
     chained = None
     if activation != IDENTITY:
         saved = rows(saved, &job.saved)
+        check_same_dtype(job.saved.dtype, job.grad.dtype)
+        if job.saved.rows != job.grad.rows or job.saved.cols != cols:
+            refuse_shapes(grad, saved)
         chained = empty(grad, whole.ndim, whole.shape, whole.dtype, &job.out.data)
         job.out.row_stride = cols
     cdef Matrix total = float_matrix(NULL, 1, cols, cols)

@@ -7,9 +7,10 @@ into a symmetric matrix S, and dX = S X.
 from libc.stdint cimport int64_t
 
 from hotrow.cpu.dense.blocking cimport Range
+from hotrow.cpu.dense.operands cimport check_operand, check_same_dtype, refuse_shapes
 from hotrow.cpu.dense.product cimport Product, compute, new_product, scratch_bytes
 from hotrow.cpu.kernels.gemm cimport GemmKernels, block_of, float_matrix, transposed
-from hotrow.cpu.kernels.triangle cimport LONGEST_SHORT_ROW, TriangleKernels
+from hotrow.cpu.kernels.triangle cimport FEW_ROWS, LONGEST_SHORT_ROW, TriangleKernels
 from hotrow.cpu.runtime.arrays cimport Matrix, View, empty, rows, view
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.machine cimport load_kernels
@@ -21,6 +22,7 @@ from hotrow.cpu.runtime.threads cimport Task, for_each_static, team_size
 cdef enum:
     MULTIPLICATIONS_PER_THREAD = 200_000
     BRIEF_MULTIPLICATIONS = 2_000_000  # take less time than handing the GIL to another thread and back
+    LONGEST_OF_FEW_ROWS = 1024  # the tiles sum longer ones in blocks, which loses less precision
     MOST_FEATURES = 1 << 24  # far past any memory, but the squares' sizes cannot overflow
 
 cdef struct Job:
@@ -53,7 +55,7 @@ cdef void _forward(void* context, int64_t sample, int worker) noexcept nogil:
     triangles.gather(<float*>scratch, job.stride, job.features, pairs.data, pairs.dtype)
 
 
-cdef void _forward_short(void* context, int64_t sample, int worker) noexcept nogil:
+cdef void _forward_small(void* context, int64_t sample, int worker) noexcept nogil:
     cdef const Job* job = <Job*>context
     cdef const Matrix* x = &job.product.a
     triangles.multiply(<float*>(x.data + sample * job.sample_bytes), x.row_stride, x.rows, x.cols,
@@ -76,6 +78,7 @@ cdef void _backward(void* context, int64_t sample, int worker) noexcept nogil:
 
 cdef Matrix _describe(Job* job, const View* x) except *:
     """Fills in what both directions share, and returns the first sample."""
+    check_operand(x, 3, 3)
     if x.shape[1] > MOST_FEATURES:
         raise MemoryError(f"cannot allocate the pairs of {x.shape[1]:,} features")
     job.features = x.shape[1]
@@ -109,10 +112,11 @@ def dot_interaction(x):
     result = empty(x, 2, shape, samples.dtype, &job.pairs.data)
     cdef Matrix square = float_matrix(NULL, job.features, job.features, job.stride)
     job.product = new_product(sample, transposed(sample), square)
-    cdef bint short_rows = sample.dtype == FLOAT32 and sample.col_stride == 1 and sample.cols <= LONGEST_SHORT_ROW
-    if short_rows:
-        job.square_bytes = 4 * kernels.lanes * round_up(sample.cols, kernels.lanes)
-    _run(_forward_short if short_rows else _forward, &job, &samples)
+    cdef bint small = sample.cols <= (LONGEST_OF_FEW_ROWS if sample.rows <= FEW_ROWS else LONGEST_SHORT_ROW)
+    small &= sample.dtype == FLOAT32 and sample.col_stride == 1
+    if small:
+        job.square_bytes = 4 * kernels.lanes * LONGEST_SHORT_ROW
+    _run(_forward_small if small else _forward, &job, &samples)
     return result
 
 
@@ -122,6 +126,9 @@ def dot_interaction_backward(grad, x):
     x = view(x, &samples)
     grad = rows(grad, &job.pairs)
     cdef Matrix sample = _describe(&job, &samples)
+    check_same_dtype(job.pairs.dtype, samples.dtype)
+    if job.pairs.rows != samples.shape[0] or job.pairs.cols != job.features * (job.features - 1) // 2:
+        refuse_shapes(grad, x)
     cdef Matrix out = Matrix(NULL, samples.dtype, samples.itemsize, sample.rows, sample.cols, sample.cols, 1)
     result = empty(x, 3, samples.shape, samples.dtype, &out.data)
     job.product = new_product(float_matrix(NULL, job.features, job.features, job.stride), sample, out)

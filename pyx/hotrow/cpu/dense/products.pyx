@@ -1,13 +1,15 @@
 """The back end's `linear`, `matmul` and their kin: from arrays to a `Product`."""
 
 from libc.stdint cimport int64_t
+from libc.string cimport memcmp
 
 from hotrow.cpu.dense.gemm cimport run, run_batch
+from hotrow.cpu.dense.operands cimport check_operand, check_same_dtype, refuse_shapes
 from hotrow.cpu.dense.packed cimport prepare
 from hotrow.cpu.dense.product cimport Product, new_product
 from hotrow.cpu.kernels.activation cimport activation_code
 from hotrow.cpu.kernels.gemm cimport GemmKernels, Panels, transposed
-from hotrow.cpu.runtime.arrays cimport MAX_DIMS, Matrix, View, empty, matrix, rows, view, view_and_matrix
+from hotrow.cpu.runtime.arrays cimport MAX_DIMS, Matrix, View, empty, rows, view, view_and_matrix
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
@@ -30,11 +32,15 @@ cdef object _empty_rows(object x, const View* like, int64_t cols, Matrix* out):
 
 cdef object _set_epilogue(Product* product, object bias, object activation):
     """Returns what must stay alive until the product has run."""
+    cdef View whole
     cdef Matrix row
     product.activation = activation_code(activation)
     if bias is None:
         return None
-    bias = matrix(bias, &row)
+    bias = view_and_matrix(bias, &whole, &row)
+    check_operand(&whole, 1, 1)
+    if row.cols != product.out.cols:
+        raise ValueError(f"bias must have the shape [{product.out.cols}], not [{row.cols}]")
     if row.dtype == FLOAT32 and row.col_stride == 1:
         product.bias = <float*>row.data
         return bias
@@ -46,10 +52,15 @@ cdef object _set_epilogue(Product* product, object bias, object activation):
 
 
 cdef object _linear(x, weight, bias, activation, bint keep_input):
-    cdef View whole
+    cdef View whole, whole_weight
     cdef Matrix a, b, out, before
     x = view_and_matrix(x, &whole, &a)
-    weight = matrix(weight, &b)
+    weight = view_and_matrix(weight, &whole_weight, &b)
+    check_operand(&whole, 1, MAX_DIMS)
+    check_operand(&whole_weight, 2, 2)
+    check_same_dtype(a.dtype, b.dtype)
+    if a.cols != b.cols:
+        refuse_shapes(x, weight)
     result = _empty_rows(x, &whole, b.rows, &out)
     cdef Product product = new_product(a, transposed(b), out)
     bias = _set_epilogue(&product, bias, activation)
@@ -73,6 +84,7 @@ def packed_linear(x, packed, int64_t out_features, str dtype, bias, activation):
     cdef Matrix a, out
     cdef Product product
     x = view_and_matrix(x, &whole, &a)
+    check_operand(&whole, 1, MAX_DIMS)
     if a.col_stride != 1:
         x = rows(x, &a)
     result = _empty_rows(x, &whole, out_features, &out)
@@ -94,8 +106,13 @@ def matmul(a, b, bint transpose_a, bint transpose_b):
     cdef View left, right, shape
     cdef Matrix out
     a, b = view(a, &left), view(b, &right)
+    check_operand(&left, 2, MAX_DIMS)
+    check_operand(&right, left.ndim, left.ndim)
+    check_same_dtype(left.dtype, right.dtype)
     cdef Matrix x = _last_two_axes(&left), y = _last_two_axes(&right)
     x, y = transposed(x) if transpose_a else x, transposed(y) if transpose_b else y
+    if x.cols != y.rows or memcmp(left.shape, right.shape, (left.ndim - 2) * sizeof(int64_t)):
+        refuse_shapes(a, b)
     shape = left
     shape.shape[left.ndim - 2] = x.rows
     result = _empty_rows(a, &shape, y.cols, &out)

@@ -3,6 +3,7 @@ from libc.stdint cimport int64_t
 
 cdef enum:
     LONGEST_SHORT_ROW = 32  # up to here `multiply` beats the tiles, which cost more to set up
+    FEW_ROWS = 6  # up to here it takes each pair on its own, which costs less than turning the rows
 
 # Between a float32 square, whose side is padded to `stride`, a multiple of the vector width, and the elements below its
 # diagonal, row after row.

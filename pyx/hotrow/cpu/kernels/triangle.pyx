@@ -4,8 +4,8 @@ from cpython.pycapsule cimport PyCapsule_New
 from libc.stdint cimport int64_t
 
 from hotrow.cpu.kernels.simd cimport (
-    LANES, vadd, vec, vfma, vload, vload_part, vload_part_as, vsplat, vstore, vstore_part, vstore_part_as, vtranspose,
-    vzero,
+    LANES, vadd, vec, vfma, vload, vload_part, vload_part_as, vsplat, vstore, vstore_part, vstore_part_as, vsum,
+    vtranspose, vzero,
 )
 from hotrow.cpu.runtime.rounding cimport ceil_div, clamp
 
@@ -23,6 +23,16 @@ cdef void gather(const float* square, int64_t stride, int64_t side, char* pairs,
                            min(row - col, <int64_t>LANES), dtype)
 
 
+cdef inline float _dot(const float* x, const float* y, int64_t dim) noexcept nogil:
+    cdef int64_t vector, whole = dim // LANES, rest = dim % LANES
+    cdef vec total = vzero()
+    for vector in range(whole):
+        total = vfma(vload(x + vector * LANES), vload(y + vector * LANES), total)
+    if rest:
+        total = vfma(vload_part(x + whole * LANES, rest), vload_part(y + whole * LANES, rest), total)
+    return vsum(total)
+
+
 cdef void multiply(const float* x, int64_t x_stride, int64_t side, int64_t dim, float* scratch,
                    float* pairs) noexcept nogil:
     cdef vec block[LANES]
@@ -30,6 +40,11 @@ cdef void multiply(const float* x, int64_t x_stride, int64_t side, int64_t dim, 
     cdef const float* band[BAND_ROWS]
     cdef int64_t vector, part, col, top, row, k
     cdef int i
+    if side <= FEW_ROWS:
+        for row in range(1, side):
+            for col in range(row):
+                pairs[row * (row - 1) // 2 + col] = _dot(x + row * x_stride, x + col * x_stride, dim)
+        return
     for vector in range(ceil_div(side - 1, LANES)):
         col = vector * LANES
         for part in range(ceil_div(dim, LANES)):
