@@ -48,13 +48,21 @@ def test_batches_broadcast(batches, m, n, k, layout):
     check_with_gradients(operand((*batches[0], m, k), layout, seed=1), operand((*batches[1], k, n), seed=2))
 
 
+@pytest.mark.kernels
+@given(m=st.integers(1, 9), n=st.integers(1, 17), k=st.integers(1, 9), a_layout=layouts)
+def test_many_small_products(m, n, k, a_layout):
+    check_with_gradients(operand((2, 3, m, k), a_layout, seed=1), operand((3, k, n), seed=2))
+
+
 @pytest.mark.parametrize("shapes", [((7,), (7,)), ((7,), (7, 3)), ((3, 7), (7,)), ((7,), (2, 7, 3)), ((2, 3, 7), (7,))])
 def test_vectors(shapes):
     check_with_gradients(operand(shapes[0]), operand(shapes[1], seed=1))
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("shape", [(1, 13, 64, 20_000), (3, 20, 20, 3000), (5, 100, 90, 80), (1, 1, 1, 100_000)])
+@pytest.mark.parametrize(
+    "shape", [(1, 13, 64, 20_000), (3, 20, 20, 3000), (5, 100, 90, 80), (1, 1, 1, 100_000), (9000, 3, 3, 3)]
+)
 def test_the_bits_do_not_depend_on_the_threads(shape):
     batch, m, n, k = shape
     a, b = operand((batch, m, k), "transposed"), operand((batch, k, n), seed=1)

@@ -11,6 +11,7 @@ from hotrow.cpu.dense.product cimport Product, compute, finish, new_product, scr
 from hotrow.cpu.kernels.activation cimport IDENTITY, ActivationKernels
 from hotrow.cpu.kernels.gemm cimport GemmKernels, float_matrix, transposed, word_depth
 from hotrow.cpu.runtime.arrays cimport Matrix, View
+from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport allocate, give_back
 from hotrow.cpu.runtime.rounding cimport round_up, share_start
@@ -20,6 +21,7 @@ from hotrow.cpu.runtime.threads cimport for_each_static, team_size
 cdef enum:
     VECTOR_STEPS_PER_THREAD = 40_000  # some five microseconds, which is what a thread on another chiplet costs
     ADDITIONS_PER_THREAD = 40_000
+    MOST_SMALL_STEPS = 64  # rows times depth, of a product that takes less time than setting up its tiles
     SCRATCH_SPACING = 4 << 20
 
 cdef struct Job:
@@ -41,10 +43,10 @@ cdef const ActivationKernels* activations = <const ActivationKernels*>load_kerne
 cdef int64_t _batch_offset(const View* operand, int64_t index) noexcept nogil:
     cdef int64_t offset = 0
     cdef int axis
-    for axis in range(operand.ndim - 3, -1, -1):
+    for axis in range(operand.ndim - 3, 0, -1):
         offset += index % operand.shape[axis] * operand.strides[axis]
         index //= operand.shape[axis]
-    return offset * operand.itemsize
+    return (offset + index * operand.strides[0]) * operand.itemsize
 
 
 cdef Product _member(const Job* job, int64_t index) noexcept nogil:
@@ -81,6 +83,21 @@ cdef void _add_slices(void* context, int64_t item, int _worker) noexcept nogil:
     for index in range(1, job.slices):
         activations.add(total, total + index * m * n, (rows.stop - rows.start) * n)
     finish(&product, rows, Range(0, n), total, n)
+
+
+cdef void _compute_small(void* context, int64_t member, int _worker) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef Matrix a = job.first.a, b = job.first.b
+    a.data += _batch_offset(job.a, member)
+    b.data += _batch_offset(job.b, member)
+    kernels.multiply_small(&a, &b, <float*>job.first.out.data + member * a.rows * b.cols)
+
+
+cdef bint _is_small(const Product* product) noexcept:
+    return (
+        product.a.dtype == product.b.dtype == FLOAT32 and product.b.col_stride == 1
+        and 0 < product.b.cols <= kernels.lanes and 0 < <double>product.a.rows * product.a.cols <= MOST_SMALL_STEPS
+    )
 
 
 cdef int _team_for(const Product* product, int64_t batch) except -1:
@@ -126,7 +143,12 @@ cdef int run_batch(const Product* first, const View* a, const View* b) except -1
     job.first, job.a, job.b, job.batch = first, a, b, 1
     for axis in range(a.ndim - 2):
         job.batch *= a.shape[axis]
-    return _run(&job, True)
+    if not _is_small(first):
+        return _run(&job, True)
+    cdef int team = _team_for(first, job.batch)
+    with nogil:
+        for_each_static(_compute_small, &job, job.batch, team)
+    return 0
 
 
 def plan_gemm(int64_t m, int64_t n, int64_t k, int threads):

@@ -61,6 +61,8 @@ cdef struct GemmKernels:
     void (*multiply)(Tiles* tiles) noexcept nogil
     # c(i, j) = row i of `a` . row j of `b`, both of unit column stride: for products too thin to fill a tile.
     void (*multiply_rows)(const Matrix* a, const Matrix* b, float* c, int64_t c_stride) noexcept nogil
+    # c = a b, contiguous and all in float32, for a `b` of unit column stride whose rows fit in one vector.
+    void (*multiply_small)(const Matrix* a, const Matrix* b, float* c) noexcept nogil
     # These two take any strides and floating dtype. The second pairs up rows, as bfloat16.
     void (*pack)(const Matrix* source, Panels panels) noexcept nogil
     void (*pack_pairs)(const Matrix* source, Panels panels) noexcept nogil

@@ -3,7 +3,7 @@
 from cpython.pycapsule cimport PyCapsule_New
 
 from hotrow.cpu.kernels.gemm_packing cimport narrow_rows, pack, pack_pairs, quantize_panel, quantize_rows
-from hotrow.cpu.kernels.gemm_tiles cimport TILE_COLS, TILE_ROWS, multiply, multiply_rows
+from hotrow.cpu.kernels.gemm_tiles cimport TILE_COLS, TILE_ROWS, multiply, multiply_rows, multiply_small
 from hotrow.cpu.kernels.simd cimport LANES
 from hotrow.cpu.kernels.simd_dot cimport NATIVE_DOT
 
@@ -15,6 +15,7 @@ kernels.tile_cols = TILE_COLS
 kernels.native_dot = NATIVE_DOT
 kernels.multiply = multiply
 kernels.multiply_rows = multiply_rows
+kernels.multiply_small = multiply_small
 kernels.pack = pack
 kernels.pack_pairs = pack_pairs
 kernels.narrow_rows = narrow_rows
