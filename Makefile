@@ -20,6 +20,7 @@ lint: build
 
 bench: build
 	$(BIN)/pip install -q -r bench/requirements.txt
+	$(BIN)/pip install -q --no-deps torchrec==1.8.0  # its dependencies would bring the CUDA build of FBGEMM
 	$(BIN)/python -m bench
 
 # It installs nothing, so it needs no network: $(PYTHON) must have requirements-dev.txt, with a CUDA build of torch.

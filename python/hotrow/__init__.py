@@ -5,24 +5,72 @@ from typing import TYPE_CHECKING, Any
 
 from hotrow.cpu.runtime.pool import empty_cache
 from hotrow.cpu.runtime.threads import get_num_threads, set_num_threads
-from hotrow.embeddings import *
-from hotrow.functional.attention import *
-from hotrow.functional.dense import *
-from hotrow.functional.jagged import *
-from hotrow.functional.normalization import *
-from hotrow.functional.reduction_plan import *
+from hotrow.embeddings import SGD, Adagrad, Adam, Batch, RowwiseAdagrad, Table, bounds_check_indices, hash_ids
+from hotrow.functional.attention import jagged_attention, jagged_dense_bmm, jagged_jagged_bmm
+from hotrow.functional.dense import (
+    GemmPlan,
+    PackedLayers,
+    PackedWeight,
+    dot_interaction,
+    linear,
+    matmul,
+    pack_weight,
+    plan_gemm,
+)
+from hotrow.functional.jagged import (
+    dense_to_jagged,
+    jagged_dense_add,
+    jagged_dense_mul,
+    jagged_index_select,
+    jagged_softmax,
+    jagged_to_padded_dense,
+    lengths_to_offsets,
+)
+from hotrow.functional.normalization import layer_norm, rms_norm, softmax
+from hotrow.functional.reduction_plan import plan_reduction
 
 if TYPE_CHECKING:
     from hotrow import nn as nn
-    from hotrow.embeddings.collection import Embeddings as Embeddings
+    from hotrow.embeddings.collection import Embeddings
     from hotrow.nn.optimize import optimize as optimize
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "Batch",
+    "Embeddings",
+    "GemmPlan",
+    "PackedLayers",
+    "PackedWeight",
+    "RowwiseAdagrad",
+    "Table",
+    "bounds_check_indices",
+    "dense_to_jagged",
+    "dot_interaction",
     "empty_cache",
     "get_num_threads",
+    "hash_ids",
+    "jagged_attention",
+    "jagged_dense_add",
+    "jagged_dense_bmm",
+    "jagged_dense_mul",
+    "jagged_index_select",
+    "jagged_jagged_bmm",
+    "jagged_softmax",
+    "jagged_to_padded_dense",
+    "layer_norm",
+    "lengths_to_offsets",
+    "linear",
+    "matmul",
+    "pack_weight",
+    "plan_gemm",
+    "plan_reduction",
+    "rms_norm",
     "set_num_threads",
+    "softmax",
 ]
 
 # Imported on first use: hosts without torch must be able to import hotrow, and loaders' workers need no store.

@@ -11,6 +11,7 @@ import numpy as np
 # Only the separator is left to guess. Broken rows are set aside, so that they cannot sway the guess, and then reported.
 _CSV_OPTIONS: dict[str, Any] = {
     "all_varchar": True,
+    "ignore_errors": True,
     "store_rejects": True,
     "skiprows": 0,
     "comment": "",
