@@ -1,4 +1,4 @@
-// The row cache's directory and lines. Its rules are those of the CPU's, from policy.h; gpu/row_cache.py drives it.
+// The row cache's directory and lines. Its rules are those of the CPU's, from policy.h; gpu/cache.py drives it.
 //
 // All of these kernels run on one stream, one batch at a time. A line is filled before the next batch is probed, so no
 // slot is ever seen loading.

@@ -62,6 +62,7 @@ def refusal(function, arguments):
         return error
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")  # torch's, about the spoiled shapes
 @pytest.mark.parametrize("name", CALLS)
 def test_what_the_cpu_refuses_is_refused(gpu, name):
     on_cpu, on_gpu, given = getattr(cpu, name), on_device(getattr(backend, name), gpu), CALLS[name]
