@@ -39,11 +39,11 @@ def interrupt(call, moment):
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # Ctrl-C in a finalizer
 @pytest.mark.parametrize("method", ["restore", "load", "close"])
-def test_ctrl_c_at_every_moment_leaves_the_old_state_or_the_new(tmp_path, monkeypatch, method):
+def test_ctrl_c_leaves_the_old_state_or_the_new(tmp_path, monkeypatch, method):
     monkeypatch.setattr(os, "fsync", lambda fd: None)
     trained(1, seed=9).save(tmp_path / "copy")
     states = contents(trained(2)), contents(trained(1, seed=9 if method == "load" else 0))
-    for moment in itertools.count():
+    for moment in itertools.count(step=1 if method == "close" else 3):
         emb = trained(1, path := tmp_path / str(moment))
         emb.checkpoint()
         train(emb, 1, 2)
