@@ -49,9 +49,10 @@ def test_batches_broadcast(batches, m, n, k, layout):
 
 
 @pytest.mark.kernels
-@given(m=st.integers(1, 9), n=st.integers(1, 17), k=st.integers(1, 9), a_layout=layouts)
-def test_many_small_products(m, n, k, a_layout):
-    check_with_gradients(operand((2, 3, m, k), a_layout, seed=1), operand((3, k, n), seed=2))
+@given(m=st.integers(1, 9), n=st.integers(1, 17), k=st.integers(1, 9), a_layout=layouts, turned=st.booleans())
+def test_many_small_products(m, n, k, a_layout, turned):
+    b = operand((3, k, n), "transposed" if turned else "contiguous", seed=2)
+    check_with_gradients(operand((2, 3, m, k), a_layout, seed=1), b)
 
 
 @pytest.mark.parametrize("shapes", [((7,), (7,)), ((7,), (7, 3)), ((3, 7), (7,)), ((7,), (2, 7, 3)), ((2, 3, 7), (7,))])

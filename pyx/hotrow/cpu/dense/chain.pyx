@@ -9,10 +9,11 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from hotrow.cpu.dense.blocking cimport Range
-from hotrow.cpu.dense.gemm cimport run
+from hotrow.cpu.dense.gemm cimport run_on_team
 from hotrow.cpu.dense.packed cimport code_bytes, describe, quantize_input
 from hotrow.cpu.dense.product cimport Product, compute, scratch_bytes
 from hotrow.cpu.kernels.activation cimport activation_code
+from hotrow.cpu.kernels.gemm cimport word_depth
 from hotrow.cpu.kernels.triangle cimport LONGEST_SHORT_ROW, TriangleKernels
 from hotrow.cpu.runtime.arrays cimport Matrix, View, contiguous, empty, rows, view
 from hotrow.cpu.runtime.dtypes cimport FLOAT32, INT32
@@ -24,6 +25,7 @@ from hotrow.cpu.runtime.threads cimport for_each_static, team_size
 
 cdef enum:
     MULTIPLICATIONS_PER_THREAD = 300_000
+    LAYER_STEPS_PER_THREAD = 200_000  # fewer than for a lone product: the other layers evict this one from L2
     BRIEF_MULTIPLICATIONS = 3_000_000  # take less time than handing the GIL to another thread and back
     UNFIT = -2
     MOST_BLOCK_ROWS = 96
@@ -172,7 +174,8 @@ def packed_layers(tuple inputs, tuple layers, int64_t in_features, str dtype, do
         _gather_input(&chain, _rows_of(&chain, 0), chain.scratch)
         for number in range(chain.layer_count):
             product = _placed(&chain, number, _rows_of(&chain, 0), chain.scratch)
-            run(&product, False)
+            work = (parts.rows + 4.0) * product.b.rows * product.b.cols / word_depth(product.format)
+            run_on_team(&product, False, team_size(work, LAYER_STEPS_PER_THREAD))
     elif team == 1 and work < BRIEF_MULTIPLICATIONS:
         for_each_static(_run_block, &chain, chain.blocks, 1)
     else:

@@ -9,7 +9,7 @@ from libc.stdint cimport int64_t
 from hotrow.cpu.dense.blocking cimport Range, Share, Split, count_slices, share_of, slice_of, split_threads
 from hotrow.cpu.dense.product cimport Product, compute, finish, new_product, scratch_bytes
 from hotrow.cpu.kernels.activation cimport IDENTITY, ActivationKernels
-from hotrow.cpu.kernels.gemm cimport GemmKernels, float_matrix, transposed, word_depth
+from hotrow.cpu.kernels.gemm cimport GemmKernels, float_matrix, runs_along_k, transposed, word_depth
 from hotrow.cpu.runtime.arrays cimport Matrix, View
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.machine cimport load_kernels
@@ -21,7 +21,7 @@ from hotrow.cpu.runtime.threads cimport for_each_static, team_size
 cdef enum:
     VECTOR_STEPS_PER_THREAD = 40_000  # some five microseconds, which is what a thread on another chiplet costs
     ADDITIONS_PER_THREAD = 40_000
-    MOST_SMALL_STEPS = 64  # rows times depth, of a product that takes less time than setting up its tiles
+    MOST_SMALL_STEPS = 64  # vector steps, of a product that takes less time than setting up its tiles
     SCRATCH_SPACING = 4 << 20
 
 cdef struct Job:
@@ -94,10 +94,12 @@ cdef void _compute_small(void* context, int64_t member, int _worker) noexcept no
 
 
 cdef bint _is_small(const Product* product) noexcept:
-    return (
-        product.a.dtype == product.b.dtype == FLOAT32 and product.b.col_stride == 1
-        and 0 < product.b.cols <= kernels.lanes and 0 < <double>product.a.rows * product.a.cols <= MOST_SMALL_STEPS
-    )
+    cdef double m = product.a.rows, n = product.b.cols, k = product.a.cols
+    if product.out.dtype != FLOAT32 or m * n * k == 0:
+        return False
+    if runs_along_k(&product.a, &product.b):
+        return m * n * (k / kernels.lanes + 2) <= MOST_SMALL_STEPS
+    return product.b.col_stride == 1 and n <= kernels.lanes and m * k <= MOST_SMALL_STEPS
 
 
 cdef int _team_for(const Product* product, int64_t batch) except -1:
@@ -107,11 +109,10 @@ cdef int _team_for(const Product* product, int64_t batch) except -1:
     return team_size(batch * (product.out.rows + 4.0) * vectors * steps, VECTOR_STEPS_PER_THREAD)
 
 
-cdef int _run(Job* job, bint slice_k) except -1:
+cdef int _run(Job* job, bint slice_k, int team) except -1:
     cdef int64_t m = job.first.out.rows, n = job.first.out.cols
     if job.batch == 0 or m == 0 or n == 0:
         return 0
-    cdef int team = _team_for(job.first, job.batch)
     job.slices = count_slices(job.batch, m, n, job.first.b.rows) if slice_k else 1
     # Products are split only as far as it takes to give every thread an equal part.
     job.shares = 1
@@ -132,10 +133,14 @@ cdef int _run(Job* job, bint slice_k) except -1:
     return 0
 
 
-cdef int run(const Product* product, bint slice_k) except -1:
+cdef int run_on_team(const Product* product, bint slice_k, int team) except -1:
     cdef Job job
     job.first, job.batch = product, 1
-    return _run(&job, slice_k)
+    return _run(&job, slice_k, team)
+
+
+cdef int run(const Product* product, bint slice_k) except -1:
+    return run_on_team(product, slice_k, _team_for(product, 1))
 
 
 cdef int run_batch(const Product* first, const View* a, const View* b) except -1:
@@ -143,9 +148,9 @@ cdef int run_batch(const Product* first, const View* a, const View* b) except -1
     job.first, job.a, job.b, job.batch = first, a, b, 1
     for axis in range(a.ndim - 2):
         job.batch *= a.shape[axis]
-    if not _is_small(first):
-        return _run(&job, True)
     cdef int team = _team_for(first, job.batch)
+    if not _is_small(first):
+        return _run(&job, True, team)
     with nogil:
         for_each_static(_compute_small, &job, job.batch, team)
     return 0

@@ -61,7 +61,7 @@ cdef struct GemmKernels:
     void (*multiply)(Tiles* tiles) noexcept nogil
     # c(i, j) = row i of `a` . row j of `b`, both of unit column stride: for products too thin to fill a tile.
     void (*multiply_rows)(const Matrix* a, const Matrix* b, float* c, int64_t c_stride) noexcept nogil
-    # c = a b, contiguous and all in float32, for a `b` of unit column stride whose rows fit in one vector.
+    # c = a b, contiguous and all in float32. Unless it `runs_along_k`, each row of `b` must be one vector or less.
     void (*multiply_small)(const Matrix* a, const Matrix* b, float* c) noexcept nogil
     # These two take any strides and floating dtype. The second pairs up rows, as bfloat16.
     void (*pack)(const Matrix* source, Panels panels) noexcept nogil
@@ -78,6 +78,11 @@ cdef struct GemmKernels:
 cdef inline int word_depth(int format) noexcept nogil:
     """How many steps over K a word holds."""
     return 4 if format == INT8_WORDS else 2 if format == BFLOAT16_WORDS else 1
+
+
+cdef inline bint runs_along_k(const Matrix* a, const Matrix* b) noexcept nogil:
+    """Whether each element of a b is a dot product of two contiguous runs."""
+    return a.col_stride == 1 and b.row_stride == 1 and (b.col_stride != 1 or b.cols == 1)
 
 
 cdef inline Matrix float_matrix(void* data, int64_t rows, int64_t cols, int64_t stride) noexcept nogil:

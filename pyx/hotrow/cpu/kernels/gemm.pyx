@@ -3,7 +3,8 @@
 from cpython.pycapsule cimport PyCapsule_New
 
 from hotrow.cpu.kernels.gemm_packing cimport narrow_rows, pack, pack_pairs, quantize_panel, quantize_rows
-from hotrow.cpu.kernels.gemm_tiles cimport TILE_COLS, TILE_ROWS, multiply, multiply_rows, multiply_small
+from hotrow.cpu.kernels.gemm_small cimport multiply_small
+from hotrow.cpu.kernels.gemm_tiles cimport TILE_COLS, TILE_ROWS, multiply, multiply_rows
 from hotrow.cpu.kernels.simd cimport LANES
 from hotrow.cpu.kernels.simd_dot cimport NATIVE_DOT
 

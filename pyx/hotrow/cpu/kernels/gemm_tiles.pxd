@@ -282,16 +282,3 @@ cdef inline void multiply_rows(const Matrix* a, const Matrix* b, float* c, int64
         _dot_tiles(a, b, c, a_stride, b_stride, FLOAT32, FLOAT32)
     else:
         _dot_tiles(a, b, c, a_stride, b_stride, a.dtype, b.dtype)
-
-
-cdef inline void multiply_small(const Matrix* a, const Matrix* b, float* c) noexcept nogil:
-    cdef const float* left = <const float*>a.data
-    cdef const float* right = <const float*>b.data
-    cdef int64_t row, k, cols = b.cols
-    cdef vec total
-    for row in range(a.rows):
-        total = vzero()
-        for k in range(a.cols):
-            total = vfma(vsplat(left[row * a.row_stride + k * a.col_stride]),
-                         vload_part(right + k * b.row_stride, cols), total)
-        vstore_part(c + row * cols, total, cols)

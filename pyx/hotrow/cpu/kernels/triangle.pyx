@@ -3,9 +3,10 @@
 from cpython.pycapsule cimport PyCapsule_New
 from libc.stdint cimport int64_t
 
+from hotrow.cpu.kernels.gemm_small cimport dot
 from hotrow.cpu.kernels.simd cimport (
-    LANES, vadd, vec, vfma, vload, vload_part, vload_part_as, vsplat, vstore, vstore_part, vstore_part_as, vsum,
-    vtranspose, vzero,
+    LANES, vadd, vec, vfma, vload, vload_part, vload_part_as, vsplat, vstore, vstore_part, vstore_part_as, vtranspose,
+    vzero,
 )
 from hotrow.cpu.runtime.rounding cimport ceil_div, clamp
 
@@ -23,16 +24,6 @@ cdef void gather(const float* square, int64_t stride, int64_t side, char* pairs,
                            min(row - col, <int64_t>LANES), dtype)
 
 
-cdef inline float _dot(const float* x, const float* y, int64_t dim) noexcept nogil:
-    cdef int64_t vector, whole = dim // LANES, rest = dim % LANES
-    cdef vec total = vzero()
-    for vector in range(whole):
-        total = vfma(vload(x + vector * LANES), vload(y + vector * LANES), total)
-    if rest:
-        total = vfma(vload_part(x + whole * LANES, rest), vload_part(y + whole * LANES, rest), total)
-    return vsum(total)
-
-
 cdef void multiply(const float* x, int64_t x_stride, int64_t side, int64_t dim, float* scratch,
                    float* pairs) noexcept nogil:
     cdef vec block[LANES]
@@ -43,7 +34,7 @@ cdef void multiply(const float* x, int64_t x_stride, int64_t side, int64_t dim, 
     if side <= FEW_ROWS:
         for row in range(1, side):
             for col in range(row):
-                pairs[row * (row - 1) // 2 + col] = _dot(x + row * x_stride, x + col * x_stride, dim)
+                pairs[row * (row - 1) // 2 + col] = dot(x + row * x_stride, x + col * x_stride, dim)
         return
     for vector in range(ceil_div(side - 1, LANES)):
         col = vector * LANES
