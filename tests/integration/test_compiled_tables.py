@@ -140,6 +140,22 @@ def test_a_copy_shares_the_graph_but_not_the_rows_and_both_are_freed():
     assert [placement() for placement in placements] == [None, None]
 
 
+def test_gradients_accumulate_and_a_graph_follows_freezing_and_no_grad():
+    results = []
+    for wrap in compiled, lambda model: model:
+        model = Model(twice_and_tied)
+        run, (first,), (second,) = wrap(model), from_numpy(13)[0], from_numpy(7)[0]
+        for trains in True, False, True:
+            model.emb.requires_grad_(trains)
+            for loss in [run(first), run(second), run(first)]:
+                loss.backward()
+            model.emb.optimizer.step()
+        with torch.no_grad():
+            results.append([run(first), *all_rows(model.emb)])
+    for pair in zip(*results, strict=True):
+        assert_near(*pair)
+
+
 def test_a_graph_uses_and_ends_the_locks_of_a_prefetch():
     model = Model(cache_bytes=1 << 20)
     run, batches = compiled(model), []
