@@ -264,12 +264,12 @@ def test_ranks_may_use_prefetched_batches_in_any_order(ranks):
 def bytes_sent(rows, bag, sharding):
     emb = hr.nn.ShardedEmbeddings([hr.Table(f"t{n}", 10**5, 32) for n in range(8)], ADAM, sharding=sharding)
     ids = np.random.default_rng(dist.get_rank()).integers(rows, size=8 * 1000 * bag)
-    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
+    with mock.patch.object(emb._embeddings._channel, "swap", wraps=emb._embeddings._channel.swap) as spy:
         emb(hr.Batch(ids, np.arange(8 * 1000 + 1) * bag)).sum().backward()
         emb.optimizer.step()
     assert spy.call_count == 5
     other = 1 - dist.get_rank()
-    return sum(sent.element_size() * sizes[other] for (_, sent, _, sizes, _), _ in spy.call_args_list if sizes)
+    return sum(sent.itemsize * sizes[other] for (_, sent, _, sizes), _ in spy.call_args_list if sizes)
 
 
 @pytest.mark.parametrize(
@@ -286,6 +286,7 @@ def test_the_bytes_exchanged_follow_the_documented_formula(two_ranks, rows, bag,
 
 
 def subgroups():
+    dist.new_group([0, 1])  # so that ranks 0 and 2 do not belong to as many groups
     groups = [dist.new_group([0, 2]), dist.new_group([1])]
     group = groups[dist.get_rank() % 2]
     emb = hr.nn.ShardedEmbeddings([hr.Table("t", 50, 2, init_range=0)], hr.SGD(1), group=group)
@@ -296,7 +297,6 @@ def subgroups():
 
 def test_a_group_of_some_of_the_ranks(ranks_of):
     assert ranks_of(3)(subgroups) == [[[-2, -2]], [[-1, -1]], [[-2, -2]]]
-    ranks_of(3).close()  # its ranks no longer have the same number of groups
 
 
 def compiled_model():

@@ -1,4 +1,4 @@
-"""The tables' collectives, which are all `all_to_all_single`, on process groups of their own.
+"""The tables' collectives, which are all all-to-all, on gloo groups of their own.
 
 Every collective call begins with a *meeting*: an exchange of small headers of one size, which name the call. So a rank
 that fails can say so in its next header, whichever call the others are in, and ranks that have come to different calls
@@ -56,7 +56,7 @@ def _rebuild(rank: int, report: dict[str, Any]) -> Exception:
 class Channel:
     """One thread at a time may use it. `user` tells apart the modules that share the group."""
 
-    def __init__(self, group: dist.ProcessGroup, user: int) -> None:
+    def __init__(self, group: dist.ProcessGroupGloo, user: int) -> None:
         self.rank, self.ranks = group.rank(), group.size()
         self._group, self._user = group, user
         self._last: Any = None
@@ -64,9 +64,9 @@ class Channel:
     def swap(self, received: Array, sent: Array, received_sizes: Sequence[int], sent_sizes: Sequence[int]) -> None:
         """Sends each rank its part of a flat ndarray. The ranks must have agreed on the sizes."""
         try:
-            arguments = torch.from_numpy(received), torch.from_numpy(sent), list(received_sizes), list(sent_sizes)
+            arguments = torch.from_numpy(received), torch.from_numpy(sent), received_sizes, sent_sizes
             # It is kept so that gloo's thread does not free it, which would abort an interpreter that is exiting.
-            self._last = dist.all_to_all_single(*arguments, self._group, async_op=True)
+            self._last = self._group.alltoall_base(*arguments)
             self._last.wait()
         except RuntimeError as error:
             message = f"rank {self.rank} of the sharded tables lost another, which died or missed a collective call"
@@ -168,13 +168,16 @@ class Lines:
     """What the tables on one of the caller's groups share: a group for the caller's thread, and a thread with a group
     of its own for prefetching. On each, collectives are issued in program order. Messages are in host memory, so both
     use gloo, whatever the caller's group does.
+
+    They meet in the parent's store. `new_group` would need either all ranks of the job, or members that each belong to
+    as many groups, and hang otherwise.
     """
 
     def __init__(self, parent: dist.ProcessGroup) -> None:
         timeout = parent._get_backend(parent._device_types[0]).options._timeout
-        members, alone = dist.get_process_group_ranks(parent), parent.size() < dist.get_world_size()
+        stores = [dist.PrefixStore(f"hotrow-{line}", parent.get_group_store()) for line in ("caller", "prefetch")]
         with _new_threads_wait_their_turn():
-            self._groups = [dist.new_group(members, timeout, "gloo", use_local_synchronization=alone) for _ in range(2)]
+            self._groups = [dist.ProcessGroupGloo(store, parent.rank(), parent.size(), timeout) for store in stores]
         self._users = itertools.count(1)
         self.prefetcher = ThreadPoolExecutor(1, "hotrow-exchange")
 
