@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
 import hotrow as hr
@@ -243,6 +244,25 @@ def inside_ddp(find_unused):
 @pytest.mark.parametrize("find_unused", [False, True])
 def test_a_model_inside_ddp_trains_like_one_process(ranks, find_unused):
     ranks(inside_ddp, find_unused)
+
+
+def ranks_take_turns(synchronized, compressed):
+    ours, single, ranks = Model(hr.nn.ShardedEmbeddings), Model(hr.nn.Embeddings), dist.get_world_size()
+    ddp = DistributedDataParallel(ours, find_unused_parameters=True)
+    if compressed:
+        ddp.register_comm_hook(None, fp16_compress_hook)
+    batch = hr.Batch.from_dict(features_of(single.tables.tables, 0, 0))
+    for turn in range(1 if compressed else 3):  # the last rank never has one
+        with contextlib.nullcontext() if synchronized or turn == 2 else ddp.no_sync():
+            ddp(batch, dist.get_rank() == turn < 2).backward()
+        (single(batch, turn < 2) / ranks).backward()
+    step_both(ours.tables, single.tables)
+    assert_alike(used_rows(ours.tables), used_rows(single.tables))
+
+
+@pytest.mark.parametrize(("synchronized", "compressed"), [(True, False), (False, False), (True, True)])
+def test_ddp_s_average_keeps_a_gradient_that_only_some_ranks_have(ranks_of, synchronized, compressed):
+    ranks_of(3)(ranks_take_turns, synchronized, compressed)
 
 
 def prefetches_that_do_not_match():

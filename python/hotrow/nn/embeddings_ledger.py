@@ -64,6 +64,8 @@ def _call_if_alive(method: "weakref.WeakMethod[Any]", _: torch.Tensor) -> None:
 
 
 class Ledger:
+    mark = -0.0  # the anchor's gradient while the tables' is pending
+
     def __init__(self, embeddings: Embeddings) -> None:
         self.embeddings = embeddings
         self.anchor: torch.Tensor | None = None
@@ -136,7 +138,7 @@ class Ledger:
             assert self.anchor is not None
             if (grad := self.anchor.grad) is None or not self.anchor.requires_grad:
                 return  # no gradient reached the tables, or they were frozen after the lookup
-            grad.detach().fill_(-0.0)
+            grad.detach().fill_(self.mark)
             staged = self._staged.get(torch._C._current_graph_task_id())
             while staged:
                 gradient, earlier = staged.pop(0), self._settled()

@@ -16,9 +16,11 @@ from hotrow.nn.sharded.tables import ShardedTables
 
 class ShardedLedger(Ledger):
     embeddings: ShardedTables
+    # DistributedDataParallel may average it with the +0.0 of a rank that has no gradient, which -0.0 would not survive.
+    mark = -(2.0**-100)
 
     def stage(self, gradient: Gradient) -> None:
-        # A callback's callback runs after that in which DistributedDataParallel writes the averages.
+        # A callback's callback runs after DistributedDataParallel has written its averages, perhaps through float16.
         queue, backwards = torch.autograd.Variable._execution_engine.queue_callback, self._backwards
         queue(lambda: queue(lambda: self._mark() if self._backwards > backwards else None))
         super().stage(gradient)
@@ -48,13 +50,11 @@ class ShardedLedger(Ledger):
             self._mark()
 
     def _mark(self) -> None:
-        """Gives the anchor the gradient that stands for a pending one, which a rank without a backward lacks, and
-        which its share in DistributedDataParallel's average erases on the others.
-        """
+        """Gives the anchor the gradient that stands for a pending one."""
         if self.anchor is not None and self.anchor.grad is not None:
-            self.anchor.grad.detach().fill_(-0.0)
+            self.anchor.grad.detach().fill_(self.mark)
         elif self.anchor is not None:
-            self.anchor.grad = torch.full_like(self.anchor, -0.0)
+            self.anchor.grad = torch.full_like(self.anchor, self.mark)
 
     def _release(self, *gradients: Gradient) -> None:
         for gradient in gradients:
