@@ -166,6 +166,20 @@ def test_accumulation_subsets_frozen_tables_and_tied_rows(ranks):
     ranks(irregular_steps)
 
 
+def some_features_get_no_gradient():
+    emb = hr.nn.ShardedEmbeddings(mixed_tables(), ADAM, cache_bytes=1 << 20)
+    batch = hr.Batch.from_dict(features_of(emb.tables, 0, 0))
+    outputs = emb.lookup_features(batch)
+    assert emb.stats().locked_lines > 0
+    outputs["large"].sum().backward()
+    emb.optimizer.step()
+    assert emb.stats().locked_lines == 0
+
+
+def test_a_step_ends_the_locks_of_features_without_a_gradient(two_ranks):
+    two_ranks(some_features_get_no_gradient)
+
+
 def trained_sample_weights():
     sharded, single = pair([*mixed_tables("mean"), hr.Table("half", 300, 9, dtype="float16", init_range=1)])
     features, grads = features_of(single.tables, 0, 2 * dist.get_rank() + 1 - dist.get_rank() % 2, weighted=True), []

@@ -58,6 +58,8 @@ class Embeddings(torch.nn.Module):
     made without one. The only parameter, `anchor`, does nothing but tie the tables into autograd.
     """
 
+    _function: type[torch.autograd.Function] = _Lookup
+
     def __init__(self, tables: Iterable[Table], optimizer: Optimizer | None = None, **options: Any) -> None:
         self._adopt(collection.Embeddings(tables, optimizer, **options))
 
@@ -171,7 +173,7 @@ class Embeddings(torch.nn.Module):
             if (anchor := self._recording_anchor()) is not None:
                 self._expect_gradient()
             if anchor is not None or getattr(weights, "requires_grad", False):
-                return _Lookup.apply(anchor, weights, self._ledger, query, joined)
+                return self._function.apply(anchor, weights, self._ledger, query, joined)
         return self._embeddings._read(query, True, joined, False)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "Embeddings":

@@ -108,7 +108,7 @@ class Ledger:
             weights_grad = self.embeddings._placement.visit(gradient.query, access, work)
             weights_grad = weights_grad if on_device(query.weights) else weights_grad.cpu()
         if gradient.query is not query:
-            self.embeddings._placement.release(query)
+            self._release(query)
         if for_tables:
             assert self.anchor is not None
             self.stage(gradient)
@@ -144,15 +144,15 @@ class Ledger:
                 gradient, earlier = staged.pop(0), self._settled()
                 if earlier is not None:
                     summed = earlier.plus(gradient)
-                    self._release(earlier, gradient)
+                    self._release(earlier.query, gradient.query)
                     gradient = summed
                 self._pending, self._pending_versions = gradient, _versions(gradient)
                 self._backwards += 1
 
-    def _release(self, *gradients: Gradient) -> None:
-        for gradient in gradients:
-            self.embeddings._placement.release(gradient.query)
-            gradient.query.forget_groups()
+    def _release(self, *queries: Query) -> None:
+        for query in queries:
+            self.embeddings._placement.release(query)
+            query.forget_groups()
 
     def notice_zero_grad(self) -> None:
         with self._lock:
@@ -163,7 +163,7 @@ class Ledger:
 
     def _drop(self) -> None:
         if self._pending is not None:
-            self._release(self._pending)
+            self._release(self._pending.query)
         self._pending = self._probe = None
 
     def clear(self) -> None:

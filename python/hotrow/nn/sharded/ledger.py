@@ -10,6 +10,7 @@ import torch
 
 from hotrow.embeddings.gradient import Gradient
 from hotrow.embeddings.optimizers import check_setting
+from hotrow.embeddings.query import Query
 from hotrow.nn.embeddings_ledger import Ledger
 from hotrow.nn.sharded.tables import ShardedTables
 
@@ -56,7 +57,7 @@ class ShardedLedger(Ledger):
         elif self.anchor is not None:
             self.anchor.grad = torch.full_like(self.anchor, self.mark)
 
-    def _release(self, *gradients: Gradient) -> None:
-        for gradient in gradients:
-            self.embeddings._router.release(gradient.query)
-            gradient.query.forget_groups()
+    def _release(self, *queries: Query) -> None:
+        for query in queries:
+            self.embeddings._router.release(query)
+            query.forget_groups()

@@ -9,7 +9,6 @@ from torch._compile import _disable_dynamo  # the public one imports all of dyna
 from hotrow.arrays import Array
 from hotrow.embeddings import collection
 from hotrow.embeddings.batch import Batch
-from hotrow.embeddings.gradient import Gradient
 from hotrow.embeddings.optimizers import Optimizer
 from hotrow.embeddings.query import Query
 from hotrow.embeddings.table import Table
@@ -33,15 +32,12 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         ledger, query, joined, replies = ctx.call
-        anchor_grad = weights_grad = None
-        if any(grad is not None for grad in grads):
-            if replies is not None:
-                if torch.is_grad_enabled():
-                    raise RuntimeError("a batch's weights have no second derivative, so create_graph cannot be used")
-                weights_grad = replies.weight_gradients(grads[0] if joined else grads)
-            if ctx.needs_input_grad[0]:
-                ledger.stage(Gradient(query, grads[0]) if joined else Gradient.of_features(query, grads))
-                anchor_grad = torch.full_like(ledger.anchor, -0.0)
+        weights_grad = None
+        if replies is not None and any(grad is not None for grad in grads):
+            if torch.is_grad_enabled():
+                raise RuntimeError("a batch's weights have no second derivative, so create_graph cannot be used")
+            weights_grad = replies.weight_gradients(grads[0] if joined else grads)
+        anchor_grad, _ = ledger.backward(query, joined, grads, ctx.needs_input_grad[0], False)
         return anchor_grad, weights_grad, None, None, None
 
 
@@ -61,6 +57,7 @@ class ShardedEmbeddings(Embeddings):
     """
 
     _embeddings: ShardedTables
+    _function = _Lookup
 
     def __init__(
         self, tables: Iterable[Table], optimizer: Optimizer | None = None, *, group: Any = None, **options: Any
@@ -106,18 +103,12 @@ class ShardedEmbeddings(Embeddings):
         with self._embeddings._channel.failing_together():
             return super().rows(table, ids)
 
-    def _read(self, query: Query, weights: Array, joined: bool) -> Any:
-        output, device = self._read_on_host(query, weights, joined), self.anchor.device
-        return output.to(device) if joined else [each.to(device) for each in output]
+    def _expect_gradient(self) -> None:
+        self._ledger.follow(self.anchor)
 
-    def _read_on_host(self, query: Query, weights: Array, joined: bool) -> Any:
-        if torch.is_grad_enabled():
-            anchor = self.anchor if self.anchor.requires_grad and self._trains else None
-            if anchor is not None:
-                self._ledger.follow(anchor)
-            if anchor is not None or getattr(weights, "requires_grad", False):
-                return _Lookup.apply(anchor, weights, self._ledger, query, joined)
-        return self._embeddings._read(query, True, joined, False)
+    def _read(self, query: Query, weights: Array, joined: bool) -> Any:
+        output, device = super()._read(query, weights, joined), self.anchor.device
+        return output.to(device) if joined else [each.to(device) for each in output]
 
     def _which_share(self) -> torch.Tensor | None:
         """What a `state_dict` with this rank's rows says of them, since another rank's may have the same shapes."""
