@@ -52,6 +52,10 @@ def bad_arguments():
         emb.checkpoint("text" if at_fault else b"")
     with pytest.raises(ValueError, match="weights must have the shape"):
         emb.import_weights("items", torch.ones(100 - at_fault, 4))
+    with pytest.raises(ValueError, match="out must have the shape"):
+        emb.export_weights("items", torch.ones(100 - at_fault, 4))
+    with pytest.raises(ValueError, match="'itms'"):
+        emb.export_weights("itms" if at_fault else "items")
     with pytest.raises(ValueError, match="no checkpoint"):
         emb.restore()
     with pytest.raises(FileNotFoundError):
@@ -87,6 +91,8 @@ def different_programs(directory):
     with pytest.raises(ValueError, match="ranks 0 and 1 differ in their tables, seed"):
         hr.nn.ShardedEmbeddings([hr.Table("t", 10 + rank, 4)], ADAM, seed=rank, path=directory / "unmade")
     assert not (directory / "unmade").exists()
+    with pytest.raises(ValueError, match="differ in their use of a cache"):
+        hr.nn.ShardedEmbeddings([TABLE], ADAM, cache_bytes=1 << 20 if rank else None)
     with pytest.raises(ValueError, match="sharding must be"):
         hr.nn.ShardedEmbeddings([TABLE], ADAM, sharding="columns" if rank else "auto")
     with pytest.raises(ValueError, match="bounds_check must be"):
@@ -99,6 +105,12 @@ def different_programs(directory):
     with pytest.raises(RuntimeError, match="in the same order"):
         embs[rank % 2](batch)
     assert_same_bits(embs[0](batch), embs[1](batch))
+
+    emb = hr.nn.ShardedEmbeddings([TABLE, hr.Table("other", 100, 4)], ADAM)
+    with pytest.raises(RuntimeError, match=r"export_weights\(0\).*export_weights\(1\)"):
+        emb.export_weights(rank % 2)
+    with pytest.raises(RuntimeError, match=r"import_weights\(0\).*import_weights\(1\)"):
+        emb.import_weights(rank % 2, torch.ones(100, 4))
 
 
 def test_ranks_that_differ_are_told_so(ranks, tmp_path):

@@ -41,7 +41,9 @@ class DurableShards(Embeddings):
         with channel.failing_together():
             layout, path = Layout(tables, optimizer, options.get("seed", 0)), None if path is None else os.fspath(path)
             self._share = Share(choose_homes(layout, channel.ranks, sharding), channel.rank, channel.ranks)
-        self._require_alike(layout, path, sharding)
+        choices = {"sharding": sharding, "use of a path": path is not None, "read_only": bool(self.read_only)}
+        choices["use of a cache"] = path is not None or options.get("cache_bytes") is not None
+        self._require_alike(layout, choices)
         self._catalog = Catalog(channel, path, sharding, bool(path) and self.read_only)
         try:
             with channel.together("the constructor"):
@@ -142,8 +144,8 @@ class DurableShards(Embeddings):
     def import_weights(self, table: str | int | Table, weights: Array) -> None:
         """Collective. Every rank passes the whole table, and keeps its own rows."""
         with self._channel.together("import_weights()"):
-            self._own._checked_weights("weights", self._layout.table_number(table), weights)
-        with self._channel.together("import_weights()"):
+            self._own._checked_weights("weights", number := self._layout.table_number(table), weights)
+            self._channel.meet(f"import_weights({number})")
             self._own.import_weights(table, weights)
 
     def close(self) -> None:
@@ -156,11 +158,10 @@ class DurableShards(Embeddings):
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise TypeError("sharded tables cannot be copied or pickled; use save(directory) and load(directory)")
 
-    def _require_alike(self, layout: Layout, path: str | None, sharding: str) -> None:
+    def _require_alike(self, layout: Layout, choices: dict[str, Any]) -> None:
         described = schema.describe(layout) | {"settings": schema.describe_state(layout, [])["settings"]}
         described["tables"] = hashlib.sha256(json.dumps(described["tables"]).encode()).hexdigest()
-        described |= {"sharding": sharding, "use of a path": path is not None, "read_only": bool(self.read_only)}
-        first, *others = self._channel.gather("the constructor", lambda: described)
+        first, *others = self._channel.gather("the constructor", lambda: described | choices)
         for rank, other in enumerate(others, 1):
             if differences := [name for name in first if other[name] != first[name]]:
                 raise ValueError(f"ranks 0 and {rank} differ in their {', '.join(differences)}; these must be alike")

@@ -75,6 +75,12 @@ class ShardedTables(DurableShards):
         with self._channel.failing_together():
             return super().read_rows(table, ids)
 
+    def export_weights(self, table: str | int | Table, out: Array = None) -> Array:
+        """Collective; every rank names the same table, and gets all of it."""
+        with self._channel.failing_together():
+            self._channel.meet(f"export_weights({self._layout.table_number(table)})")
+            return super().export_weights(table, out)
+
     def write_rows(self, table: str | int | Table, ids: Any, values: Array) -> None:
         """Collective; each rank gives the rows that it wants written. Where several give one, the highest rank wins."""
         with self._channel.failing_together():
