@@ -210,7 +210,7 @@ def exports(placement, directory):
     with sharded(placement, directory / "tables") as emb, sharded("memory", seed=1) as other:
         train(emb, range(3))
         emb.write_rows("large", [5, 100 + rank, -1], torch.full((3, 20), float(rank)))
-        assert emb.read_rows("large", [5, 100, 101])[:, 0].tolist() == [dist.get_world_size() - 1, 0, 1]
+        assert emb.read_rows("large", [5, 100, 101])[:, 0].tolist() == [0, 0, 1]
         weights = {f"{table.name}.weight": emb.export_weights(table) for table in emb.tables}
         emb.export_safetensors(directory / "all")
         emb.export_safetensors(directory / "written", written_only=True)
@@ -240,3 +240,14 @@ def exports(placement, directory):
 @pytest.mark.parametrize("placement", ["memory", "disk"])
 def test_weights_go_in_and_out(ranks, placement, tmp_path):
     ranks(exports, placement, tmp_path)
+
+
+def converted():
+    modules = [torch.nn.EmbeddingBag.from_pretrained(torch.randn(50, 3) + rank) for rank in range(2)]
+    emb = hr.nn.ShardedEmbeddings.from_torch(modules[dist.get_rank()], ADAM)
+    return emb.export_weights(0), modules[0].weight.numpy()
+
+
+def test_from_torch_takes_rank_0_s_weights_as_ddp_does(two_ranks):
+    (first, expected), (second, _) = two_ranks(converted)
+    assert_same_bits([first, second], [expected] * 2)

@@ -82,7 +82,7 @@ class ShardedTables(DurableShards):
             return super().export_weights(table, out)
 
     def write_rows(self, table: str | int | Table, ids: Any, values: Array) -> None:
-        """Collective; each rank gives the rows that it wants written. Where several give one, the highest rank wins."""
+        """Collective; each rank gives the rows that it wants written. Where several give one, the lowest rank wins."""
         with self._channel.failing_together():
             super().write_rows(table, ids, values)
 
@@ -108,7 +108,7 @@ class ShardedTables(DurableShards):
         owners = np.where(ids < 0, -1, self._share.owners(table, ids))
         call, parts = f"write_rows({table})", [owners == rank for rank in range(self._share.ranks)]
         own_ids, own_values = (
-            np.concatenate(self._channel.deal(call, [array[part] for part in parts])).view(array.dtype)
+            np.concatenate(self._channel.deal(call, [array[part] for part in parts])[::-1]).view(array.dtype)
             for array in (ids, values)
         )
         with self._channel.together(call):
