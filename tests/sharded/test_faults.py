@@ -2,9 +2,11 @@
 
 import copy
 import errno
+import os
 import warnings
 from contextlib import nullcontext
 from datetime import timedelta
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -131,12 +133,10 @@ def failing_disk(directory):
                     emb.prefetch(batch) if prefetch else None
                     emb(batch)
         train(emb, range(3, 6))
-        (directory / "rank-1" / "manifest.new").mkdir(exist_ok=True)
-        with pytest.raises(OSError) as raised:
+        rename = mock.Mock(side_effect=OSError(errno.EIO, "the disk failed")) if rank == 1 else os.replace
+        with mock.patch.object(os, "replace", rename), pytest.raises(OSError) as raised:
             emb.checkpoint()
-        assert (raised.value.errno, emb.checkpoints()) == (errno.EISDIR, [first])
-        if rank == 1:
-            (directory / "rank-1" / "manifest.new").rmdir()
+        assert (raised.value.errno, emb.checkpoints()) == (errno.EIO, [first])
         emb.restore(emb.checkpoint())
         single = hr.nn.Embeddings(tables, ADAM)
         train_alone(single, range(6), dist.get_world_size())
