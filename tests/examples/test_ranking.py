@@ -2,6 +2,7 @@ import re
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import hotrow as hr
 from hotrow.examples import click_log, console, ranking, score
@@ -80,6 +81,12 @@ def test_scoring_needs_no_torch(run, files, tmp_path):
     )
     scores = np.array(run_python(tmp_path / "model", files[1], code=code).split(), float)
     assert len(scores) == 800 and ((scores > 0) & (scores < 1)).all()
+
+
+def test_weights_from_elsewhere_are_refused(run, files, tmp_path):
+    safetensors.numpy.save_file({"weight": np.ones(1)}, tmp_path / "dense.safetensors")
+    with pytest.raises(SystemExit, match="not written by the ranking example"):
+        run(score, tmp_path, files[1])
 
 
 def test_errors_end_the_program_with_their_cause(run, tmp_path):

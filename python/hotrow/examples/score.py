@@ -46,6 +46,8 @@ def main() -> None:
             weights, metadata = {name: file.get_tensor(name) for name in list(file.keys())}, file.metadata()
     except safetensors.SafetensorError as error:
         raise BadInput(f"{options.model / 'dense.safetensors'} is damaged: {error}") from None
+    if not metadata or not {"weight_dtype", "dense"} <= metadata.keys():
+        raise BadInput(f"{options.model / 'dense.safetensors'} was not written by the ranking example's --export")
     with hr.Embeddings.open(options.model / "tables", cache_bytes=options.cache_mib << 20, read_only=True) as tables:
         scorer = Scorer(tables, weights, metadata["weight_dtype"])
         columns = Columns(options.file, click_log.CRITEO_COLUMNS if options.criteo else None)
