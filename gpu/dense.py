@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hotrow.arrays import check_ndim, flatten_rows
+from hotrow.arrays import check_ndim, check_same_dtype, flatten_rows
 from hotrow.gpu.device import check_like, empty
 
 __all__ = [
@@ -57,6 +57,10 @@ def finish_linear(sums: Tensor, x: Tensor, bias: Tensor | None, activation: str 
 
 
 def _affine(x: Tensor, weight: Tensor, bias: Tensor | None, may_round: bool) -> Tensor:
+    check_same_dtype("x", x, "weight", weight)
+    if bias is not None:
+        check_like(bias, weight.shape[:1])
+    check_like(weight, (weight.shape[0], x.shape[-1]))
     rows = flatten_rows(x)
     if (may_round or x.dtype is torch.float32) and (bias is None or bias.dtype is x.dtype):
         if bias is None:
@@ -82,12 +86,17 @@ def sum_rows(x: Tensor) -> Tensor:
 
 
 def activation_backward(grad: Tensor, saved: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    check_same_dtype("grad", grad, "saved", saved)
+    check_like(grad, saved.shape)
     grad = _SLOPES[activation](grad, saved).contiguous()
     return grad, sum_rows(grad)
 
 
 def matmul(a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> Tensor:
-    return product(a.mT if transpose_a else a, b.mT if transpose_b else b)
+    a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
+    check_same_dtype("a", a, "b", b)
+    check_like(b, (*a.shape[:-2], a.shape[-1], b.shape[-1]))
+    return product(a, b)
 
 
 @functools.lru_cache(maxsize=16)
