@@ -24,6 +24,7 @@ cdef enum:
     IDS_PER_THREAD = 1024
     SMALLEST_CUT = 8192  # a table with fewer ids is not cut into parts, and one with more than LARGEST_PART always is
     LARGEST_PART = 65536
+    LARGEST_ALONE = 262144  # in its place for one thread, to which dealing costs more than outgrowing L2
     MOST_PARTS = 256
     CHUNK = 8192
     SLOTS_PER_ID = 8
@@ -178,7 +179,7 @@ cdef void _find_firsts(const int64_t* ids, int64_t count, bint direct, int32_t* 
 
 
 cdef inline int64_t _slots_for(int64_t count) noexcept nogil:
-    return round_up_pow2(max(min(SLOTS_PER_ID * count, <int64_t>SLOTS_IN_L2), count))
+    return round_up_pow2(2 * count if count > SLOTS_IN_L2 else min(SLOTS_PER_ID * count, <int64_t>SLOTS_IN_L2))
 
 
 cdef inline int64_t _span_for(int64_t count) noexcept nogil:
@@ -364,7 +365,7 @@ def group_by_row(query, bint alone):
     if seen.size > INT32_MAX:
         raise ValueError(f"a batch may hold at most {INT32_MAX:,} ids, not {seen.size:,}")
     cdef int team = 1 if alone else team_size(seen.size, IDS_PER_THREAD)
-    cdef int64_t largest = LARGEST_PART if team == 1 else clamp(seen.size // team, SMALLEST_CUT, LARGEST_PART)
+    cdef int64_t largest = LARGEST_ALONE if team == 1 else clamp(seen.size // team, SMALLEST_CUT, LARGEST_PART)
     cdef Block share_memory = new_block(seen.feature_count * sizeof(Share))
     cdef Share* shares = <Share*>share_memory.data
     cdef int64_t feature = 0, count = 0, parts = 0, chunks = 0, cursors = 0
