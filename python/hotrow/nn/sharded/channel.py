@@ -22,7 +22,10 @@ import torch
 import torch.distributed as dist
 
 from hotrow.arrays import Array
+from hotrow.cpu.sharding.polling import poll
 
+# The caller's thread polls this long before it sleeps: waking takes longer than most collectives, and may change cores.
+POLLING_SECONDS = 0.003
 _FAILED = -1  # in place of a call
 _KNOWN_TO_ALL = "_hotrow_known_to_all_ranks"
 
@@ -56,9 +59,9 @@ def _rebuild(rank: int, report: dict[str, Any]) -> Exception:
 class Channel:
     """One thread at a time may use it. `user` tells apart the modules that share the group."""
 
-    def __init__(self, group: dist.ProcessGroupGloo, user: int) -> None:
+    def __init__(self, group: dist.ProcessGroupGloo, user: int, polling_seconds: float) -> None:
         self.rank, self.ranks = group.rank(), group.size()
-        self._group, self._user = group, user
+        self._group, self._user, self._polling_seconds = group, user, polling_seconds
         self._last: Any = None
 
     def swap(self, received: Array, sent: Array, received_sizes: Sequence[int], sent_sizes: Sequence[int]) -> None:
@@ -67,6 +70,7 @@ class Channel:
             arguments = torch.from_numpy(received), torch.from_numpy(sent), received_sizes, sent_sizes
             # It is kept so that gloo's thread does not free it, which would abort an interpreter that is exiting.
             self._last = self._group.alltoall_base(*arguments)
+            poll(self._last.is_completed, self._polling_seconds)
             self._last.wait()
         except RuntimeError as error:
             message = f"rank {self.rank} of the sharded tables lost another, which died or missed a collective call"
@@ -183,7 +187,7 @@ class Lines:
 
     def new_channels(self) -> tuple[Channel, Channel]:
         user = next(self._users)
-        return Channel(self._groups[0], user), Channel(self._groups[1], user)
+        return Channel(self._groups[0], user, POLLING_SECONDS), Channel(self._groups[1], user, 0)
 
 
 _lines: "weakref.WeakKeyDictionary[dist.ProcessGroup, Lines]" = weakref.WeakKeyDictionary()

@@ -1,0 +1,3 @@
+from collections.abc import Callable
+
+def poll(is_done: Callable[[], bool], seconds: float) -> None: ...
