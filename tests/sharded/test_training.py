@@ -295,6 +295,28 @@ def test_ranks_may_use_prefetched_batches_in_any_order(ranks):
     ranks(prefetches_that_do_not_match)
 
 
+def dropped_prefetches(directory):
+    sharded, single = pair(mixed_tables(), path=directory, cache_bytes=1 << 20)
+    with sharded:
+        train(sharded, [0])
+        sharded.checkpoint()
+        batches = [hr.Batch.from_dict(features_of(single.tables, step, dist.get_rank())) for step in range(8)]
+        for batch in sharded.pipeline(batches, depth=6):
+            sharded(batch).sum().backward()
+            sharded.optimizer.step()
+            break
+        sharded.restore()
+        train_alone(single, [0], dist.get_world_size())
+        with torch.no_grad():
+            for batch in sharded.pipeline(batches[2:4]):
+                assert_alike(sharded(batch), single(batch))
+        assert sharded.stats().locked_lines == 0
+
+
+def test_prefetched_batches_may_be_dropped(two_ranks, tmp_path):
+    two_ranks(dropped_prefetches, tmp_path)
+
+
 def bytes_sent(rows, bag, sharding):
     emb = hr.nn.ShardedEmbeddings([hr.Table(f"t{n}", 10**5, 32) for n in range(8)], ADAM, sharding=sharding)
     ids = np.random.default_rng(dist.get_rank()).integers(rows, size=8 * 1000 * bag)
