@@ -69,7 +69,7 @@ class Channel:
         try:
             arguments = torch.from_numpy(received), torch.from_numpy(sent), received_sizes, sent_sizes
             # It is kept so that gloo's thread does not free it, which would abort an interpreter that is exiting.
-            self._last = self._group.alltoall_base(*arguments)
+            self._last = self._group.alltoall_base(*arguments)  # type: ignore[attr-defined]
             poll(self._last.is_completed, self._polling_seconds)
             self._last.wait()
         except RuntimeError as error:
@@ -179,7 +179,8 @@ class Lines:
 
     def __init__(self, parent: dist.ProcessGroup) -> None:
         timeout = parent._get_backend(parent._device_types[0]).options._timeout
-        stores = [dist.PrefixStore(f"hotrow-{line}", parent.get_group_store()) for line in ("caller", "prefetch")]
+        prefixed = dist.PrefixStore  # type: ignore[attr-defined]
+        stores = [prefixed(f"hotrow-{line}", parent.get_group_store()) for line in ("caller", "prefetch")]
         with _new_threads_wait_their_turn():
             self._groups = [dist.ProcessGroupGloo(store, parent.rank(), parent.size(), timeout) for store in stores]
         self._users = itertools.count(1)
