@@ -24,6 +24,7 @@ def main() -> None:
 
     torch.set_num_threads(options.threads)
     hotrow.__main__.main()
+    harness.wait_for_threads_to_spread(1.0)
     results = []
     for name in options.suites or names:
         for comparison in importlib.import_module(f"bench.suites.{name}").COMPARISONS:

@@ -103,15 +103,14 @@ def _time_round(contender: Contender, inputs: Iterator[Any], seconds: float) -> 
     return elapsed / calls
 
 
-def wait_for_threads_to_spread() -> None:
+def wait_for_threads_to_spread(seconds: float = 0.02) -> None:
     """The scheduler may wake a whole team on one core, where each barrier then takes a time slice."""
     values = torch.zeros(torch.get_num_threads() << 16)
-    for _ in range(50):
-        start = time.perf_counter()
-        for _ in range(10):
-            values.add_(1)
-        if time.perf_counter() - start < 3e-3:
-            return
+    deadline, calm_since = time.perf_counter() + 10, time.perf_counter()
+    while (start := time.perf_counter()) < min(calm_since + seconds, deadline):
+        values.add_(1)
+        if time.perf_counter() - start > 2e-3:
+            calm_since = time.perf_counter()
 
 
 def _latency_round(contender: Contender, inputs: Iterator[Any], seconds: float) -> Any:

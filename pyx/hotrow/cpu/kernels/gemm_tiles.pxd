@@ -118,11 +118,16 @@ cdef inline void _tile(Tiles* tiles, int64_t row, int64_t col, int rows, int vec
             vstore_part(c + i * c_stride + (vectors - 1) * LANES, sums[i][vectors - 1], last)
 
 
-cdef inline void _tile_of_width(Tiles* tiles, int64_t row, int64_t col, int rows, int format) noexcept nogil:
+cdef inline void _row_of_tiles(Tiles* tiles, int64_t row, int64_t col, int rows, int format) noexcept nogil:
+    """From `col` to the end."""
     cdef int64_t cols = tiles.cols - col
-    if cols > TILE_COLS - LANES:
+    while cols > TILE_COLS - LANES:
         _tile(tiles, row, col, rows, TILE_VECTORS, format)
-    elif cols <= LANES:
+        col += TILE_COLS
+        cols -= TILE_COLS
+    if cols <= 0:
+        return
+    if cols <= LANES:
         _tile(tiles, row, col, rows, 1, format)
     elif TILE_VECTORS > 2 and cols <= 2 * LANES:
         _tile(tiles, row, col, rows, 2, format)
@@ -130,31 +135,31 @@ cdef inline void _tile_of_width(Tiles* tiles, int64_t row, int64_t col, int rows
         _tile(tiles, row, col, rows, 3, format)
 
 
-cdef inline void _tile_of_shape(Tiles* tiles, int64_t row, int64_t col, int rows, int format) noexcept nogil:
+cdef inline void _row_of_height(Tiles* tiles, int64_t row, int64_t col, int rows, int format) noexcept nogil:
     if rows == 6:
-        _tile_of_width(tiles, row, col, 6, format)
+        _row_of_tiles(tiles, row, col, 6, format)
     elif rows == 5:
-        _tile_of_width(tiles, row, col, 5, format)
+        _row_of_tiles(tiles, row, col, 5, format)
     elif rows == 4:
-        _tile_of_width(tiles, row, col, 4, format)
+        _row_of_tiles(tiles, row, col, 4, format)
     elif rows == 3:
-        _tile_of_width(tiles, row, col, 3, format)
+        _row_of_tiles(tiles, row, col, 3, format)
     elif rows == 2:
-        _tile_of_width(tiles, row, col, 2, format)
+        _row_of_tiles(tiles, row, col, 2, format)
     else:
-        _tile_of_width(tiles, row, col, 1, format)
+        _row_of_tiles(tiles, row, col, 1, format)
 
 
-cdef inline void _float_tile(Tiles* tiles, int64_t row, int64_t col, int rows) noexcept nogil:
-    _tile_of_shape(tiles, row, col, rows, FLOAT_WORDS)
+cdef inline void _float_row(Tiles* tiles, int64_t row, int64_t col, int rows) noexcept nogil:
+    _row_of_height(tiles, row, col, rows, FLOAT_WORDS)
 
 
-cdef inline void _bfloat16_tile(Tiles* tiles, int64_t row, int64_t col, int rows) noexcept nogil:
-    _tile_of_shape(tiles, row, col, rows, BFLOAT16_WORDS)
+cdef inline void _bfloat16_row(Tiles* tiles, int64_t row, int64_t col, int rows) noexcept nogil:
+    _row_of_height(tiles, row, col, rows, BFLOAT16_WORDS)
 
 
-cdef inline void _int8_tile(Tiles* tiles, int64_t row, int64_t col, int rows) noexcept nogil:
-    _tile_of_shape(tiles, row, col, rows, INT8_WORDS)
+cdef inline void _int8_row(Tiles* tiles, int64_t row, int64_t col, int rows) noexcept nogil:
+    _row_of_height(tiles, row, col, rows, INT8_WORDS)
 
 
 cdef inline void _shallow_rows(Tiles tiles, int64_t panels, int depth) noexcept nogil:
@@ -195,22 +200,21 @@ cdef inline int64_t _multiply_if_shallow(const Tiles* tiles) noexcept nogil:
 
 
 cdef inline void multiply(Tiles* tiles) noexcept nogil:
-    # Called through a pointer: inlined into these loops, the tiles run out of address registers.
+    # Called through a pointer: inlined into this loop too, the tiles run out of address registers.
     cdef void (*tile)(Tiles*, int64_t, int64_t, int) noexcept nogil
-    tile = _float_tile
+    tile = _float_row
     if tiles.format == BFLOAT16_WORDS:
-        tile = _bfloat16_tile
+        tile = _bfloat16_row
     elif tiles.format == INT8_WORDS:
-        tile = _int8_tile
-    cdef int64_t row = 0, left, rows, panel, first_panel = _multiply_if_shallow(tiles)
+        tile = _int8_row
+    cdef int64_t row = 0, left, rows, first_panel = _multiply_if_shallow(tiles)
     while row < tiles.rows:
         # Fewer than four rows leave the FMA pipes waiting, so the last rows are shared evenly: 7 is 4 + 3, not 6 + 1.
         left = tiles.rows - row
         rows = TILE_ROWS if left > 3 * TILE_ROWS else (left + 2) // 3 if left > 2 * TILE_ROWS else (
             (left + 1) // 2 if left > TILE_ROWS else left
         )
-        for panel in range(first_panel, ceil_div(tiles.cols, TILE_COLS)):
-            tile(tiles, row, panel * TILE_COLS, rows)
+        tile(tiles, row, first_panel * TILE_COLS, rows)
         row += rows
 
 
