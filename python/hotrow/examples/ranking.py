@@ -2,6 +2,7 @@
 
 import argparse
 import tempfile
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -110,6 +111,7 @@ def main() -> None:
     training, test = log[: len(log) * 9 // 10], log[len(log) * 9 // 10 :]
     click_log.require_both_labels(test.labels, f"the last 10% of the {len(log)} samples")
 
+    warnings.filterwarnings("ignore", "Initializing zero-element")  # the first layer is empty without --dense
     torch.manual_seed(options.seed)
     with (
         ranks.joined(options.device) as device,
