@@ -80,7 +80,7 @@ def pipelined_dlrm(shape: dlrm.Shape, steps: int, against_fbgemm: bool) -> Case:
     offsets, stream = workload.offsets.int(), workload.ids()
     ours = partial(_train_dlrm, dlrm.DenseLayers(shape, ours=True), tables, offsets)
     if against_fbgemm:
-        theirs = embeddings._fbgemm_tables(embeddings.Shape(*astuple(workload)), memory)
+        theirs = embeddings.fbgemm_tables(embeddings.Shape(*astuple(workload)), memory)
         peers = {"FBGEMM and torch": partial(_train_fbgemm, dlrm.DenseLayers(shape, ours=False), theirs, offsets)}
     else:
         peers = {"hotrow in memory": partial(_train_dlrm, dlrm.DenseLayers(shape, ours=True), memory, offsets)}

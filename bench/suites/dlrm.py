@@ -66,7 +66,7 @@ class DenseLayers(torch.nn.Module):
 def step(shape: Shape) -> Case:
     tables = embeddings.Shape(shape.tables, shape.rows, shape.dim, shape.batch, shape.bag)
     module = tables.module(hr.RowwiseAdagrad(embeddings.LR))
-    fbgemm = embeddings._fbgemm_tables(tables, module)
+    fbgemm = embeddings.fbgemm_tables(tables, module)
     our_layers, torch_layers = DenseLayers(shape, ours=True), DenseLayers(shape, ours=False)
     dense, labels = torch.randn(shape.batch, DENSE_FEATURES), torch.rand(shape.batch).round()
     inputs = tables.inputs()

@@ -81,7 +81,7 @@ def _weights(module: Any) -> list[torch.Tensor]:
     return [state[f"{table.name}.weight"] for table in module.tables]
 
 
-def _fbgemm_tables(shape: Shape, ours: Any) -> Any:
+def fbgemm_tables(shape: Shape, ours: Any) -> Any:
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
     from fbgemm_gpu.split_embedding_configs import EmbOptimType
 
@@ -123,7 +123,7 @@ def lookup(shape: Shape) -> Case:
 
     peers = {"EmbeddingBag": _table_by_table(shape, inputs, embedding_bag)}
     if HAS_FBGEMM:
-        tables = _fbgemm_tables(shape, module)
+        tables = fbgemm_tables(shape, module)
         peers["FBGEMM"] = torch.no_grad()(lambda ids: tables(*ids))
     moved = 4 * shape.dim * (shape.ids + shape.tables * shape.batch)
     skewed = shape.zipf or shape.hot_share
@@ -132,7 +132,7 @@ def lookup(shape: Shape) -> Case:
 
 def step(shape: Shape) -> Case:
     module, inputs = shape.module(hr.RowwiseAdagrad(LR)), shape.inputs()
-    tables = _fbgemm_tables(shape, module)
+    tables = fbgemm_tables(shape, module)
     grad = torch.randn(shape.batch, shape.tables * shape.dim)
 
     def ours(ids: Ids) -> None:

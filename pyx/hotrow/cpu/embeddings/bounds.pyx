@@ -4,12 +4,12 @@ The threads only flag the chunks in which something may be wrong. Counting, repo
 afterwards in the flagged chunks alone, so the mode never enters the inner loop.
 """
 
-from libc.stdint cimport int32_t, int64_t
+from libc.stdint cimport int64_t
 
 from hotrow.cpu.embeddings.queries cimport QueryView, data_of, new_vector, view_query
 from hotrow.cpu.kernels.bounds cimport BoundsKernels
 from hotrow.cpu.runtime.arrays cimport View, contiguous
-from hotrow.cpu.runtime.dtypes cimport INT64, dtype_bytes, load_index
+from hotrow.cpu.runtime.dtypes cimport INT64, dtype_bytes, load_index, store_index
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport ceil_div, clamp
@@ -46,13 +46,6 @@ cdef void _scan_chunk(void* job, int64_t item, int worker) noexcept nogil:
         chunk.flagged = kernels.any_bad_offset(values, dtype, chunk.count)
     elif not chunk.copy:
         chunk.flagged = kernels.any_bad_id(values, dtype, chunk.count, chunk.rows)
-
-
-cdef inline void _store_index(char* base, int64_t position, int dtype, int64_t value) noexcept nogil:
-    if dtype == INT64:
-        (<int64_t*>base)[position] = value
-    else:
-        (<int32_t*>base)[position] = value
 
 
 cdef class Scan:
@@ -108,7 +101,7 @@ cdef class Scan:
                         feature, first = chunk.feature, position
                     faults += 1
                     if repaired:
-                        _store_index(repaired, position, chunk.dtype, replacement)
+                        store_index(repaired, position, replacement, chunk.dtype)
         return faults, feature, first
 
 
@@ -176,7 +169,7 @@ cdef int64_t _repair_offsets(char* offsets, int dtype, int64_t count, int64_t to
         value = load_index(offsets, position, dtype)
         mended = total if position == count - 1 else clamp(value, mended, total) if position else 0
         if mended != value:
-            _store_index(offsets, position, dtype, mended)
+            store_index(offsets, position, mended, dtype)
             faults += 1
     return faults
 

@@ -4,14 +4,14 @@ The gradient of a selection is gathered rather than scattered: each sequence sum
 threads never share an output and the bits do not depend on them.
 """
 
-from libc.stdint cimport INT32_MAX, INT64_MAX, int32_t, int64_t
+from libc.stdint cimport INT32_MAX, INT64_MAX, int64_t
 from libc.string cimport memset
 
 from hotrow.cpu.jagged.offsets cimport ANY_TOTAL, Offsets, Part, Parts, checked_offsets, split_by_rows
 from hotrow.cpu.jagged.runs cimport empty_with, jagged_values, kernels, write_all
 from hotrow.cpu.kernels.jagged cimport Runs
 from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, View, contiguous, empty
-from hotrow.cpu.runtime.dtypes cimport FLOAT16, INT32, INT64, load_index
+from hotrow.cpu.runtime.dtypes cimport FLOAT16, INT32, INT64, load_index, store_index
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport safe_div, share_start
 from hotrow.cpu.runtime.threads cimport for_each, team_size
@@ -26,13 +26,6 @@ cdef object _integers(object array, View* out, str name):
     if out.dtype != INT32 and out.dtype != INT64:
         raise TypeError(f"{name} must be int32 or int64")
     return array
-
-
-cdef inline void _store_index(char* base, int64_t position, int64_t value, int dtype) noexcept nogil:
-    if dtype == INT64:
-        (<int64_t*>base)[position] = value
-    else:
-        (<int32_t*>base)[position] = <int32_t>value
 
 
 cdef inline int64_t _largest(int dtype) noexcept nogil:
@@ -52,7 +45,7 @@ def lengths_to_offsets(lengths):
     offsets = empty(lengths, 1, &size, SAME_DTYPE, &data)
     cdef char* out = data
     cdef const char* source = given.data
-    _store_index(out, 0, 0, dtype)
+    store_index(out, 0, 0, dtype)
     for i in range(given.size):
         length = load_index(source, i, dtype)
         if length < 0:
@@ -60,7 +53,7 @@ def lengths_to_offsets(lengths):
         if length > _largest(dtype) - total:
             _refuse_total(dtype)
         total += length
-        _store_index(out, i + 1, total, dtype)
+        store_index(out, i + 1, total, dtype)
     return offsets
 
 
@@ -104,7 +97,7 @@ def jagged_index_select(values, offsets, indices):
     out = empty_with(values, [selection.starts[selection.count]], &source, 1, &runs.out)
     out_offsets = empty(values, 1, &size, given.dtype, &data)
     for i in range(size):
-        _store_index(data, i, selection.starts[i], given.dtype)
+        store_index(data, i, selection.starts[i], given.dtype)
     for i in range(selection.count):
         selection.chosen[i] = given.starts[selection.chosen[i]] * runs.row_bytes
     runs.source, runs.source_bytes = source.data, source.size * source.itemsize

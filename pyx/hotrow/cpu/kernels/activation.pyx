@@ -5,16 +5,12 @@ from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from hotrow.cpu.kernels.simd cimport (
-    LANES, vadd, vec, vfma, vless, vload, vload_as, vload_part, vload_part_as, vmax, vmin, vmul, vselect, vsplat,
+    LANES, vadd, vec, vfma, vless, vload, vload_part, vload_up_to, vmax, vmin, vmul, vselect, vsplat,
     vstore, vstore_as, vstore_part, vstore_part_as, vsub, vzero,
 )
 from hotrow.cpu.kernels.vmath cimport vnormal_cdf, vnormal_pdf, vsigmoid, vsilu, vsilu_slope
 from hotrow.cpu.runtime.arrays cimport Matrix
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
-
-
-cdef inline vec _load(const void* base, int64_t index, int count, int dtype) noexcept nogil:
-    return vload_as(base, index, dtype) if count == LANES else vload_part_as(base, index, count, dtype)
 
 
 cdef inline void _store(void* base, int64_t index, vec values, int count, int dtype) noexcept nogil:
@@ -53,9 +49,9 @@ cdef inline vec _chain(vec grad, vec saved, int activation) noexcept nogil:
 
 cdef inline void _finish_vector(const float* sums, const float* bias, int activation, Matrix out, char* before,
                                 int64_t row, int64_t col, int count) noexcept nogil:
-    cdef vec x = _load(sums, col, count, FLOAT32)
+    cdef vec x = vload_up_to(sums, col, count, FLOAT32)
     if bias != NULL:
-        x = vadd(x, _load(bias, col, count, FLOAT32))
+        x = vadd(x, vload_up_to(bias, col, count, FLOAT32))
     if before != NULL:
         _store(before, row * out.row_stride + col, x, count, out.dtype)
     _store(out.data, row * out.row_stride + col, _activate(x, activation), count, out.dtype)
@@ -74,9 +70,9 @@ cdef void finish(const float* sums, int64_t stride, const float* bias, int activ
 
 cdef inline void _backward_vector(Matrix grad, Matrix saved, int activation, Matrix out, float* totals, int64_t row,
                                   int64_t col, int count, int dtype) noexcept nogil:
-    cdef vec values = _load(grad.data, row * grad.row_stride + col, count, dtype)
+    cdef vec values = vload_up_to(grad.data, row * grad.row_stride + col, count, dtype)
     if activation != IDENTITY:
-        values = _chain(values, _load(saved.data, row * saved.row_stride + col, count, dtype), activation)
+        values = _chain(values, vload_up_to(saved.data, row * saved.row_stride + col, count, dtype), activation)
         _store(out.data, row * out.row_stride + col, values, count, dtype)
     vstore(totals + col, vadd(vload(totals + col), values))
 

@@ -6,7 +6,8 @@ from libc.stdint cimport int64_t
 from hotrow.cpu.kernels.gemm cimport Panels, float_matrix, transposed
 from hotrow.cpu.kernels.simd cimport (
     LANES, first_lanes, load_as, prefetch_l2, vabs, vadd, vdiv, vec, vfma, vlargest, vless, vload, vload_as,
-    vload_part_as, vmax, vmin, vmul, vneg, vround, vselect, vsplat, vstore, vstore_as, vsub, vsum, vtranspose, vzero,
+    vload_part_as, vload_up_to, vmax, vmin, vmul, vneg, vround, vselect, vsplat, vstore, vstore_as, vsub, vsum,
+    vtranspose, vzero,
 )
 from hotrow.cpu.kernels.simd_dot cimport vinsert_byte, vpair_bfloat16, vstore_codes
 from hotrow.cpu.runtime.arrays cimport Matrix
@@ -22,10 +23,6 @@ cdef inline float* _column(Panels panels, int64_t col) noexcept nogil:
     return panels.data + col // panels.width * panels.stride + col % panels.width
 
 
-cdef inline vec _load_up_to(const char* base, int64_t index, int64_t count, int dtype) noexcept nogil:
-    return vload_as(base, index, dtype) if count >= LANES else vload_part_as(base, index, count, dtype)
-
-
 cdef inline void _load_square(Matrix source, int64_t row, int64_t col, vec* square, int dtype) noexcept nogil:
     """LANES rows by LANES columns from (row, col), with zeros beyond the edges."""
     cdef int64_t rows = source.rows - row, cols = source.cols - col
@@ -34,10 +31,10 @@ cdef inline void _load_square(Matrix source, int64_t row, int64_t col, vec* squa
     cdef int i, j
     if source.col_stride == 1:
         for i in range(LANES):
-            square[i] = _load_up_to(source.data, corner + i * source.row_stride, cols, dtype) if i < rows else vzero()
+            square[i] = vload_up_to(source.data, corner + i * source.row_stride, cols, dtype) if i < rows else vzero()
     elif source.row_stride == 1:
         for j in range(LANES):
-            square[j] = _load_up_to(source.data, corner + j * source.col_stride, rows, dtype) if j < cols else vzero()
+            square[j] = vload_up_to(source.data, corner + j * source.col_stride, rows, dtype) if j < cols else vzero()
         vtranspose(square)
     else:
         for i in range(LANES):
@@ -115,9 +112,9 @@ cdef inline void _pair_rows(Matrix source, Panels panels, int dtype) noexcept no
             at = 2 * pair * source.row_stride + col
             prefetch_l2(source.data + (at + ahead) * source.itemsize)
             prefetch_l2(source.data + (at + ahead + source.row_stride) * source.itemsize)
-            first, second = _load_up_to(source.data, at, source.cols - col, dtype), vzero()
+            first, second = vload_up_to(source.data, at, source.cols - col, dtype), vzero()
             if 2 * pair + 1 < source.rows:
-                second = _load_up_to(source.data, at + source.row_stride, source.cols - col, dtype)
+                second = vload_up_to(source.data, at + source.row_stride, source.cols - col, dtype)
             vstore(target + col, vpair_bfloat16(first, second, dtype == BFLOAT16))
             col += LANES
             if col == end:
@@ -158,7 +155,7 @@ cdef inline void _narrow_rows(Matrix source, float* words, int64_t stride, int d
     for row in range(source.rows):
         for vector in range(ceil_div(source.cols, LANES)):
             col = vector * LANES
-            values = _load_up_to(source.data, row * source.row_stride + col, source.cols - col, dtype)
+            values = vload_up_to(source.data, row * source.row_stride + col, source.cols - col, dtype)
             vstore_as(words + row * stride, col, values, BFLOAT16)
 
 
@@ -218,7 +215,7 @@ cdef inline void _quantize_row(const char* row, int64_t cols, int dtype, float* 
     inverse = vsplat(1 / scale[0] if scale[0] > 1.2e-38 else 0)
     low = vsplat(offset[0])
     for vector in range(ceil_div(cols, LANES)):
-        values = vmul(vsub(_load_up_to(row, vector * LANES, cols - vector * LANES, dtype), low), inverse)
+        values = vmul(vsub(vload_up_to(row, vector * LANES, cols - vector * LANES, dtype), low), inverse)
         vstore_codes(words, vector * LANES, vround(vmin(vmax(values, vzero()), vsplat(255))))
 
 

@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t
 
 from hotrow.cpu.kernels.gemm cimport BFLOAT16_WORDS, FLOAT_WORDS, INT8_WORDS, Tiles
 from hotrow.cpu.kernels.simd cimport (
-    LANES, prefetch_l1, prefetch_l2, vadd, vec, vfma, vload, vload_as, vload_part, vload_part_as, vmax, vmul, vsplat,
+    LANES, prefetch_l1, prefetch_l2, vadd, vec, vfma, vload, vload_part, vload_up_to, vmax, vmul, vsplat,
     vstore, vstore_part, vstore_part_as, vsum, vzero,
 )
 from hotrow.cpu.kernels.simd_dot cimport (
@@ -224,9 +224,9 @@ cdef inline void _dot_step(vec (*sums)[TILE_VECTORS], const char** many, const c
     cdef vec values
     cdef int i, j
     for j in range(count):
-        few_values[j] = vload_as(few[j], k, few_dtype) if lanes == LANES else vload_part_as(few[j], k, lanes, few_dtype)
+        few_values[j] = vload_up_to(few[j], k, lanes, few_dtype)
     for i in range(DOT_ROWS):
-        values = vload_as(many[i], k, many_dtype) if lanes == LANES else vload_part_as(many[i], k, lanes, many_dtype)
+        values = vload_up_to(many[i], k, lanes, many_dtype)
         for j in range(count):
             sums[i][j] = vfma(values, few_values[j], sums[i][j])
 

@@ -252,6 +252,11 @@ PRIMITIVE void vstore_part_as(void *base, int64_t index, vec a, int count, int d
 #endif
 }
 
+/* A whole vector where `count` allows, else its first `count` elements. */
+PRIMITIVE vec vload_up_to(const void *base, int64_t index, int64_t count, int dtype) {
+    return count >= LANES ? vload_as(base, index, dtype) : vload_part_as(base, index, count, dtype);
+}
+
 PRIMITIVE float load_as(const void *base, int64_t index, int dtype) {
     if (dtype == FLOAT32) return ((const float *)base)[index];
     return widen((hvec){((const uint16_t *)base)[index]}, dtype)[0];
