@@ -71,6 +71,8 @@ def test_an_export_scores_as_the_model_did(run, files, tmp_path, dtype, loss):
     options = "--dense", "price", "--batch-size", 64, "--export", tmp_path / "model", "--export-dtype", dtype
     trained = auc_in(run(ranking, files[0], *options))
     assert trained > 0.85
+    with hr.Embeddings.open(tmp_path / "model" / "tables", read_only=True) as tables:
+        assert {table.dtype for table in tables.tables} == {dtype}
     assert auc_in(run(score, tmp_path / "model", files[1], "--label", "label")) == pytest.approx(trained, abs=loss)
 
 

@@ -52,7 +52,7 @@ def export(
 ) -> None:
     """Writes what `hotrow.examples.score` reads."""
     directory.mkdir(parents=True, exist_ok=True)
-    if dtype in ("float32", "bfloat16"):
+    if dtype == "float32":
         tables.save(directory / "tables")
     else:
         tables.quantize(dtype, directory / "tables").close()
