@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import fbgemm_gpu  # noqa: F401 (registers the operators)
 import torch
 import torch.nn.functional as F
 
@@ -123,8 +122,10 @@ def _attention(
         "padded": partial(attend, mask=None if causal else sequences.present[:, None, None]),
         "per sequence": each_sequence,
     }
-    if activation == "silu" and count * heads * longest**2 > 3e7:
+    if activation == "silu" and count * heads * longest**2 > (3e9 if lengths.is_cuda else 3e7):
         del functions["padded"]  # gigabytes of scores, and several times slower than a sequence at a time
+    if lengths.is_cuda and count > 32:
+        del functions["per sequence"]  # it would only time launches
     scores = heads * sum(n * (n + 1) / 2 if causal else n * n for n in sequences.lengths)
     work = 2 * scores * dim * (7 if backward else 2)
     return _case(make, lambda padded, _: padded.transpose(1, 2)[sequences.present], functions, backward, work)
@@ -154,8 +155,10 @@ def _product(by_dense: bool, backward: bool, count: int, longest: int, m: int, n
             "FBGEMM": lambda x, y: fbgemm.jagged_jagged_bmm(x, y, offsets, longest),
         }
     steps = sequences.total * m * n
-    if steps > MOST_FBGEMM_STEPS:
+    if steps > MOST_FBGEMM_STEPS or offsets.is_cuda:
         del functions["FBGEMM"]
+    else:
+        import fbgemm_gpu  # noqa: F401 (registers the operators)
 
     def unpad(padded: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         return padded[sequences.present] if like.ndim == 2 else padded

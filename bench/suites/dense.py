@@ -136,7 +136,7 @@ def product(batch: int, m: int, n: int, k: int, layout: str) -> Case:
 
 
 def torch_interaction(x: torch.Tensor) -> torch.Tensor:
-    rows, cols = torch.tril_indices(x.shape[1], x.shape[1], -1)
+    rows, cols = torch.tril_indices(x.shape[1], x.shape[1], -1, device=x.device)
     return torch.bmm(x, x.mT)[:, rows, cols]
 
 

@@ -26,7 +26,7 @@ def step(kind: str, batch: int, longest: int, dim: int, heads: int, layers: int,
         targets = negatives[torch.randint(candidates, items.shape)]
         return {"jagged": (items, offsets), "padded": padded_models.pad(items, offsets), "loss": (targets, negatives)}
 
-    model = NextItemModel(kind, ITEMS, dim, layers, heads, longest, dropout=0.0)
+    model = NextItemModel(kind, ITEMS, dim, layers, heads, longest, dropout=0.0).to(torch.get_default_device())
     weights = padded_models.weights_of(model)
 
     def train(loss: torch.Tensor, *optimizers: torch.optim.Optimizer) -> torch.Tensor:
