@@ -67,12 +67,16 @@ class Comparison:
     """One table of results. `cases` maps labels to builders, so that only one case is in memory at a time.
 
     With `latency`, calls are timed one by one, and each case gives a result for each of `QUANTILES`.
+    Where the peers are only a yardstick, and do other work than hotrow, the results are not `ranked` among the worst.
+    Each contender gets `time_share` of the usual seconds.
     """
 
     title: str
     cases: Mapping[str, Callable[[], Case]]
     mean_over_each_peer: bool = False
     latency: bool = False
+    ranked: bool = True
+    time_share: float = 1.0
 
 
 @dataclass
@@ -146,6 +150,7 @@ def run(comparison: Comparison, labels: Sequence[str], seconds: float) -> list[R
     print(f"\n{comparison.title}")
     results = []
     width = max(map(len, labels))
+    seconds *= comparison.time_share
     for label in labels:
         torch.manual_seed(0)
         np.random.seed(0)

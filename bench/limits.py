@@ -11,6 +11,7 @@ import numpy as np
 import pyximport
 
 import hotrow as hr
+from hotrow.cpu.runtime.machine import instruction_sets
 
 STREAMED_BYTES = 512 << 20
 
@@ -23,7 +24,8 @@ class Limit:
 
 @cache
 def _probes() -> Any:
-    pyximport.install(build_dir=str(Path(__file__).parents[1] / "build" / "probes"), language_level=3)
+    build = Path(__file__).parents[1] / "build" / "probes" / instruction_sets[-1]
+    pyximport.install(build_dir=str(build), language_level=3)
     from bench import probes
 
     return probes

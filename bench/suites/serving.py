@@ -152,7 +152,9 @@ COMPARISONS = [
         latency=True,
     ),
     Comparison(
-        "Starting up", {line: partial(startup, line) for line in ("import hotrow", "from hotrow import Embeddings")}
+        "Starting up",
+        {line: partial(startup, line) for line in ("import hotrow", "from hotrow import Embeddings")},
+        ranked=False,
     ),
     Comparison(
         "A tiny call",
