@@ -35,7 +35,8 @@ class Shape:
 
     def __str__(self) -> str:
         ids = f"one row {self.hot_share:.0%}" if self.hot_share else f"Zipf {self.zipf}" if self.zipf else "uniform"
-        return f"{self.tables}x{self.rows // 1000}kx{self.dim} {self.batch}x{'~' * self.ragged}{self.bag} {ids}"
+        rows = self.rows if self.rows % 1000 else f"{self.rows // 1000}k"
+        return f"{self.tables}x{rows}x{self.dim} {self.batch}x{'~' * self.ragged}{self.bag} {ids}"
 
     @property
     def ids(self) -> int:
@@ -58,8 +59,9 @@ class Shape:
         """So many that the rows which one batch reads have left the caches by its next turn."""
         return rotation(self.draw, self.ids * self.dim // 2, most=256)
 
-    def module(self, optimizer: Any = None) -> Any:
-        return hr.nn.Embeddings([hr.Table(f"t{t}", self.rows, self.dim) for t in range(self.tables)], optimizer)
+    def module(self, optimizer: Any = None, **options: Any) -> Any:
+        tables = [hr.Table(f"t{t}", self.rows, self.dim, **options) for t in range(self.tables)]
+        return hr.nn.Embeddings(tables, optimizer)
 
 
 SHAPES = [
@@ -76,27 +78,29 @@ SHAPES = [
 ]
 
 
-def _weights(module: Any) -> list[torch.Tensor]:
+def weights_of(module: Any) -> list[torch.Tensor]:
     state = module.state_dict()
     return [state[f"{table.name}.weight"] for table in module.tables]
 
 
-def fbgemm_tables(shape: Shape, ours: Any) -> Any:
+def fbgemm_tables(shape: Shape, ours: Any, rule: str = "exact_row_wise_adagrad") -> Any:
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as training
-    from fbgemm_gpu.split_embedding_configs import EmbOptimType
+    from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
 
     tables = training.SplitTableBatchedEmbeddingBagsCodegen(
         [(shape.rows, shape.dim, training.EmbeddingLocation.HOST, training.ComputeDevice.CPU)] * shape.tables,
-        optimizer=EmbOptimType.EXACT_ROWWISE_ADAGRAD,
+        optimizer=EmbOptimType(rule),
+        weights_precision=SparseType.FP32 if ours.tables[0].dtype == "float32" else SparseType.FP16,
+        pooling_mode=training.PoolingMode[ours.tables[0].pooling.upper()],
         learning_rate=LR,
         eps=1e-8,
     )
-    for theirs, weight in zip(tables.split_embedding_weights(), _weights(ours), strict=True):
+    for theirs, weight in zip(tables.split_embedding_weights(), weights_of(ours), strict=True):
         theirs.copy_(weight)
     return tables
 
 
-def _table_by_table(shape: Shape, inputs: list[Ids], look_up: Callable[..., torch.Tensor]) -> Callable[[Ids], Any]:
+def table_by_table(shape: Shape, inputs: list[Ids], look_up: Callable[..., Any], axis: int = 1) -> Callable[[Ids], Any]:
     """A peer with one call for each table. Its ids are split beforehand, which is not timed."""
     split = {}
     for indices, offsets in inputs:
@@ -105,7 +109,7 @@ def _table_by_table(shape: Shape, inputs: list[Ids], look_up: Callable[..., torc
 
     def run(ids: Ids) -> torch.Tensor:
         outputs = [look_up(table, *its) for table, its in enumerate(split[id(ids[0])])]
-        return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
+        return torch.cat(outputs, axis) if len(outputs) > 1 else outputs[0]
 
     return run
 
@@ -116,12 +120,12 @@ def _look_up(module: Any, ids: Ids) -> torch.Tensor:
 
 def lookup(shape: Shape) -> Case:
     module, inputs = shape.module(), shape.inputs()
-    weights = [weight.clone() for weight in _weights(module)]
+    weights = [weight.clone() for weight in weights_of(module)]
 
     def embedding_bag(table: int, indices: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
         return F.embedding_bag(indices, weights[table], offsets, mode="sum", include_last_offset=True)
 
-    peers = {"EmbeddingBag": _table_by_table(shape, inputs, embedding_bag)}
+    peers = {"EmbeddingBag": table_by_table(shape, inputs, embedding_bag)}
     if HAS_FBGEMM:
         tables = fbgemm_tables(shape, module)
         peers["FBGEMM"] = torch.no_grad()(lambda ids: tables(*ids))
@@ -155,14 +159,14 @@ def quantized_lookup(shape: Shape, bits: int) -> Case:
     source, inputs = shape.module(), shape.inputs()
     module, operators = source.quantize(f"int{bits}"), torch.ops.quantized
     name = "embedding_bag_byte" if bits == 8 else "embedding_bag_4bit"
-    packed = [getattr(operators, f"{name}_prepack")(weight) for weight in _weights(source)]
+    packed = [getattr(operators, f"{name}_prepack")(weight) for weight in weights_of(source)]
     look_up = getattr(operators, f"{name}_rowwise_offsets")
 
     def quantized(table: int, indices: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
         return look_up(packed[table], indices, offsets, include_last_offset=True)
 
-    peers = {"torch": _table_by_table(shape, inputs, quantized)}
-    if HAS_FBGEMM:
+    peers = {"torch": table_by_table(shape, inputs, quantized)}
+    if HAS_FBGEMM and shape.dim * bits % 32 == 0:
         from fbgemm_gpu import split_table_batched_embeddings_ops_inference as inference
         from fbgemm_gpu.split_embedding_configs import SparseType
 
