@@ -4,13 +4,23 @@ BIN := $(VENV)/bin
 # torch looks for ninja there.
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: run test lint bench gpu-check build
+.PHONY: run test sanitize lint bench gpu-check build
 
 run: build
 	$(BIN)/python -m hotrow.examples.ranking
 
 test: build
 	$(BIN)/python -m pytest -q
+
+# The CPU's tests, or `RUN="-m tests.store.fuzz"`, on a copy of the package built with AddressSanitizer and UBSan.
+# libstdc++ is preloaded for torch's exceptions. Python keeps memory until it exits, which would be reported as leaks.
+RUN ?= -m pytest -q --capture=sys --ignore=tests/gpu
+SANITIZED := build/sanitized
+sanitize: $(VENV)/installed
+	HOTROW_SANITIZE=1 HOTROW_CUDA=0 $(BIN)/python setup.py -q build --build-base $(SANITIZED) --build-lib $(SANITIZED)/lib
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=8 UBSAN_OPTIONS=print_stacktrace=1 \
+		PYTHONPATH=$(CURDIR)/$(SANITIZED)/lib $(BIN)/python $(RUN)
 
 lint: build
 	$(BIN)/ruff check .

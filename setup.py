@@ -19,6 +19,10 @@ JOBS = os.cpu_count() or 1
 # Contraction is off so that the bits follow the source, where every fused multiply-add is spelled out.
 FLAGS = ["-O3", "-g0", "-fopenmp", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fno-wrapv"]
 FLAGS += ["-Wno-unused-function"]  # Cython emits helpers that it does not always call
+LINK_FLAGS = ["-fopenmp"]
+if os.environ.get("HOTROW_SANITIZE") == "1":  # see `make sanitize`
+    LINK_FLAGS += ["-fsanitize=address,undefined,float-cast-overflow"]
+    FLAGS += [*LINK_FLAGS, "-O1", "-g1", "-fno-sanitize-recover=all", "-fno-omit-frame-pointer"]
 # Kernels specialize by passing constants to inline functions, so inlining is not left to the optimizer.
 KERNEL_FLAGS = ["-DCYTHON_INLINE=inline __attribute__((always_inline))"]
 
@@ -47,7 +51,7 @@ def extension(name: str, source: str, flags: list[str], depends: list[str]) -> E
         include_dirs=[str(SOURCES), numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
         extra_compile_args=FLAGS + flags,
-        extra_link_args=["-fopenmp"],
+        extra_link_args=LINK_FLAGS,
     )
 
 

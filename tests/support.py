@@ -75,3 +75,10 @@ def run_python(*arguments, code=None, timeout=600, **environment):
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=timeout)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
     return done.stdout
+
+
+def resident_bytes():
+    """This process's resident memory that no file backs."""
+    with open("/proc/self/statm") as file:
+        _, resident, shared, *_ = map(int, file.read().split())
+    return (resident - shared) * os.sysconf("SC_PAGESIZE")

@@ -6,11 +6,11 @@ row. Between banks, every feature gets the same number of lines, except that a t
 
 import bisect
 import numbers
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from hotrow.cpu.cache.directory import SLOT_BYTES, WAYS
+from hotrow.cpu.runtime.memory import memory_bytes
 from hotrow.embeddings.layout import Layout
 
 LARGEST_DEFAULT = 1 << 30
@@ -46,9 +46,9 @@ class CachePlan:
 
 
 def cache_budget(cache_bytes: int | None) -> int:
-    """Checks the argument. The default is an eighth of the machine's memory, up to 1 GiB."""
+    """Checks the argument. The default is an eighth of the memory, up to 1 GiB."""
     if cache_bytes is None:
-        return min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE") // 8, LARGEST_DEFAULT)
+        return min(memory_bytes() // 8, LARGEST_DEFAULT)
     if isinstance(cache_bytes, bool) or not isinstance(cache_bytes, numbers.Integral):
         raise TypeError(f"cache_bytes must be an integer, such as 2**30, not {cache_bytes!r}")
     if cache_bytes < 0:

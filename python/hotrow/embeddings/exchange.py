@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hotrow.arrays import Array, check_float, is_tensor
+from hotrow.cpu.runtime.pool import require_room
 from hotrow.embeddings import copies, safetensors
 from hotrow.embeddings.cached import CachedPlacement
 from hotrow.embeddings.layout import Layout
@@ -40,9 +41,7 @@ class Exchange:
         number = self._layout.table_number(table)
         described = self._layout.tables[number]
         if out is None:
-            size, memory = described.rows * described.dim * 4, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
-            if size > memory:
-                raise MemoryError(f"table {described.name!r} takes {size:,} bytes; export_safetensors can stream it")
+            require_room(described.rows * described.dim * 4, f"table {described.name!r}", "export_safetensors streams")
             out = np.empty((described.rows, described.dim), np.float32)
         target = self._checked_weights("out", number, out)
         with self._placement.writing(), Progress(f"exporting {described.name}", target.nbytes) as progress:

@@ -1,6 +1,5 @@
 """Where the CPU's tables live: one block of huge pages, or a row cache."""
 
-import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
@@ -10,6 +9,7 @@ import numpy as np
 from hotrow.arrays import Array
 from hotrow.cpu.cache.rowcache import RowCache
 from hotrow.cpu.embeddings.rows import table_memory
+from hotrow.cpu.runtime.pool import require_room
 
 if TYPE_CHECKING:
     from hotrow.embeddings.cache_plan import CachePlan
@@ -17,18 +17,17 @@ if TYPE_CHECKING:
     from hotrow.store import Store
 
 CACHE_LINE = 64
-MOST_BYTES = 2**56
 
 
 def table_arrays(layout: "Layout", shapes: Sequence[tuple[int, int]]) -> list[Array]:
     spans = [-(-rows * size // CACHE_LINE) * CACHE_LINE for rows, size in shapes]
-    if sum(spans) > min(MOST_BYTES, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
-        raise MemoryError(f"the tables take {sum(spans):,} bytes, more than this machine has; give them a path on disk")
+    require_room(sum(spans), "the tables", "give them a path on disk")
     pieces = np.split(table_memory(sum(spans)), np.cumsum(spans[:-1]))
     return [piece[: rows * size].reshape(rows, size) for piece, (rows, size) in zip(pieces, shapes, strict=True)]
 
 
 def row_cache(layout: "Layout", plan: "CachePlan", store: "Store") -> RowCache:
+    require_room(plan.bytes, "the row cache", "lower cache_bytes")
     # A child may not use a store that its parent writes to.
     return RowCache(plan, store.log, layout.specs, store.path is None or store.read_only)
 

@@ -13,6 +13,8 @@ from hotrow.cpu.runtime.rounding cimport round_up
 
 import numpy as np
 
+from hotrow.cpu.runtime.pool import require_room
+
 cnp.import_array()
 
 
@@ -55,6 +57,13 @@ cdef int _set_shape(View* out, int ndim, const int64_t* shape) except -1:
     return 0
 
 
+cdef int _require_room_for_copy(int64_t size, int64_t itemsize) except -1:
+    """With zero strides, an array can be of any size."""
+    if size >= 1 << 16:
+        require_room(<object>size * itemsize)
+    return 0
+
+
 cdef object _view_ndarray(cnp.ndarray array, View* out):
     cdef int axis
     out.itemsize = cnp.PyArray_ITEMSIZE(array)
@@ -66,6 +75,7 @@ cdef object _view_ndarray(cnp.ndarray array, View* out):
         out.strides[axis] = array.strides[axis] // out.itemsize
         usable &= array.strides[axis] % out.itemsize == 0
     if not usable:
+        _require_room_for_copy(out.size, out.itemsize)
         return _view_ndarray(np.array(array, dtype=array.descr.newbyteorder("="), order="C"), out)
     code = _numpy_codes.get(array.descr)
     if code is None:
@@ -81,6 +91,7 @@ cdef object _view_tensor(object tensor, View* out):
     cdef const dlpack.Exchange* exchange = _exchange(tensor)
     # DLPack describes the memory, which torch may have negated or conjugated lazily.
     if tensor.is_neg():
+        _require_room_for_copy(tensor.numel(), tensor.itemsize)
         tensor = tensor.resolve_neg()
     exchange.describe(<PyObject*>tensor, &described)
     if described.device_type != dlpack.DL_CPU and described.device_type != dlpack.DL_PINNED:
@@ -123,7 +134,8 @@ cdef bint _flattens(const View* array, int axes, int64_t* stride) noexcept:
     return True
 
 
-cdef object _contiguous_copy(object array):
+cdef object _contiguous_copy(object array, int64_t size, int64_t itemsize):
+    _require_room_for_copy(size, itemsize)
     return np.ascontiguousarray(array) if cnp.PyArray_Check(array) else array.detach().contiguous()
 
 
@@ -132,7 +144,7 @@ cdef object contiguous(object array, View* out):
     array = view(array, out)
     if _flattens(out, out.ndim, &stride) and stride == 1:
         return array
-    return view(_contiguous_copy(array), out)
+    return view(_contiguous_copy(array, out.size, out.itemsize), out)
 
 
 cdef object view_and_matrix(object array, View* whole, Matrix* out):
@@ -145,7 +157,9 @@ cdef object view_and_matrix(object array, View* whole, Matrix* out):
     for axis in range(last):
         out.rows *= whole.shape[axis]
     out.row_stride = out.cols
-    return array if _flattens(whole, last, &out.row_stride) else view_and_matrix(_contiguous_copy(array), whole, out)
+    if _flattens(whole, last, &out.row_stride):
+        return array
+    return view_and_matrix(_contiguous_copy(array, whole.size, whole.itemsize), whole, out)
 
 
 cdef object matrix(object array, Matrix* out):
@@ -155,7 +169,7 @@ cdef object matrix(object array, Matrix* out):
 
 cdef object rows(object array, Matrix* out):
     array = matrix(array, out)
-    return array if out.col_stride == 1 else matrix(_contiguous_copy(array), out)
+    return array if out.col_stride == 1 else matrix(_contiguous_copy(array, out.rows * out.cols, out.itemsize), out)
 
 
 cdef int64_t _bytes_for(int ndim, const int64_t* shape, int64_t itemsize) except -1:

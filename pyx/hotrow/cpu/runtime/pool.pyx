@@ -2,6 +2,9 @@
 
 Touching fresh pages costs more than most kernels, so large blocks are kept when their last view dies and handed
 out again, most recent first. The idle ones are bounded in number and in bytes; the oldest leave first.
+
+Linux grants memory that it does not have, and kills the process that touches it. So a request is refused here unless it
+fits beside what the process already holds.
 """
 
 cimport cython
@@ -12,31 +15,50 @@ from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_
 
 from hotrow.cpu.runtime.rounding cimport round_up, round_up_pow2
 
+from hotrow.cpu.runtime.memory import memory_bytes
+
 
 cdef extern from * nogil:
     """
+    #include <fcntl.h>
     #include <pthread.h>
+    #include <stdio.h>
     #include <sys/mman.h>
+    #include <sys/sysinfo.h>
     #include <unistd.h>
     #ifndef MADV_HUGEPAGE
     #define MADV_HUGEPAGE MADV_NORMAL
     #endif
     #ifdef __SANITIZE_ADDRESS__
     #include <sanitizer/asan_interface.h>
-    #define SANITIZED 1
     #else
-    #define SANITIZED 0
     #define ASAN_POISON_MEMORY_REGION(start, size)
+    #define ASAN_UNPOISON_MEMORY_REGION(start, size)
     #endif
-    #define PHYSICAL_BYTES ((int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE))
+    static int64_t swap_bytes(void) {
+        struct sysinfo info;
+        return sysinfo(&info) ? 0 : (int64_t)info.totalswap * info.mem_unit;
+    }
+    /* Resident pages that no file backs, and that the system therefore cannot drop. */
+    static int64_t held_bytes(void) {
+        char text[128] = "";
+        long resident = 0, shared = 0;
+        int file = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
+        if (file < 0) return 0;
+        if (read(file, text, sizeof text - 1) > 0) sscanf(text, "%*s %ld %ld", &resident, &shared);
+        close(file);
+        return (resident - shared) * sysconf(_SC_PAGESIZE);
+    }
     static pthread_mutex_t pool_mutex = PTHREAD_MUTEX_INITIALIZER;
     static void lock_pool(void) { pthread_mutex_lock(&pool_mutex); }
     static void unlock_pool(void) { pthread_mutex_unlock(&pool_mutex); }
     """
     int MADV_HUGEPAGE
-    bint SANITIZED
-    int64_t PHYSICAL_BYTES
-    void ASAN_POISON_MEMORY_REGION(const void* start, size_t size)
+    # AddressSanitizer is told which bytes of a block are not the caller's. In other builds these do nothing.
+    void forbid "ASAN_POISON_MEMORY_REGION" (const void* start, size_t size)
+    void allow "ASAN_UNPOISON_MEMORY_REGION" (const void* start, size_t size)
+    int64_t swap_bytes()
+    int64_t held_bytes()
     void lock_pool()
     void unlock_pool()
     int pthread_atfork(void (*prepare)() noexcept nogil, void (*parent)() noexcept nogil,
@@ -58,14 +80,40 @@ cdef struct Header:
 cdef Header _idle[MOST_IDLE_BLOCKS]  # oldest first
 cdef int _idle_count = 0
 cdef int64_t _idle_bytes = 0
-cdef int64_t _most_idle_bytes = min(PHYSICAL_BYTES // 8, <int64_t>2 << 30)
-cdef int64_t _largest_request = <int64_t>1 << 56
+cdef int64_t _most_idle_bytes, _most_bytes
 
+
+def set_memory_bytes(int64_t memory, int64_t swap):
+    """Tells the pool how large the machine is."""
+    global _most_idle_bytes, _most_bytes
+    _most_idle_bytes, _most_bytes = min(memory // 8, <int64_t>2 << 30), memory + swap
+
+
+set_memory_bytes(memory_bytes(), swap_bytes())
 pthread_atfork(lock_pool, unlock_pool, unlock_pool)
 
 
+cdef bint _make_room(int64_t size) noexcept nogil:
+    """Whether the process can hold `size` more bytes, if need be without the idle blocks."""
+    if size < 0 or size > _most_bytes:
+        return False
+    if size > _most_bytes - held_bytes():
+        _free_idle()
+        return size <= _most_bytes - held_bytes()
+    return True
+
+
+def require_room(size, what="an array", advice=""):
+    """Raises MemoryError unless `size` more bytes fit. It is for memory that does not come from the pool."""
+    if size >= HUGE_PAGE and not (size <= _most_bytes and _make_room(size)):
+        raise MemoryError(
+            f"cannot allocate {size:,} bytes for {what}: the process may hold {_most_bytes:,}, "
+            f"and holds {held_bytes():,}{advice and '; '}{advice}"
+        )
+
+
 cdef void* map_huge_pages(int64_t size) noexcept nogil:
-    if size < 0 or size > _largest_request:
+    if not _make_room(size):
         return NULL
     size = round_up(size, HUGE_PAGE)
     cdef char* mapped = <char*>mmap(NULL, size + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
@@ -84,12 +132,11 @@ cdef void unmap_huge_pages(void* memory, int64_t size) noexcept nogil:
 
 
 cdef inline bint _is_pooled(int64_t size) noexcept nogil:
-    # AddressSanitizer sees an overrun only in memory from malloc.
-    return size >= SMALLEST_POOLED and not SANITIZED
+    return size >= SMALLEST_POOLED
 
 
 cdef inline bint _is_huge(int64_t capacity) noexcept nogil:
-    return capacity >= HUGE_PAGE and not SANITIZED
+    return capacity >= HUGE_PAGE
 
 
 cdef int64_t _capacity_for(int64_t size) noexcept nogil:
@@ -111,13 +158,21 @@ cdef Header _remove_idle(int position) noexcept nogil:
 
 cdef void _free(Header block) noexcept nogil:
     if _is_huge(block.capacity):
+        allow(block.start, block.capacity)  # for whoever maps these addresses next
         unmap_huge_pages(block.start, block.capacity)
     else:
         free(block.start)
 
 
+cdef void _free_idle() noexcept nogil:
+    lock_pool()
+    while _idle_count:
+        _free(_remove_idle(_idle_count - 1))
+    unlock_pool()
+
+
 cdef void* take(int64_t size) noexcept nogil:
-    if size < 0 or size > _largest_request:
+    if size < 0 or size > _most_bytes:
         return NULL
     cdef Header block = Header(NULL, _capacity_for(size + HEADROOM))
     cdef int position
@@ -133,9 +188,10 @@ cdef void* take(int64_t size) noexcept nogil:
         if block.start == NULL:
             return NULL
     cdef Header* memory = <Header*>round_up(<int64_t>block.start + sizeof(Header), ALIGNMENT)
+    allow(memory - 1, sizeof(Header) + size)
     (memory - 1)[0] = block
-    # Or an overrun by a vector would hide in the headroom.
-    ASAN_POISON_MEMORY_REGION(<char*>memory + size, block.start + block.capacity - (<char*>memory + size))
+    forbid(block.start, <char*>memory - block.start)
+    forbid(<char*>memory + size, block.start + block.capacity - (<char*>memory + size))
     return memory
 
 
@@ -143,10 +199,12 @@ cdef void give_back(void* memory) noexcept nogil:
     global _idle_count, _idle_bytes
     if memory == NULL:
         return
+    allow(<Header*>memory - 1, sizeof(Header))
     cdef Header block = (<Header*>memory - 1)[0]
     if not _is_pooled(block.capacity) or block.capacity > _most_idle_bytes:
         _free(block)
         return
+    forbid(block.start, block.capacity)
     lock_pool()
     while _idle_count == MOST_IDLE_BLOCKS or _idle_bytes + block.capacity > _most_idle_bytes:
         _free(_remove_idle(0))
@@ -184,7 +242,4 @@ def idle_bytes():
 def empty_cache():
     """Returns the memory that hotrow holds for reuse to the system. Arrays in use are not affected."""
     with nogil:
-        lock_pool()
-        while _idle_count:
-            _free(_remove_idle(_idle_count - 1))
-        unlock_pool()
+        _free_idle()
