@@ -19,6 +19,8 @@ _CSV_OPTIONS: dict[str, Any] = {
     "escapechar": '"',
     "hive_partitioning": False,
 }
+# No-break and wide spaces, the minus sign, and the full-width point and digits; then what each stands for.
+_TYPED = "'\u00a0\u202f\u3000\u2212\uff0e" + "".join(map(chr, range(0xFF10, 0xFF1A))) + "', '   -.0123456789'"
 
 
 class BadInput(ValueError):
@@ -29,8 +31,19 @@ def _quoted(identifier: str) -> str:
     return '"' + identifier.replace('"', '""') + '"'
 
 
+def _plain(text: str) -> str:
+    """SQL for one spelling of a cell, so that a value has the same id whichever program saved the file."""
+    text = f"CASE WHEN strlen({text}) = length({text}) THEN {text} ELSE translate(nfc_normalize({text}), {_TYPED}) END"
+    return f"nullif(trim({text}), '')"
+
+
+def _id(text: str) -> str:
+    """SQL for a value as an id. pandas writes 7 as 7.0 in any column that has an empty cell."""
+    return f"regexp_replace(trim({text}), '^(-?[0-9]+)[.]0+$', '\\1')"
+
+
 class Columns:
-    """A file's cells, as text without surrounding spaces. Names match in any letter case; empty rows are dropped."""
+    """A file's cells, as plain text. Names match in any letter case; empty rows are dropped."""
 
     def __init__(self, path: Path, names: Sequence[str] | None = None) -> None:
         """`names` are the columns of a tab-separated file that has no header."""
@@ -52,17 +65,19 @@ class Columns:
                 f"array_to_string({_quoted(name)}, '|')" if kind.id == "list" else f"{_quoted(name)}::VARCHAR"
                 for name, kind in zip(file.columns, file.types, strict=True)
             ]
-            file = file.project(
-                ", ".join(f"nullif(trim(nfc_normalize({cell})), '') AS c{i}" for i, cell in enumerate(cells))
-            )
+            file = file.project(", ".join(f"{_plain(cell)} AS c{i}" for i, cell in enumerate(cells)))
             file.filter(f"coalesce({', '.join(file.columns)}) IS NOT NULL").create("cells")
         except duckdb.Error as error:
-            reason = str(error).split("\nThe search space")[0]
+            reason = " ".join(str(error).split("\nThe search space")[0].split())
             raise BadInput(f"{path} is not Parquet, or UTF-8 text with one kind of line ending: {reason}") from None
         if not parquet:
             broken = "SELECT line, error_message FROM reject_errors WHERE regexp_matches(csv_line, '\\S') ORDER BY line"
             for line, reason in self._database.execute(f"{broken} LIMIT 1").fetchall():
-                raise BadInput(f"{path}, line {line}: {reason}")
+                header = "" if names else f"; the first line must be the header, and names {self._listed()}"
+                raise BadInput(f"{path}, line {line}: {reason}{header}")
+
+    def _listed(self) -> str:
+        return ", ".join(map(repr, self.names))
 
     def __len__(self) -> int:
         return int(self._select("count(*)")[0])
@@ -72,7 +87,7 @@ class Columns:
 
     def column(self, name: str) -> int:
         if name.strip().lower() not in self.names:
-            raise BadInput(f"{self._path} has no column {name!r}; its columns are {', '.join(map(repr, self.names))}")
+            raise BadInput(f"{self._path} has no column {name!r}; its header names {self._listed()}")
         return self.names.index(name.strip().lower())
 
     def _select(self, expression: str) -> np.ndarray:
@@ -109,10 +124,11 @@ class Columns:
         """Each cell's number among the column's distinct values."""
         cell = f"c{self.column(name)}"
         self._refuse(name, f"{cell} IS NULL", "filled in")
-        query = f"SELECT dense_rank() OVER (ORDER BY {cell}) - 1 AS value FROM cells ORDER BY rowid"
+        query = f"SELECT dense_rank() OVER (ORDER BY {_id(cell)}) - 1 AS value FROM cells ORDER BY rowid"
         return np.asarray(self._database.execute(query).fetchnumpy()["value"])
 
     def lists(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """The values between each cell's `|`s, and how many each cell has."""
-        parts = f"[trim(part) FOR part IN string_split(coalesce(c{self.column(name)}, ''), '|') IF trim(part) != '']"
+        split = f"string_split(coalesce(c{self.column(name)}, ''), '|')"
+        parts = f"[{_id('part')} FOR part IN {split} IF trim(part) != '']"
         return self._select(f"unnest({parts})"), self._select(f"len({parts})")

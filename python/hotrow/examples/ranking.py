@@ -1,6 +1,7 @@
 """Trains a DLRM on a click log, with its embedding tables on disk, and reports the AUC on the log's last 10%."""
 
 import argparse
+import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -125,6 +126,8 @@ def main() -> None:
             device=device,
         ) as tables,
     ):
+        if ranks.rank() == 0:  # a column left out of --dense is easy to miss
+            print(f"numeric: {log.dense_names}, categorical: {list(log.bags)}", file=sys.stderr)
         model = DLRM(len(log.dense_names), len(log.bags), options.dim).to(device)
         train(model, tables, training, options)
         with torch.no_grad():
