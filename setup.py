@@ -1,8 +1,8 @@
 """Builds every module under pyx/, each kernel module once per instruction set, and the CUDA kernels."""
 
 import os
-import platform
 import sys
+import sysconfig
 from pathlib import Path
 
 import numpy
@@ -29,7 +29,7 @@ KERNEL_FLAGS = ["-DCYTHON_INLINE=inline __attribute__((always_inline))"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi2"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
-if platform.machine() == "x86_64":
+if sysconfig.get_platform().endswith("x86_64"):  # the target's, when cross-compiling
     INSTRUCTION_SETS |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16", "-mavx512vnni"]}
 # The other kernel modules gain nothing from avx512_bf16, and run their avx512 build there.
 DOT_PRODUCT_KERNELS = {"gemm"}
@@ -89,6 +89,7 @@ if __name__ == "__main__":
         package_dir={"": "python"},
         packages=find_packages("python"),
         package_data={"": ["py.typed", "*.pyi"], "hotrow.gpu": ["csrc/binding.cpp", "csrc/interface.h"]},
+        include_package_data=False,  # or the wheel would hold the CUDA sources too
         ext_modules=build_cuda.extensions() + extensions(),
         cmdclass={"build_ext": build_cuda.BuildExtensions},
         options={"build_ext": {"parallel": JOBS}},
