@@ -4,13 +4,16 @@ BIN := $(VENV)/bin
 # torch looks for ninja there.
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: run test sanitize lint bench gpu-check build
+.PHONY: run test test-aarch64 sanitize lint bench gpu-check build
 
 run: build
 	$(BIN)/python -m hotrow.examples.ranking
 
 test: build
 	$(BIN)/python -m pytest -q
+
+test-aarch64: $(VENV)/installed
+	PYTHON=$(BIN)/python .ci/aarch64
 
 # The CPU's tests, or `RUN="-m tests.store.fuzz"`, on a copy of the package built with AddressSanitizer and UBSan.
 # libstdc++ is preloaded for torch's exceptions. Python keeps memory until it exits, which would be reported as leaks.
@@ -27,6 +30,8 @@ lint: build
 	$(BIN)/ruff format --check .
 	$(BIN)/cython-lint $$(find pyx bench tests -name '*.pyx' -o -name '*.pxd' -o -name '*.pxi')
 	$(BIN)/mypy
+	$(BIN)/python -m mypy.stubtest --concise --ignore-missing-stub --ignore-disjoint-bases --mypy-config-file pyproject.toml \
+		$(subst /,.,$(patsubst python/%.pyi,%,$(shell find python -name '*.pyi')))
 
 bench: build
 	$(BIN)/pip install -q -r bench/requirements.txt

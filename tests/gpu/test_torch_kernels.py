@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hotrow as hr
-from hotrow.cpu.dense import pack_weight
+from hotrow.cpu import pack_weight
 from hotrow.functional.attention import fused
 from hotrow.gpu import attention, flash
 from hotrow.gpu.buckets import Buckets

@@ -1,7 +1,33 @@
 """The CPU back end: `hotrow.backend.Backend` over the Cython drivers in pyx/. It takes ndarrays and CPU tensors."""
 
-from hotrow.cpu.attention import *
-from hotrow.cpu.dense import *
-from hotrow.cpu.embeddings import *
-from hotrow.cpu.jagged import *
-from hotrow.cpu.normalization import *
+from hotrow.cpu.attention.backward import jagged_attention_backward
+from hotrow.cpu.attention.forward import jagged_attention
+from hotrow.cpu.attention.products import jagged_dense_bmm, jagged_jagged_bmm
+from hotrow.cpu.dense.activation import activation_backward, sum_rows
+from hotrow.cpu.dense.interaction import dot_interaction, dot_interaction_backward
+from hotrow.cpu.dense.packed import pack_weight
+from hotrow.cpu.dense.products import linear, linear_keeping_input, matmul, packed_linear
+from hotrow.cpu.embeddings.bounds import check_bounds, find_bad_ids, snapshot_ids
+from hotrow.cpu.embeddings.grouping import group_by_row
+from hotrow.cpu.embeddings.lookup import lookup_into, lookup_rows, weight_gradients
+from hotrow.cpu.embeddings.placing import row_cache, table_arrays, turn
+from hotrow.cpu.embeddings.queries import places_by_id
+from hotrow.cpu.embeddings.rows import initial_records, initialize_tables, read_records, write_rows
+from hotrow.cpu.embeddings.update import sum_by_row, sum_into, update_rows
+from hotrow.cpu.jagged.padded import (
+    dense_to_jagged,
+    jagged_dense_add,
+    jagged_dense_mul,
+    jagged_padded_product,
+    jagged_to_padded_dense,
+)
+from hotrow.cpu.jagged.select import jagged_index_select, jagged_index_select_backward, lengths_to_offsets
+from hotrow.cpu.jagged.softmax import jagged_softmax, jagged_softmax_backward
+from hotrow.cpu.normalization.reduction import (
+    layer_norm,
+    layer_norm_backward,
+    rms_norm,
+    rms_norm_backward,
+    softmax,
+    softmax_backward,
+)

@@ -1,3 +1,6 @@
+from typing import final
+
+@final
 class Block: ...
 
 def set_memory_bytes(memory: int, swap: int) -> None: ...

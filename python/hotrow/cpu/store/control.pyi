@@ -15,8 +15,8 @@ class Cursor: ...
 
 @final
 class Log(RowLog):
-    def __init__(
-        self,
+    def __new__(
+        cls,
         path: str | None,
         directory: int | None,
         record_bytes: Sequence[int],
@@ -25,7 +25,7 @@ class Log(RowLog):
         indexed: bool,
         direct: bool,
         smallest_segment: int,
-    ) -> None: ...
+    ) -> Log: ...
     def read_records(self, table: int, ids: NDArray[np.int64], out: NDArray[np.uint8]) -> NDArray[np.bool_]: ...
     def append_records(
         self, table: int, ids: NDArray[np.int64], records: NDArray[np.uint8], compact: bool = True
