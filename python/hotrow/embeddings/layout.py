@@ -14,7 +14,7 @@ import numpy as np
 
 from hotrow.backend import CPU, backend_on, cuda_library
 from hotrow.backend.embeddings import TablesBackend
-from hotrow.embeddings.optimizers import Optimizer
+from hotrow.embeddings.optimizers import OPTIMIZERS, Optimizer
 from hotrow.embeddings.table import POOLINGS, QUANTIZED_DTYPES, Table
 
 # In the order of the row formats in specs.h.
@@ -55,9 +55,7 @@ class Layout:
         if not self.tables:
             raise ValueError("there must be at least one table")
         if not isinstance(optimizer, Optimizer | None):
-            raise TypeError(
-                f"optimizer must be hotrow's SGD, Adagrad, RowwiseAdagrad or Adam, or None, not {type(optimizer)}"
-            )
+            raise TypeError(f"optimizer must be hotrow's {', '.join(OPTIMIZERS)}, or None, not {type(optimizer)}")
         self.optimizer = optimizer
         self.seed = operator.index(seed)
         self.features = tuple(

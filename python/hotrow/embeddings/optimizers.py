@@ -91,3 +91,6 @@ class Adam(Optimizer):
 
     def state_size(self, dim: int) -> int:
         return 2 * dim
+
+
+OPTIMIZERS = {kind.__name__: kind for kind in Optimizer.__subclasses__()}  # the names are stored in manifests

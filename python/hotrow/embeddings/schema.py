@@ -8,13 +8,12 @@ import os
 from typing import NamedTuple
 
 from hotrow.embeddings.layout import Layout
-from hotrow.embeddings.optimizers import SGD, Adagrad, Adam, Optimizer, RowwiseAdagrad
+from hotrow.embeddings.optimizers import OPTIMIZERS, Optimizer
 from hotrow.embeddings.table import Table
 from hotrow.store import Store
 from hotrow.store.homes import MANIFEST
 from hotrow.store.manifest import Json, damage
 
-_OPTIMIZERS = {kind.__name__: kind for kind in (SGD, Adagrad, RowwiseAdagrad, Adam)}
 _TABLE_FIELDS = ("name", "rows", "dim", "pooling", "features", "dtype", "init_range", "trainable")
 _FIELDS_OF_ROWS = ("rows", "dim", "dtype", "init_range")
 
@@ -28,7 +27,7 @@ class Stored(NamedTuple):
 
 
 def _optimizer_name(layout: Layout) -> str | None:
-    return next((name for name, kind in _OPTIMIZERS.items() if isinstance(layout.optimizer, kind)), None)
+    return next((name for name, kind in OPTIMIZERS.items() if isinstance(layout.optimizer, kind)), None)
 
 
 def describe(layout: Layout) -> Json:
@@ -56,7 +55,7 @@ def interpret(store: Store, state: Json | None = None, allow_unfinished: bool = 
     try:
         optimizer: Optimizer | None = None
         if schema["optimizer"] is not None:
-            optimizer = _OPTIMIZERS[schema["optimizer"]](**state["settings"])
+            optimizer = OPTIMIZERS[schema["optimizer"]](**state["settings"])
         layout = Layout([Table(**fields) for fields in schema["tables"]], optimizer, state["seed"])
         steps = list(state["steps"])
         if not all(type(count) is int and 0 <= count < 1 << 63 for count in steps):
