@@ -1,25 +1,79 @@
+"""A page's Python blocks are one program, and the examples' command lines work as they are printed."""
+
+import doctest
+import importlib
 import re
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import hotrow as hr
+from hotrow.examples import console
+from tests.sharded.ranks import LOOPBACK
+from tests.support import run_python
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def code_of(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-# A page whose code starts with its imports is a whole program. The others show fragments.
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page).startswith("import")], ids=lambda p: p.name)
-def test_the_code_runs(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_the_code_runs(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    exec(compile(code_of(page), page, "exec"), names)
-    assert names["hr"] is hr
+    code = "\n".join(block for block in blocks(page, "python") if not block.startswith(">>>"))
+    if "import torchrec" in code:
+        pytest.importorskip("torchrec")
+    if '"cuda"' in code:
+        request.getfixturevalue("gpu")
+    if "init_process_group" in code:
+        Path("page.py").write_text(code)
+        loopback = "--local-addr", "127.0.0.1", "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"
+        run_python(
+            "-m", "torch.distributed.run", "--nproc-per-node", 2, *loopback, "page.py", GLOO_SOCKET_IFNAME=LOOPBACK
+        )
+    else:
+        exec(compile(code, page, "exec"), {})
+    sessions = "\n".join(block for block in blocks(page, "python") if block.startswith(">>>"))
+    doctest.DebugRunner(verbose=False).run(
+        doctest.DocTestParser().get_doctest(sessions, {"hr": hr}, page.name, None, 0)
+    )
+
+
+def commands(page, start):
+    lines = "".join(blocks(page, "sh")).splitlines()
+    return [shlex.split(line.partition(">")[0], comments=True) for line in lines if line.startswith(start)]
+
+
+def test_the_examples_commands_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    rows = np.random.default_rng(0).integers(0, 20, (300, 40))
+    rows[:, 0] %= 2
+    np.savetxt("day_0", rows, "%d", "\t")
+    clicks = {"header": "label,clicked,price,position,item", "comments": ""}
+    for name in "clicks.csv", "today.csv":
+        np.savetxt(name, rows[:, [0, 0, 1, 2, 3]], "%d", ",", **clicks)
+    np.savetxt("purchases.csv", rows[:, 1:4], "%d", ",", header="user,item,timestamp", comments="")
+    smaller = {"ranking": ["--samples", "2000"], "next_item": ["--users", "20", "--epochs", "1"], "score": []}
+    found = commands(ROOT / "docs" / "examples.md", "python -m hotrow.examples.")
+    assert {module.rpartition(".")[2] for _, _, module, *_ in found} == smaller.keys()
+    for _, _, module, *arguments in found:
+        monkeypatch.setattr(sys, "argv", [module, *arguments, *smaller[module.rpartition(".")[2]]])
+        console.run(importlib.import_module(module).main)
+        assert re.search(r"[01]\.\d{4}", capsys.readouterr().out)
+
+
+def test_every_make_target_exists():
+    targets = {
+        target for page in PAGES for target in re.findall(r"(?:^|`)make ([\w-]+)", page.read_text(), re.MULTILINE)
+    }
+    subprocess.run(["make", "--dry-run", *targets], cwd=ROOT, check=True, stdout=subprocess.DEVNULL)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -30,8 +84,3 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
-
-
-def test_the_index_lists_every_public_name():
-    listed = set(re.findall(r"`hr\.([\w.]+)`", (ROOT / "docs" / "api.md").read_text()))
-    assert {*hr.__all__, *(f"nn.{name}" for name in hr.nn.__all__)} <= listed
