@@ -9,7 +9,7 @@ from tests.embeddings.reference import Reference, filled, random_features, value
 from tests.support import assert_near, assert_same_bits, assert_same_bits_on_any_thread_count
 
 pytestmark = pytest.mark.kernels
-DIMS = [1, 3, 4, 8, 13, 16, 24, 32, 33, 48, 50, 64, 80, 112, 120, 128, 129, 300]
+DIMS = [1, 3, 4, 8, 13, 16, 24, 32, 33, 48, 50, 64, 80, 90, 112, 120, 128, 129, 300, 803]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
@@ -50,6 +50,14 @@ def test_large_batch_matches_torch_on_any_thread_count():
     weight = emb.read_rows("t", torch.arange(5000)).double()
     expected = torch.nn.functional.embedding_bag(torch.tensor(abs(ids)), weight, torch.tensor(offsets[:-1]))
     assert_near(emb.lookup(batch), expected)
+    assert_same_bits_on_any_thread_count(lambda: emb.lookup(batch))
+
+
+def test_narrow_features_are_shared_out_by_sample():
+    emb = hr.Embeddings([hr.Table(f"t{dim}", 500, dim, "mean") for dim in (1, 5, 19)])
+    features = random_features(np.random.default_rng(3), emb.tables, 1009, weighted=True)
+    batch = hr.Batch.from_dict(features)
+    assert_near(emb.lookup(batch), np.hstack(list(Reference(emb).lookup(features).values())))
     assert_same_bits_on_any_thread_count(lambda: emb.lookup(batch))
 
 

@@ -9,7 +9,7 @@ from hotrow.cpu.embeddings.queries cimport (
     split_window, view_query,
 )
 from hotrow.cpu.embeddings.shares cimport for_each_in_shares
-from hotrow.cpu.embeddings.specs cimport POOL_MEAN, Addressing
+from hotrow.cpu.embeddings.specs cimport POOL_MEAN, POOL_NONE, Addressing
 from hotrow.cpu.kernels.lookup cimport Bags, LookupKernels
 from hotrow.cpu.runtime.arrays cimport empty
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
@@ -95,7 +95,8 @@ def lookup_rows(query, like, bint joined, rows):
         for feature in range(seen.feature_count):
             shape[0], shape[1] = output_rows(&seen, feature), spec_of(&seen, feature).dim
             output.append(_new_output(like, shape, windows + feature))
-    cdef Slices slices = cut_into_slices(&seen)
+    cdef bint side_by_side = joined and seen.feature_count > 1 and seen.features[0].pooling != POOL_NONE
+    cdef Slices slices = cut_into_slices(&seen, shape[1] if side_by_side else 0)
     cdef Job job = Job(&seen, slices.cut, NULL, NULL, windows, NULL, NULL)
     _run(&job, query, rows)
     return output

@@ -60,7 +60,7 @@ cdef QueryView view_query(object query) except *
 cdef GroupsView view_groups(object groups) except *
 cdef void* data_of(object array) except? NULL
 cdef object new_vector(int64_t size, int dtype, void* data)
-cdef Slices cut_into_slices(const QueryView* query)
+cdef Slices cut_into_slices(const QueryView* query, int64_t shared_width=*)
 cdef void joined_shape(const QueryView* query, int64_t* shape) noexcept
 cdef void split_window(const QueryView* query, Window joined, Window* windows) noexcept
 cdef object groups_of(object query, object rows)

@@ -11,7 +11,7 @@ from hotrow.cpu.embeddings.specs cimport POOL_NONE, TableSpec
 from hotrow.cpu.runtime.arrays cimport empty
 from hotrow.cpu.runtime.dtypes cimport INT64, dtype_bytes
 from hotrow.cpu.runtime.pool cimport Block, new_block
-from hotrow.cpu.runtime.rounding cimport ceil_div, clamp, share_start
+from hotrow.cpu.runtime.rounding cimport ceil_div, clamp, round_up, share_start
 from hotrow.cpu.runtime.threads cimport for_each_static, team_size
 
 import numpy as np
@@ -24,6 +24,9 @@ cdef enum:
     COST_PER_THREAD = 48 << 10
     MOST_COST_PER_TASK = 1 << 20
     TASKS_PER_THREAD = 4
+    FLOATS_APART = 64
+    FLOATS_APART_SHARING_LINES = 320
+    FEWEST_SAMPLES = 16
     ROWS_PER_SPREAD = 4096
 
 cdef object _AN_NDARRAY = np.empty(0)
@@ -63,33 +66,28 @@ cdef class Slices:
     pass
 
 
-cdef Slices cut_into_slices(const QueryView* query):
-    cdef Slices owner = Slices.__new__(Slices)
-    cdef Cut* cut = &owner.cut
-    cdef int64_t feature, rows, shares, share, total = 0, in_task = 0
+cdef Slice _share_of(const QueryView* query, int64_t feature, int64_t shares, int64_t share) noexcept:
     cdef Slice piece
-    for feature in range(query.feature_count):
-        total += _cost(query, feature, id_count(query, feature), output_rows(query, feature))
-    cut.cost, cut.team = total, team_size(total, COST_PER_THREAD)
-    cdef int64_t grain = clamp(total // (cut.team * TASKS_PER_THREAD), COST_PER_THREAD, MOST_COST_PER_TASK)
-    cdef int64_t capacity = total // grain + query.feature_count
-    owner.memory = new_block(capacity * sizeof(Slice) + (capacity + 1) * sizeof(int64_t))
-    cut.slices = <Slice*>(<Block>owner.memory).data
-    cut.task_starts = <int64_t*>(cut.slices + capacity)
+    piece.feature, piece.first = feature, share_start(output_rows(query, feature), shares, share)
+    piece.count = share_start(output_rows(query, feature), shares, share + 1) - piece.first
+    if query.features[feature].pooling == POOL_NONE:
+        piece.offsets = NULL
+        piece.begin = first_position(query, feature) + piece.first
+        piece.end = piece.begin + piece.count
+    else:
+        piece.offsets = query.offsets + query.features[feature].first_bag + piece.first
+        piece.begin, piece.end = piece.offsets[0], piece.offsets[piece.count]
+    return piece
+
+
+cdef void _cut_by_feature(const QueryView* query, int64_t grain, Cut* cut) noexcept:
+    cdef int64_t feature, rows, shares, share, in_task = 0
+    cdef Slice piece
     for feature in range(query.feature_count):
         rows = output_rows(query, feature)
         shares = min(ceil_div(_cost(query, feature, id_count(query, feature), rows), grain), rows)
-        piece.feature = feature
         for share in range(shares):
-            piece.first = share_start(rows, shares, share)
-            piece.count = share_start(rows, shares, share + 1) - piece.first
-            if query.features[feature].pooling == POOL_NONE:
-                piece.offsets = NULL
-                piece.begin = first_position(query, feature) + piece.first
-                piece.end = piece.begin + piece.count
-            else:
-                piece.offsets = query.offsets + query.features[feature].first_bag + piece.first
-                piece.begin, piece.end = piece.offsets[0], piece.offsets[piece.count]
+            piece = _share_of(query, feature, shares, share)
             if cut.count == 0 or in_task >= grain // 2:
                 cut.task_starts[cut.tasks] = cut.count
                 cut.tasks += 1
@@ -97,6 +95,46 @@ cdef Slices cut_into_slices(const QueryView* query):
             in_task += _cost(query, feature, piece.end - piece.begin, piece.count)
             cut.slices[cut.count] = piece
             cut.count += 1
+
+
+cdef void _cut_by_sample(const QueryView* query, int64_t tasks, Cut* cut) noexcept:
+    cdef int64_t task, feature
+    cut.tasks = tasks
+    for task in range(tasks):
+        cut.task_starts[task] = cut.count
+        for feature in range(query.feature_count):
+            cut.slices[cut.count] = _share_of(query, feature, tasks, task)
+            cut.count += 1
+
+
+cdef Slices cut_into_slices(const QueryView* query, int64_t shared_width=0):
+    """`shared_width` is the floats in an output row that all features write side by side, or 0.
+
+    A thread takes whole features, and so keeps their popular rows in its cache, unless that would leave the threads
+    writing to the same few cache lines of every output row.
+    """
+    cdef Slices owner = Slices.__new__(Slices)
+    cdef Cut* cut = &owner.cut
+    cdef int64_t feature, total = 0
+    cdef bint whole_lines = True
+    for feature in range(query.feature_count):
+        whole_lines &= spec_of(query, feature).dim % 16 == 0
+        total += _cost(query, feature, id_count(query, feature), output_rows(query, feature))
+    cut.cost, cut.team = total, team_size(total, COST_PER_THREAD)
+    cdef int64_t grain = clamp(total // (cut.team * TASKS_PER_THREAD), COST_PER_THREAD, MOST_COST_PER_TASK)
+    cdef int64_t tasks = round_up(total // grain, cut.team)
+    cdef bint by_sample = (
+        cut.team > 1 and 0 < shared_width < cut.team * (FLOATS_APART if whole_lines else FLOATS_APART_SHARING_LINES)
+        and query.features[0].bags >= FEWEST_SAMPLES * tasks
+    )
+    cdef int64_t capacity = tasks * query.feature_count if by_sample else tasks + query.feature_count
+    owner.memory = new_block(capacity * sizeof(Slice) + (capacity + 1) * sizeof(int64_t))
+    cut.slices = <Slice*>(<Block>owner.memory).data
+    cut.task_starts = <int64_t*>(cut.slices + capacity)
+    if by_sample:
+        _cut_by_sample(query, tasks, cut)
+    else:
+        _cut_by_feature(query, grain, cut)
     cut.task_starts[cut.tasks] = cut.count
     return owner
 

@@ -1,30 +1,35 @@
 """Sums the rows of bags.
 
 A lookup waits for memory, so the loop over ids prefetches the rows some way ahead, across the ends of bags. A bag's sum
-stays in registers: up to WIDEST vectors of it, and wider rows take several passes over a few bags at a time.
+stays in registers. Rows too wide for them take several passes over a few bags at a time: as few passes as the registers
+allow, because memory is fastest in long runs.
 """
 
 from cpython.pycapsule cimport PyCapsule_New
 from libc.stdint cimport int64_t
 
-from hotrow.cpu.kernels.simd cimport LANES, prefetch_l1, vadd, vec, vfma, vmul, vsplat, vsum, vzero
+from hotrow.cpu.kernels.simd cimport LANES, REGISTERS, prefetch_l1, vadd, vec, vfma, vmul, vsplat, vsum, vzero
 from hotrow.cpu.kernels.simd_rows cimport prefetch_bytes, rarely, vload_row, vstore_row
 
 from hotrow.cpu.embeddings.specs cimport (
     ROW_BFLOAT16, ROW_FLOAT16, ROW_FLOAT32, ROW_INT4, ROW_INT8, Addressing, state_at, weights_at,
 )
+from hotrow.cpu.runtime.rounding cimport clamp
 
 
 cdef enum:
-    WIDEST = 8
+    GROUP = 8
     BYTES_AHEAD = 16384  # twice what a core has in flight from memory, since popular rows are in a cache already
+    FEWEST_ROWS_AHEAD = 16  # a pass over wide rows asks for only a part of each
     MOST_ROWS_AHEAD = 128
     IDS_PER_PASS = 8
     BAGS_AHEAD = 8  # for the output, whose rows are too far apart for the hardware to follow
 
+cdef float ONE = 1
+
 
 cdef inline int64_t _rows_ahead(const Bags* bags) noexcept nogil:
-    return min(BYTES_AHEAD // bags.spec.weight_bytes + 1, <int64_t>MOST_ROWS_AHEAD)
+    return clamp(BYTES_AHEAD // bags.spec.weight_bytes + 1, FEWEST_ROWS_AHEAD, MOST_ROWS_AHEAD)
 
 
 cdef inline void _prefetch(const Addressing* table, int64_t place, int64_t size, bint quantized) noexcept nogil:
@@ -48,80 +53,134 @@ cdef inline int64_t _bytes_of(int64_t columns, int format) noexcept nogil:
     return columns * bits >> 3
 
 
+cdef inline void _prefetch_span(const char* start, int64_t size, int64_t most, bint straddles) noexcept nogil:
+    """`most` is a constant at or just above `size`. Whether the end may lie in one more line must be predictable."""
+    cdef int64_t line
+    for line in range((most + 63) // 64):
+        prefetch_l1(start + 64 * line)
+    if straddles:
+        prefetch_l1(start + size - 1)
+
+
+cdef inline void _add_group(vec* sums, int first, int vectors, int tail, vec scale, const char* row,
+                            const char* later_row, int format) noexcept nogil:
+    """Adds up to GROUP of a row's `vectors` vectors, from the one numbered `first` on.
+
+    A later wide row is prefetched line by line, since asking for all of it at once would stall the loads.
+    """
+    cdef int v, column
+    for v in range(min(vectors - first, <int>GROUP)):
+        column = (first + v) * LANES
+        sums[v] = vfma(scale, vload_row(row, column, LANES if first + v < vectors - 1 else tail, format), sums[v])
+        if vectors > GROUP and _bytes_of(column, format) % 64 == 0:
+            prefetch_l1(later_row + _bytes_of(column, format))
+
+
+cdef inline void _store_group(vec* sums, int first, int vectors, int tail, vec bias, int64_t divisor, char* out,
+                              int format) noexcept nogil:
+    """Writes the sums, and clears them for the next bag."""
+    cdef int v, count = min(vectors - first, <int>GROUP)
+    for v in range(count if format >= ROW_INT8 else 0):
+        sums[v] = vadd(sums[v], bias)
+    if divisor > 1:
+        for v in range(count):
+            sums[v] = vmul(sums[v], vsplat(<float>1 / <float>divisor))
+    for v in range(count):
+        vstore_row(out, (first + v) * LANES, sums[v], LANES if first + v < vectors - 1 else tail, ROW_FLOAT32)
+        sums[v] = vzero()
+
+
 cdef inline void _pool_columns(const Bags* given, int64_t first, int64_t last, int64_t column, int64_t ahead,
-                               int vectors, int format, bint plain) noexcept nogil:
-    """`vectors` vectors of the bags [first, last), from `column` on. The last vector may be partial."""
+                               int vectors, int lanes, int format, bint plain) noexcept nogil:
+    """`vectors` vectors of the bags [first, last), from `column` on. The last vector has at most `lanes` columns."""
     cdef Bags bags = given[0]  # copies, which stores cannot alias
     cdef Addressing table = bags.addressing[0]
-    cdef int tail = LANES if plain else min(bags.spec.dim - column - (vectors - 1) * LANES, <int64_t>LANES)
-    cdef int64_t size = _bytes_of((vectors - 1) * LANES + tail, format), prefetch_end = bags.end - ahead
+    cdef bint whole = plain or vectors > GROUP
+    cdef int v, tail = LANES if whole else min(bags.spec.dim - column - (vectors - 1) * LANES, <int64_t>lanes)
+    cdef int64_t width = (vectors - 1) * LANES + tail, size = _bytes_of(width, format), prefetch_end = bags.end - ahead
     cdef const int64_t* places_ahead = bags.places + ahead
+    cdef const float* weights = bags.weights if bags.weights else &ONE
     cdef int64_t bag, stop, place, items, position = _start(&bags, first)
-    cdef vec sums[WIDEST]
+    cdef int64_t weight_mask = -1 if bags.weights else 0
+    cdef bint straddles = not plain or table.weight_stride & 63
+    cdef vec low[GROUP]  # the compiler would keep one longer array in memory
+    cdef vec middle[GROUP]
+    cdef vec high[GROUP]
     cdef vec scale, bias
     cdef const char* row
-    cdef char* out
-    cdef int v
+    cdef const char* later_row
+    cdef char* out = <char*>(bags.out + first * bags.out_stride + column)
     table.weights += _bytes_of(column, format)
+    for v in range(GROUP):
+        low[v] = middle[v] = high[v] = vzero()
     for bag in range(first, last):
         stop = _start(&bags, bag + 1)
-        items = stop - position
-        out = <char*>(bags.out + bag * bags.out_stride + column)
-        prefetch_bytes(out + BAGS_AHEAD * 4 * bags.out_stride, 4 * ((vectors - 1) * LANES + tail), 4 * vectors * LANES)
-        bias = vzero()
-        for v in range(vectors):
-            sums[v] = vzero()
+        items, bias = stop - position, vzero()
+        if vectors <= GROUP:
+            _prefetch_span(out + BAGS_AHEAD * 4 * bags.out_stride, 4 * width, 4 * vectors * LANES, lanes == LANES)
         while position < stop:
+            place = bags.places[position]
+            row = later_row = weights_at(&table, place)
             if not rarely(position >= prefetch_end):
-                prefetch_bytes(weights_at(&table, places_ahead[position]), size, _bytes_of(vectors * LANES, format))
+                later_row = weights_at(&table, places_ahead[position])
+                _prefetch_span(later_row, size, _bytes_of(vectors * LANES, format) * (vectors <= GROUP), straddles)
                 if format >= ROW_INT8:
                     prefetch_l1(state_at(&table, places_ahead[position]))
-            place = bags.places[position]
-            scale = vsplat(bags.weights[position]) if not plain and bags.weights else vsplat(1)
+            scale = vsplat(1 if plain else weights[position & weight_mask])
             position += 1
             if rarely(place < 0):
+                _prefetch_span(later_row, size, size * (vectors > GROUP), False)
                 items -= 1
                 continue
             if format >= ROW_INT8:
                 bias = vfma(scale, vsplat(state_at(&table, place)[1]), bias)
                 scale = vmul(scale, vsplat(state_at(&table, place)[0]))
-            row = weights_at(&table, place)
-            for v in range(vectors):
-                sums[v] = vfma(scale, vload_row(row, v * LANES, LANES if v < vectors - 1 else tail, format), sums[v])
-        if format >= ROW_INT8:
-            for v in range(vectors):
-                sums[v] = vadd(sums[v], bias)
-        if bags.mean and items > 1:
-            for v in range(vectors):
-                sums[v] = vmul(sums[v], vsplat(<float>1 / <float>items))
-        for v in range(vectors):
-            vstore_row(out, v * LANES, sums[v], LANES if v < vectors - 1 else tail, ROW_FLOAT32)
+            _add_group(low, 0, vectors, tail, scale, row, later_row, format)
+            _add_group(middle, GROUP, vectors, tail, scale, row, later_row, format)
+            _add_group(high, 2 * GROUP, vectors, tail, scale, row, later_row, format)
+        items = items if bags.mean else 1
+        _store_group(low, 0, vectors, tail, bias, items, out, format)
+        _store_group(middle, GROUP, vectors, tail, bias, items, out, format)
+        _store_group(high, 2 * GROUP, vectors, tail, bias, items, out, format)
+        out += 4 * bags.out_stride
 
 
 cdef inline void _pool_as(const Bags* bags, int format, bint plain) noexcept nogil:
     """`plain` rows are whole vectors, with no weights: a shorter loop lets the core look further ahead."""
-    cdef int64_t first = 0, last, column, vectors, dim = bags.spec.dim, ahead = _rows_ahead(bags)
-    cdef bint one_pass = dim <= 4 * LANES or (WIDEST - 1) * LANES < dim <= WIDEST * LANES
+    cdef int64_t first = 0, last, column, left, dim = bags.spec.dim, ahead = _rows_ahead(bags)
+    cdef int widest = REGISTERS * 3 // 4
     while first < bags.count:
-        last = bags.count if one_pass else first + 1
+        last = bags.count if dim <= GROUP * LANES else first + 1
         while last < bags.count and _start(bags, last) - _start(bags, first) < IDS_PER_PASS:
             last += 1
         column = 0
         while column < dim:
-            vectors = (dim - column + LANES - 1) // LANES
-            if vectors >= WIDEST:
-                vectors = WIDEST
-                _pool_columns(bags, first, last, column, ahead, WIDEST, format, plain)
-            elif vectors >= 4:
-                vectors = 4
-                _pool_columns(bags, first, last, column, ahead, 4, format, plain)
-            elif vectors == 3:
-                _pool_columns(bags, first, last, column, ahead, 3, format, plain)
-            elif vectors == 2:
-                _pool_columns(bags, first, last, column, ahead, 2, format, plain)
+            left = dim - column
+            if left >= widest * LANES:
+                _pool_columns(bags, first, last, column, ahead, widest, LANES, format, plain)
+                column += (widest - GROUP) * LANES
+            elif widest > 16 and left >= 16 * LANES:
+                _pool_columns(bags, first, last, column, ahead, 16, LANES, format, plain)
+                column += (16 - GROUP) * LANES
+            elif left > 7 * LANES:
+                _pool_columns(bags, first, last, column, ahead, 8, LANES, format, plain)
+            elif left > 6 * LANES:
+                _pool_columns(bags, first, last, column, ahead, 7, LANES, format, plain)
+            elif left > 5 * LANES:
+                _pool_columns(bags, first, last, column, ahead, 6, LANES, format, plain)
+            elif left > 4 * LANES:
+                _pool_columns(bags, first, last, column, ahead, 5, LANES, format, plain)
+            elif left > 3 * LANES:
+                _pool_columns(bags, first, last, column, ahead, 4, LANES, format, plain)
+            elif left > 2 * LANES:
+                _pool_columns(bags, first, last, column, ahead, 3, LANES, format, plain)
+            elif left > LANES:
+                _pool_columns(bags, first, last, column, ahead, 2, LANES, format, plain)
+            elif plain or left > 4 or LANES == 4:
+                _pool_columns(bags, first, last, column, ahead, 1, LANES, format, plain)
             else:
-                _pool_columns(bags, first, last, column, ahead, 1, format, plain)
-            column += vectors * LANES
+                _pool_columns(bags, first, last, column, ahead, 1, 4, format, plain)
+            column += GROUP * LANES
         first = last
 
 
