@@ -34,7 +34,7 @@ cdef extern from *:
 cdef tuple _usable_instruction_sets():
     supported = {"portable": True, "avx2": HAS_AVX2, "avx512": HAS_AVX512, "avx512_bf16": HAS_AVX512_BF16}
     names = list(supported)
-    cap = os.environ.get("HOTROW_ISA", "").lower() or names[-1]
+    cap = os.environ.get("HOTROW_ISA", "").lower() or names[len(names) - 1]
     if cap not in supported:
         raise ValueError(f"HOTROW_ISA is {cap!r}; it must be one of {', '.join(names)}")
     return tuple([name for name in names[:names.index(cap) + 1] if supported[name]])
