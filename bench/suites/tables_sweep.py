@@ -96,7 +96,7 @@ def _inputs(shape: Shape, form: Form) -> list[Ids]:
 
 def _ours(shape: Shape, form: Form, inputs: list[Ids], module: Any, scales: Any) -> Callable[..., Any]:
     """Looks some ids up, and takes a step if it is given a gradient too."""
-    tables, optimizer = module.tables, getattr(hr, form.rule)(LR)
+    tables, optimizer = module.tables, module.optimizer and getattr(hr, form.rule)(LR)
     plain = form.call in ("numpy", "tensors")
     if plain or form.cached:
         module = (hr if plain else hr.nn).Embeddings(tables, optimizer, cache_bytes=1 << 28 if form.cached else None)
@@ -165,15 +165,13 @@ def _peers(shape: Shape, form: Form, inputs: list[Ids], module: Any, scales: Any
 
 
 def lookup_or_step(shape: Shape, form: Form, trains: bool) -> Case:
-    module = shape.module(getattr(hr, form.rule)(LR), dtype=form.dtype, pooling=form.pooling)
-    module.requires_grad_(trains)
+    module = shape.module(getattr(hr, form.rule)(LR) if trains else None, dtype=form.dtype, pooling=form.pooling)
     inputs = _inputs(shape, form)
     scales = torch.full((max(len(indices) for indices, _ in inputs),), 0.75)
     peers = _peers(shape, form, inputs, module, scales, trains)
     ours = _ours(shape, form, inputs, module, scales)
     tolerance = 1e-3 if form.dtype == "float32" else 3e-2
     if not trains:
-        ours = torch.no_grad()(ours) if form.cached else ours
         return Case(inputs, ours, peers, tolerance)
     # Positive, so that no row's gradients cancel, which would leave Adagrad to magnify their rounding.
     whole = torch.rand((shape.batch, shape.tables * shape.dim) if form.pooling else (len(scales), shape.dim)) + 0.5

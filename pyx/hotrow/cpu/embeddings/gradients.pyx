@@ -19,8 +19,13 @@ from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport round_up
 
 
+cdef extern from * nogil:
+    void __builtin_prefetch(const void* memory)
+
 cdef enum:
     READS_WORTH_PACKING = 4
+    ROWS_AHEAD = 8
+    AT_ONCE = 8
 
 cdef struct Job:
     const QueryView* query
@@ -48,20 +53,29 @@ cdef void _locate_slice(const Job* job, Slice piece) noexcept nogil:
     cdef float* packed = job.packed[piece.feature]
     cdef const float** sources = job.sources
     cdef bint mean = job.query.features[piece.feature].pooling == POOL_MEAN
-    cdef int64_t row, stop, position = piece.begin, dim = spec_of(job.query, piece.feature).dim
+    cdef int64_t row, line, stop, position = piece.begin, dim = spec_of(job.query, piece.feature).dim
+    cdef int64_t last_overrun = piece.end - AT_ONCE if piece.end - piece.begin > piece.count else -1
     cdef const char* source
     for row in range(piece.first, piece.first + piece.count):
         stop = piece.offsets[row - piece.first + 1] if piece.offsets else position + 1
         source = window.data + row * window.stride * dtype_bytes(window.dtype)
         if packed:
+            if row + ROWS_AHEAD < piece.first + piece.count:
+                for line in range(0, min(dim * dtype_bytes(window.dtype), <int64_t>1024), 64):
+                    __builtin_prefetch(source + ROWS_AHEAD * window.stride * dtype_bytes(window.dtype) + line)
             kernels.rescale(
                 source, window.dtype, dim, _share_of_mean(job.query.indices, position, stop) if mean else 1,
                 packed + row * dim,
             )
             source = <const char*>(packed + row * dim)
+        if position <= last_overrun:  # past the bag's end too, so that short bags take no branch on their length
+            for line in range(AT_ONCE):
+                sources[position + line] = <const float*>source
+            position += AT_ONCE
         while position < stop:
             sources[position] = <const float*>source
             position += 1
+        position = stop
 
 
 cdef void _locate(void* given, int64_t task, int worker) noexcept nogil:

@@ -26,6 +26,7 @@ cdef enum:
     LARGEST_PART = 65536
     LARGEST_ALONE = 262144  # in its place for one thread, to which dealing costs more than outgrowing L2
     MOST_PARTS = 256
+    FEWEST_ROWS_BY_LINE = 2048
     CHUNK = 8192
     SLOTS_PER_ID = 8
     SLOTS_IN_L2 = 65536
@@ -259,27 +260,14 @@ cdef struct Share:
     int64_t ids
     int64_t parts  # not counting the dominant id's
     int64_t chunks  # none if the ids are grouped where they lie
+    int64_t dominant
 
 
-cdef Share _share_from(const QueryView* query, int64_t first, int64_t largest) noexcept nogil:
-    cdef Share share = Share(first, first, 0, 1, 0)
-    while share.last < query.feature_count and query.features[share.last].table == query.features[first].table:
-        share.ids += id_count(query, share.last)
-        share.chunks += ceil_div(id_count(query, share.last), CHUNK)
-        share.last += 1
-    if share.ids > largest:
-        largest = min(largest, <int64_t>LARGEST_PART // 2)
-        share.parts = min(round_up_pow2(ceil_div(2 * share.ids, largest)), <int64_t>MOST_PARTS)
-    elif share.last == first + 1:
-        share.chunks = 0
-    return share
-
-
-cdef int64_t _dominant_id(const QueryView* query, const Share* share) noexcept nogil:
-    """An id that is a quarter of a sample of the table's first feature, if there is one."""
-    cdef const int64_t* ids = query.indices + first_position(query, share.first)
-    cdef int64_t one, other, alike, stride = id_count(query, share.first) // SAMPLES
-    for one in range(SAMPLES if stride and share.parts > 1 else 0):
+cdef int64_t _dominant_id(const QueryView* query, int64_t feature) noexcept nogil:
+    """An id that is a quarter of a sample of the feature, if there is one."""
+    cdef const int64_t* ids = query.indices + first_position(query, feature)
+    cdef int64_t one, other, alike, stride = id_count(query, feature) // SAMPLES
+    for one in range(SAMPLES if stride else 0):
         alike = 0
         for other in range(one, SAMPLES):
             alike += ids[other * stride] == ids[one * stride]
@@ -288,18 +276,33 @@ cdef int64_t _dominant_id(const QueryView* query, const Share* share) noexcept n
     return NO_ID
 
 
+cdef Share _share_from(const QueryView* query, int64_t first, int64_t largest) noexcept nogil:
+    cdef Share share = Share(first, first, 0, 1, 0, NO_ID)
+    while share.last < query.feature_count and query.features[share.last].table == query.features[first].table:
+        share.ids += id_count(query, share.last)
+        share.chunks += ceil_div(id_count(query, share.last), CHUNK)
+        share.last += 1
+    share.dominant = _dominant_id(query, first) if share.ids > min(largest, <int64_t>LARGEST_PART) else NO_ID
+    if share.ids > largest or share.dominant != NO_ID:
+        largest = min(largest, <int64_t>LARGEST_PART // 2)
+        share.parts = min(round_up_pow2(ceil_div(2 * share.ids, largest)), <int64_t>MOST_PARTS)
+    elif share.last == first + 1:
+        share.chunks = 0
+    return share
+
+
 cdef void _cut_chunks(Job* job, const Share* shares, int64_t count, int32_t* cursors) noexcept nogil:
-    cdef int64_t number, feature, begin, end, dominant
+    cdef int64_t number, feature, begin, end
     cdef int shift
     for number in range(count):
-        dominant = _dominant_id(job.query, shares + number)
-        shift = 4 if spec_of(job.query, shares[number].first).rows > LARGEST_PART else 0
+        shift = 4 if spec_of(job.query, shares[number].first).rows > FEWEST_ROWS_BY_LINE else 0
         for feature in range(shares[number].first, shares[number].last if shares[number].chunks else 0):
             begin = first_position(job.query, feature)
             end = begin + id_count(job.query, feature)
             while begin < end:
                 job.chunks[job.chunk_count] = Chunk(
-                    begin, min(begin + CHUNK, end), shares[number].parts, dominant, shift, cursors, 0, NULL
+                    begin, min(begin + CHUNK, end), shares[number].parts, shares[number].dominant, shift, cursors, 0,
+                    NULL,
                 )
                 job.chunk_count += 1
                 cursors += shares[number].parts + 1

@@ -110,22 +110,23 @@ cdef void _cut_by_sample(const QueryView* query, int64_t tasks, Cut* cut) noexce
 cdef Slices cut_into_slices(const QueryView* query, int64_t shared_width=0):
     """`shared_width` is the floats in an output row that all features write side by side, or 0.
 
-    A thread takes whole features, and so keeps their popular rows in its cache, unless that would leave the threads
-    writing to the same few cache lines of every output row.
+    A thread takes whole features, and so has their rows in its cache for the update. Where there will be none, and the
+    threads would write to the same few cache lines of every output row, it takes some samples of all features.
     """
     cdef Slices owner = Slices.__new__(Slices)
     cdef Cut* cut = &owner.cut
     cdef int64_t feature, total = 0
-    cdef bint whole_lines = True
+    cdef bint whole_lines = True, trains = False
     for feature in range(query.feature_count):
         whole_lines &= spec_of(query, feature).dim % 16 == 0
+        trains |= spec_of(query, feature).trains
         total += _cost(query, feature, id_count(query, feature), output_rows(query, feature))
     cut.cost, cut.team = total, team_size(total, COST_PER_THREAD)
     cdef int64_t grain = clamp(total // (cut.team * TASKS_PER_THREAD), COST_PER_THREAD, MOST_COST_PER_TASK)
     cdef int64_t tasks = round_up(total // grain, cut.team)
     cdef bint by_sample = (
         cut.team > 1 and 0 < shared_width < cut.team * (FLOATS_APART if whole_lines else FLOATS_APART_SHARING_LINES)
-        and query.features[0].bags >= FEWEST_SAMPLES * tasks
+        and not trains and query.features[0].bags >= FEWEST_SAMPLES * tasks
     )
     cdef int64_t capacity = tasks * query.feature_count if by_sample else tasks + query.feature_count
     owner.memory = new_block(capacity * sizeof(Slice) + (capacity + 1) * sizeof(int64_t))

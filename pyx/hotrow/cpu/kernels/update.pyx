@@ -216,7 +216,7 @@ cdef void apply(const RowRun* run, const Terms* terms, const StepSpec* step, flo
         _apply_rule(run, terms, step, scratch, RULE_ADAGRAD)
     elif step.rule == RULE_ROWWISE_ADAGRAD:
         _apply_rule(run, terms, step, scratch, RULE_ROWWISE_ADAGRAD)
-    else:
+    elif step.rule == RULE_ADAM:
         _apply_rule(run, terms, step, scratch, RULE_ADAM)
 
 
