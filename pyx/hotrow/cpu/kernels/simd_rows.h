@@ -18,8 +18,9 @@ PRIMITIVE uvec columns_from(int64_t first) { return (uvec)ilanes() + (uint32_t)f
 
 /* Asks for every cache line that the bytes touch. `most` is a constant at or just above `bytes`, to unroll the loop. */
 PRIMITIVE void prefetch_bytes(const char *p, int64_t bytes, int64_t most) {
-    for (int64_t done = 0; done < most; done += 64) prefetch_l1(p + done);
-    if (bytes & 63 || (uintptr_t)p & 63) prefetch_l1(p + bytes - 1);
+    uintptr_t start = (uintptr_t)p; /* that of "no row" may wrap around, which a pointer must not */
+    for (int64_t done = 0; done < most; done += 64) prefetch_l1((const void *)(start + done));
+    if (bytes & 63 || start & 63) prefetch_l1((const void *)(start + bytes - 1));
 }
 
 /* The first `count` codes at p, as floats. Rows are padded to four bytes, and whole words of them may be read. */
