@@ -2,9 +2,12 @@
 
 import math
 import sys
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
+
+from hotrow.cpu.runtime.pool import require_room
 
 Array: TypeAlias = Any
 
@@ -63,10 +66,68 @@ def check_ndim(name: str, array: Array, layout: str) -> None:
         raise ValueError(f"{name} must have the shape {layout}, not {list(array.shape)}")
 
 
+def check_strided(name: str, array: Array) -> None:
+    """For an array that torch reads before a back end does."""
+    if is_tensor(array) and array.layout is not sys.modules["torch"].strided:
+        raise TypeError(f"{name} must be a dense tensor, not of the layout {array.layout}")
+
+
+def check_has_values(name: str, array: Array) -> None:
+    check_strided(name, array)
+    if getattr(array, "is_meta", False):
+        raise ValueError(f"{name} is on the meta device, which holds no values")
+
+
+def check_mapping(name: str, value: object, meaning: str) -> None:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"{name} must be a mapping from {meaning}, not {type(value).__name__}")
+
+
+def require_room_for_ids(name: str, count: int) -> None:
+    """Before a copy by NumPy of a range or a broadcast array, which can be of any size."""
+    if not is_compiling():
+        require_room(8 * count, name)
+
+
+def as_scalar(value: Any) -> Any:
+    """The element of an array that has just one; anything else as it is."""
+    holds_one = (isinstance(value, np.generic | np.ndarray) or is_tensor(value)) and math.prod(value.shape) == 1
+    return value.item() if holds_one else value
+
+
+def as_number(name: str, value: Any) -> float:
+    if type(value) is float:
+        return value
+    value = as_scalar(value)
+    if not isinstance(value, int) and (hasattr(value, "__len__") or not hasattr(type(value), "__float__")):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise ValueError(f"{name} is too large for a float")
+    return float(value)
+
+
+def _from_list(name: str, values: Any) -> Array:
+    try:
+        return np.asarray(values)
+    except ValueError:
+        raise ValueError(f"{name} has entries of different lengths") from None
+
+
+def as_floats(name: str, values: Any) -> Array:
+    """A list of numbers as a float32 ndarray; anything else as it is."""
+    if not isinstance(values, list | tuple):
+        return values
+    if (values := _from_list(name, values)).dtype.kind in "OUSc":  # NumPy would read None as NaN
+        raise TypeError(f"{name} must hold real numbers only")
+    return values.astype(np.float32)
+
+
 def as_indices(name: str, indices: Any, like: Array = None) -> Array:
     """Ids, offsets or lengths as a one-dimensional int32 or int64 array. Beside a tensor `like`, it is a tensor too."""
     if isinstance(indices, list | tuple | range):
-        indices = np.asarray(indices) if len(indices) else np.empty(0, np.int64)
+        if isinstance(indices, range):
+            require_room_for_ids(name, len(indices))
+        indices = _from_list(name, indices) if len(indices) else np.empty(0, np.int64)
     dtype = dtype_name(name, indices)
     if dtype not in INDEX_DTYPES:
         raise TypeError(f"{name} must be int32 or int64, not {dtype}")

@@ -1,5 +1,6 @@
 """The ids of a batch, copied and with their offsets checked, but not yet matched to any tables."""
 
+import math
 import sys
 import weakref
 from collections.abc import Mapping, Sequence
@@ -8,7 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from hotrow.arrays import Array, as_indices, check_float, is_compiling, is_tensor
+from hotrow.arrays import (
+    Array,
+    as_floats,
+    as_indices,
+    check_float,
+    check_mapping,
+    check_strided,
+    is_compiling,
+    is_tensor,
+    require_room_for_ids,
+)
 from hotrow.backend import CPU, backend_on
 from hotrow.embeddings.kinds import at_rest, concatenate, copy_of, on_device
 
@@ -20,9 +31,8 @@ given_to_graphs: "weakref.WeakValueDictionary[int, Batch]" = weakref.WeakValueDi
 
 def _copy_weights(weights: Any, count: int) -> Array:
     """A float32 copy of the same kind, which autograd follows."""
-    if isinstance(weights, list | tuple):
-        weights = np.array(weights, np.float32)
-    check_float("weights", weights)
+    check_float("weights", weights := as_floats("weights", weights))
+    check_strided("weights", weights)
     if weights.shape != (count,):
         raise ValueError(
             f"weights must have one entry for each of the {count} ids, not the shape {list(weights.shape)}"
@@ -38,9 +48,13 @@ def _flatten(given: Any) -> tuple[Array, Array, Array]:
         values, offsets = _snapshot(*given[:2])
         return values, offsets, _copy_weights(given[2], len(values)) if len(given) == 3 else None
     if isinstance(given, list) and given and (isinstance(given[0], Sequence) or np.ndim(given[0]) > 0):
+        if isinstance(given[0], str | bytes):
+            raise TypeError("ids must be integers; hotrow.hash_ids makes them of text")
         values = list(chain.from_iterable(bag.tolist() if hasattr(bag, "tolist") else bag for bag in given))
         return as_indices("ids", values), np.cumsum([0, *map(len, given)]), None
-    width = given.shape[1] if getattr(given, "ndim", 1) == 2 else None
+    width = given.shape[1] if (isinstance(given, np.ndarray) or is_tensor(given)) and given.ndim == 2 else None
+    check_strided("ids", given)
+    require_room_for_ids("the ids", math.prod(getattr(given, "shape", ())))
     values = at_rest(as_indices("ids", given if width is None else given.reshape(-1)))
     return values, np.arange(len(given) + 1) * (1 if width is None else width), None
 
@@ -112,9 +126,12 @@ class Batch:
         """Features by name, in any order. Each is one id for each sample, a list of ids for each sample (or a
         two-dimensional array of them), or a tuple `(values, offsets)` or `(values, offsets, weights)`.
         """
+        check_mapping("features", features, "names to ids")
         values, offsets, weights, bags = [], [np.zeros(1, np.int64)], [], {}
         first_bag = first_position = 0
         for name, given in features.items():
+            if not isinstance(name, str):
+                raise TypeError(f"a feature's name must be a string, not {name!r}")
             try:
                 its_values, its_offsets, its_weights = _flatten(given)
             except (TypeError, ValueError) as error:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from hotrow.cpu.cache.directory import SLOT_BYTES, WAYS
 from hotrow.cpu.runtime.memory import memory_bytes
+from hotrow.cpu.runtime.pool import require_room
 from hotrow.embeddings.layout import Layout
 
 LARGEST_DEFAULT = 1 << 30
@@ -93,3 +94,11 @@ def plan_cache(layout: Layout, budget: int) -> CachePlan:
         bank.fit(min(count + spare // each, _enough_for(bank.keys)))
         spare += (count - bank.lines) * each
     return CachePlan(banks)
+
+
+def affordable_plan(layout: Layout, cache_bytes: int | None) -> CachePlan:
+    """Refuses a cache that the host could not hold once it is full. A GPU refuses its own when it is allocated."""
+    plan = plan_cache(layout, cache_budget(cache_bytes))
+    if layout.device == "cpu":
+        require_room(plan.bytes, "the row cache", "lower cache_bytes")
+    return plan

@@ -22,7 +22,7 @@ import numpy as np
 from hotrow.cpu.cache.gate import Gate
 from hotrow.cpu.cache.rowcache import Lease, RowCache
 from hotrow.embeddings.background import Background
-from hotrow.embeddings.cache_plan import cache_budget, plan_cache
+from hotrow.embeddings.cache_plan import affordable_plan, cache_budget
 from hotrow.embeddings.layout import Layout
 from hotrow.embeddings.placement import Access, Result, Rows, Stats
 from hotrow.embeddings.query import Query
@@ -59,7 +59,7 @@ class CachedPlacement:
         self.cache_bytes = cache_budget(cache_bytes)
         self.steps = np.zeros(len(layout.tables), np.int64)
         self._layout = layout
-        self._plan = plan_cache(layout, self.cache_bytes)
+        self._plan = affordable_plan(layout, self.cache_bytes)
         self._addressing = np.array([(0, 1, size, 1) for size in layout.weight_bytes], np.int64)
         self._changed_by = {Access.WRITE: bytes(layout.trains), Access.SET: bytes([1] * len(layout.tables))}
         self._trains = any(layout.trains) and not store.read_only

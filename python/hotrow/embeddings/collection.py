@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hotrow.arrays import Array, is_tensor
+from hotrow.arrays import Array, as_floats, check_strided, is_tensor
 from hotrow.embeddings import copies
 from hotrow.embeddings.batch import Batch
 from hotrow.embeddings.bounds import check_mode
@@ -108,7 +108,7 @@ class Embeddings(Persistence, Pipelining):
         """Sets rows, rounding to the table's dtype; the last of a repeated id wins. The optimizer's state stays."""
         self._refuse_if_read_only()
         query = self._resolver.rows_query(table, ids)
-        values = np.array(values, np.float32) if isinstance(values, list) else values
+        check_strided("values", values := as_floats("values", values))
         check_shape("values", self._resolver.reachable("values", values), feature_shape(query, 0))
         self._write(query, at_rest(values.float()) if is_tensor(values) else values.astype(np.float32, copy=False))
 
@@ -170,8 +170,8 @@ class Embeddings(Persistence, Pipelining):
     def _gradient_by_name(self, batch: Batch, query: Query, grads: Mapping[str, Array]) -> Gradient:
         names = [feature.name for feature in self._resolver.features_of(batch)]
         if unknown := grads.keys() - names:
-            raise ValueError(f"grad has the features {sorted(unknown)}, which the batch lacks")
-        values = [grad[0] if isinstance(grad, tuple) else grad for grad in map(grads.get, names)]
+            raise ValueError(f"grad has the features {sorted(unknown, key=str)}, which the batch lacks")
+        values = [grad[0] if isinstance(grad, tuple) and grad else grad for grad in map(grads.get, names)]
         for number, value in enumerate(values):
             if value is not None:
                 name = f"grad[{names[number]!r}]"

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hotrow.arrays import Array, check_float, is_tensor
+from hotrow.arrays import Array, check_float, check_has_values, check_mapping, is_tensor
 from hotrow.cpu.runtime.pool import require_room
 from hotrow.embeddings import copies, safetensors
 from hotrow.embeddings.cached import CachedPlacement
+from hotrow.embeddings.kinds import beside, to_host
 from hotrow.embeddings.layout import Layout
 from hotrow.embeddings.memory import MemoryPlacement
 from hotrow.embeddings.progress import Progress
@@ -21,6 +22,14 @@ from hotrow.embeddings.table import QUANTIZED_DTYPES, Table
 from hotrow.store.store import Ids, Records
 
 Path = str | os.PathLike[str]
+
+
+def _check_writable(name: str, array: Array) -> None:
+    strides = array.stride() if is_tensor(array) else array.strides
+    if any(length > 1 and not stride for length, stride in zip(array.shape, strides, strict=True)):
+        raise ValueError(f"{name} is broadcast, so it cannot hold different values")
+    if not is_tensor(array) and not array.flags.writeable:
+        raise ValueError(f"{name} is read-only")
 
 
 class Exchange:
@@ -44,10 +53,11 @@ class Exchange:
             require_room(described.rows * described.dim * 4, f"table {described.name!r}", "export_safetensors streams")
             out = np.empty((described.rows, described.dim), np.float32)
         target = self._checked_weights("out", number, out)
+        _check_writable("out", target)
         with self._placement.writing(), Progress(f"exporting {described.name}", target.nbytes) as progress:
             for start, end in copies.row_ranges(self._layout, number):
                 rows = self.read_rows(number, np.arange(start, end))
-                target[start:end] = target.new_tensor(rows) if is_tensor(target) else rows
+                target[start:end] = beside(rows, target)
                 progress.done += target[start:end].nbytes
         return out
 
@@ -62,7 +72,7 @@ class Exchange:
         ):
             for start, end in copies.row_ranges(self._layout, number):
                 rows = weights[start:end]
-                self._set_afresh(number, np.arange(start, end), rows.float().cpu().numpy() if is_tensor(rows) else rows)
+                self._set_afresh(number, np.arange(start, end), to_host(rows.float()) if is_tensor(rows) else rows)
                 bar.done += rows.nbytes
             self._placement.steps[number] = 0
 
@@ -145,6 +155,7 @@ class Exchange:
     def _checked_weights(self, name: str, number: int, weights: Array) -> Array:
         table = self._layout.tables[number]
         check_float(name, weights)
+        check_has_values(name, weights)
         if tuple(weights.shape) != (table.rows, table.dim):
             expected = [table.rows, table.dim]
             raise ValueError(
@@ -155,6 +166,11 @@ class Exchange:
     def _tensor_keys(self, names: Mapping[str, str] | None) -> dict[int, str]:
         if names is None:
             names = {table.name: f"{table.name}.weight" for table in self._layout.tables}
+        check_mapping("names", names, "tables to keys")
+        if not all(isinstance(key, str) for key in names.values()):
+            raise TypeError(f"the keys of tensors must be strings, not {list(names.values())}")
+        if "__metadata__" in names.values():
+            raise ValueError("safetensors keeps the key '__metadata__' for itself")
         if len({key + suffix for key in names.values() for suffix in ("", ".ids")}) != 2 * len(names):
             raise ValueError(f"each table needs a key of its own, but the keys are {list(names.values())}")
         return {self._layout.table_number(name): key for name, key in names.items()}

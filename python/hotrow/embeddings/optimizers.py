@@ -7,15 +7,15 @@ A touched row is first multiplied by 1 - lr * weight_decay.
 from dataclasses import dataclass
 from typing import ClassVar
 
+from hotrow.arrays import as_number
+
 LARGEST_FLOAT = 3.38e38  # finite in float32 and bfloat16
 
 
 def check_setting(name: str, value: float, below: float = LARGEST_FLOAT) -> float:
-    if not hasattr(value, "__float__"):
-        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    if not 0 <= value < below:
+    if not 0 <= (value := as_number(name, value)) < below:
         raise ValueError(f"{name} must be at least 0 and below {below}, not {value}")
-    return float(value)
+    return value
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import numpy as np
 
 from hotrow.backend import CPU
 from hotrow.embeddings import copies, schema
-from hotrow.embeddings.cache_plan import cache_budget
+from hotrow.embeddings.cache_plan import affordable_plan
 from hotrow.embeddings.cached import CachedPlacement
 from hotrow.embeddings.exchange import Exchange, Path
 from hotrow.embeddings.layout import Layout
@@ -150,7 +150,7 @@ class Persistence(Exchange):
         layout = self._layout
         if path is None and cache_bytes is None:
             return MemoryPlacement(layout)
-        cache_budget(cache_bytes)  # refuses a bad size before a directory is made
+        affordable_plan(layout, cache_bytes)  # refuses a bad size before a directory is made
         store = Store(
             None if path is None else os.fspath(path),
             layout.record_bytes,

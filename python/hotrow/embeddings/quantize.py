@@ -47,11 +47,17 @@ def _converted(source: Layout, target: Layout, chunks: Iterator[copies.Chunk]) -
         codes = np.empty((len(ids), target.record_bytes[table]), np.uint8)
         query, rows = _on_records(writer, table, codes)
         CPU.write_rows(query, values, rows)
+        if source.tables[table].dtype != "float32":
+            # A store leaves out the rows never written, and the copy makes those from unrounded first values.
+            # Arrays have them rounded, and must give the same bits.
+            size = source.weight_bytes[table]
+            untouched = (records[:, :size] == CPU.initial_records(source, table, ids)[:, :size]).all(axis=1)
+            codes[untouched] = CPU.initial_records(target, table, ids[untouched])
         yield table, ids, codes
 
 
 def quantize(source: "Embeddings", dtype: str, path: str | os.PathLike[str] | None) -> "Embeddings":
-    if dtype not in _LARGEST:
+    if not isinstance(dtype, str) or dtype not in _LARGEST:
         raise ValueError(f"dtype must be 'bfloat16', 'float16', 'int8' or 'int4', not {dtype!r}")
     tables = [dataclasses.replace(table, dtype=dtype) for table in source.tables]
     seed = source._layout.seed

@@ -54,7 +54,8 @@ class Writer:
 @contextmanager
 def writing(path: str | os.PathLike[str], shapes: Shapes) -> Iterator[Writer]:
     """The file appears under its name only once it is whole."""
-    path = Path(path)
+    if (path := Path(path)).is_dir():
+        raise IsADirectoryError(errno.EISDIR, "the export is one file, and this is a directory", str(path))
     unfinished = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         with open(unfinished, "xb") as file:

@@ -8,9 +8,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from hotrow.arrays import Array, as_indices, check_float, check_same_dtype, dtype_name, is_tensor
+from hotrow.arrays import Array, as_indices, as_scalar, check_float, check_same_dtype, dtype_name
 from hotrow.functional.operator import Operator, tracks_gradient
 
 __all__ = [
@@ -120,8 +118,7 @@ def _checked_padding(value: Any, dtype: str) -> Any:
     """`value` as a Python scalar. An integer never passes through a float, which would round it."""
     if type(value) is int and value == 0:
         return value
-    if isinstance(value, np.generic | np.ndarray) or is_tensor(value):
-        value = value.item()
+    value = as_scalar(value)
     if dtype not in _INTEGER_RANGES and "float" not in dtype:
         return value
     if not isinstance(value, (int, float)):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from hotrow.arrays import Array, check_float
+from hotrow.arrays import Array, as_number, check_float
 from hotrow.functional.operator import Operator
 
 __all__ = ["layer_norm", "rms_norm", "softmax"]
@@ -11,23 +11,23 @@ __all__ = ["layer_norm", "rms_norm", "softmax"]
 
 def layer_norm(x: Array, weight: Array | None = None, bias: Array | None = None, eps: float = 1e-5) -> Array:
     """`(x - mean) / sqrt(variance + eps) * weight + bias` along the last axis, in the dtype of `x`."""
-    _check(x, weight, bias, eps)
-    return _layer_norm(x, weight, bias, eps)
+    _check(x, weight, bias)
+    return _layer_norm(x, weight, bias, eps if type(eps) is float and eps >= 0 else _checked_eps(eps))
 
 
 def rms_norm(x: Array, weight: Array | None = None, eps: float = 1e-6) -> Array:
     """`x / sqrt(mean(x * x) + eps) * weight` along the last axis, in the dtype of `x`."""
-    _check(x, weight, None, eps)
-    return _rms_norm(x, weight, eps)
+    _check(x, weight, None)
+    return _rms_norm(x, weight, eps if type(eps) is float and eps >= 0 else _checked_eps(eps))
 
 
 def softmax(x: Array) -> Array:
     """`exp(x) / sum(exp(x))` along the last axis, in the dtype of `x`."""
-    _check(x, None, None, 0.0)
+    _check(x, None, None)
     return _softmax(x)
 
 
-def _check(x: Array, weight: Array | None, bias: Array | None, eps: float) -> None:
+def _check(x: Array, weight: Array | None, bias: Array | None) -> None:
     check_float("x", x)
     shape = x.shape
     if not shape:
@@ -36,8 +36,12 @@ def _check(x: Array, weight: Array | None, bias: Array | None, eps: float) -> No
         _check_parameter("weight", weight, shape[-1])
     if bias is not None:
         _check_parameter("bias", bias, shape[-1])
-    if not eps >= 0:
+
+
+def _checked_eps(eps: float) -> float:
+    if not (eps := as_number("eps", eps)) >= 0:
         raise ValueError(f"eps must be zero or more, not {eps}")
+    return eps
 
 
 def _check_parameter(name: str, parameter: Array, cols: int) -> None:

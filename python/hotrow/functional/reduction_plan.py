@@ -50,7 +50,7 @@ def plan_reduction(
         raise TypeError(f"dtype must be float32, bfloat16 or float16, not {dtype!r}")
     if not all(0 <= size <= _MOST_ELEMENTS for size in (rows, cols, rows * cols)):
         raise ValueError(f"rows, cols and their product must be from 0 to 2**37, not {rows} and {cols}")
-    if warp_size not in (32, 64):
+    if operator.index(warp_size) not in (32, 64):
         raise ValueError(f"warp_size must be 32 or 64, not {warp_size}")
     for limit, value, least in (
         ("multiprocessors", multiprocessors, 1),

@@ -1,16 +1,16 @@
 """`hotrow.Embeddings` as a torch module. Backward only records the gradient; rows change when the optimizer steps."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, wraps
 from typing import Any
 
-import numpy as np
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from hotrow.arrays import Array
+from hotrow.arrays import Array, as_number
 from hotrow.embeddings import collection
 from hotrow.embeddings.batch import Batch
 from hotrow.embeddings.optimizers import Optimizer, check_setting
@@ -102,7 +102,7 @@ class Embeddings(torch.nn.Module):
         `modules` is a mapping or ModuleDict; in a list, or alone, they are named "0", "1" and so on. Each reads the
         feature of its own name, unless `features` lists others for it. Modules with a tied weight share one table.
         """
-        weights = describe(modules, features or {})
+        weights = describe(modules, {} if features is None else features)
         if (path := options.get("path")) is not None and os.path.isdir(path) and os.listdir(path):
             raise FileExistsError(f"{path} is not empty, and from_torch would overwrite its rows; use open(path)")
         if options.get("read_only"):
@@ -145,7 +145,7 @@ class Embeddings(torch.nn.Module):
         if is_dynamo_compiling():
             return self._handle.rows(self._recording_anchor(), table, ids)
         if ids is None:
-            ids = np.arange(self._embeddings.tables[self._embeddings._layout.table_number(table)].rows)
+            ids = range(self._embeddings.tables[self._embeddings._layout.table_number(table)].rows)
         if getattr(ids, "ndim", 1) == 1:
             return self._read(self._embeddings._resolver.rows_query(table, ids), None, True)
         flat = self.rows(table, ids.reshape(-1))
@@ -253,7 +253,9 @@ def clip_grad_norm_(
     """`torch.nn.utils.clip_grad_norm_` over a model's dense parameters and tables together. Returns the norm before."""
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"clip_grad_norm_ takes the model, to find its tables, not a {type(model).__name__}")
-    if not (norm_type := float(norm_type)) > 0 or not max_norm >= 0:
+    max_norm = as_number("max_norm", max_norm)
+    norm_type = math.inf if isinstance(norm_type, str) and norm_type == "inf" else as_number("norm_type", norm_type)
+    if not norm_type > 0 or not max_norm >= 0:
         raise ValueError(f"norm_type must be positive and max_norm not negative; they are {norm_type} and {max_norm}")
     ledgers = [module._ledger for module in model.modules() if isinstance(module, Embeddings)]
     grads = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from hotrow.arrays import check_float
+from hotrow.arrays import check_float, check_mapping
 from hotrow.embeddings.collection import Embeddings
 from hotrow.embeddings.table import Table
 
@@ -43,6 +43,7 @@ def _by_name(modules: Any) -> dict[str, Any]:
 def describe(modules: Any, features: Mapping[str, Sequence[str]]) -> dict[Table, torch.Tensor]:
     """A table for each distinct weight, named after the first module that has it."""
     named = _by_name(modules)
+    check_mapping("features", features, "modules' names to lists of features")
     if unknown := features.keys() - named.keys():
         raise ValueError(f"features names the modules {sorted(unknown)}, but they are {list(named)}")
     found: dict[torch.Tensor, tuple[str, dict[str, str | None]]] = {}
@@ -52,8 +53,9 @@ def describe(modules: Any, features: Mapping[str, Sequence[str]]) -> dict[Table,
         if obstacle := _obstacle(module):
             raise ValueError(f"module {name!r} cannot be reproduced: {obstacle}")
         check_float(f"the weight of module {name!r}", module.weight)
-        if isinstance(its_features := features.get(name, [name]), str):
-            raise TypeError(f"the features of module {name!r} must be a list of names, not one string")
+        its_features = features.get(name, [name])
+        if isinstance(its_features, str | set | frozenset) or not all(isinstance(each, str) for each in its_features):
+            raise TypeError(f"the features of module {name!r} must be a list of names, not {its_features!r}")
         poolings = found.setdefault(module.weight, (name, {}))[1]
         poolings.update(dict.fromkeys(its_features, getattr(module, "mode", None)))
     return {

@@ -1,9 +1,11 @@
 """Torch's normalization modules, with their arguments, parameters and `state_dict` keys, on hotrow's kernels."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
 
+from hotrow.arrays import check_strided, dtype_name
 from hotrow.functional.normalization import layer_norm, rms_norm
 
 __all__ = ["LayerNorm", "RMSNorm"]
@@ -33,9 +35,12 @@ def _over_last_axes(
     parameters: Sequence[torch.Tensor | None],
     eps: float,
 ) -> torch.Tensor:
+    if type(x) is not torch.Tensor:
+        dtype_name("the input", x)  # refuses what is not an array
     if x.shape[-len(shape) :] != shape:
         raise ValueError(f"the input's shape must end with {list(shape)}, but is {list(x.shape)}")
     if len(shape) == 1:
         return norm(x, *parameters, eps)
+    check_strided("the input", x)
     flat = [None if parameter is None else parameter.flatten() for parameter in parameters]
-    return norm(x.flatten(-len(shape)), *flat, eps).view(x.shape)
+    return norm(x.reshape(*x.shape[: -len(shape)], math.prod(shape)), *flat, eps).reshape(x.shape)

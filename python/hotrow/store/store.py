@@ -248,7 +248,7 @@ class Store:
         """
 
         def attempt() -> bytes | None:
-            if id == UNNAMED and token is not None:
+            if token is not None and id == UNNAMED:
                 self._load(self._find_unnamed(token), prepare)
                 return None
             checkpoint = self._find(None if id is None else operator.index(id))

@@ -27,7 +27,6 @@ def table_arrays(layout: "Layout", shapes: Sequence[tuple[int, int]]) -> list[Ar
 
 
 def row_cache(layout: "Layout", plan: "CachePlan", store: "Store") -> RowCache:
-    require_room(plan.bytes, "the row cache", "lower cache_bytes")
     # A child may not use a store that its parent writes to.
     return RowCache(plan, store.log, layout.specs, store.path is None or store.read_only)
 

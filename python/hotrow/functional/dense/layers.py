@@ -50,7 +50,10 @@ class PackedLayers:
     def __init__(self, layers: Iterable[tuple[Array, Array | None, str | None]], dtype: str = "float32") -> None:
         self.dtype = packed_dtype_name(dtype)
         self._layers = []
-        for weight, bias, activation in layers:
+        for layer in layers:
+            if not isinstance(layer, tuple | list) or len(layer) != 3:
+                raise TypeError("each layer must be a tuple (weight, bias, activation), with None for what it lacks")
+            weight, bias, activation = layer
             check_activation(activation)
             packed = pack_weight(weight, dtype)
             self._layers.append((packed, _copy_bias(bias, packed), activation))

@@ -9,9 +9,11 @@ from typing import Any
 
 from hotrow.arrays import Array
 from hotrow.embeddings import schema
+from hotrow.embeddings.bounds import check_mode
+from hotrow.embeddings.cache_plan import cache_budget
 from hotrow.embeddings.collection import Embeddings
 from hotrow.embeddings.exchange import Path
-from hotrow.embeddings.layout import Layout
+from hotrow.embeddings.layout import Layout, device_name
 from hotrow.embeddings.optimizers import Optimizer
 from hotrow.embeddings.shards import open_source, share_path
 from hotrow.embeddings.table import Table
@@ -22,6 +24,17 @@ from hotrow.nn.sharded.share import OwnTables, Share, choose_homes
 from hotrow.nn.sharded.staging import StagingResolver
 from hotrow.store import Store
 from hotrow.store.store import UNNAMED
+
+
+def _check_options(
+    cache_bytes: int | None = None, bounds_check: str = "fatal", device: Any = "cpu", **rest: Any
+) -> None:
+    """Refuses what the rank's own tables would, before the catalog makes a directory."""
+    if unknown := rest.keys() - {"seed", "read_only"}:
+        raise TypeError(f"sharded tables have no options {sorted(unknown)}")
+    cache_budget(cache_bytes)
+    check_mode("bounds_check", bounds_check)
+    device_name(device)
 
 
 class DurableShards(Embeddings):
@@ -41,6 +54,7 @@ class DurableShards(Embeddings):
         with channel.failing_together():
             layout, path = Layout(tables, optimizer, options.get("seed", 0)), None if path is None else os.fspath(path)
             self._share = Share(choose_homes(layout, channel.ranks, sharding), channel.rank, channel.ranks)
+            _check_options(**options)
         choices = {"sharding": sharding, "use of a path": path is not None, "read_only": bool(self.read_only)}
         choices["use of a cache"] = path is not None or options.get("cache_bytes") is not None
         self._require_alike(layout, choices)

@@ -86,14 +86,29 @@ cdef object _view_ndarray(cnp.ndarray array, View* out):
     return array
 
 
+cdef int _refuse_unreadable(object given) except -1:
+    """Raises if `given` is of a kind that has no elements at an address and strides."""
+    if not hasattr(given, "is_nested"):
+        raise TypeError(f"expected a NumPy array or a torch tensor, not {type(given).__name__}") from None
+    if given.is_nested or str(given.layout) != "torch.strided":
+        raise TypeError(f"expected a dense tensor, not a {'nested' if given.is_nested else given.layout} one") from None
+    if not given.is_cpu:
+        raise ValueError(f"expected a tensor on the CPU, not on {given.device}") from None
+    return 0
+
+
 cdef object _view_tensor(object tensor, View* out):
     cdef dlpack.Tensor described
     cdef const dlpack.Exchange* exchange = _exchange(tensor)
-    # DLPack describes the memory, which torch may have negated or conjugated lazily.
-    if tensor.is_neg():
-        _require_room_for_copy(tensor.numel(), tensor.itemsize)
-        tensor = tensor.resolve_neg()
-    exchange.describe(<PyObject*>tensor, &described)
+    try:
+        # DLPack describes the memory, which torch may have negated or conjugated lazily.
+        if tensor.is_neg():
+            _require_room_for_copy(tensor.numel(), tensor.itemsize)
+            tensor = tensor.resolve_neg()
+        exchange.describe(<PyObject*>tensor, &described)
+    except (AttributeError, RuntimeError):
+        _refuse_unreadable(tensor)
+        raise
     if described.device_type != dlpack.DL_CPU and described.device_type != dlpack.DL_PINNED:
         raise ValueError(f"expected a tensor on the CPU, not on {tensor.device}")
     _set_shape(out, described.ndim, described.shape)
