@@ -45,6 +45,8 @@ TOO_LARGE = {
     "a packed weight": lambda: hr.pack_weight(ones(2**14, 2**13)),
     "a batch": lambda: hr.Batch(ones(2**26, dtype="i8"), [0, 2**26]),
     "tables": lambda: tables(512),
+    "hashed ids": lambda: hr.hash_ids(ones(2**26, dtype="i4"), 10),
+    "a range of ids": lambda: hr.nn.Embeddings([hr.Table("t", 2**26, 1)], cache_bytes=0).rows("t"),
     "a row cache": lambda: tables(512, cache_bytes=512 * MIB),
     "an export": lambda: tables(512, cache_bytes=0).export_weights("t"),
     "a quantized copy": lambda: tables(2048, cache_bytes=0).quantize("int8"),
@@ -57,6 +59,12 @@ def test_what_does_not_fit_is_refused_untouched(name, small_machine):
     with pytest.raises(MemoryError, match="cannot allocate"):
         TOO_LARGE[name]()
     assert resident_bytes() - before < 32 * MIB
+
+
+def test_a_refused_cache_makes_no_directory(small_machine, tmp_path):
+    with pytest.raises(MemoryError, match="lower cache_bytes"):
+        tables(512, cache_bytes=512 * MIB, path=tmp_path / "tables")
+    assert not list(tmp_path.iterdir())
 
 
 def test_what_the_process_holds_counts(small_machine):

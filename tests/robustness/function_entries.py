@@ -1,0 +1,290 @@
+"""The public functions and dense modules, each with good arguments and a reference."""
+
+import dataclasses
+import math
+import operator
+from numbers import Real
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+import hotrow as hr
+from tests.attention import reference as attention
+from tests.jagged import reference as jagged
+from tests.robustness.judge import Entry, exact, floats
+from tests.robustness.variants import BAD_TYPE, BAD_VALUE, Variant
+
+OFFSETS = np.array([0, 2, 2, 7])
+ACTIVATIONS = {None: lambda x: x, "relu": F.relu, "gelu": F.gelu, "silu": F.silu, "sigmoid": F.sigmoid}
+
+
+def require(condition):
+    if not condition:
+        raise ValueError("that is not allowed")
+
+
+def integers(values):
+    values = torch.as_tensor(values, dtype=None if len(values) else torch.int64)
+    require(values.ndim == 1 and values.dtype == torch.int64)
+    return values
+
+
+def checked(offsets, total=None):
+    offsets = integers(offsets)
+    require(offsets[0] == 0 and (offsets[1:] >= offsets[:-1]).all() and total in (None, offsets[-1]))
+    return offsets
+
+
+def count(value, least=1):
+    require(least <= operator.index(value) < 2**63)
+    return operator.index(value)
+
+
+def number(value):
+    require(isinstance(value, Real | torch.Tensor) and float(value) >= 0)
+    return float(value)
+
+
+def linear(x, weight, bias=None, activation=None):
+    require(weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1]))
+    return ACTIVATIONS[activation](x @ weight.T + (0 if bias is None else bias))
+
+
+def dot_interaction(x):
+    return torch.einsum("bid,bjd->bij", x, x)[(slice(None), *torch.tril_indices(x.shape[1], x.shape[1], -1))]
+
+
+def rms_norm(x, weight, eps):
+    return x / (x.square().mean(-1, keepdim=True) + number(eps)).sqrt() * (1 if weight is None else weight)
+
+
+def layer_norm(x, weight, bias, eps):
+    return rms_norm(x - x.mean(-1, keepdim=True), weight, eps) + (0 if bias is None else bias)
+
+
+def to_padded(values, offsets, max_length, padding_value):
+    return jagged.to_padded(values, [checked(offsets, len(values))], [count(max_length, 0)], padding_value)
+
+
+def to_jagged(dense, offsets):
+    require(len(offsets) == len(dense) + 1)
+    return jagged.to_jagged(dense, [checked(offsets)])
+
+
+def index_select(values, offsets, indices):
+    offsets, indices = checked(offsets, len(values)), integers(indices)
+    require((indices >= 0).all())
+    return jagged.index_select(values, offsets, indices), jagged.offsets_of(offsets.diff()[indices].tolist())
+
+
+def lengths_to_offsets(lengths):
+    return jagged.offsets_of([count(length, 0) for length in integers(lengths).tolist()])
+
+
+def multiply(values, offsets, dense):
+    kept = to_jagged(torch.ones_like(dense), checked(offsets, len(values)))
+    return torch.where(kept == 1, values * to_jagged(dense, offsets), 0)
+
+
+def attend(q, k, v, offsets, causal, activation, scale):
+    """A row at a time, so that no masked NaN is multiplied by zero."""
+    require(activation in ("softmax", "silu") and q.shape == k.shape)
+    out = torch.zeros_like(v)
+    for span in attention.spans(checked(offsets, len(q))):
+        for row in range(span.start, span.stop):
+            seen = slice(span.start, row + 1 if causal else span.stop)
+            scores = (q[row] * k[seen]).sum(-1, keepdim=True) * (q.shape[2] ** -0.5 if scale is None else scale)
+            out[row] = ((scores.softmax(0) if activation == "softmax" else F.silu(scores)) * v[seen]).sum(0)
+    return out
+
+
+def after_interaction(dense, pooled):
+    features = torch.cat([dense, pooled], 1).unflatten(1, (-1, dense.shape[1]))
+    return linear(torch.cat([dense, dot_interaction(features)], 1), exact(WEIGHT))
+
+
+def thread_count(n):
+    hr.set_num_threads(n)
+    try:
+        return n if n is None else hr.get_num_threads()
+    finally:
+        hr.set_num_threads(None)
+
+
+def planned_volume(**sizes):
+    plan = hr.plan_gemm(**sizes)
+    return sum(math.prod(map(len, share)) for share in plan.shares)
+
+
+def plan_covers(**arguments):
+    plan = hr.plan_reduction(**arguments)
+    return plan.grid[1] * plan.block[1] >= arguments["rows"] or not arguments["cols"]
+
+
+def plan_is_possible(rows, cols, dtype, backward, with_parameters, aligned, **limits):
+    require(str(dtype) in ("float32", "float16"))
+    return min(count(rows, 0), count(cols, 0), *map(count, limits.values())) >= 0
+
+
+def moving(entry):
+    """An operator that only moves elements takes any dtype. tests/jagged has strings, which the reference cannot."""
+    return dataclasses.replace(entry, left_out=("values = <U", "dense = <U"))
+
+
+def loaded(module, **parameters):
+    module.load_state_dict({name: torch.from_numpy(value) for name, value in parameters.items()})
+    return module
+
+
+def optimized(model, **options):
+    return hr.optimize(small_model() if model is MODEL else model, **options)(torch.from_numpy(X))
+
+
+def small_model():
+    return torch.nn.Sequential(loaded(torch.nn.Linear(6, 5), weight=WEIGHT, bias=BIAS), torch.nn.ReLU())
+
+
+def optimized_reference(model, inference, dtype):
+    require(model is MODEL and dtype in (None, "float32"))
+    return linear(exact(X), exact(WEIGHT), exact(BIAS), "relu")
+
+
+X, WEIGHT, BIAS, GAIN = floats(4, 6), floats(5, 6), floats(5), floats(6)
+MODEL = small_model()
+JAGGED = {"values": floats(7, 3), "offsets": OFFSETS}
+NO_LAYER = [
+    Variant(label, [layer], BAD_TYPE + BAD_VALUE)
+    for label, layer in {"a bare weight": WEIGHT, "a pair": (WEIGHT, BIAS), "a module": MODEL[0]}.items()
+]
+
+OPERATORS = [
+    Entry("linear", hr.linear, linear, {"x": X, "weight": WEIGHT, "bias": BIAS, "activation": "gelu"}),
+    Entry("linear", hr.linear, linear, {"x": X, "weight": WEIGHT, "bias": BIAS, "activation": "relu"}),
+    Entry("matmul", hr.matmul, lambda a, b: a @ b, {"a": floats(2, 4, 6), "b": floats(2, 6, 3)}),
+    # Sums of that length need no memory, only days.
+    Entry(
+        "dot_interaction", hr.dot_interaction, dot_interaction, {"x": floats(2, 4, 6)}, left_out=("x = axis 2 huge",)
+    ),
+    Entry("layer_norm", hr.layer_norm, layer_norm, {"x": X, "weight": GAIN, "bias": X[0], "eps": 0.25}),
+    Entry("rms_norm", hr.rms_norm, rms_norm, {"x": X, "weight": GAIN, "eps": 0.25}),
+    Entry("softmax", hr.softmax, lambda x: x.softmax(-1), {"x": X}),
+    moving(
+        Entry(
+            "jagged_to_padded_dense",
+            hr.jagged_to_padded_dense,
+            to_padded,
+            JAGGED | {"max_length": 4, "padding_value": 1.0},
+        )
+    ),
+    moving(Entry("dense_to_jagged", hr.dense_to_jagged, to_jagged, {"dense": floats(3, 4, 2), "offsets": OFFSETS})),
+    Entry(
+        "jagged_dense_add",
+        hr.jagged_dense_add,
+        lambda values, offsets, dense: values + to_jagged(dense, checked(offsets, len(values))),
+        JAGGED | {"dense": floats(3, 4, 3)},
+    ),
+    Entry("jagged_dense_mul", hr.jagged_dense_mul, multiply, JAGGED | {"dense": floats(3, 4, 3)}),
+    Entry(
+        "jagged_softmax",
+        hr.jagged_softmax,
+        lambda values, offsets: jagged.softmax(values, checked(offsets, len(values))),
+        JAGGED,
+    ),
+    moving(
+        Entry("jagged_index_select", hr.jagged_index_select, index_select, JAGGED | {"indices": np.array([2, 0, 1, 2])})
+    ),
+    Entry("lengths_to_offsets", hr.lengths_to_offsets, lengths_to_offsets, {"lengths": np.array([2, 0, 5])}),
+    Entry(
+        "jagged_dense_bmm",
+        hr.jagged_dense_bmm,
+        lambda values, offsets, dense: attention.dense_bmm(values, checked(offsets, len(values)), dense),
+        JAGGED | {"dense": floats(3, 3, 4)},
+    ),
+    Entry(
+        "jagged_jagged_bmm",
+        hr.jagged_jagged_bmm,
+        lambda x, y, offsets: attention.jagged_bmm(x, y, checked(offsets, len(x))),
+        {"x": floats(7, 3), "y": floats(7, 4), "offsets": OFFSETS},
+    ),
+    *(
+        Entry(
+            "jagged_attention",
+            hr.jagged_attention,
+            attend,
+            {"q": floats(7, 2, 3), "k": floats(7, 2, 4)[..., 1:], "v": floats(7, 2, 5), "offsets": OFFSETS}
+            | {"causal": causal, "activation": activation, "scale": 0.5},
+            # A masked weight is 0, and 0 times NaN is NaN, as in torch and as docs/attention.md says.
+            left_out=("v = nan", "v = inf", "v = -inf") if causal else (),
+        )
+        for causal, activation in ((False, "softmax"), (True, "softmax"), (True, "silu"))
+    ),
+]
+
+PACKED = [
+    Entry(
+        "pack_weight",
+        lambda x, weight, dtype, bias: hr.linear(x, hr.pack_weight(weight, dtype), bias),
+        lambda x, weight, dtype, bias: require(dtype == "float32") or linear(x, weight, bias),
+        {"x": X, "weight": WEIGHT, "dtype": "float32", "bias": BIAS},
+    ),
+    Entry(
+        "PackedLayers",
+        lambda layers, dtype: hr.PackedLayers(layers, dtype)(X),
+        lambda layers, dtype: require(dtype == "float32") or linear(exact(X), *map(exact, layers[0])),
+        {"layers": [(WEIGHT, BIAS, "relu")], "dtype": "float32"},
+        {"layers": NO_LAYER},
+    ),
+    Entry(
+        "PackedLayers.__call__",
+        lambda first, second, **layer: hr.PackedLayers([tuple(layer.values())])(first, second),
+        lambda first, second, **layer: linear(torch.cat([first, second], -1), **layer),
+        {"first": floats(4, 2), "second": floats(4, 4), "weight": WEIGHT, "bias": BIAS, "activation": "silu"},
+    ),
+    Entry(
+        "PackedLayers.after_interaction",
+        hr.PackedLayers([(WEIGHT, None, None)]).after_interaction,
+        after_interaction,
+        {"dense": floats(4, 3), "pooled": floats(4, 6)},
+    ),
+]
+
+SETTINGS = [
+    Entry("set_num_threads", thread_count, lambda n: n if n is None else count(n), {"n": 3}),
+    Entry(
+        "plan_gemm",
+        planned_volume,
+        lambda m, n, k, threads: (threads is None or count(threads)) and count(m, 0) * count(n, 0) * count(k, 0),
+        {"m": 300, "n": 200, "k": 100, "threads": 3},
+    ),
+    Entry(
+        "plan_reduction",
+        plan_covers,
+        plan_is_possible,
+        {"rows": 300, "cols": 200, "dtype": "float16", "backward": True, "with_parameters": False, "aligned": True}
+        | {"multiprocessors": 80, "warp_size": 32, "max_block_threads": 512, "registers": 65536},
+    ),
+    Entry("optimize", optimized, optimized_reference, {"model": MODEL, "inference": True, "dtype": "float32"}),
+]
+
+# Their constructors are torch's, which checks the sizes.
+MODULES = [
+    Entry(
+        "nn.Linear",
+        lambda input, activation: loaded(hr.nn.Linear(6, 5, True, activation), weight=WEIGHT, bias=BIAS)(input),
+        lambda input, activation: linear(input, exact(WEIGHT), exact(BIAS), activation),
+        {"input": X, "activation": "sigmoid"},
+    ),
+    Entry(
+        "nn.LayerNorm",
+        lambda input, eps: loaded(hr.nn.LayerNorm(6, eps, bias=False), weight=GAIN)(input),
+        lambda input, eps: layer_norm(input, exact(GAIN), None, eps),
+        {"input": X, "eps": 0.25},
+    ),
+    Entry(
+        "nn.RMSNorm",
+        lambda input, eps: hr.nn.RMSNorm((4, 6), eps)(input),
+        lambda input, eps: rms_norm(input.flatten(-2), None, 2**-23 if eps is None else eps).reshape(input.shape),
+        {"input": floats(2, 4, 6), "eps": 0.25},
+    ),
+]
