@@ -39,7 +39,7 @@ cdef extern from *:
 
 cdef enum:
     AHEAD = 4  # misses whose sets are prefetched
-    UNLOCK_AHEAD = 32
+    UNLOCK_AHEAD = 96
 
 cdef struct Job:
     void* directory

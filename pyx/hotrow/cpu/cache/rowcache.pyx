@@ -14,7 +14,7 @@ from posix.mman cimport MADV_DONTNEED, madvise
 
 from hotrow.cpu.cache.directory cimport Claim, Directory, count_misses
 from hotrow.cpu.cache.gate cimport RWLock, lock_exclusive, lock_shared, make_rwlock, unlock
-from hotrow.cpu.cache.slots cimport Finding, Span
+from hotrow.cpu.cache.slots cimport SPAN_IDS, Finding, Span
 from hotrow.cpu.cache.transfer cimport Mover
 from hotrow.cpu.runtime.arrays cimport View, contiguous, empty
 from hotrow.cpu.runtime.dtypes cimport INT64
@@ -25,7 +25,6 @@ from hotrow.cpu.store.types cimport OUT_OF_MEMORY, Fault, fail
 
 
 cdef enum:
-    SPAN_IDS = 1024
     IDS_PER_THREAD = 2048
     MISSES_PER_THREAD = 128
 

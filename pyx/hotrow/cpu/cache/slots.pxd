@@ -46,8 +46,11 @@ cdef struct Bank:
     int ways
     int window_bits
 
+cdef enum:
+    SPAN_IDS = 2048
+
 cdef struct Span:
-    # A run of one table's ids, and what probing it found.
+    # A run of at most SPAN_IDS of one table's ids, and what probing it found.
     int64_t start
     int64_t stop
     int64_t hits
@@ -82,10 +85,14 @@ cdef inline uint64_t stamped(uint64_t state, uint32_t now) noexcept nogil:
     return <uint64_t>now << 32 | <uint32_t>state
 
 
+cdef inline bint is_locked_by(uint64_t state, uint32_t now) noexcept nogil:
+    return (state >> 32 == now) & (state & SLOT_LOCKS != 0)
+
+
 cdef inline int lock_slot(Slot* slot, uint32_t now) noexcept nogil:
     """Stamps and locks a slot for the batch whose timestamp is `now`, unless that batch was the last to do so."""
     cdef uint64_t state = word_load(&slot.state)
-    while state >> 32 != now or not state & SLOT_LOCKS:
+    while not is_locked_by(state, now):
         if word_replace(&slot.state, &state, stamped(state, now) + SLOT_ONE_LOCK):
             return SHARED_LOCK if state & SLOT_LOCKS else FIRST_LOCK
     return ALREADY_MINE

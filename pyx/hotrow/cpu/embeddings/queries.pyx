@@ -27,7 +27,7 @@ cdef enum:
     FLOATS_APART = 64
     FLOATS_APART_SHARING_LINES = 320
     FEWEST_SAMPLES = 16
-    ROWS_PER_SPREAD = 4096
+    ENTRIES_PER_SPREAD = 4096
 
 cdef object _AN_NDARRAY = np.empty(0)
 
@@ -167,23 +167,42 @@ cdef struct Spread:
     int64_t* out
 
 
+cdef int64_t _row_of(const GroupsView* groups, int64_t entry) noexcept nogil:
+    cdef int64_t middle, low = 0, high = groups.count
+    while high - low > 1:
+        middle = (low + high) // 2
+        if groups.starts[middle] <= entry:
+            low = middle
+        else:
+            high = middle
+    return low
+
+
 cdef void _spread(void* given, int64_t item, int worker) noexcept nogil:
+    """Marks the rows' ends first, so that the loop over entries has neither a branch nor a load to wait for."""
     cdef Spread job = (<Spread*>given)[0]
-    cdef int64_t entry, row = item * ROWS_PER_SPREAD
-    for entry in range(job.groups.starts[row], job.groups.starts[min(row + ROWS_PER_SPREAD, job.groups.count)]):
-        job.out[job.groups.positions[entry]] = job.places[row]
-        row += job.groups.starts[row + 1] == entry + 1
+    cdef int64_t first = item * ENTRIES_PER_SPREAD, end = job.groups.starts[job.groups.count]
+    cdef int64_t entry, count = min(end - first, <int64_t>ENTRIES_PER_SPREAD), row = _row_of(&job.groups, first)
+    cdef const int32_t* start = job.groups.starts + row + 1
+    cdef char ends_row[ENTRIES_PER_SPREAD]
+    memset(ends_row, 0, count)
+    while start[0] < first + count:
+        ends_row[start[0] - 1 - first] = True
+        start += 1
+    for entry in range(count):
+        job.out[job.groups.positions[first + entry]] = job.places[row]
+        row += ends_row[entry]
 
 
 def places_by_id(query, groups, places, bint alone):
     cdef Spread job = Spread(view_groups(groups), <int64_t*>data_of(places), NULL)
     cdef int64_t size = len(query.indices)
     id_places = new_vector(size, INT64, &job.out)
-    cdef int team = 1 if alone else team_size(size, 2 * ROWS_PER_SPREAD)
+    cdef int team = 1 if alone else team_size(size, 2 * ENTRIES_PER_SPREAD)
     with nogil:
         if job.groups.starts[job.groups.count] < size:
             memset(job.out, -1, size * sizeof(int64_t))
-        for_each_static(_spread, &job, ceil_div(job.groups.count, ROWS_PER_SPREAD), team)
+        for_each_static(_spread, &job, ceil_div(job.groups.starts[job.groups.count], ENTRIES_PER_SPREAD), team)
     return id_places
 
 
