@@ -95,7 +95,7 @@ def _case(
     return Case(inputs, ours, peers, check=check, limit=limits.BFLOAT16 if narrow else limits.FMA, work=work)
 
 
-def _attention(
+def attention(
     activation: str, backward: bool, count: int, longest: int, heads: int, dim: int, causal: bool, dtype: torch.dtype
 ) -> Case:
     # Log-normal lengths that fill about 30% of the padded form.
@@ -131,7 +131,7 @@ def _attention(
     return _case(make, lambda padded, _: padded.transpose(1, 2)[sequences.present], functions, backward, work)
 
 
-def _product(by_dense: bool, backward: bool, count: int, longest: int, m: int, n: int, dtype: torch.dtype) -> Case:
+def product(by_dense: bool, backward: bool, count: int, longest: int, m: int, n: int, dtype: torch.dtype) -> Case:
     sequences = Sequences(torch.randint(longest + 1, (count,)), longest)
     offsets = sequences.offsets
 
@@ -179,8 +179,8 @@ def _comparisons(title: str, build: Callable[..., Case], shapes: Sequence[tuple[
 
 
 COMPARISONS = [
-    *_comparisons("Softmax attention, {} (B x L x heads x dim)", partial(_attention, "softmax"), ATTENTION_SHAPES),
-    *_comparisons("SiLU attention, {} (B x L x heads x dim)", partial(_attention, "silu"), ATTENTION_SHAPES),
-    *_comparisons("jagged_dense_bmm, {} (B x L x K x N)", partial(_product, True), PRODUCT_SHAPES),
-    *_comparisons("jagged_jagged_bmm, {} (B x L x M x N)", partial(_product, False), PRODUCT_SHAPES),
+    *_comparisons("Softmax attention, {} (B x L x heads x dim)", partial(attention, "softmax"), ATTENTION_SHAPES),
+    *_comparisons("SiLU attention, {} (B x L x heads x dim)", partial(attention, "silu"), ATTENTION_SHAPES),
+    *_comparisons("jagged_dense_bmm, {} (B x L x K x N)", partial(product, True), PRODUCT_SHAPES),
+    *_comparisons("jagged_jagged_bmm, {} (B x L x M x N)", partial(product, False), PRODUCT_SHAPES),
 ]
