@@ -7,6 +7,7 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
 
 cimport hotrow.cpu.runtime.dlpack as dlpack
+from hotrow.cpu.runtime.copying cimport copy_contiguously
 from hotrow.cpu.runtime.dtypes cimport BFLOAT16, INT32, OTHER_DTYPE, dtype_bytes
 from hotrow.cpu.runtime.pool cimport Block, allocate, give_back, new_block
 from hotrow.cpu.runtime.rounding cimport round_up
@@ -149,9 +150,13 @@ cdef bint _flattens(const View* array, int axes, int64_t* stride) noexcept:
     return True
 
 
-cdef object _contiguous_copy(object array, int64_t size, int64_t itemsize):
-    _require_room_for_copy(size, itemsize)
-    return np.ascontiguousarray(array) if cnp.PyArray_Check(array) else array.detach().contiguous()
+cdef object _contiguous_copy(object array):
+    cdef View source
+    cdef char* data
+    array = view(array, &source)
+    copy = empty(array, source.ndim, source.shape, SAME_DTYPE, &data)
+    copy_contiguously(&source, data)
+    return copy
 
 
 cdef object contiguous(object array, View* out):
@@ -159,7 +164,7 @@ cdef object contiguous(object array, View* out):
     array = view(array, out)
     if _flattens(out, out.ndim, &stride) and stride == 1:
         return array
-    return view(_contiguous_copy(array, out.size, out.itemsize), out)
+    return view(_contiguous_copy(array), out)
 
 
 cdef object view_and_matrix(object array, View* whole, Matrix* out):
@@ -174,7 +179,7 @@ cdef object view_and_matrix(object array, View* whole, Matrix* out):
     out.row_stride = out.cols
     if _flattens(whole, last, &out.row_stride):
         return array
-    return view_and_matrix(_contiguous_copy(array, whole.size, whole.itemsize), whole, out)
+    return view_and_matrix(_contiguous_copy(array), whole, out)
 
 
 cdef object matrix(object array, Matrix* out):
@@ -184,7 +189,7 @@ cdef object matrix(object array, Matrix* out):
 
 cdef object rows(object array, Matrix* out):
     array = matrix(array, out)
-    return array if out.col_stride == 1 else matrix(_contiguous_copy(array, out.rows * out.cols, out.itemsize), out)
+    return array if out.col_stride == 1 else matrix(_contiguous_copy(array), out)
 
 
 cdef int64_t _bytes_for(int ndim, const int64_t* shape, int64_t itemsize) except -1:
