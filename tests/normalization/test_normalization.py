@@ -107,6 +107,24 @@ def test_a_row_does_not_depend_on_its_batch(operation, cols):
         assert_same_bits(together[row], ours(x[row], *parameters))
 
 
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("operation", ["layer_norm", "rms_norm"])
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES[:2], ids=str)
+@pytest.mark.parametrize("cols", EACH_PLAN)
+def test_norms_of_rows_whose_squares_overflow(operation, dtype, cols):
+    (x, *parameters), grad = draw(operation, (7, cols), dtype)
+    x[1] *= 1e19
+    x[2] *= 1e30
+    x[3] = 2.0**127 * x[3].sign()
+    x[4] = -(2.0**127)  # of other huge constants, the reference leaves rounding errors
+    x[5] *= 1e15
+    grad[1:4] *= 1e6  # which keeps the gradients of x above the subnormals
+    check(operation, [x, *parameters], grad)
+    ours = OPERATIONS[operation][1]
+    assert_same_bits(list(ours(x, *parameters)), [ours(row, *parameters) for row in x])
+    assert not hr.layer_norm(torch.full((cols,), 3e30, dtype=dtype)).any()
+
+
 def test_softmax_of_a_row_too_long_to_keep_its_terms():
     x = torch.randn(2**22 + 5, generator=torch.Generator().manual_seed(0))
     assert_near(hr.softmax(x), torch.softmax(x.double(), -1))

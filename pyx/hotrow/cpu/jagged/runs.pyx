@@ -18,6 +18,7 @@ cdef enum:
     GRAIN = 64 << 10  # worth waking a thread for
     RUN_COST = 64
     LONGEST_SHORT_RUN = 1024
+    LONGEST_SHORT_COMBINATION = 256  # which has twice as much to read in vain
 
 cdef struct Job:
     const Runs* runs
@@ -76,9 +77,11 @@ cdef int write_all(Runs* runs, int64_t count, int64_t longest, object padding) e
             memcpy(pattern + at * element.itemsize, element.data, element.itemsize)
 
     runs.short_bytes = min(longest * runs.row_bytes, 2 * ceil_div(size, count))
-    if runs.short_bytes > LONGEST_SHORT_RUN or runs.operation != COPY or runs.odd_padding_bytes:
+    if runs.short_bytes > LONGEST_SHORT_RUN or runs.odd_padding_bytes:
         runs.short_bytes = 0
     runs.stream = bypasses_caches(size)
+    if runs.operation != COPY and runs.short_bytes > LONGEST_SHORT_COMBINATION:
+        runs.short_bytes = 0
 
     cdef int team = team_size(size + <double>count * <int>RUN_COST, GRAIN)
     cdef Job job = Job(runs, count, size, round_up(ceil_div(size, team), 64))

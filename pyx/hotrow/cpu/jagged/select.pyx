@@ -4,7 +4,7 @@ The gradient of a selection is gathered rather than scattered: each sequence sum
 threads never share an output and the bits do not depend on them.
 """
 
-from libc.stdint cimport INT32_MAX, INT64_MAX, int64_t
+from libc.stdint cimport INT32_MAX, INT64_MAX, int64_t, uint64_t
 from libc.string cimport memset
 
 from hotrow.cpu.jagged.offsets cimport ANY_TOTAL, Offsets, Part, Parts, checked_offsets, split_by_rows
@@ -36,24 +36,49 @@ cdef int _refuse_total(int dtype) except -1:
     raise ValueError(f"the lengths add up to more than {'int64' if dtype == INT64 else 'int32'} offsets can hold")
 
 
+cdef inline uint64_t _add_lengths(char* out, const char* lengths, int64_t count, int dtype) noexcept nogil:
+    """Returns the union of their bits, which is no less than any of them."""
+    cdef uint64_t total = 0, seen = 0, first, second
+    cdef int64_t pair
+    store_index(out, 0, 0, dtype)
+    for pair in range(count // 2):
+        first, second = load_index(lengths, 2 * pair, dtype), load_index(lengths, 2 * pair + 1, dtype)
+        seen |= first | second
+        store_index(out, 2 * pair + 1, total + first, dtype)
+        total += first + second
+        store_index(out, 2 * pair + 2, total, dtype)
+    if count % 2:
+        first = load_index(lengths, count - 1, dtype)
+        seen |= first
+        store_index(out, count, total + first, dtype)
+    return seen
+
+
+cdef int _check_lengths(const View* lengths) except -1:
+    cdef int64_t total = 0, length, i
+    for i in range(lengths.size):
+        length = load_index(lengths.data, i, lengths.dtype)
+        if length < 0:
+            raise ValueError(f"lengths must not be negative, but lengths[{i}] is {length}")
+        if length > _largest(lengths.dtype) - total:
+            _refuse_total(lengths.dtype)
+        total += length
+    return 0
+
+
 def lengths_to_offsets(lengths):
     cdef View given
     lengths = _integers(lengths, &given, "lengths")
-    cdef int64_t size = given.size + 1, total = 0, length, i
-    cdef int dtype = given.dtype
-    cdef char* data
-    offsets = empty(lengths, 1, &size, SAME_DTYPE, &data)
-    cdef char* out = data
-    cdef const char* source = given.data
-    store_index(out, 0, 0, dtype)
-    for i in range(given.size):
-        length = load_index(source, i, dtype)
-        if length < 0:
-            raise ValueError(f"lengths must not be negative, but lengths[{i}] is {length}")
-        if length > _largest(dtype) - total:
-            _refuse_total(dtype)
-        total += length
-        store_index(out, i + 1, total, dtype)
+    cdef int64_t size = given.size + 1
+    cdef uint64_t bound
+    cdef char* out
+    offsets = empty(lengths, 1, &size, SAME_DTYPE, &out)
+    if given.dtype == INT64:
+        bound = _add_lengths(out, given.data, given.size, INT64)
+    else:
+        bound = _add_lengths(out, given.data, given.size, INT32)
+    if bound > <uint64_t>(_largest(given.dtype) // size):
+        _check_lengths(&given)
     return offsets
 
 

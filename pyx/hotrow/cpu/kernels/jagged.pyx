@@ -9,8 +9,10 @@ from cpython.pycapsule cimport PyCapsule_New
 from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memcpy
 
-from hotrow.cpu.kernels.simd cimport LANES, prefetch_l2, vadd, vec, vload, vmul, vstore, vzero
-from hotrow.cpu.kernels.simd_stream cimport VECTOR_BYTES, stream_fence, vread, vsplice, vwrite
+from hotrow.cpu.kernels.simd cimport (
+    LANES, prefetch_l2, vadd, vec, vload, vload_as, vload_up_to, vmul, vstore, vstore_as, vzero,
+)
+from hotrow.cpu.kernels.simd_stream cimport VECTOR_BYTES, stream_fence, vsplice, vwrite
 from hotrow.cpu.runtime.dtypes cimport BFLOAT16, FLOAT16, FLOAT32, dtype_bytes
 from hotrow.cpu.runtime.rounding cimport clamp, round_up
 
@@ -19,6 +21,7 @@ cdef enum:
     LINE = 64
     CHAINS = 4
     LOOKAHEAD = 8192
+    BYTES = -1  # in place of a dtype
 
 
 cdef struct Lookahead:
@@ -87,7 +90,7 @@ cdef void pad(const Runs* runs, int64_t begin, int64_t end) noexcept nogil:
 
 cdef inline void combine_vector(int operation, int dtype, char* out, const char* a, const char* b, int64_t at,
                                 int count, bint stream) noexcept nogil:
-    cdef vec x = vread(a, at, count, dtype), y = vread(b, at, count, dtype)
+    cdef vec x = vload_up_to(a, at, count, dtype), y = vload_up_to(b, at, count, dtype)
     vwrite(out, at, vadd(x, y) if operation == ADD else vmul(x, y), count, dtype, stream)
 
 
@@ -139,11 +142,30 @@ cdef inline int64_t source_of(bint to_dense, const Runs* runs, int64_t run) noex
     return run * runs.stride if runs.places == NULL else runs.places[run]
 
 
-cdef inline void write_in_direction(bint to_dense, const Runs* shared, int64_t run, int64_t begin,
+cdef inline void write_short_run(const Runs* runs, int dtype, int64_t out, int64_t source, int64_t jagged,
+                                 int64_t filled, int64_t span, vec padding) noexcept nogil:
+    """Writes `span` bytes. `dtype` is that of the arithmetic, or BYTES for a copy."""
+    cdef int64_t at = 0
+    cdef vec a, b
+    while at < span:
+        if dtype == BYTES:
+            a = vsplice(vload(<const float*>(runs.source + source + at)), padding, filled - at)
+            vstore(<float*>(runs.out + out + at), a)
+            at += VECTOR_BYTES
+        else:
+            a, b = vload_as(runs.source + source + at, 0, dtype), vload_as(runs.other + jagged + at, 0, dtype)
+            a = vadd(a, b) if runs.operation == ADD else vmul(a, b)
+            vstore_as(runs.out + out + at, 0, vsplice(a, vzero(), (filled - at) * (4 // dtype_bytes(dtype))), dtype)
+            at += LANES * dtype_bytes(dtype)
+
+
+cdef inline void write_in_direction(bint to_dense, int dtype, const Runs* shared, int64_t run, int64_t begin,
                                     int64_t end) noexcept nogil:
     cdef Runs runs = shared[0]
-    cdef int64_t span = round_up(runs.short_bytes, VECTOR_BYTES), done = begin
-    cdef int64_t jagged, size, filled, source, start, at
+    cdef int64_t span = round_up(runs.short_bytes, VECTOR_BYTES if dtype == BYTES else LANES * dtype_bytes(dtype))
+    cdef int64_t done = begin, jagged, size, filled, source, start
+    # A sum is not padded with zeros, so one whose dense operand ends early takes the long way.
+    cdef int64_t longest = min(span, runs.dense_bytes) if runs.operation == ADD else span
     cdef vec padding = vload(<const float*>runs.padding) if span else vzero()
     while done < end:
         jagged = runs.begins[run] * runs.row_bytes
@@ -152,14 +174,8 @@ cdef inline void write_in_direction(bint to_dense, const Runs* shared, int64_t r
         source, start = source_of(to_dense, &runs, run), jagged
         if to_dense:
             start, size = run * runs.dense_bytes, runs.dense_bytes
-        if size <= span and begin <= start <= end - span and 0 <= source <= runs.source_bytes - span:
-            at = 0
-            while at < span:
-                vstore(
-                    <float*>(runs.out + start + at),
-                    vsplice(vload(<const float*>(runs.source + source + at)), padding, filled - at),
-                )
-                at += VECTOR_BYTES
+        if size <= longest and begin <= start <= end - span and 0 <= source <= runs.source_bytes - span:
+            write_short_run(&runs, dtype, start, source, jagged, filled, span, padding)
         else:
             filled = 0 if source < 0 else clamp(start + filled, done, end)
             write_run(shared, source - start, jagged - start, done, max(filled, done), min(start + size, end),
@@ -168,11 +184,20 @@ cdef inline void write_in_direction(bint to_dense, const Runs* shared, int64_t r
         run += 1
 
 
-cdef void write_runs(const Runs* runs, int64_t first, int64_t begin, int64_t end) noexcept nogil:
+cdef inline void write_as(int dtype, const Runs* runs, int64_t first, int64_t begin, int64_t end) noexcept nogil:
     if runs.to_dense:
-        write_in_direction(True, runs, first, begin, end)
+        write_in_direction(True, dtype, runs, first, begin, end)
     else:
-        write_in_direction(False, runs, first, begin, end)
+        write_in_direction(False, dtype, runs, first, begin, end)
+
+
+cdef void write_runs(const Runs* runs, int64_t first, int64_t begin, int64_t end) noexcept nogil:
+    if runs.operation == COPY:
+        write_as(BYTES, runs, first, begin, end)
+    elif runs.dtype == FLOAT32:
+        write_as(FLOAT32, runs, first, begin, end)
+    else:
+        write_as(runs.dtype, runs, first, begin, end)
     if runs.stream:
         stream_fence()
 
@@ -186,7 +211,7 @@ cdef inline void add_vectors(int dtype, char* out, const char* source, const int
         sums[v] = vzero()
     for k in range(count):
         for v in range(vectors):
-            sums[v] = vadd(sums[v], vread(source, places[k] + at + v * LANES, lanes, dtype))
+            sums[v] = vadd(sums[v], vload_up_to(source, places[k] + at + v * LANES, lanes, dtype))
     for v in range(vectors):
         vwrite(out, at + v * LANES, sums[v], lanes, dtype, False)
 

@@ -12,10 +12,11 @@ from libc.math cimport INFINITY
 from libc.stdint cimport int32_t, int64_t
 
 from hotrow.cpu.kernels.simd cimport (
-    LANES, ivec, prefetch_l2, vadd, vdiv, vec, vfma, vload, vmax, vmul, vselect, vsplat, vstore, vsub, vzero,
+    LANES, ivec, prefetch_l2, vadd, vdiv, vec, vfma, vload, vload_part_as, vload_up_to, vmax, vmul, vselect, vsplat,
+    vstore, vstore_part_as, vsub, vzero,
 )
 from hotrow.cpu.kernels.simd_lanes cimport iless, iload, vfold_rows, vjoin, vpermute, vspread
-from hotrow.cpu.kernels.simd_stream cimport stream_fence, vkeep, vread, vwrite
+from hotrow.cpu.kernels.simd_stream cimport stream_fence, vkeep, vwrite
 from hotrow.cpu.kernels.vmath cimport vexp
 from hotrow.cpu.runtime.dtypes cimport BFLOAT16, FLOAT16, FLOAT32, dtype_bytes
 
@@ -44,7 +45,8 @@ cdef inline vec identity(int step) noexcept nogil:
 cdef inline vec visit(int step, bint gradient, int dtype, const Columns* c, int64_t x_at, int64_t grad_at,
                       int64_t out_at, int count, bint shared, vec shift, vec total) noexcept nogil:
     """One vector's part in a pass: the new `total`. Where lanes are `shared`, those past `count` must add nothing."""
-    cdef vec x = vread(c.x, x_at, count, dtype), grad = vread(c.grad, grad_at, count, dtype) if gradient else vzero()
+    cdef vec x = vload_up_to(c.x, x_at, count, dtype)
+    cdef vec grad = vload_up_to(c.grad, grad_at, count, dtype) if gradient else vzero()
     if step == LARGEST:
         return vmax(vkeep(x, count, total) if shared else x, total)
     if not gradient:
@@ -150,9 +152,9 @@ cdef inline void short_sequences(bint gradient, int dtype, const Columns* c, con
     cdef int i, count
     for i in range(LANES):
         count = starts[i + 1] - starts[i]
-        terms[i] = vread(c.x, starts[i], count, dtype)
+        terms[i] = vload_part_as(c.x, starts[i], count, dtype)
         if gradient:
-            products[i] = vmul(terms[i], vread(c.grad, starts[i], count, dtype))
+            products[i] = vmul(terms[i], vload_part_as(c.grad, starts[i], count, dtype))
         else:
             terms[i] = vkeep(terms[i], count, vsplat(-INFINITY))
     if not gradient:
@@ -163,8 +165,8 @@ cdef inline void short_sequences(bint gradient, int dtype, const Columns* c, con
     for i in range(LANES):
         count, total = starts[i + 1] - starts[i], vspread(&folded, i)
         if gradient:
-            total = vsub(vread(c.grad, starts[i], count, dtype), total)
-        vwrite(c.out, starts[i], vmul(terms[i], total), count, dtype, False)
+            total = vsub(vload_part_as(c.grad, starts[i], count, dtype), total)
+        vstore_part_as(c.out, starts[i], vmul(terms[i], total), count, dtype)
 
 
 cdef inline void run_narrow(bint gradient, int dtype, Columns c, int steps, const int64_t* starts, int64_t count,

@@ -6,6 +6,7 @@ division. The gradients measure the row again, which costs no memory traffic and
 
 from cpython.pycapsule cimport PyCapsule_New
 from libc.float cimport FLT_MAX
+from libc.math cimport frexpf, ldexpf
 from libc.stdint cimport int32_t, int64_t
 
 from hotrow.cpu.kernels.normalization_formulas cimport (
@@ -13,19 +14,22 @@ from hotrow.cpu.kernels.normalization_formulas cimport (
     term,
 )
 from hotrow.cpu.kernels.simd cimport (
-    LANES, ivec, prefetch_l1, prefetch_l2, vadd, vdiv, vec, vfma, vless, vload, vmax, vmul,
-    vselect, vsplat, vstore, vstore_part, vsum, vzero,
+    LANES, ivec, load_as, prefetch_l1, prefetch_l2, vadd, vdiv, vec, vfma, vlargest, vless, vload, vload_up_to, vmax,
+    vmin, vmul, vneg, vselect, vsplat, vstore, vstore_part, vstore_up_to, vsum, vzero,
 )
 from hotrow.cpu.kernels.simd_lanes cimport iless, iload, vfold_groups, vfold_rows, vpermute, vspread
-from hotrow.cpu.kernels.simd_stream cimport stream_fence, vkeep, vread, vwrite
+from hotrow.cpu.kernels.simd_stream cimport stream_fence, vkeep, vwrite
 from hotrow.cpu.runtime.dtypes cimport BFLOAT16, FLOAT16, FLOAT32, dtype_bytes
-from hotrow.cpu.runtime.rounding cimport round_up, round_up_pow2
+from hotrow.cpu.runtime.rounding cimport ceil_div, round_up, round_up_pow2
 
 
 cdef enum:
     MEASURE
     EMIT
     PACKED
+
+cdef enum:
+    SAFE_EXPONENT = 46  # the squares of 2^32 such values do not overflow, and beside their variance eps is nothing
 
 cdef struct Row:
     const char* x
@@ -62,26 +66,26 @@ cdef inline vec largest_in_row(int dtype, bint single, const char* x, int64_t co
     cdef vec even = vsplat(-FLT_MAX), odd = even
     cdef int64_t col = 0
     if single:
-        return vmax(vkeep(vread(x, 0, cols, dtype), cols, even), even)
+        return vmax(vkeep(vload_up_to(x, 0, cols, dtype), cols, even), even)
     while col + 2 * LANES <= cols:
-        even = vmax(vread(x, col, LANES, dtype), even)
-        odd = vmax(vread(x, col + LANES, LANES, dtype), odd)
+        even = vmax(vload_up_to(x, col, LANES, dtype), even)
+        odd = vmax(vload_up_to(x, col + LANES, LANES, dtype), odd)
         col += 2 * LANES
     if col + LANES <= cols:
-        odd = vmax(vread(x, col, LANES, dtype), odd)
+        odd = vmax(vload_up_to(x, col, LANES, dtype), odd)
     if col < cols:
-        even = vmax(vread(x, cols - LANES, LANES, dtype), even)  # seeing an element twice does no harm
+        even = vmax(vload_up_to(x, cols - LANES, LANES, dtype), even)  # seeing an element twice does no harm
     return vmax(even, odd)
 
 
 cdef inline void measure_vector(int kind, int dtype, const Operands* op, const Tile* tile, const Row* row,
                                 int64_t col, int count, vec shift, vec* sums) noexcept nogil:
-    cdef vec d = vkeep(term(kind, vread(row.x, col, count, dtype), shift), count, vzero()), h = vzero()
+    cdef vec d = vkeep(term(kind, vload_up_to(row.x, col, count, dtype), shift), count, vzero()), h = vzero()
     if kind == SOFTMAX:
         vstore(row.terms + col, d)
         fetch_ahead(kind, dtype, row, col)
     if is_gradient(kind):
-        h = vmul(vread(row.grad, col, count, dtype), parameter(kind, dtype, op, False, tile.col + col, count))
+        h = vmul(vload_up_to(row.grad, col, count, dtype), parameter(kind, dtype, op, False, tile.col + col, count))
     accumulate(sums, d, h)
 
 
@@ -167,9 +171,9 @@ cdef inline void emit_vector(int kind, int dtype, const Operands* op, const Tile
     if kind == SOFTMAX and tile.has_terms:
         d = vload(row.terms + col)
     else:
-        d = term(kind, vread(row.x, col, count, dtype), shift)
+        d = term(kind, vload_up_to(row.x, col, count, dtype), shift)
     if is_gradient(kind):
-        grad = vread(row.grad, col, count, dtype)
+        grad = vload_up_to(row.grad, col, count, dtype)
         if not is_softmax(kind) and tile.weight_grad != NULL:
             add_to(tile.weight_grad + col, grad, normalized(kind, d, f))
             if centers(kind):
@@ -230,12 +234,12 @@ cdef void add_groups(float* out, vec sums, int cols, int group) noexcept nogil:
             out[lane % group] += (<const float*>&sums)[lane]
 
 
-cdef inline void packed_rows(int kind, int dtype, Operands op, Tile tile) noexcept nogil:
+cdef inline bint packed_rows(int kind, int dtype, Operands op, Tile tile) noexcept nogil:
     cdef Packing p
     plan_packing(op.cols, &p)
     cdef vec weight = vpermute(parameter(kind, dtype, &op, False, 0, op.cols), p.column)
     cdef vec bias = vpermute(parameter(kind, dtype, &op, True, 0, op.cols), p.column)
-    cdef vec weight_grad = vzero(), bias_grad = vzero(), grad = vzero(), shift = vzero(), x, d
+    cdef vec weight_grad = vzero(), bias_grad = vzero(), grad = vzero(), shift = vzero(), squares = vzero(), x, d
     cdef vec sums[SUMS]
     cdef Factors f
     cdef int64_t at = tile.row * op.cols, end = at + tile.rows * op.cols
@@ -244,9 +248,9 @@ cdef inline void packed_rows(int kind, int dtype, Operands op, Tile tile) noexce
     while at < end:
         count = min(step, end - at)
         used = iless(p.unpack, count)
-        x = vpermute(vread(op.x, at, count, dtype), p.unpack)
+        x = vpermute(vload_up_to(op.x, at, count, dtype), p.unpack)
         if is_gradient(kind):
-            grad = vselect(used, vpermute(vread(op.grad, at, count, dtype), p.unpack), vzero())
+            grad = vselect(used, vpermute(vload_up_to(op.grad, at, count, dtype), p.unpack), vzero())
         if kind == SOFTMAX:
             shift = vfold_groups(vselect(used, x, vsplat(-FLT_MAX)), p.group, True)
         elif centers(kind):
@@ -258,6 +262,7 @@ cdef inline void packed_rows(int kind, int dtype, Operands op, Tile tile) noexce
             if needs(kind, which):
                 sums[which] = vfold_groups(sums[which], p.group, False)
         f = factors_of(kind, &op, sums)
+        squares = vadd(squares, vmul(sums[SQUARES], vzero()))
         weight_grad = vfma(grad, vselect(used, normalized(kind, d, &f), vzero()), weight_grad)
         bias_grad = vadd(bias_grad, grad)
         vwrite(op.out, at, vpermute(result(kind, d, vmul(grad, weight), weight, bias, &f), p.pack), count, dtype, False)
@@ -266,6 +271,7 @@ cdef inline void packed_rows(int kind, int dtype, Operands op, Tile tile) noexce
         add_groups(tile.weight_grad, weight_grad, op.cols, p.group)
         if centers(kind):
             add_groups(tile.bias_grad, bias_grad, op.cols, p.group)
+    return needs(kind, SQUARES) and vsum(squares) != 0
 
 
 # ---- One copy of each pass for every operation and dtype ----
@@ -278,50 +284,51 @@ cdef inline void run_tile(int step, int kind, int dtype, bint single, const Oper
         emit_tile(kind, dtype, single, op[0], tile[0], m)
 
 
-cdef inline void run(int step, int kind, int dtype, const Operands* op, const Tile* tile, Moments* m) noexcept nogil:
+cdef inline bint run(int step, int kind, int dtype, const Operands* op, const Tile* tile, Moments* m) noexcept nogil:
     if step == PACKED:
-        packed_rows(kind, dtype, op[0], tile[0])
-    elif tile.cols <= LANES:
+        return packed_rows(kind, dtype, op[0], tile[0])
+    if tile.cols <= LANES:
         # With a single vector to a row, loops along it would cost more than the arithmetic.
         run_tile(step, kind, dtype, True, op, tile, m)
     else:
         run_tile(step, kind, dtype, False, op, tile, m)
+    return step == EMIT and needs(kind, SQUARES) and vsum(vmul(vload(m.sums[<int>SQUARES]), vzero())) != 0
 
 
-cdef inline void for_dtype(int step, int kind, const Operands* op, const Tile* tile, Moments* m) noexcept nogil:
+cdef inline bint for_dtype(int step, int kind, const Operands* op, const Tile* tile, Moments* m) noexcept nogil:
     if op.dtype == FLOAT32:
-        run(step, kind, FLOAT32, op, tile, m)
+        return run(step, kind, FLOAT32, op, tile, m)
     elif op.dtype == BFLOAT16:
-        run(step, kind, BFLOAT16, op, tile, m)
+        return run(step, kind, BFLOAT16, op, tile, m)
     else:
-        run(step, kind, FLOAT16, op, tile, m)
+        return run(step, kind, FLOAT16, op, tile, m)
 
 
-cdef inline void for_kind(int step, const Operands* op, const Tile* tile, Moments* m) noexcept nogil:
+cdef inline bint for_kind(int step, const Operands* op, const Tile* tile, Moments* m) noexcept nogil:
     if op.kind == LAYER_NORM:
-        for_dtype(step, LAYER_NORM, op, tile, m)
+        return for_dtype(step, LAYER_NORM, op, tile, m)
     elif op.kind == RMS_NORM:
-        for_dtype(step, RMS_NORM, op, tile, m)
+        return for_dtype(step, RMS_NORM, op, tile, m)
     elif op.kind == SOFTMAX:
-        for_dtype(step, SOFTMAX, op, tile, m)
+        return for_dtype(step, SOFTMAX, op, tile, m)
     elif op.kind == LAYER_NORM_GRAD:
-        for_dtype(step, LAYER_NORM_GRAD, op, tile, m)
+        return for_dtype(step, LAYER_NORM_GRAD, op, tile, m)
     elif op.kind == RMS_NORM_GRAD:
-        for_dtype(step, RMS_NORM_GRAD, op, tile, m)
+        return for_dtype(step, RMS_NORM_GRAD, op, tile, m)
     else:
-        for_dtype(step, SOFTMAX_GRAD, op, tile, m)
+        return for_dtype(step, SOFTMAX_GRAD, op, tile, m)
 
 
 cdef void measure(const Operands* op, const Tile* tile, Moments* moments) noexcept nogil:
     for_kind(MEASURE, op, tile, moments)
 
 
-cdef void emit(const Operands* op, const Tile* tile, const Moments* moments) noexcept nogil:
-    for_kind(EMIT, op, tile, <Moments*>moments)
+cdef bint emit(const Operands* op, const Tile* tile, const Moments* moments) noexcept nogil:
+    return for_kind(EMIT, op, tile, <Moments*>moments)
 
 
-cdef void packed(const Operands* op, const Tile* tile) noexcept nogil:
-    for_kind(PACKED, op, tile, NULL)
+cdef bint packed(const Operands* op, const Tile* tile) noexcept nogil:
+    return for_kind(PACKED, op, tile, NULL)
 
 
 cdef void fence() noexcept nogil:
@@ -333,8 +340,34 @@ cdef void widen_all(float* out, const void* values, int64_t count, int dtype) no
     cdef int lanes
     while at < count:
         lanes = min(count - at, LANES)
-        vstore_part(out + at, vread(values, at, lanes, dtype), lanes)
+        vstore_part(out + at, vload_up_to(values, at, lanes, dtype), lanes)
         at += LANES
+
+
+cdef void scale_row(char* out, const char* x, int64_t cols, int dtype, float factor) noexcept nogil:
+    cdef int64_t vector, at
+    for vector in range(ceil_div(cols, LANES)):
+        at = vector * LANES
+        vstore_up_to(out, at, vmul(vload_up_to(x, at, cols - at, dtype), vsplat(factor)), cols - at, dtype)
+
+
+cdef float shrink(char* out, const char* x, int64_t cols, int dtype, bint centered) noexcept nogil:
+    cdef vec first = vsplat(load_as(x, 0, dtype)), low = first, high = first, values
+    cdef int64_t vector, rest
+    cdef int exponent = 0
+    for vector in range(ceil_div(cols, LANES)):
+        rest = min(cols - vector * LANES, <int64_t>LANES)
+        values = vkeep(vload_up_to(x, vector * LANES, rest, dtype), rest, first)
+        low, high = vmin(values, low), vmax(values, high)
+    cdef float lowest = -vlargest(vneg(low)), highest = vlargest(high), factor = 1
+    if max(-lowest, highest) <= FLT_MAX:
+        frexpf(max(-lowest, highest), &exponent)
+    if exponent > SAFE_EXPONENT:
+        factor = ldexpf(1, <int>SAFE_EXPONENT - exponent)
+    # What is left of a constant row is eps, which must keep its scale. Zeros do as well as any other constant.
+    cdef bint vanishes = centered and factor != 1 and lowest == highest
+    scale_row(out, x, cols, dtype, 0 if vanishes else factor)
+    return 1 if vanishes else factor
 
 
 cdef void add_up(float* out, const float* partials, int64_t count, int64_t parts, int64_t stride) noexcept nogil:
@@ -348,5 +381,5 @@ cdef void add_up(float* out, const float* partials, int64_t count, int64_t parts
         at += LANES
 
 
-cdef Kernels kernels = Kernels(LANES, measure, emit, packed, fence, widen_all, add_up)
+cdef Kernels kernels = Kernels(LANES, measure, emit, packed, fence, widen_all, shrink, scale_row, add_up)
 table = PyCapsule_New(&kernels, NULL, NULL)

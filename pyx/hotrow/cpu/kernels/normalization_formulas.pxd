@@ -12,8 +12,7 @@ from libc.stdint cimport int64_t
 from hotrow.cpu.kernels.normalization cimport (
     GRAD_DOT, GRAD_SUM, LAYER_NORM, LAYER_NORM_GRAD, SOFTMAX, SOFTMAX_GRAD, SQUARES, SUM, SUMS, Operands,
 )
-from hotrow.cpu.kernels.simd cimport vadd, vdiv, vec, vfma, vmax, vmul, vsplat, vsqrt, vsub, vzero
-from hotrow.cpu.kernels.simd_stream cimport vread
+from hotrow.cpu.kernels.simd cimport vadd, vdiv, vec, vfma, vload_up_to, vmax, vmul, vsplat, vsqrt, vsub, vzero
 from hotrow.cpu.kernels.vmath cimport vexp
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
 
@@ -107,5 +106,5 @@ cdef inline vec parameter(int kind, int dtype, const Operands* op, bint bias, in
     if is_softmax(kind) or values == NULL:
         return vsplat(0 if bias else 1)
     if dtype != FLOAT32 and op.narrow_parameters:
-        return vread(values, col, count, dtype)
-    return vread(values, col, count, FLOAT32)
+        return vload_up_to(values, col, count, dtype)
+    return vload_up_to(values, col, count, FLOAT32)

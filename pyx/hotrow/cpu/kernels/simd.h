@@ -257,6 +257,11 @@ PRIMITIVE vec vload_up_to(const void *base, int64_t index, int64_t count, int dt
     return count >= LANES ? vload_as(base, index, dtype) : vload_part_as(base, index, count, dtype);
 }
 
+PRIMITIVE void vstore_up_to(void *base, int64_t index, vec a, int64_t count, int dtype) {
+    if (count >= LANES) vstore_as(base, index, a, dtype);
+    else vstore_part_as(base, index, a, count, dtype);
+}
+
 PRIMITIVE float load_as(const void *base, int64_t index, int dtype) {
     if (dtype == FLOAT32) return ((const float *)base)[index];
     return widen((hvec){((const uint16_t *)base)[index]}, dtype)[0];

@@ -50,5 +50,6 @@ cdef extern from "hotrow/cpu/kernels/simd.h" nogil:
     vec vload_part_as(const void* base, int64_t index, int count, int dtype)
     void vstore_part_as(void* base, int64_t index, vec a, int count, int dtype)
     vec vload_up_to(const void* base, int64_t index, int64_t count, int dtype)
+    void vstore_up_to(void* base, int64_t index, vec a, int64_t count, int dtype)
     float load_as(const void* base, int64_t index, int dtype)
     void store_as(void* base, int64_t index, float x, int dtype)

@@ -78,15 +78,13 @@ PRIMITIVE void vstore_end(float *p, vec a, int count) {
 PRIMITIVE vec vload_row(const char *row, int64_t column, int count, int format) {
     if (format == ROW_INT8) return vload_bytes(row + column, count);
     if (format == ROW_INT4) return vload_nibbles(row + (column >> 1), count);
-    if (count == LANES) return vload_as(row, column, format);
-    if (format == ROW_FLOAT32) return vload_end((const float *)row + column, count);
-    return vload_part_as(row, column, count, format);
+    if (count != LANES && format == ROW_FLOAT32) return vload_end((const float *)row + column, count);
+    return vload_up_to(row, column, count, format);
 }
 
 PRIMITIVE void vstore_row(char *row, int64_t column, vec a, int count, int format) {
-    if (count == LANES) vstore_as(row, column, a, format);
-    else if (format == ROW_FLOAT32) vstore_end((float *)row + column, a, count);
-    else vstore_part_as(row, column, a, count, format);
+    if (count != LANES && format == ROW_FLOAT32) vstore_end((float *)row + column, a, count);
+    else vstore_up_to(row, column, a, count, format);
 }
 
 #endif

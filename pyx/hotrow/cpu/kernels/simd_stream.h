@@ -38,17 +38,12 @@ PRIMITIVE void stream_fence(void) {
 #endif
 }
 
-/* Loads or stores `count` elements. A constant count of LANES compiles to the plain instruction. */
 PRIMITIVE int is_whole(int count) { return __builtin_constant_p(count) && count == LANES; }
 
-PRIMITIVE vec vread(const void *base, int64_t index, int count, int dtype) {
-    return is_whole(count) ? vload_as(base, index, dtype) : vload_part_as(base, index, count, dtype);
-}
-
+/* `vstore_up_to`, but a constant count of LANES may `stream`. */
 PRIMITIVE void vwrite(void *base, int64_t index, vec a, int count, int dtype, int stream) {
-    if (!is_whole(count)) vstore_part_as(base, index, a, count, dtype);
-    else if (stream) vstream_as(base, index, a, dtype);
-    else vstore_as(base, index, a, dtype);
+    if (is_whole(count) && stream) vstream_as(base, index, a, dtype);
+    else vstore_up_to(base, index, a, count, dtype);
 }
 
 /* The first `count` lanes of `a` and the others of `b`. */

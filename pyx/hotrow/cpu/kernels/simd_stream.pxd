@@ -11,6 +11,5 @@ cdef extern from "hotrow/cpu/kernels/simd_stream.h" nogil:
 
     vec vsplice(vec a, vec b, int64_t count)
     void stream_fence()
-    vec vread(const void* base, int64_t index, int count, int dtype)
     void vwrite(void* base, int64_t index, vec a, int count, int dtype, bint stream)
     vec vkeep(vec a, int count, vec b)

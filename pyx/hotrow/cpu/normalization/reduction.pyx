@@ -70,6 +70,7 @@ cdef struct Job:
     bint stays_cached  # from measuring to writing
     int64_t first_row
     int64_t batch_rows  # 1 unless they are split
+    bint* overflowed  # set by any thread whose sums of squares are not finite
 
 
 cdef Plan plan_for(int64_t count, int64_t cols, bint sums_columns, int team) noexcept nogil:
@@ -172,7 +173,8 @@ cdef void _emit_slice(const Job* job, const Tile* tile, const Summary* row, int6
         moments.sums[which][0] = row[job.slices].sums[which]
     if tile.has_terms:
         moments.sums[<int>SUM][0] *= exp(<double>moments.shift[0] - row[index].shift)
-    kernels.emit(&job.operands, tile, &moments)
+    if kernels.emit(&job.operands, tile, &moments):
+        job.overflowed[0] = True
 
 
 cdef void _do_sliced_row(const Job* job, const Tile* whole, int worker) noexcept nogil:
@@ -201,7 +203,8 @@ cdef void _do_chunk(void* context, int64_t chunk, int worker) noexcept nogil:
         memset(tile.weight_grad, 0, job.parameters * job.padded_cols * sizeof(float))
     if job.plan.layout == PACKED:
         tile.rows = end - tile.row
-        kernels.packed(&job.operands, &tile)
+        if kernels.packed(&job.operands, &tile):
+            job.overflowed[0] = True
         return
     while tile.row < end:
         tile.rows = tile.rows_ahead = min(job.plan.tile_rows, end - tile.row)
@@ -209,7 +212,8 @@ cdef void _do_chunk(void* context, int64_t chunk, int worker) noexcept nogil:
             _do_sliced_row(job, &tile, worker)
         else:
             kernels.measure(&job.operands, &tile, &moments)
-            kernels.emit(&job.operands, &tile, &moments)
+            if kernels.emit(&job.operands, &tile, &moments):
+                job.overflowed[0] = True
         tile.row += tile.rows
     if job.operands.stream:
         kernels.fence()
@@ -272,7 +276,8 @@ cdef void _add_chunks(void* context, int64_t item, int worker) noexcept nogil:
     )
 
 
-cdef int _run(Job* job) except -1:
+cdef int _run(Job given) except -1:
+    cdef Job* job = &given
     cdef int64_t cols = job.operands.cols
     cdef int team = team_size(<double>job.rows * max(cols, MOST_LANES // 2), GRAIN)
     job.plan = plan_for(job.rows, cols, job.parameters, team)
@@ -311,6 +316,25 @@ cdef int _run(Job* job) except -1:
         team = team_size(<double>job.plan.chunks * cols, 2 * GRAIN)
         with nogil:
             for_each_static(_add_chunks, job, job.parameters * ceil_div(cols, TILE), team)
+    return 0
+
+
+cdef int _run_scaled_down(Job job, int itemsize) except -1:
+    """A norm does not depend on the scale of a huge row, and its gradient only by that factor."""
+    cdef Operands op = job.operands
+    cdef int64_t row, row_bytes = op.cols * itemsize, factor_bytes = round_up(job.rows * sizeof(float), 64)
+    cdef Block memory = new_block(factor_bytes + job.rows * row_bytes)
+    cdef float* factors = <float*>memory.data
+    cdef char* x = memory.data + factor_bytes
+    cdef bint centers = op.kind == LAYER_NORM or op.kind == LAYER_NORM_GRAD
+    with nogil:
+        for row in range(job.rows):
+            factors[row] = kernels.shrink(x + row * row_bytes, op.x + row * op.x_stride, op.cols, op.dtype, centers)
+    job.operands.x, job.operands.x_stride = x, row_bytes
+    _run(job)
+    for row in range(job.rows if op.grad else 0):
+        if factors[row] != 1:
+            kernels.scale(op.out + row * row_bytes, op.out + row * row_bytes, op.cols, op.dtype, factors[row])
     return 0
 
 
@@ -374,7 +398,11 @@ cdef object _reduce(int kind, object x, object grad, object weight, object bias,
     job.operands.x, job.operands.x_stride = values.data, values.row_stride * values.itemsize
     job.operands.stream = bypasses_caches(whole.size * values.itemsize) and values.cols * values.itemsize % 64 == 0
     job.rows, job.parameters, job.batch_rows = values.rows, parameters, 1
-    _run(&job)
+    cdef bint overflowed = False
+    job.overflowed = &overflowed
+    _run(job)
+    if overflowed:
+        _run_scaled_down(job, values.itemsize)
     return result
 
 
