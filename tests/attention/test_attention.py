@@ -137,3 +137,25 @@ def test_a_nan_key_spoils_the_rows_that_see_it(activation):
 )
 def test_empty_axes(options, lengths, shape):
     check(operands(sum(lengths), *shape), offsets_of(lengths), scale=1.0, **options)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("activation", ["softmax", "silu"])
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
+@pytest.mark.parametrize(("row", "bad"), [(1, torch.nan), (31, torch.inf), (50, -torch.inf), (98, torch.nan)])
+def test_a_value_that_is_not_finite_does_not_cross_the_mask(activation, dtype, row, bad):
+    offsets = offsets_of([100])
+    options = {"causal": True, "activation": activation}
+    exact = [array.double() for array in operands(100, 2, 19, 21, dtype)]
+    expected = attend(exact, offsets, reference.attention, **options)
+    # Results are the output and the gradients of q, k and v. The last operand is the output's gradient.
+    earlier, later = slice(row), slice(row + 1, None)
+    for spoiled, kept, rows in (0, (2, 3), later), (1, (0, 1), earlier), (2, (0, 1), earlier), (3, (2, 3), later):
+        arrays = operands(100, 2, 19, 21, dtype)
+        arrays[spoiled][row, :, 17] = bad
+        results = attend(arrays, offsets, **options)
+        for index in kept:
+            magnitude = expected[index].abs().max()
+            assert_near(results[index][rows], expected[index][rows], magnitude=magnitude, roundings=3)
+        if spoiled == 2:
+            assert not results[0][row:, :, 17].isfinite().any()

@@ -164,3 +164,20 @@ def test_the_module_stands_in_for_torchs():
     theirs(x).relu().square().sum().backward()
     assert_near(ours.weight.grad, theirs.weight.grad)
     assert_near(ours.bias.grad, theirs.bias.grad)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES)
+@pytest.mark.parametrize("n", [1, 2, 3, 8])
+def test_narrow_results_whose_rows_share_vectors(dtype, n):
+    for m, k in (16, 1), (37, 3), (4099, 19):
+        ours, exact = leaves(
+            *(operand(shape, dtype=dtype, seed=len(shape) + shape[0]) for shape in [(m, k), (n, k), (n,)])
+        )
+        result, expected = hr.linear(*ours, "silu"), torch.nn.functional.silu(torch.nn.functional.linear(*exact))
+        assert_near(result, expected)
+        grad = operand((m, n), dtype=dtype, seed=3).abs()
+        result.backward(grad)
+        expected.backward(grad.double())
+        for mine, reference in zip(ours, exact, strict=True):
+            assert_near(mine.grad, reference.grad, roundings=3)

@@ -55,6 +55,14 @@ def test_many_small_products(m, n, k, a_layout, turned):
     check_with_gradients(operand((2, 3, m, k), a_layout, seed=1), b)
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES)
+@pytest.mark.parametrize("layout", ["contiguous", "transposed", "padded"])
+def test_batches_of_each_unplanned_kind(dtype, layout):
+    for m, n, k in (1, 1, 1), (3, 3, 3), (2, 2, 40), (61, 1, 67), (1, 61, 67), (37, 41, 1), (7, 17, 5), (2, 35, 33):
+        check_with_gradients(operand((2, 5, m, k), layout, dtype, 1), operand((2, 5, k, n), layout, dtype, 2))
+
+
 @pytest.mark.parametrize("shapes", [((7,), (7,)), ((7,), (7, 3)), ((3, 7), (7,)), ((7,), (2, 7, 3)), ((2, 3, 7), (7,))])
 def test_vectors(shapes):
     check_with_gradients(operand(shapes[0]), operand(shapes[1], seed=1))

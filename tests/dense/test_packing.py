@@ -22,7 +22,8 @@ def test_floating_weights_match_float64(packed_dtype, dtype, m, n, k, x_layout, 
     result = hr.linear(x, hr.pack_weight(weight, packed_dtype), bias, "relu")
     if packed_dtype == "bfloat16":
         weight = weight.bfloat16()
-        x = x.bfloat16() if instruction_sets[-1] == "avx512_bf16" else x
+        kept_as_rows = n == 1 or (n <= 4 and k >= 16 * n)
+        x = x.bfloat16() if instruction_sets[-1] == "avx512_bf16" and not kept_as_rows else x
     x, weight = x.double(), weight.double()
     assert result.dtype == dtype
     assert_near(result, (x @ weight.T + bias).relu(), magnitude=x.abs() @ weight.abs().T + 4)
@@ -52,6 +53,15 @@ def test_int8_does_not_saturate_or_overflow():
 
 
 @pytest.mark.kernels
+@pytest.mark.cpu_only
+def test_int8_takes_rows_of_any_finite_range():
+    x = torch.tensor([[-3e38, 3e38, 3e38, -3e38], [3e38] * 4, [-1e36, 2e36, 2e36, 2e36], [1e-39, 0, 0, 1e-39]])
+    weight = torch.tensor([[1.0, 1, 1, 0], [0, -1, 1, 1]]) / 4
+    expected = x.double() @ weight.double().T
+    assert_near(hr.linear(x, hr.pack_weight(weight, "int8")), expected, magnitude=x.abs().amax(1, True) + 1e-30)
+
+
+@pytest.mark.kernels
 def test_int8_errs_by_no_more_than_its_steps():
     x, weight = operand((50, 300)).double(), operand((70, 300), seed=1).double()
     x_step, weight_step = (x.amax(1) - x.amin(1))[:, None] / 255, weight.abs().amax(1) / 127
@@ -72,7 +82,7 @@ def test_int8_keeps_values_that_are_not_finite_visible(bad):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("dtype", PACKED_DTYPES)
-@pytest.mark.parametrize(("n", "k"), [(1000, 1000), (1, 256), (3, 4100), (70, 4100)])
+@pytest.mark.parametrize(("n", "k"), [(1000, 1000), (1, 256), (1, 5), (2, 67), (3, 4100), (70, 4100)])
 def test_a_row_depends_on_neither_its_batch_nor_the_threads(dtype, n, k):
     packed, x = hr.pack_weight(operand((n, k)), dtype), operand((90, k), seed=1)
     whole = hr.linear(x, packed, None, "silu")

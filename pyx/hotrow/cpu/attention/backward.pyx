@@ -8,11 +8,11 @@ Between its cells, its float32 sums wait in memory of their own.
 from libc.stdint cimport int64_t
 
 from hotrow.cpu.attention.blocks cimport score_columns, score_rows, strip_at
-from hotrow.cpu.attention.multiplier cimport (
-    Multiplier, Words, from_index, from_step, multiply, pace_fetching, pack_columns, pack_rows, start_multiplier, want,
-)
 from hotrow.cpu.attention.plan cimport Cell, Heads, Plan, Problem, head_rows, new_plan, nth_range, scores_in
 from hotrow.cpu.dense.blocking cimport Range
+from hotrow.cpu.dense.multiplier cimport (
+    Multiplier, Words, from_index, from_step, multiply, pace_fetching, pack_columns, pack_rows, start_multiplier, want,
+)
 from hotrow.cpu.kernels.activation cimport IDENTITY, ActivationKernels
 from hotrow.cpu.kernels.attention cimport BLOCK, AttentionKernels, Scores, Softmax
 from hotrow.cpu.kernels.gemm cimport FLOAT_WORDS, GemmKernels, transposed
@@ -149,15 +149,24 @@ cdef void _add_strip(const Job* job, const Cell* cell, Range queries, int64_t fi
         )
     else:
         kernels.silu_backward(scores, work.grads)
-    multiply(multiplier, score_rows(multiplier, scores, scores.data, work.words), scores.keys,
-             from_step(multiplier, operands.grad_by_query, skipped), value_dim, scores.queries,
-             work.sums.values + key * problem.value_width, problem.value_width, keys_begun)
-    multiply(multiplier, score_rows(multiplier, scores, work.grads, work.words), scores.keys,
-             from_step(multiplier, operands.q_by_query, skipped), dim, scores.queries,
-             work.sums.keys + key * problem.key_width, problem.key_width, keys_begun)
-    multiply(multiplier, from_step(multiplier, operands.k_by_key, key), dim,
-             score_columns(multiplier, scores, work.grads, work.words), scores.queries, scores.keys,
-             _query_sums(problem, cell, queries, work) + skipped, BLOCK, queries_begun)
+    cdef Matrix rows = head_rows(&job.grad, cell, Range(queries.start + skipped, queries.stop))
+    cdef float* sums = work.sums.values + key * problem.value_width
+    if not kernels.masked_over_queries(&scores, scores.data, &rows, sums, problem.value_width, keys_begun):
+        multiply(multiplier, score_rows(multiplier, scores, scores.data, work.words), scores.keys,
+                 from_step(multiplier, operands.grad_by_query, skipped), value_dim, scores.queries,
+                 sums, problem.value_width, keys_begun)
+    rows = head_rows(&problem.q, cell, Range(queries.start + skipped, queries.stop))
+    sums = work.sums.keys + key * problem.key_width
+    if not kernels.masked_over_queries(&scores, work.grads, &rows, sums, problem.key_width, keys_begun):
+        multiply(multiplier, score_rows(multiplier, scores, work.grads, work.words), scores.keys,
+                 from_step(multiplier, operands.q_by_query, skipped), dim, scores.queries,
+                 sums, problem.key_width, keys_begun)
+    rows = head_rows(&problem.k, cell, Range(first_key, first_key + scores.keys))
+    sums = _query_sums(problem, cell, queries, work) + skipped
+    if not kernels.masked_over_keys(&scores, work.grads, &rows, sums, queries_begun):
+        multiply(multiplier, from_step(multiplier, operands.k_by_key, key), dim,
+                 score_columns(multiplier, scores, work.grads, work.words), scores.queries, scores.keys,
+                 sums, BLOCK, queries_begun)
 
 
 cdef void _store_rows(const Heads* target, const Cell* cell, const float* sums, int64_t width) noexcept nogil:

@@ -2,9 +2,9 @@
 
 from libc.stdint cimport int64_t
 
-from hotrow.cpu.attention.multiplier cimport Multiplier, Words, pack_columns, pack_rows
 from hotrow.cpu.attention.plan cimport Problem
 from hotrow.cpu.dense.blocking cimport Range
+from hotrow.cpu.dense.multiplier cimport Multiplier, Words, pack_columns, pack_rows
 from hotrow.cpu.kernels.attention cimport BLOCK, Scores
 from hotrow.cpu.kernels.gemm cimport FLOAT_WORDS, float_matrix
 

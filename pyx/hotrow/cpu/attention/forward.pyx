@@ -8,11 +8,11 @@ from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
 from hotrow.cpu.attention.blocks cimport score_columns, strip_at
-from hotrow.cpu.attention.multiplier cimport (
-    Multiplier, Words, from_index, from_step, multiply, pace_fetching, pack_columns, pack_rows, start_multiplier, want,
-)
 from hotrow.cpu.attention.plan cimport Cell, Heads, Plan, Problem, head_rows, keys_seen, new_plan, nth_range, scores_in
 from hotrow.cpu.dense.blocking cimport Range
+from hotrow.cpu.dense.multiplier cimport (
+    Multiplier, Words, from_index, from_step, multiply, pace_fetching, pack_columns, pack_rows, start_multiplier, want,
+)
 from hotrow.cpu.kernels.attention cimport BLOCK, AttentionKernels, Scores, Softmax
 from hotrow.cpu.kernels.gemm cimport GemmKernels, block_of, transposed
 from hotrow.cpu.runtime.arrays cimport Matrix, empty
@@ -74,6 +74,7 @@ cdef void _attend_to_block(const Problem* problem, const Cell* cell, Range keys,
     cdef int64_t block, skipped
     cdef Scores scores
     cdef Softmax running
+    cdef Matrix values
     cdef float* sums
     while queries.stop < cell.queries.stop:
         queries = Range(queries.stop, min(queries.stop + BLOCK, cell.queries.stop))
@@ -91,9 +92,11 @@ cdef void _attend_to_block(const Problem* problem, const Cell* cell, Range keys,
                 kernels.softmax(scores, running, left.start == 0, sums, value_dim)
             else:
                 kernels.silu(scores)
-            multiply(multiplier, from_step(multiplier, v, left.start - keys.start), value_dim,
-                     score_columns(multiplier, scores, scores.data, scratch.weight_words), scores.queries, scores.keys,
-                     sums, BLOCK, left.start > 0)
+            values = head_rows(&problem.v, cell, left)
+            if not kernels.masked_over_keys(&scores, scores.data, &values, sums, left.start > 0):
+                multiply(multiplier, from_step(multiplier, v, left.start - keys.start), value_dim,
+                         score_columns(multiplier, scores, scores.data, scratch.weight_words), scores.queries,
+                         scores.keys, sums, BLOCK, left.start > 0)
             left.start += scores.keys
 
 

@@ -9,9 +9,9 @@ bits do not.
 cimport cython
 from libc.stdint cimport int64_t
 
-from hotrow.cpu.attention.multiplier cimport word_format
 from hotrow.cpu.attention.runs cimport Piece, new_runs
 from hotrow.cpu.dense.blocking cimport Range
+from hotrow.cpu.dense.multiplier cimport word_format
 from hotrow.cpu.jagged.offsets cimport Offsets, Part, checked_offsets, split_by_rows
 from hotrow.cpu.kernels.attention cimport BLOCK
 from hotrow.cpu.kernels.gemm cimport GemmKernels

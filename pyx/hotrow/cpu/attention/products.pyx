@@ -8,20 +8,18 @@ follow the shapes alone, so the bits are the same on any number of threads.
 
 from libc.stdint cimport int64_t
 
-from hotrow.cpu.attention.multiplier cimport (
-    Multiplier, Words, forget_wants, from_step, multiply, pace_fetching, pack_columns, pack_rows, start_multiplier,
-    want, word_format,
-)
 from hotrow.cpu.attention.runs cimport Piece, PieceTask, Runs, new_runs
 from hotrow.cpu.dense.blocking cimport Range, Share, share_of, split_threads
+from hotrow.cpu.dense.multiplier cimport Multiplier, forget_wants, pace_fetching, start_multiplier, want, word_format
 from hotrow.cpu.dense.product cimport Product, compute, most_scratch_bytes, new_product
+from hotrow.cpu.dense.small cimport SMALL_FLOATS, SMALL_ROOM_BYTES, end_if_contiguous, largest_operand, multiply_small
 from hotrow.cpu.jagged.offsets cimport Offsets, Part, Parts, checked_offsets, split_by_rows
 from hotrow.cpu.kernels.activation cimport IDENTITY, ActivationKernels
 from hotrow.cpu.kernels.attention cimport AttentionKernels
-from hotrow.cpu.kernels.gemm cimport BFLOAT16_WORDS, GemmKernels, block_of, float_matrix, transposed
+from hotrow.cpu.kernels.gemm cimport GemmKernels, block_of, float_matrix, transposed
 cimport hotrow.cpu.runtime.machine as machine
 from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, Matrix, View, empty, matrix, view
-from hotrow.cpu.runtime.dtypes cimport BFLOAT16, FLOAT16, FLOAT32
+from hotrow.cpu.runtime.dtypes cimport FLOAT16
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport ceil_div, round_up, share_start
 from hotrow.cpu.runtime.threads cimport for_each, team_size
@@ -33,10 +31,7 @@ cdef enum:
     MOST_SLICES = 64
     FEWEST_SLICE_ROWS = 256
     PARTS_PER_THREAD = 2
-    SMALL_FLOATS = 1 << 16  # in any one operand of a small product
-    FEWEST_STEPS = 32  # of a sum, to pay for loading and storing its tile
     MOST_THIN_COLS = 2
-    FEW_ROWS = 24  # too few to pay for packing the other operand
 
 cdef struct Job:
     Matrix x
@@ -76,56 +71,9 @@ cdef inline Matrix _rows_of(const Job* job, const Matrix* whole, const Part* par
     return block_of(whole, begin, min(job.starts[sequence + 1], part.end) - begin, 0, whole.cols)
 
 
-cdef inline int64_t _whole_vectors(int64_t count) noexcept nogil:
-    return (count + gemm.lanes - 1) & -gemm.lanes
-
-
 cdef inline bint _is_small(const Job* job, Matrix a, Matrix b) noexcept nogil:
-    cdef int64_t m = _whole_vectors(a.rows), n = _whole_vectors(b.cols), k = _whole_vectors(a.cols)
     cdef bint thin = b.cols <= MOST_THIN_COLS and job.dense.rows >= gemm.lanes
-    return not thin and max(m * k, k * n, m * n) <= SMALL_FLOATS
-
-
-cdef inline Words _left_operand(const Multiplier* multiplier, Matrix a, float* room) noexcept nogil:
-    if a.dtype == FLOAT32:
-        return Words(<float*>a.data, a.row_stride, a.col_stride)
-    if a.col_stride != 1:
-        return pack_columns(multiplier, transposed(a), room, _whole_vectors(a.rows))
-    if multiplier.tiles.format == BFLOAT16_WORDS and (a.cols | a.row_stride) % 2 == 0:
-        return Words(<float*>a.data, a.row_stride // 2, 1)
-    return pack_rows(multiplier, a, room, _whole_vectors(a.cols))
-
-
-cdef inline Words _right_operand(const Job* job, const Multiplier* multiplier, Matrix b, int64_t uses,
-                                 float* room) noexcept nogil:
-    # Tiles read whole vectors. What they find past a row's end is harmless, as long as it lies within the array.
-    cdef int64_t width = _whole_vectors(b.cols)
-    cdef bint readable = width == b.cols or (job.b_end and 4 * (b.rows * b.row_stride + width) <= job.b_end - b.data)
-    if b.dtype == FLOAT32 and b.col_stride == 1 and readable and (b.row_stride == b.cols or uses <= FEW_ROWS):
-        return Words(<float*>b.data, 1, b.row_stride)
-    return pack_columns(multiplier, b, room, width)
-
-
-cdef inline void _multiply_small(const Job* job, Multiplier* multiplier, Matrix a, Matrix b, Matrix out,
-                                 float* room) noexcept nogil:
-    cdef Words left = _left_operand(multiplier, a, room)
-    cdef Words right = _right_operand(job, multiplier, b, a.rows, room + SMALL_FLOATS)
-    cdef bint narrows = multiplier.tiles.format == BFLOAT16_WORDS and out.dtype == BFLOAT16
-    cdef float* sums = <float*>out.data if out.dtype == FLOAT32 else room + 2 * SMALL_FLOATS
-    # Every row of tiles reads all of `b`, so that is taken in pieces that fill no more than three quarters of L1.
-    cdef int64_t done = 0, steps = a.cols, resident = 3 * machine.l1_bytes // 16
-    if steps * b.cols > resident:
-        steps = max(round_up(ceil_div(steps, ceil_div(steps * b.cols, resident)), 2), <int64_t>FEWEST_STEPS)
-    multiplier.tiles.narrow_c, multiplier.tiles.narrow_stride = NULL, out.cols
-    while done + steps < a.cols:
-        multiply(multiplier, left, a.rows, right, b.cols, steps, sums, out.cols, done > 0)
-        left, right = from_step(multiplier, left, steps), from_step(multiplier, right, steps)
-        done += steps
-    if narrows:
-        multiplier.tiles.narrow_c = out.data
-    multiply(multiplier, left, a.rows, right, b.cols, a.cols - done, sums, out.cols, done > 0)
-    if out.dtype != FLOAT32 and not narrows:
-        activations.finish(sums, out.cols, NULL, IDENTITY, &out, NULL)
+    return not thin and largest_operand(gemm, a, b) <= SMALL_FLOATS
 
 
 cdef void _multiply_large(const Job* job, Matrix a, Matrix b, Matrix out, int index, char* scratch) noexcept nogil:
@@ -161,7 +109,8 @@ cdef void _multiply_part(const void* context, Piece piece, Piece following, int 
         elif job.shares > 1:
             row = share_start(a.rows, job.shares, piece.index)
             a = block_of(&a, row, share_start(a.rows, job.shares, piece.index + 1) - row, 0, a.cols)
-            _multiply_small(job, &multiplier, a, b, block_of(&out, row, a.rows, 0, out.cols), <float*>scratch)
+            out = block_of(&out, row, a.rows, 0, out.cols)
+            multiply_small(&multiplier, activations, a, b, job.b_end, out, <float*>scratch)
         else:
             forget_wants(&multiplier)
             if sequence + 1 < part.last:
@@ -169,7 +118,7 @@ cdef void _multiply_part(const void* context, Piece piece, Piece following, int 
             elif following.part:
                 _want_sequence(job, &multiplier, following.part, following.part.first)
             pace_fetching(&multiplier, a.rows * a.cols * b.cols)
-            _multiply_small(job, &multiplier, a, b, out, <float*>scratch)
+            multiply_small(&multiplier, activations, a, b, job.b_end, out, <float*>scratch)
 
 
 cdef void _multiply_columns(const void* context, Piece piece, Piece _following, int _worker) noexcept nogil:
@@ -225,7 +174,7 @@ cdef int _run(Job* job, Offsets offsets) except -1:
     job.starts, job.parts = offsets.starts, parts.items
     # Products are split further where one would keep the other threads waiting.
     job.shares = team if heaviest * PARTS_PER_THREAD * team > runs.cost and not one_column else 1
-    job.scratch_each = round_up(max(most_scratch_bytes(), 3 * SMALL_FLOATS * <int64_t>sizeof(float)), 64)
+    job.scratch_each = round_up(max(most_scratch_bytes(), <int64_t>SMALL_ROOM_BYTES), 64)
     cdef int64_t sums = parts.slots * m * n if job.sums_over_rows else 0
     cdef Block scratch = new_block(team * job.scratch_each + sums * sizeof(float))
     job.scratch, job.slice_sums = scratch.data, <float*>(scratch.data + team * job.scratch_each)
@@ -235,13 +184,6 @@ cdef int _run(Job* job, Offsets offsets) except -1:
         with nogil:
             for_each(_add_slices, job, parts.count, adding_team)
     return 0
-
-
-cdef const char* _end_if_contiguous(Matrix each, int64_t count, int64_t spacing) noexcept:
-    """Where `count` matrices end that lie `spacing` bytes apart, or NULL if there are gaps."""
-    cdef int64_t size = each.rows * each.cols * each.itemsize
-    cdef bint packed = each.col_stride == 1 and each.row_stride == each.cols and (count == 1 or spacing == size)
-    return each.data + count * size if packed else NULL
 
 
 cdef int _check_dtypes(int first, int second) except -1:
@@ -267,7 +209,7 @@ def jagged_dense_bmm(values, offsets, dense):
     job.y = Matrix(NULL, job.x.dtype, job.x.itemsize, shape[0], shape[1], shape[1], 1)
     out = empty(values, 2, shape, SAME_DTYPE, &job.y.data)
     if shape[0] and shape[1]:
-        job.sums_over_rows, job.b_end = False, _end_if_contiguous(job.dense, checked.count, job.dense_bytes)
+        job.sums_over_rows, job.b_end = False, end_if_contiguous(job.dense, checked.count, job.dense_bytes)
         _run(&job, checked)
     return out
 
@@ -285,6 +227,6 @@ def jagged_jagged_bmm(x, y, offsets):
     out = empty(x, 3, shape, SAME_DTYPE, &job.dense.data)
     job.dense_bytes = shape[1] * shape[2] * job.x.itemsize
     if shape[0] and job.dense_bytes:
-        job.sums_over_rows, job.b_end = True, _end_if_contiguous(job.y, 1, 0)
+        job.sums_over_rows, job.b_end = True, end_if_contiguous(job.y, 1, 0)
         _run(&job, checked)
     return out

@@ -16,6 +16,7 @@ from hotrow.cpu.runtime.threads cimport for_each_static, team_size
 cdef enum:
     ELEMENTS_PER_THREAD = 30_000
     ROWS_PER_RUN = 32
+    ELEMENTS_PER_RUN = 2048
     MOST_RUNS = 256
 
 cdef struct Job:
@@ -60,11 +61,11 @@ cdef tuple _backward(grad, saved, int activation):
         job.out.row_stride = cols
     cdef Matrix total = float_matrix(NULL, 1, cols, cols)
     column_sums = empty(grad, 1, &cols, FLOAT32, &total.data)
-    job.runs = clamp(job.grad.rows // ROWS_PER_RUN, 1, MOST_RUNS)
+    job.runs = clamp(min(job.grad.rows // ROWS_PER_RUN, whole.size // ELEMENTS_PER_RUN), 1, MOST_RUNS)
     job.totals_stride = round_up(cols, 16)
     cdef Block totals = new_block(4 * job.runs * job.totals_stride)
     job.totals = <float*>totals.data
-    cdef int team = team_size(job.grad.rows * job.totals_stride, ELEMENTS_PER_THREAD)
+    cdef int team = team_size(whole.size, ELEMENTS_PER_THREAD)
     with nogil:
         for_each_static(_run_backward, &job, job.runs, team)
         for run in range(1, job.runs):

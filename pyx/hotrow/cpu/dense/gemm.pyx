@@ -7,9 +7,13 @@ and the buffers are then added in order, so the bits are the same whichever thre
 from libc.stdint cimport int64_t
 
 from hotrow.cpu.dense.blocking cimport Range, Share, Split, count_slices, share_of, slice_of, split_threads
+from hotrow.cpu.dense.multiplier cimport Multiplier, start_multiplier
 from hotrow.cpu.dense.product cimport Product, compute, finish, new_product, scratch_bytes
+from hotrow.cpu.dense.small cimport (
+    MOST_UNPLANNED_FLOATS, SMALL_ROOM_BYTES, end_if_contiguous, largest_operand, multiply_small,
+)
 from hotrow.cpu.kernels.activation cimport IDENTITY, ActivationKernels
-from hotrow.cpu.kernels.gemm cimport GemmKernels, float_matrix, runs_along_k, transposed, word_depth
+from hotrow.cpu.kernels.gemm cimport Batch, GemmKernels, float_matrix, runs_along_k, transposed, word_depth
 from hotrow.cpu.runtime.arrays cimport Matrix, View
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.machine cimport load_kernels
@@ -21,7 +25,7 @@ from hotrow.cpu.runtime.threads cimport for_each_static, team_size
 cdef enum:
     VECTOR_STEPS_PER_THREAD = 40_000  # some five microseconds, which is what a thread on another chiplet costs
     ADDITIONS_PER_THREAD = 40_000
-    MOST_SMALL_STEPS = 64  # vector steps, of a product that takes less time than setting up its tiles
+    MOST_TINY_STEPS = 64  # of a product that takes less time than setting up its tiles
     SCRATCH_SPACING = 4 << 20
 
 cdef struct Job:
@@ -85,21 +89,50 @@ cdef void _add_slices(void* context, int64_t item, int _worker) noexcept nogil:
     finish(&product, rows, Range(0, n), total, n)
 
 
-cdef void _compute_small(void* context, int64_t member, int _worker) noexcept nogil:
-    cdef const Job* job = <Job*>context
-    cdef Matrix a = job.first.a, b = job.first.b
-    a.data += _batch_offset(job.a, member)
-    b.data += _batch_offset(job.b, member)
-    kernels.multiply_small(&a, &b, <float*>job.first.out.data + member * a.rows * b.cols)
-
-
-cdef bint _is_small(const Product* product) noexcept:
+cdef bint _is_tiny(const Product* product) noexcept nogil:
     cdef double m = product.a.rows, n = product.b.cols, k = product.a.cols
-    if product.out.dtype != FLOAT32 or m * n * k == 0:
-        return False
     if runs_along_k(&product.a, &product.b):
-        return m * n * (k / kernels.lanes + 2) <= MOST_SMALL_STEPS
-    return product.b.col_stride == 1 and n <= kernels.lanes and m * k <= MOST_SMALL_STEPS
+        return m * n * (k / kernels.lanes + 2) <= MOST_TINY_STEPS
+    return m * k * (1 if product.b.col_stride == 1 and n <= kernels.lanes else n) <= MOST_TINY_STEPS
+
+
+cdef void _multiply_each(const Product* first, Batch batch, float* room) noexcept nogil:
+    cdef const char* b_end = end_if_contiguous(batch.b, batch.count, batch.b_bytes)
+    cdef Matrix out = first.out, columns
+    cdef Multiplier multiplier
+    cdef float* sums
+    start_multiplier(&multiplier, kernels, first.format)
+    out.data = batch.c
+    for _ in range(batch.count):
+        if first.by_rows:
+            columns, sums = transposed(batch.b), <float*>out.data if out.dtype == FLOAT32 else room
+            kernels.multiply_rows(&batch.a, &columns, sums, out.cols)
+            if out.dtype != FLOAT32:
+                activations.finish(sums, out.cols, NULL, IDENTITY, &out, NULL)
+        else:
+            multiply_small(&multiplier, activations, batch.a, batch.b, b_end, out, room)
+        batch.a.data += batch.a_bytes
+        batch.b.data += batch.b_bytes
+        out.data += out.rows * out.cols * out.itemsize
+
+
+cdef void _compute_whole_members(void* context, int64_t share, int worker) noexcept nogil:
+    """A share of the batch, in runs along its last axis."""
+    cdef const Job* job = <Job*>context
+    cdef int64_t member = share_start(job.batch, job.shares, share), end = share_start(job.batch, job.shares, share + 1)
+    cdef int axis = max(job.a.ndim - 3, 0)
+    cdef int64_t length = job.a.shape[axis] if job.batch > 1 else 1, size = job.a.itemsize
+    cdef Product product
+    cdef Batch batch
+    while member < end:
+        product = _member(job, member)
+        batch = Batch(product.a, product.b, product.out.data, min(end - member, length - member % length),
+                      job.a.strides[axis] * size, job.b.strides[axis] * size)
+        if _is_tiny(&product):
+            kernels.multiply_tiny(&batch)
+        else:
+            _multiply_each(&product, batch, <float*>(job.scratch + worker * SMALL_ROOM_BYTES))
+        member += batch.count
 
 
 cdef int _team_for(const Product* product, int64_t batch) except -1:
@@ -149,10 +182,14 @@ cdef int run_batch(const Product* first, const View* a, const View* b) except -1
     for axis in range(a.ndim - 2):
         job.batch *= a.shape[axis]
     cdef int team = _team_for(first, job.batch)
-    if not _is_small(first):
+    cdef bint is_empty = not (job.batch and first.out.rows and first.out.cols and first.a.cols)
+    if is_empty or largest_operand(kernels, first.a, first.b) > MOST_UNPLANNED_FLOATS:
         return _run(&job, True, team)
+    job.shares = team = min(<int64_t>team, job.batch)
+    job.scratch = <char*>allocate(team * SMALL_ROOM_BYTES)
     with nogil:
-        for_each_static(_compute_small, &job, job.batch, team)
+        for_each_static(_compute_whole_members, &job, team, team)
+        give_back(job.scratch)
     return 0
 
 

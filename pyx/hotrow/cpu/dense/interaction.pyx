@@ -7,9 +7,14 @@ into a symmetric matrix S, and dX = S X.
 from libc.stdint cimport int64_t
 
 from hotrow.cpu.dense.blocking cimport Range
+from hotrow.cpu.dense.multiplier cimport Multiplier, start_multiplier
 from hotrow.cpu.dense.operands cimport check_operand, check_same_dtype, refuse_shapes
 from hotrow.cpu.dense.product cimport Product, compute, new_product, scratch_bytes
-from hotrow.cpu.kernels.gemm cimport GemmKernels, block_of, float_matrix, transposed
+from hotrow.cpu.dense.small cimport (
+    MOST_UNPLANNED_FLOATS, SMALL_ROOM_BYTES, end_if_contiguous, largest_operand, multiply_small,
+)
+from hotrow.cpu.kernels.activation cimport ActivationKernels
+from hotrow.cpu.kernels.gemm cimport FLOAT_WORDS, GemmKernels, block_of, float_matrix, transposed
 from hotrow.cpu.kernels.triangle cimport FEW_ROWS, LONGEST_SHORT_ROW, TriangleKernels
 from hotrow.cpu.runtime.arrays cimport Matrix, View, empty, rows, view
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
@@ -30,12 +35,14 @@ cdef struct Job:
     int64_t features
     int64_t stride  # of the squares
     int64_t sample_bytes  # between samples of x
+    const char* x_end
     Matrix pairs  # [B, pairs]
     char* scratch
     int64_t square_bytes
     int64_t scratch_each
 
 cdef const GemmKernels* kernels = <const GemmKernels*>load_kernels("gemm")
+cdef const ActivationKernels* activations = <const ActivationKernels*>load_kernels("activation")
 cdef const TriangleKernels* triangles = <const TriangleKernels*>load_kernels("triangle")
 
 
@@ -76,6 +83,18 @@ cdef void _backward(void* context, int64_t sample, int worker) noexcept nogil:
             scratch + job.square_bytes)
 
 
+cdef void _backward_small(void* context, int64_t sample, int worker) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef Matrix square = job.product.a, x = job.product.b, out = job.product.out
+    cdef Multiplier multiplier
+    square.data = job.scratch + worker * job.scratch_each
+    x.data += sample * job.sample_bytes
+    out.data += sample * out.rows * out.cols * out.itemsize
+    triangles.spread(block_of(&job.pairs, sample, 1, 0, 0).data, x.dtype, x.rows, <float*>square.data, job.stride)
+    start_multiplier(&multiplier, kernels, FLOAT_WORDS)
+    multiply_small(&multiplier, activations, square, x, job.x_end, out, <float*>(square.data + job.square_bytes))
+
+
 cdef Matrix _describe(Job* job, const View* x) except *:
     """Fills in what both directions share, and returns the first sample."""
     check_operand(x, 3, 3)
@@ -88,10 +107,10 @@ cdef Matrix _describe(Job* job, const View* x) except *:
     return Matrix(x.data, x.dtype, x.itemsize, x.shape[1], x.shape[2], x.strides[1], x.strides[2])
 
 
-cdef int _run(Task task, Job* job, const View* x) except -1:
+cdef int _run(Task task, Job* job, const View* x, int64_t product_bytes) except -1:
     cdef double work = <double>x.shape[0] * job.features * job.stride * (x.shape[2] + 8)
     cdef int team = min(<int64_t>team_size(work, MULTIPLICATIONS_PER_THREAD), x.shape[0])
-    job.scratch_each = job.square_bytes + scratch_bytes(&job.product)
+    job.scratch_each = job.square_bytes + product_bytes
     cdef Block scratch = new_block(team * job.scratch_each)
     job.scratch = scratch.data
     if team <= 1 and work < BRIEF_MULTIPLICATIONS:
@@ -116,7 +135,7 @@ def dot_interaction(x):
     small &= sample.dtype == FLOAT32 and sample.col_stride == 1
     if small:
         job.square_bytes = 4 * kernels.lanes * LONGEST_SHORT_ROW
-    _run(_forward_small if small else _forward, &job, &samples)
+    _run(_forward_small if small else _forward, &job, &samples, scratch_bytes(&job.product))
     return result
 
 
@@ -132,5 +151,9 @@ def dot_interaction_backward(grad, x):
     cdef Matrix out = Matrix(NULL, samples.dtype, samples.itemsize, sample.rows, sample.cols, sample.cols, 1)
     result = empty(x, 3, samples.shape, samples.dtype, &out.data)
     job.product = new_product(float_matrix(NULL, job.features, job.features, job.stride), sample, out)
-    _run(_backward, &job, &samples)
+    job.x_end = end_if_contiguous(sample, samples.shape[0], job.sample_bytes)
+    if largest_operand(kernels, job.product.a, sample) <= MOST_UNPLANNED_FLOATS:
+        _run(_backward_small, &job, &samples, SMALL_ROOM_BYTES)
+    else:
+        _run(_backward, &job, &samples, scratch_bytes(&job.product))
     return result

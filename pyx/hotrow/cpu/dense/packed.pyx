@@ -1,18 +1,18 @@
 """Weights packed ahead of time, as one array of 32-bit words.
 
-It holds all of B's panels, each through the whole of K; for int8, the columns' scales and sums follow. A float32 weight
-with very few outputs would leave a panel nearly empty, and is kept as plain rows.
+It holds all of B's panels, each through the whole of K; for int8, the columns' scales and sums follow. A floating
+weight with very few outputs would leave a panel nearly empty, and is kept as plain rows.
 """
 
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from hotrow.cpu.dense.product cimport Product, packed_product, panel_width
+from hotrow.cpu.dense.product cimport Product, packed_product, panel_width, suits_dots
 from hotrow.cpu.kernels.gemm cimport (
     BFLOAT16_WORDS, FLOAT_WORDS, INT8_WORDS, GemmKernels, Panels, block_of, float_matrix, transposed, word_depth,
 )
-from hotrow.cpu.runtime.arrays cimport Matrix, View, contiguous, empty, matrix
-from hotrow.cpu.runtime.dtypes cimport INT32
+from hotrow.cpu.runtime.arrays cimport Matrix, View, contiguous, empty, matrix, rows
+from hotrow.cpu.runtime.dtypes cimport BFLOAT16, INT32
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport ceil_div, round_up, share_start
@@ -56,10 +56,10 @@ cdef Layout _layout(int64_t n, int64_t k, str dtype) except *:
     if (<double>n + kernels.tile_cols) * (<double>k + kernels.lanes) > 2.0 ** 60:
         raise MemoryError(f"cannot allocate a packed weight of {n:,} x {k:,}")
     layout.format = _FORMATS[dtype]
-    layout.plain_rows = layout.format == FLOAT_WORDS and n <= MOST_PLAIN_ROWS and k >= kernels.lanes * n
+    layout.plain_rows = layout.format != INT8_WORDS and n <= MOST_PLAIN_ROWS and suits_dots(n, k)
     if layout.plain_rows:
         layout.width, layout.panels = round_up(k, kernels.lanes), 1
-        layout.stride = n * layout.width
+        layout.stride = n * layout.width // word_depth(layout.format)
     else:
         layout.width, layout.panels = panel_width(n), ceil_div(n, kernels.tile_cols)
         layout.stride = ceil_div(k, word_depth(layout.format)) * layout.width
@@ -83,6 +83,8 @@ cdef void _pack_panel(void* context, int64_t panel, int _worker) noexcept nogil:
     cdef Panels target = Panels(job.words + panel * layout.stride, layout.width, 0)
     if layout.format == FLOAT_WORDS:
         kernels.pack(&source, target)
+    elif layout.plain_rows:
+        kernels.narrow_rows(&source, target.data, layout.width // 2)
     elif layout.format == BFLOAT16_WORDS:
         kernels.pack_pairs(&source, target)
     else:
@@ -93,7 +95,9 @@ def pack_weight(weight, str dtype):
     cdef Packing job
     weight = matrix(weight, &job.b)
     job.layout = _layout(job.b.rows, job.b.cols, dtype)
-    if not job.layout.plain_rows:
+    if job.layout.plain_rows:
+        weight = rows(weight, &job.b)
+    else:
         job.b = transposed(job.b)
     packed = empty(weight, 1, &job.layout.words, INT32, <char**>&job.words)
     cdef int team = team_size(job.layout.words, ELEMENTS_PER_THREAD)
@@ -140,6 +144,8 @@ cdef object describe(Product* product, Matrix x, object packed, str dtype, Matri
     product[0] = packed_product(x, <float*>words.data, layout.format if x.cols else FLOAT_WORDS, out)
     if layout.plain_rows:
         product.b = transposed(float_matrix(words.data, out.cols, x.cols, layout.width))
+        if layout.format == BFLOAT16_WORDS:
+            product.b.dtype, product.b.itemsize = BFLOAT16, 2
         product.by_rows = True
     elif product.format == INT8_WORDS:
         product.scales.col_scale = _col_scale(layout, <float*>words.data)

@@ -28,6 +28,9 @@ cdef struct Product:
 # given here, and not on the ranges given to `compute`.
 cdef Product new_product(Matrix a, Matrix b, Matrix out) noexcept nogil
 
+# Whether a product whose shorter side is `thin` is best computed `by_rows`, if its layout allows.
+cdef bint suits_dots(int64_t thin, int64_t k) noexcept nogil
+
 # A product with a B of `a.cols` by `out.cols` that was packed in `format`. A row's bits do not depend on the others.
 cdef Product packed_product(Matrix a, const float* packed, int format, Matrix out) noexcept nogil
 cdef int64_t panel_width(int64_t n) noexcept nogil

@@ -78,11 +78,15 @@ cdef Product _unflipped_product(Matrix a, Matrix b, Matrix out) noexcept nogil:
     return product
 
 
+cdef bint suits_dots(int64_t thin, int64_t k) noexcept nogil:
+    return thin <= MOST_DOT_ROWS and k >= (1 if thin == 1 else kernels.lanes * thin)
+
+
 cdef Product new_product(Matrix a, Matrix b, Matrix out) noexcept nogil:
     cdef Product product = _unflipped_product(a, b, out)
     cdef int64_t m = a.rows, n = b.cols, k = a.cols, thin = min(m, n)
     cdef bint b_runs_along_k = b.row_stride == 1 and (b.col_stride != 1 or n == 1)
-    if a.col_stride == 1 and b_runs_along_k and thin <= MOST_DOT_ROWS and k >= kernels.lanes * thin:
+    if a.col_stride == 1 and b_runs_along_k and suits_dots(thin, k):
         product.by_rows = True
     elif k >= 4 * kernels.lanes:
         product.flipped = (
@@ -258,7 +262,7 @@ cdef void _compute_block(const Product* product, Range rows, Range cols, Range d
 
 
 cdef void _compute_span(const Product* product, Range rows, Range span, Range depth, Scratch scratch) noexcept nogil:
-    cdef int64_t stride = _span(product), ragged
+    cdef int64_t stride = _span(product) if product.out.cols >= kernels.lanes else product.out.cols, ragged
     cdef float* sums = scratch.sums
     if product.out.dtype == FLOAT32:
         stride = product.out.row_stride

@@ -117,6 +117,10 @@ def matmul(a, b, bint transpose_a, bint transpose_b):
     shape.shape[left.ndim - 2] = x.rows
     result = _empty_rows(a, &shape, y.cols, &out)
     out.rows = x.rows
+    if y.cols == 1 and x.row_stride == 1 and x.rows > 1:
+        # A column is laid out like a row, whose elements can run along the lanes.
+        x, y, left, right = transposed(y), transposed(x), right, left
+        out.rows, out.cols, out.row_stride = 1, y.cols, y.cols
     cdef Product product = new_product(x, y, out)
     run_batch(&product, &left, &right)
     return result

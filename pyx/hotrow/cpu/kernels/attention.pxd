@@ -30,6 +30,14 @@ cdef struct AttentionKernels:
     # `mean_grads` holds each query's weighted mean of its weights' gradients.
     void (*softmax_backward)(Scores scores, float* grads, Softmax whole, const float* mean_grads) noexcept nogil
     void (*silu_backward)(Scores scores, float* grads) noexcept nogil
+    # A masked weight is 0, and 0 times infinity is NaN. So a product of `weights`, laid out like `scores`, with `rows`
+    # that are not all finite must leave out what is masked. These do such a product, and tell whether there was one.
+    # sums[j * BLOCK + query] gets the sum over the keys, each with a row; `accumulate` adds to what is there.
+    bint (*masked_over_keys)(const Scores* scores, const float* weights, const Matrix* rows, float* sums,
+                             bint accumulate) noexcept nogil
+    # sums[key * width + j] gets the sum over the queries, each with a row.
+    bint (*masked_over_queries)(const Scores* scores, const float* weights, const Matrix* rows, float* sums,
+                                int64_t width, bint accumulate) noexcept nogil
     # dots[i] = row i of `a` . row i of `b`, both of unit column stride and of one dtype.
     void (*dot_rows)(const Matrix* a, const Matrix* b, float* dots) noexcept nogil
     # out(query, j) = sums[j * BLOCK + query] / divisors[query], or undivided if that is NULL.

@@ -7,9 +7,10 @@ from cpython.pycapsule cimport PyCapsule_New
 from libc.float cimport FLT_MAX
 from libc.stdint cimport int64_t
 
+from hotrow.cpu.kernels.gemm_tiny cimport dot
 from hotrow.cpu.kernels.simd cimport (
-    LANES, first_lanes, load_as, store_as, vadd, vdiv, vec, vfma, vload, vload_as, vload_part, vload_part_as, vmax,
-    vmul, vselect, vsplat, vstore, vstore_as, vstore_part_as, vsub, vsum, vtranspose, vzero,
+    LANES, first_lanes, load_as, store_as, vadd, vdiv, vec, vfma, vload, vload_as, vload_part, vload_part_as,
+    vload_up_to, vmax, vmul, vselect, vsplat, vstore, vstore_as, vstore_part_as, vsub, vsum, vtranspose, vzero,
 )
 from hotrow.cpu.kernels.vmath cimport vexp, vsigmoid, vsilu, vsilu_slope
 from hotrow.cpu.runtime.arrays cimport Matrix
@@ -121,18 +122,68 @@ cdef void silu_backward(Scores scores, float* grads) noexcept nogil:
         _mask(scores, grads, query)
 
 
-cdef inline float _dot(const char* a, const char* b, int64_t count, int dtype) noexcept nogil:
-    cdef int64_t vector, rest = count % LANES
-    cdef vec total = vmul(vload_part_as(a, count - rest, rest, dtype), vload_part_as(b, count - rest, rest, dtype))
-    for vector in range(count // LANES):
-        total = vfma(vload_as(a, vector * LANES, dtype), vload_as(b, vector * LANES, dtype), total)
-    return vsum(total)
+cdef inline bint _are_finite_as(const Matrix* rows, int64_t first, int64_t end, int dtype) noexcept nogil:
+    cdef int64_t row, vector, rest = rows.cols % LANES
+    cdef vec poison = vzero(), values
+    for vector in range(rows.cols // LANES):
+        for row in range(first, end):
+            values = vload_as(rows.data, row * rows.row_stride + vector * LANES, dtype)
+            poison = vadd(poison, vsub(values, values))
+    for row in range(first, end if rest else first):
+        values = vload_part_as(rows.data, row * rows.row_stride + rows.cols - rest, rest, dtype)
+        poison = vadd(poison, vsub(values, values))
+    return vsum(poison) == 0
+
+
+cdef bint _are_finite(const Matrix* rows, int64_t first, int64_t end) noexcept nogil:
+    if first >= end:
+        return True
+    if rows.dtype == FLOAT32:
+        return _are_finite_as(rows, first, end, FLOAT32)
+    return _are_finite_as(rows, first, end, rows.dtype)
+
+
+cdef bint masked_over_keys(const Scores* scores, const float* weights, const Matrix* rows, float* sums,
+                           bint accumulate) noexcept nogil:
+    if _are_finite(rows, scores.shift + 1, scores.keys):
+        return False
+    cdef int64_t vector, query, col, key
+    cdef vec total, value
+    cdef float* at
+    for vector in range(ceil_div(scores.queries, LANES)):
+        query = vector * LANES
+        for col in range(rows.cols):
+            total, at = vzero(), sums + col * BLOCK + query
+            for key in range(scores.keys):
+                value = vsplat(load_as(rows.data, key * rows.row_stride + col, rows.dtype))
+                value = vfma(value, vload(weights + key * BLOCK + query), total)
+                total = vselect(first_lanes(key - query - scores.shift), total, value)
+            vstore(at, vadd(total, vload(at)) if accumulate else total)
+    return True
+
+
+cdef bint masked_over_queries(const Scores* scores, const float* weights, const Matrix* rows, float* sums,
+                              int64_t width, bint accumulate) noexcept nogil:
+    if _are_finite(rows, 0, scores.keys - scores.shift - 1):
+        return False
+    cdef int64_t vector, query, col, key
+    cdef vec total, values
+    cdef float* at
+    for key in range(scores.keys):
+        for vector in range(ceil_div(rows.cols, LANES)):
+            col = vector * LANES
+            total, at = vzero(), sums + key * width + col
+            for query in range(max(key - scores.shift, 0), scores.queries):
+                values = vload_up_to(rows.data, query * rows.row_stride + col, rows.cols - col, rows.dtype)
+                total = vfma(vsplat(weights[key * BLOCK + query]), values, total)
+            vstore(at, vadd(total, vload(at)) if accumulate else total)
+    return True
 
 
 cdef inline void _dot_rows(Matrix a, Matrix b, float* dots, int dtype) noexcept nogil:
     cdef int64_t row, a_bytes = a.row_stride * a.itemsize, b_bytes = b.row_stride * b.itemsize
     for row in range(a.rows):
-        dots[row] = _dot(a.data + row * a_bytes, b.data + row * b_bytes, a.cols, dtype)
+        dots[row] = dot(a.data + row * a_bytes, b.data + row * b_bytes, a.cols, dtype)
 
 
 cdef void dot_rows(const Matrix* a, const Matrix* b, float* dots) noexcept nogil:
@@ -198,7 +249,7 @@ cdef inline void _dot_sequences(const char* x, const char* y, const int64_t* bou
     cdef int64_t sequence, start, length
     for sequence in range(count):
         start, length = bounds[sequence] * dtype_bytes(dtype), bounds[sequence + 1] - bounds[sequence]
-        store_as(out.data, sequence, _dot(x + start, y + start, length, dtype), out.dtype)
+        store_as(out.data, sequence, dot(x + start, y + start, length, dtype), out.dtype)
 
 
 cdef void dot_sequences(const char* x, const char* y, const int64_t* bounds, int64_t count, int dtype,
@@ -214,6 +265,8 @@ kernels.softmax = softmax
 kernels.silu = silu
 kernels.softmax_backward = softmax_backward
 kernels.silu_backward = silu_backward
+kernels.masked_over_keys = masked_over_keys
+kernels.masked_over_queries = masked_over_queries
 kernels.dot_rows = dot_rows
 kernels.store_transposed = store_transposed
 kernels.scale_sequences = scale_sequences

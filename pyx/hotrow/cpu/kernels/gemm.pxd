@@ -12,7 +12,7 @@ cdef enum:
     INT8_WORDS  # four int8s of consecutive k
 
 cdef struct Scales:
-    # Turns a sum of int8 products into (sum * row_scale + row_offset * col_sum) * col_scale.
+    # Turns a sum of int8 products into (sum + row_offset * col_sum) * (row_scale * col_scale).
     const float* row_scale
     const float* row_offset
     const float* col_scale
@@ -53,6 +53,15 @@ cdef struct Panels:
     int64_t width
     int64_t stride
 
+cdef struct Batch:
+    # `count` products c = a b of one dtype. The results are contiguous, and the operands lie so many bytes apart.
+    Matrix a
+    Matrix b
+    char* c
+    int64_t count
+    int64_t a_bytes
+    int64_t b_bytes
+
 cdef struct GemmKernels:
     int lanes
     int tile_rows
@@ -61,8 +70,8 @@ cdef struct GemmKernels:
     void (*multiply)(Tiles* tiles) noexcept nogil
     # c(i, j) = row i of `a` . row j of `b`, both of unit column stride: for products too thin to fill a tile.
     void (*multiply_rows)(const Matrix* a, const Matrix* b, float* c, int64_t c_stride) noexcept nogil
-    # c = a b, contiguous and all in float32. Unless it `runs_along_k`, each row of `b` must be one vector or less.
-    void (*multiply_small)(const Matrix* a, const Matrix* b, float* c) noexcept nogil
+    # Without tiles, for any strides.
+    void (*multiply_tiny)(const Batch* batch) noexcept nogil
     # These two take any strides and floating dtype. The second pairs up rows, as bfloat16.
     void (*pack)(const Matrix* source, Panels panels) noexcept nogil
     void (*pack_pairs)(const Matrix* source, Panels panels) noexcept nogil

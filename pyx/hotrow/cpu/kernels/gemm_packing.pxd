@@ -209,13 +209,14 @@ cdef inline void _quantize_row(const char* row, int64_t cols, int dtype, float* 
         first = vsplat(load_as(row, 0, dtype))
         values = vselect(first_lanes(rest), vload_part_as(row, whole * LANES, rest, dtype), first)
         low, high, poison = vmin(low, values), vmax(high, values), vadd(poison, vsub(values, values))
-    offset[0] = -vlargest(vneg(low))
-    scale[0] = (<double>vlargest(high) - offset[0]) / 255 + vsum(poison)
-    # Below the normal range the reciprocal overflows, and the row is as good as constant.
-    inverse = vsplat(1 / scale[0] if scale[0] > 1.2e-38 else 0)
-    low = vsplat(offset[0])
+    cdef float lowest = -vlargest(vneg(low)), step = (<double>vlargest(high) - lowest) / 255
+    # Below the normal range the reciprocal overflows, and the row is as good as constant: its codes are all 0.
+    cdef bint varies = step > 1.2e-38
+    scale[0], offset[0] = (step if varies else lowest) + vsum(poison), lowest / step if varies else 1
+    # In halves, since the distance to the lowest value may be past float32's range.
+    inverse, low = vsplat(2 / step if varies else 0), vsplat(-lowest / 2)
     for vector in range(ceil_div(cols, LANES)):
-        values = vmul(vsub(vload_up_to(row, vector * LANES, cols - vector * LANES, dtype), low), inverse)
+        values = vmul(vfma(vload_up_to(row, vector * LANES, cols - vector * LANES, dtype), vsplat(0.5), low), inverse)
         vstore_codes(words, vector * LANES, vround(vmin(vmax(values, vzero()), vsplat(255))))
 
 

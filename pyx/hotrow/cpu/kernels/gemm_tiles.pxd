@@ -4,27 +4,24 @@ from libc.stdint cimport int64_t
 
 from hotrow.cpu.kernels.gemm cimport BFLOAT16_WORDS, FLOAT_WORDS, INT8_WORDS, Tiles
 from hotrow.cpu.kernels.simd cimport (
-    LANES, prefetch_l1, prefetch_l2, vadd, vec, vfma, vload, vload_part, vload_up_to, vmax, vmul, vsplat,
-    vstore, vstore_part, vstore_part_as, vsum, vzero,
+    LANES, prefetch_l1, prefetch_l2, vadd, vec, vfma, vload, vload_part, vmax, vmul, vsplat, vstore, vstore_part,
+    vstore_part_as, vzero,
 )
 from hotrow.cpu.kernels.simd_dot cimport (
     NATIVE_DOT, vbfloat16_half, vdot_bfloat16, vdot_int8, vfrom_int32, vint8_half, vsplat_word,
 )
-from hotrow.cpu.runtime.arrays cimport Matrix
-from hotrow.cpu.runtime.dtypes cimport BFLOAT16, FLOAT32
-from hotrow.cpu.runtime.rounding cimport ceil_div
+from hotrow.cpu.runtime.dtypes cimport BFLOAT16
 
 
 cdef extern from *:
     """
     /* Three quarters of the registers hold sums; the rest hold a row of B and an element of A. */
-    enum { TILE_ROWS = 6, TILE_VECTORS = REGISTERS / 8, TILE_COLS = TILE_VECTORS * LANES, DOT_ROWS = 4 };
+    enum { TILE_ROWS = 6, TILE_VECTORS = REGISTERS / 8, TILE_COLS = TILE_VECTORS * LANES };
     """
     enum:
         TILE_ROWS
         TILE_VECTORS
         TILE_COLS
-        DOT_ROWS
 
 cdef enum:
     SHALLOW_DEPTH = 4
@@ -91,9 +88,10 @@ cdef inline void _tile(Tiles* tiles, int64_t row, int64_t col, int rows, int vec
     if format == INT8_WORDS and tiles.scales.row_scale != NULL:
         for v in range(vectors):
             for i in range(rows):
-                total = vmul(vsplat(tiles.scales.row_offset[row + i]), vload(tiles.scales.col_sum + col + v * LANES))
-                total = vfma(sums[i][v], vsplat(tiles.scales.row_scale[row + i]), total)
-                sums[i][v] = vmul(total, vload(tiles.scales.col_scale + col + v * LANES))
+                element = vsplat(tiles.scales.row_offset[row + i])
+                total = vfma(element, vload(tiles.scales.col_sum + col + v * LANES), sums[i][v])
+                element = vmul(vsplat(tiles.scales.row_scale[row + i]), vload(tiles.scales.col_scale + col + v * LANES))
+                sums[i][v] = vmul(total, element)
     if tiles.bias != NULL:
         for v in range(vectors):
             element = _load_columns(tiles.bias + col + v * LANES, v == vectors - 1, last)
@@ -216,73 +214,3 @@ cdef inline void multiply(Tiles* tiles) noexcept nogil:
         )
         tile(tiles, row, first_panel * TILE_COLS, rows)
         row += rows
-
-
-cdef inline void _dot_step(vec (*sums)[TILE_VECTORS], const char** many, const char** few, int count, int64_t k,
-                           int lanes, int many_dtype, int few_dtype) noexcept nogil:
-    cdef vec few_values[TILE_VECTORS]
-    cdef vec values
-    cdef int i, j
-    for j in range(count):
-        few_values[j] = vload_up_to(few[j], k, lanes, few_dtype)
-    for i in range(DOT_ROWS):
-        values = vload_up_to(many[i], k, lanes, many_dtype)
-        for j in range(count):
-            sums[i][j] = vfma(values, few_values[j], sums[i][j])
-
-
-cdef inline void _dot_tile(const char** many, const char** few, int count, int64_t depth, int many_dtype, int few_dtype,
-                           float (*totals)[TILE_VECTORS]) noexcept nogil:
-    """DOT_ROWS rows of one operand against `count` of the other, with the vectors running along K."""
-    cdef vec sums[DOT_ROWS][TILE_VECTORS]
-    cdef int64_t k
-    cdef int i, j
-    for i in range(DOT_ROWS):
-        for j in range(count):
-            sums[i][j] = vzero()
-    for k in range(depth // LANES):
-        _dot_step(sums, many, few, count, k * LANES, LANES, many_dtype, few_dtype)
-    if depth % LANES:
-        _dot_step(sums, many, few, count, depth - depth % LANES, depth % LANES, many_dtype, few_dtype)
-    for i in range(DOT_ROWS):
-        for j in range(count):
-            totals[i][j] = vsum(sums[i][j])
-
-
-cdef inline void _dot_tiles(const Matrix* many, const Matrix* few, float* c, int64_t many_stride, int64_t few_stride,
-                            int many_dtype, int few_dtype) noexcept nogil:
-    cdef const char* many_rows[DOT_ROWS]
-    cdef const char* few_rows[TILE_VECTORS]
-    cdef float totals[DOT_ROWS][TILE_VECTORS]
-    cdef int64_t group, first, spacing = ceil_div(many.rows, DOT_ROWS)
-    cdef int i, j, count
-    # A tile's rows lie far apart, so that each of its streams runs on into the next tile's and stays prefetched.
-    for group in range(spacing):
-        for i in range(DOT_ROWS):
-            many_rows[i] = many.data + min(group + i * spacing, many.rows - 1) * many.row_stride * many.itemsize
-        first = 0
-        while first < few.rows:
-            count = min(few.rows - first, <int64_t>TILE_VECTORS)
-            for j in range(TILE_VECTORS):
-                few_rows[j] = few.data + (first + min(j, count - 1)) * few.row_stride * few.itemsize
-            if count == 1:
-                _dot_tile(many_rows, few_rows, 1, many.cols, many_dtype, few_dtype, totals)
-            elif count == 2:
-                _dot_tile(many_rows, few_rows, 2, many.cols, many_dtype, few_dtype, totals)
-            else:
-                _dot_tile(many_rows, few_rows, TILE_VECTORS, many.cols, many_dtype, few_dtype, totals)
-            for i in range(DOT_ROWS):
-                if group + i * spacing < many.rows:
-                    for j in range(count):
-                        c[(group + i * spacing) * many_stride + (first + j) * few_stride] = totals[i][j]
-            first += count
-
-
-cdef inline void multiply_rows(const Matrix* a, const Matrix* b, float* c, int64_t c_stride) noexcept nogil:
-    cdef int64_t a_stride = c_stride, b_stride = 1
-    if a.rows < b.rows:
-        a, b, a_stride, b_stride = b, a, b_stride, a_stride
-    if a.dtype == FLOAT32 and b.dtype == FLOAT32:
-        _dot_tiles(a, b, c, a_stride, b_stride, FLOAT32, FLOAT32)
-    else:
-        _dot_tiles(a, b, c, a_stride, b_stride, a.dtype, b.dtype)

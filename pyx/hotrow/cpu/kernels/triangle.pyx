@@ -3,11 +3,12 @@
 from cpython.pycapsule cimport PyCapsule_New
 from libc.stdint cimport int64_t
 
-from hotrow.cpu.kernels.gemm_small cimport dot
+from hotrow.cpu.kernels.gemm_tiny cimport dot
 from hotrow.cpu.kernels.simd cimport (
-    LANES, vadd, vec, vfma, vload, vload_part, vload_part_as, vsplat, vstore, vstore_part, vstore_part_as, vtranspose,
-    vzero,
+    LANES, load_as, vadd, vec, vfma, vload, vload_part, vload_part_as, vsplat, vstore, vstore_part, vstore_part_as,
+    vtranspose, vzero,
 )
+from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.rounding cimport ceil_div, clamp
 
 
@@ -34,7 +35,8 @@ cdef void multiply(const float* x, int64_t x_stride, int64_t side, int64_t dim, 
     if side <= FEW_ROWS:
         for row in range(1, side):
             for col in range(row):
-                pairs[row * (row - 1) // 2 + col] = dot(x + row * x_stride, x + col * x_stride, dim)
+                pairs[0] = dot(<char*>(x + row * x_stride), <char*>(x + col * x_stride), dim, FLOAT32)
+                pairs += 1
         return
     for vector in range(ceil_div(side - 1, LANES)):
         col = vector * LANES
@@ -64,6 +66,13 @@ cdef void spread(const char* pairs, int dtype, int64_t side, float* square, int6
     cdef int64_t band, vector, top, col, row
     cdef float* mirror
     cdef int i
+    if side <= FEW_ROWS:
+        for row in range(side):
+            square[row * stride + row] = 0
+            for col in range(row):
+                square[row * stride + col] = load_as(pairs, row * (row - 1) // 2 + col, dtype)
+                square[col * stride + row] = square[row * stride + col]
+        return
     for band in range(ceil_div(side, LANES)):
         for vector in range(band + 1):
             top, col = band * LANES, vector * LANES
