@@ -35,15 +35,20 @@ def dtype_name(name: str, array: Array) -> str:
         return _dtype_names.get(array.dtype) or _dtype_names.setdefault(array.dtype, array.dtype.name)
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
-        return "float32" if array.dtype is torch.float32 else str(array.dtype).removeprefix("torch.")
+        # The usual ones are spelled out, since a small call takes only a microsecond or two.
+        if (dtype := array.dtype) is torch.float32:
+            return "float32"
+        if dtype is torch.int64:
+            return "int64"
+        return "bfloat16" if dtype is torch.bfloat16 else str(dtype).removeprefix("torch.")
     raise TypeError(f"{name} must be a NumPy array or a torch tensor, not {type(array).__name__}")
 
 
 def check_float(name: str, array: Array) -> str:
     """Refuses anything but an array that we do arithmetic on, and returns its dtype's name."""
     torch = sys.modules.get("torch")
-    if torch is not None and type(array) is torch.Tensor and array.dtype is torch.float32:
-        return "float32"  # at once, since a small call takes only a microsecond or two
+    if torch is not None and isinstance(array, torch.Tensor) and array.dtype is torch.float32:
+        return "float32"
     dtype = dtype_name(name, array)
     if dtype not in FLOAT_DTYPES:
         cast = ".float()" if is_tensor(array) else ".astype(np.float32)"

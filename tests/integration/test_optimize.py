@@ -197,3 +197,24 @@ def test_a_refused_call_changes_nothing(options, message):
     with pytest.raises(ValueError, match=message):
         hr.optimize(model, **options)
     assert type(model[0]) is nn.Linear
+
+
+def nested(layout):
+    return torch.nested.nested_tensor([X[:2], X[2:]], layout=layout)
+
+
+OTHER_INPUTS = {
+    "float64": lambda model: model.double()(X.double()),
+    "sparse": lambda model: model(X.relu().to_sparse()),
+    "nested": lambda model: torch.cat(model[:5](nested(torch.strided)).unbind()),
+    "jagged": lambda model: model(nested(torch.jagged)).values(),
+    "meta": lambda model: torch.tensor(model.to("meta")(X.to("meta")).shape).float(),
+    "fx": lambda model: torch.fx.symbolic_trace(model)(X),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("use", OTHER_INPUTS.values(), ids=OTHER_INPUTS)
+def test_inputs_that_only_torch_takes_still_work(use, inference):
+    assert_near(use(hr.optimize(mlp(), inference=inference)), use(mlp()))

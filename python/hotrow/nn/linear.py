@@ -1,10 +1,21 @@
 """The linear layer."""
 
+from collections.abc import Callable
+
 import torch
+import torch.nn.functional as F
 
 from hotrow.functional.dense.linear import check_activation, linear
+from hotrow.nn.inputs import is_supported
 
 __all__ = ["Linear"]
+
+_TORCH_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "relu": torch.relu,
+    "gelu": F.gelu,
+    "silu": F.silu,
+    "sigmoid": torch.sigmoid,
+}
 
 
 class Linear(torch.nn.Linear):
@@ -29,7 +40,10 @@ class Linear(torch.nn.Linear):
 
     def with_activation(self, input: torch.Tensor, activation: str | None) -> torch.Tensor:
         """`forward`, with `activation` in place of the layer's own."""
-        return linear(input, self.weight, self.bias, activation)
+        if is_supported(input):
+            return linear(input, self.weight, self.bias, activation)
+        output = F.linear(input, self.weight, self.bias)
+        return output if activation is None else _TORCH_ACTIVATIONS[activation](output)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, activation={self.activation!r}"

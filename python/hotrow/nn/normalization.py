@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from hotrow.arrays import check_strided, dtype_name
+from hotrow.arrays import check_strided
 from hotrow.functional.normalization import layer_norm, rms_norm
+from hotrow.nn.inputs import is_supported
 
 __all__ = ["LayerNorm", "RMSNorm"]
 
@@ -17,6 +18,8 @@ class LayerNorm(torch.nn.LayerNorm):
     """`torch.nn.LayerNorm`, computed by `hotrow.layer_norm`."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if not is_supported(input):
+            return super().forward(input)
         return _over_last_axes(layer_norm, self.normalized_shape, input, (self.weight, self.bias), self.eps)
 
 
@@ -24,6 +27,8 @@ class RMSNorm(torch.nn.RMSNorm):
     """`torch.nn.RMSNorm`, computed by `hotrow.rms_norm`. As there, `eps=None` means float32's machine epsilon."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if not is_supported(x):
+            return super().forward(x)
         eps = _FLOAT32_EPS if self.eps is None else self.eps
         return _over_last_axes(rms_norm, self.normalized_shape, x, (self.weight,), eps)
 
@@ -35,9 +40,7 @@ def _over_last_axes(
     parameters: Sequence[torch.Tensor | None],
     eps: float,
 ) -> torch.Tensor:
-    if type(x) is not torch.Tensor:
-        dtype_name("the input", x)  # refuses what is not an array
-    if x.shape[-len(shape) :] != shape:
+    if tuple(x.shape)[-len(shape) :] != shape:
         raise ValueError(f"the input's shape must end with {list(shape)}, but is {list(x.shape)}")
     if len(shape) == 1:
         return norm(x, *parameters, eps)

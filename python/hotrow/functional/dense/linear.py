@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from hotrow.arrays import Array, check_float, check_same_dtype, flatten_rows
-from hotrow.functional.dense.matmul import MATMUL
 from hotrow.functional.dense.packing import PackedWeight
+from hotrow.functional.dense.product import MATMUL
 from hotrow.functional.operator import Operator, autocast, tracks_gradient
 
 ACTIVATIONS = (None, "relu", "gelu", "silu", "sigmoid")
@@ -44,7 +44,7 @@ def _refuse_backward(ctx: Any, grad: Array) -> tuple[Any, ...]:
     raise RuntimeError("a packed weight is for inference and passes no gradient; train with the plain weight")
 
 
-_LINEAR = Operator("linear", _save, _backward)
+LINEAR = Operator("linear", _save, _backward)
 _LINEAR_KEEPING_INPUT = Operator("linear_keeping_input", _save_with_input, _backward)
 _PACKED_LINEAR = Operator("packed_linear", backward=_refuse_backward)
 _ACTIVATION_BACKWARD = Operator("activation_backward")
@@ -81,10 +81,10 @@ def linear(x: Array, weight: Array | PackedWeight, bias: Array | None = None, ac
     n, k = weight_shape
     if not x_shape or x_shape[-1] != k:
         raise ValueError(f"x must have the shape [..., {k}] to match a weight of [{n}, {k}], not {list(x_shape)}")
-    if bias is not None and not (type(bias) is type(x) and bias.dtype is x.dtype and bias.shape == (n,)):
+    if bias is not None:
         check_bias(bias, n, k)
     if packed:
         return _PACKED_LINEAR(x, weight.words_like(x), n, weight.dtype, bias, activation)
     if activation in _NEED_THEIR_INPUT and tracks_gradient(x, weight, bias):
         return _LINEAR_KEEPING_INPUT(x, weight, bias, activation)[0]
-    return _LINEAR(x, weight, bias, activation)
+    return LINEAR(x, weight, bias, activation)
