@@ -78,7 +78,8 @@ def packed_float32(m: int, n: int, k: int) -> Case:
 
 def packed_bfloat16(m: int, n: int, k: int) -> Case:
     inputs = _layers(m, n, k, torch.bfloat16)
-    peers = {"oneDNN": _onednn(inputs, m)}
+    has_kernels = torch.ops.mkldnn._is_mkldnn_bf16_supported()  # not with AVX2 alone
+    peers = {"oneDNN": _onednn(inputs, m)} if has_kernels else {"F.linear": _plain}
     return _packed_case(m, n, k, "bfloat16", peers, inputs, limit=limits.BFLOAT16, tolerance=2**-7)
 
 
