@@ -214,7 +214,7 @@ OPERATORS = [
             attend,
             {"q": floats(7, 2, 3), "k": floats(7, 2, 4)[..., 1:], "v": floats(7, 2, 5), "offsets": OFFSETS}
             | {"causal": causal, "activation": activation, "scale": 0.5},
-            # A masked weight is 0, and 0 times NaN is NaN, as in torch and as docs/attention.md says.
+            # The reference multiplies these by masked weights, which gives NaN. tests/attention covers them.
             left_out=("v = nan", "v = inf", "v = -inf") if causal else (),
         )
         for causal, activation in ((False, "softmax"), (True, "softmax"), (True, "silu"))

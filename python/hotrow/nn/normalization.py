@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from hotrow.arrays import check_strided
 from hotrow.functional.normalization import layer_norm, rms_norm
 from hotrow.nn.inputs import is_supported
 
@@ -44,6 +43,5 @@ def _over_last_axes(
         raise ValueError(f"the input's shape must end with {list(shape)}, but is {list(x.shape)}")
     if len(shape) == 1:
         return norm(x, *parameters, eps)
-    check_strided("the input", x)
     flat = [None if parameter is None else parameter.flatten() for parameter in parameters]
     return norm(x.reshape(*x.shape[: -len(shape)], math.prod(shape)), *flat, eps).reshape(x.shape)
