@@ -105,3 +105,8 @@ def test_what_cannot_be_read_is_named(tmp_path, text, message):
     (tmp_path / "log.csv").write_bytes(text.encode(errors="surrogateescape"))
     with pytest.raises(BadInput, match=message):
         click_log.read(tmp_path / "log.csv", "label", ["price"], criteo=False)
+
+
+def test_a_folder_is_not_called_missing(tmp_path):
+    with pytest.raises(BadInput, match="is a folder or a pipe"):
+        click_log.read(tmp_path, "label", [], criteo=False)

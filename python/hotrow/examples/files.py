@@ -48,7 +48,7 @@ class Columns:
     def __init__(self, path: Path, names: Sequence[str] | None = None) -> None:
         """`names` are the columns of a tab-separated file that has no header."""
         if not path.is_file():
-            raise BadInput(f"{path}: no such file")
+            raise BadInput(f"{path} is a folder or a pipe, not a file" if path.exists() else f"{path}: no such file")
         if not path.stat().st_size:
             raise BadInput(f"{path} is empty")
         self._path = path
