@@ -9,7 +9,7 @@ import torch
 import hotrow as hr
 from tests.embeddings.reference import all_rows, filled
 from tests.embeddings.test_lookup import scramble
-from tests.support import assert_same_bits, run_python
+from tests.support import assert_same_bits, assert_same_bits_on_any_thread_count, run_python
 
 W = hr.Table("w", 4, 4)
 ONE = hr.Batch([1], [0, 1])
@@ -31,6 +31,59 @@ GRAD = np.ones((1, 4), np.float32)
 )
 def test_forms_of_a_feature(given, expected):
     assert filled(W).lookup(hr.Batch.from_dict({"w": given}))[:, 0].tolist() == expected
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_features_of_any_form_and_layout_are_joined(seed):
+    random, features, bags = np.random.default_rng(seed), {}, []
+    for name in "abcdef":
+        grid = random.integers(-1, 1 << 31, (random.integers(4), random.integers(1, 4)))
+        array = grid.astype(random.choice(["int32", "int64", ">i8"]), order=random.choice(["C", "F"]))
+        array = torch.from_numpy(array) if array.dtype.isnative and random.integers(2) else array
+        flat, cuts = array.reshape(-1), np.array([0, *sorted(random.integers(0, grid.size + 1, 3)), grid.size])
+        ragged = [bag.tolist() for bag in np.split(grid.ravel(), cuts[1:-1])]
+        features[name], its_bags = [
+            (array, grid.tolist()),
+            (grid[::-1, ::-1], grid[::-1, ::-1].tolist()),
+            (array[:, 0], grid[:, :1].tolist()),
+            (grid[:, 0].tolist(), grid[:, :1].tolist()),
+            (ragged, ragged),
+            ((flat, cuts.astype(np.int32).repeat(2)[::2]), ragged),
+        ][random.integers(6)]
+        bags += its_bags
+    batch = hr.Batch.from_dict(features)
+    assert batch.indices.tolist() == [id for bag in bags for id in bag]
+    assert batch.offsets.tolist() == np.cumsum([0, *map(len, bags)]).tolist()
+
+
+@pytest.mark.parametrize("offsets", [[1, 3], [0, 2], [0, 4], [0, 2, 1, 3], [0, -1, 3], []])
+def test_a_feature_with_bad_offsets_is_named(offsets):
+    with pytest.raises(ValueError, match="feature 'b': offsets must"):
+        hr.Batch.from_dict({"a": [1], "b": (np.arange(3), np.array(offsets, np.int64))})
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("dim", [1, 19])
+def test_the_last_of_a_repeated_id_is_written_on_any_thread_count(dim, dtype):
+    random = np.random.default_rng(0)
+    ids, values = random.integers(-1, 5000, 20_000), random.integers(-99, 99, (20_000, dim)).astype(np.float32)
+
+    def written():
+        emb = hr.Embeddings([hr.Table("t", 5000, dim, dtype=dtype, init_range=0)])
+        emb.write_rows("t", ids, values)
+        return emb.export_weights("t")
+
+    expected = np.zeros((5001, dim), np.float32)
+    for id, row in zip(ids, values, strict=True):
+        expected[id] = row
+    assert (written() == expected[:-1]).all()
+    assert_same_bits_on_any_thread_count(written)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 1000, 2**32, 2**62 + 1, 2**63 - 1])
+def test_hash_ids_takes_an_exact_remainder(rows):
+    expected = [scramble((value + 1) * 0x9E3779B97F4A7C15 % 2**64) % rows for value in range(20_000)]
+    assert hr.hash_ids(np.arange(20_000), rows).tolist() == expected
 
 
 def test_a_batch_is_a_snapshot_and_pickles():

@@ -21,6 +21,7 @@ from hotrow.arrays import (
     require_room_for_ids,
 )
 from hotrow.backend import CPU, backend_on
+from hotrow.cpu.embeddings.batches import are_host_indices, join_features
 from hotrow.embeddings.kinds import at_rest, concatenate, copy_of, on_device
 
 _NO_VALUES = np.empty(0, np.int64)
@@ -45,7 +46,7 @@ def _flatten(given: Any) -> tuple[Array, Array, Array]:
     if isinstance(given, tuple):
         if len(given) not in (2, 3):
             raise ValueError("a tuple must be (values, offsets) or (values, offsets, weights); pass ids in a list")
-        values, offsets = _snapshot(*given[:2])
+        values, offsets = _snapshot(given[0], given[1], is_compiling())
         return values, offsets, _copy_weights(given[2], len(values)) if len(given) == 3 else None
     if isinstance(given, list) and given and (isinstance(given[0], Sequence) or np.ndim(given[0]) > 0):
         if isinstance(given[0], str | bytes):
@@ -59,11 +60,13 @@ def _flatten(given: Any) -> tuple[Array, Array, Array]:
     return values, np.arange(len(given) + 1) * (1 if width is None else width), None
 
 
-def _snapshot(indices: Any, offsets: Any) -> tuple[Array, Array]:
-    if is_compiling():
+def _snapshot(indices: Any, offsets: Any, in_graph: bool) -> tuple[Array, Array]:
+    if in_graph:
         from hotrow.nn.embeddings_graph import snapshot_in_graph
 
         return snapshot_in_graph(indices, offsets)
+    if are_host_indices(indices, offsets):
+        return CPU.snapshot_ids(indices, offsets)
     offsets = as_indices("offsets", offsets)
     if not offsets.shape[0]:
         raise ValueError("offsets must have one more entry than there are bags, so they cannot be empty")
@@ -114,12 +117,12 @@ class Batch:
     _graph_inputs: Any = property(_GraphInputs().__getitem__)
 
     def __init__(self, indices: Any, offsets: Any, weights: Any = None) -> None:
-        self._indices, self._offsets = _snapshot(indices, offsets)
+        self._made_in_graph = is_compiling()
+        self._indices, self._offsets = _snapshot(indices, offsets, self._made_in_graph)
         self._weights = None if weights is None else _copy_weights(weights, len(self._indices))
         self._from_tensors = is_tensor(indices)
         self._bags: dict[str, tuple[int, int]] | None = None  # by name: a feature's first bag and number of bags
         self._queries: dict[Any, Any] = {}  # by layout
-        self._made_in_graph = is_compiling()
 
     @classmethod
     def from_dict(cls, features: Mapping[str, Any]) -> "Batch":
@@ -127,6 +130,15 @@ class Batch:
         two-dimensional array of them), or a tuple `(values, offsets)` or `(values, offsets, weights)`.
         """
         check_mapping("features", features, "names to ids")
+        if is_compiling() or (joined := join_features(features)) is None:
+            return cls._from_any_dict(features)
+        batch = cls.__new__(cls)
+        batch._indices, batch._offsets, batch._bags, batch._from_tensors = joined
+        batch._weights, batch._queries, batch._made_in_graph = None, {}, False
+        return batch
+
+    @classmethod
+    def _from_any_dict(cls, features: Mapping[str, Any]) -> "Batch":
         values, offsets, weights, bags = [], [np.zeros(1, np.int64)], [], {}
         first_bag = first_position = 0
         for name, given in features.items():

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from hotrow.arrays import Array, as_indices
-from hotrow.backend import backend_for
+from hotrow.backend import CPU, backend_for
+from hotrow.cpu.embeddings.batches import are_host_indices
 from hotrow.embeddings.kinds import to_host
 
 MODES = ("fatal", "warning", "ignore")
+_LISTS = (list, tuple, range)
 
 
 def check_mode(name: str, mode: str) -> str:
@@ -27,6 +29,13 @@ def describe_bad_ids(count: int, value: int, rows: int, table: str, where: str) 
     return f"id {int(value)} is out of range for table {table}, which has {rows} rows, in {where}{others}"
 
 
+def _check_repairable(name: str, array: Any) -> None:
+    if isinstance(array, _LISTS):
+        raise TypeError(f"{name} must be an array or a tensor to be repaired in place, not a {type(array).__name__}")
+    if isinstance(array, np.ndarray) and not array.flags.writeable:
+        raise ValueError(f"{name} is read-only, so it cannot be repaired in place")
+
+
 def bounds_check_indices(rows_per_table: Any, indices: Array, offsets: Array, mode: str = "fatal") -> int:
     """Checks a feature-major batch with one feature for each table, and returns the number of faults.
 
@@ -35,20 +44,17 @@ def bounds_check_indices(rows_per_table: Any, indices: Array, offsets: Array, mo
     The id -1 is never a fault.
     """
     repair = check_mode("mode", mode) != "fatal"
-    for name, array in ("indices", indices), ("offsets", offsets):
-        if repair and isinstance(array, list | tuple | range):
-            raise TypeError(
-                f"{name} must be an array or a tensor to be repaired in place, not a {type(array).__name__}"
-            )
-        if repair and isinstance(array, np.ndarray) and not array.flags.writeable:
-            raise ValueError(f"{name} is read-only, so it cannot be repaired in place")
-    indices = as_indices("indices", indices)
-    offsets = as_indices("offsets", offsets, indices if isinstance(offsets, list | tuple | range) else None)
-    rows_per_table = as_indices("rows_per_table", rows_per_table)
+    if repair:
+        _check_repairable("indices", indices)
+        _check_repairable("offsets", offsets)
+    if not (on_host := are_host_indices(rows_per_table, indices, offsets)):
+        indices = as_indices("indices", indices)
+        offsets = as_indices("offsets", offsets, indices if isinstance(offsets, _LISTS) else None)
+        rows_per_table = as_indices("rows_per_table", rows_per_table)
     tables, bags = rows_per_table.shape[0], offsets.shape[0] - 1
     if bags < 0 or (bags % tables if tables else bags):
         raise ValueError(f"offsets must have tables * batch size + 1 entries, not {bags + 1} for {tables} tables")
-    backend = backend_for((indices, offsets))
+    backend = CPU if on_host else backend_for((indices, offsets))
     bad_offsets, bad_ids, table, position, value = backend.check_bounds(rows_per_table, indices, offsets, repair)
     if mode != "ignore" and (bad_offsets or bad_ids):
         faults = [f"{bad_offsets:,} offsets were out of order or out of range"] if bad_offsets else []

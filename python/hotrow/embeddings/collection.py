@@ -108,8 +108,9 @@ class Embeddings(Persistence, Pipelining):
         """Sets rows, rounding to the table's dtype; the last of a repeated id wins. The optimizer's state stays."""
         self._refuse_if_read_only()
         query = self._resolver.rows_query(table, ids)
+        shape = len(query.indices), self.tables[query.features.item(0)].dim
         check_strided("values", values := as_floats("values", values))
-        check_shape("values", self._resolver.reachable("values", values), feature_shape(query, 0))
+        check_shape("values", self._resolver.reachable("values", values), shape)
         self._write(query, at_rest(values.float()) if is_tensor(values) else values.astype(np.float32, copy=False))
 
     def quantize(self, dtype: str, path: str | os.PathLike[str] | None = None) -> "Embeddings":

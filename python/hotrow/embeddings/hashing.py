@@ -17,6 +17,8 @@ def hash_ids(values: Any, rows: int) -> Array:
     A value has the same id on every machine and in every release. None and masked values give -1, "no item".
     """
     rows = check_count("rows", rows, MOST_ROWS)
+    if type(values) is list and (not values or type(values[0]) is str):
+        return hash_objects(values.copy(), rows)
     if is_tensor(values):
         check_has_values("values", values)
         if values.is_floating_point():

@@ -98,7 +98,7 @@ class Layout:
 
     def table_number(self, table: str | int | Table) -> int:
         """The position of a table that is given by name, by position or as itself."""
-        if isinstance(table, str | Table):
+        if isinstance(table, (str, Table)):
             name = table if isinstance(table, str) else table.name
             if name not in self._table_numbers:
                 raise ValueError(f"there is no table named {name!r}; the tables are {list(self._table_numbers)}")

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from hotrow.arrays import Array, as_indices, check_float
+from hotrow.backend import CPU
+from hotrow.cpu.embeddings.batches import are_host_indices
 from hotrow.embeddings.batch import Batch, snapshot_ids
 from hotrow.embeddings.bounds import bag_at, describe_bad_ids
 from hotrow.embeddings.keyed import as_batch
@@ -22,6 +24,17 @@ def _feature_major(columns: bytes, samples: int) -> Array:
     features[:, :2] = np.frombuffer(columns, np.int64).reshape(-1, 2)
     features[:, 2] *= np.arange(len(features))
     return features
+
+
+@lru_cache(maxsize=1024)
+def _unpooled(table: int) -> Array:
+    """`Query.features` for one bag of a table's rows."""
+    return np.array([[table, UNPOOLED, 0, 1]], np.int64)
+
+
+@lru_cache(maxsize=64)
+def _one_bag(ids: int) -> Array:
+    return np.array([0, ids], np.int64)
 
 
 class Resolver:
@@ -111,9 +124,13 @@ class Resolver:
 
     def rows_query(self, table: Any, ids: Any) -> Query:
         """One unpooled feature. A bad id raises in every mode."""
-        number, ids = self.layout.table_number(table), self.reachable("ids", as_indices("ids", ids))
-        features = np.array([[number, UNPOOLED, 0, 1]], np.int64)
-        query = Query(self.layout, features, *snapshot_ids(ids, np.array([0, len(ids)], np.int64)))
+        number = self.layout.table_number(table)
+        if are_host_indices(ids):
+            arrays = CPU.snapshot_ids(ids, _one_bag(ids.shape[0]))
+        else:
+            ids = self.reachable("ids", as_indices("ids", ids))
+            arrays = snapshot_ids(ids, _one_bag(len(ids)))
+        query = Query(self.layout, _unpooled(number), *arrays)
         count, _, position = self.layout.backend.find_bad_ids(query, None)
         if count:
             found = self.layout.tables[number]

@@ -58,9 +58,9 @@ class _Staged(list[Gradient]):
     """What one backward pass has staged. Only that pass holds it, so a pass that fails leaves nothing behind."""
 
 
-def _call_if_alive(method: "weakref.WeakMethod[Any]", _: torch.Tensor) -> None:
-    if bound := method():
-        bound()
+def _call_if_alive(ledger: "weakref.ref[Ledger]", method: str, _: torch.Tensor) -> None:
+    if alive := ledger():
+        getattr(alive, method)()
 
 
 class Ledger:
@@ -86,8 +86,8 @@ class Ledger:
         """Called before each recorded lookup, because copying or loading a module may give it a new anchor."""
         if anchor is not self.anchor:
             self.anchor = anchor
-            anchor.register_hook(partial(_call_if_alive, weakref.WeakMethod(self.notice_zero_grad)))
-            anchor.register_post_accumulate_grad_hook(partial(_call_if_alive, weakref.WeakMethod(self._commit)))
+            anchor.register_hook(partial(_call_if_alive, weakref.ref(self), "notice_zero_grad"))
+            anchor.register_post_accumulate_grad_hook(partial(_call_if_alive, weakref.ref(self), "_commit"))
         self.notice_zero_grad()
 
     def backward(

@@ -5,20 +5,43 @@ taken modulo the number of rows.
 """
 
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
-from libc.stdint cimport int64_t, uint8_t, uint64_t
+from libc.stdint cimport UINT64_MAX, int64_t, uint8_t, uint64_t
 
 from hotrow.cpu.embeddings.queries cimport data_of, new_vector
 from hotrow.cpu.runtime.dtypes cimport INT64
+from hotrow.cpu.runtime.rounding cimport ceil_div
+from hotrow.cpu.runtime.threads cimport for_each_static, team_size
 
 import operator
 
 
 cdef extern from "hotrow/shared/rules.h" nogil:
     uint64_t row_key(uint64_t key, int64_t id)
+    ctypedef unsigned long long uint128 "unsigned __int128"
+
+cdef enum:
+    CHUNK = 4096
+
+cdef struct Modulus:
+    uint64_t divisor
+    uint64_t reciprocal
+
+cdef struct Job:
+    const uint64_t* values
+    int64_t* ids
+    int64_t count
+    Modulus rows
 
 
-cdef inline int64_t _id_for(uint64_t value, uint64_t rows) noexcept nogil:
-    return row_key(0x9e3779b97f4a7c15ULL, value) % rows
+cdef inline Modulus _modulus(uint64_t rows) noexcept:
+    return Modulus(rows, UINT64_MAX // rows)
+
+
+cdef inline int64_t _id_for(uint64_t value, Modulus rows) noexcept nogil:
+    """A product with the reciprocal is several times faster than a division, and its quotient is at most 1 too low."""
+    cdef uint64_t mixed = row_key(0x9e3779b97f4a7c15ULL, value)
+    cdef uint64_t left = mixed - <uint64_t>(<uint128>mixed * rows.reciprocal >> 64) * rows.divisor
+    return min(left, left - rows.divisor)
 
 
 cdef inline uint64_t _fnv1a(const char* text, Py_ssize_t size) noexcept nogil:
@@ -48,19 +71,25 @@ cdef uint64_t _bits_of(object value) except? 0:
 def hash_objects(list values, uint64_t rows):
     cdef int64_t* out
     cdef int64_t position
+    cdef Modulus modulus = _modulus(rows)
     ids = new_vector(len(values), INT64, &out)
     for position in range(len(values)):
         value = values[position]
-        out[position] = -1 if value is None else _id_for(_bits_of(value), rows)
+        out[position] = -1 if value is None else _id_for(_bits_of(value), modulus)
     return ids
 
 
+cdef void _hash_chunk(void* given, int64_t chunk, int worker) noexcept nogil:
+    cdef Job job = (<Job*>given)[0]
+    cdef int64_t position
+    for position in range(chunk * CHUNK, min((chunk + 1) * CHUNK, job.count)):
+        job.ids[position] = _id_for(job.values[position], job.rows)
+
+
 def hash_integers(values, uint64_t rows):
-    cdef const uint64_t* given = <const uint64_t*>data_of(values)
-    cdef int64_t* out
-    cdef int64_t position, count = values.size
-    ids = new_vector(count, INT64, &out)
+    cdef Job job = Job(<const uint64_t*>data_of(values), NULL, values.size, _modulus(rows))
+    cdef int team = team_size(job.count, 2 * CHUNK)
+    ids = new_vector(job.count, INT64, &job.ids)
     with nogil:
-        for position in range(count):
-            out[position] = _id_for(given[position], rows)
+        for_each_static(_hash_chunk, &job, ceil_div(job.count, CHUNK), team)
     return ids

@@ -1,13 +1,11 @@
 """Whole rows: the memory for tables, first values, and copies in and out."""
 
 cimport numpy as cnp
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy, memset
 
-from hotrow.cpu.embeddings.queries cimport (
-    GroupsView, QueryView, data_of, groups_of, id_places_of, new_vector, spec_of, view_groups, view_query,
-)
-from hotrow.cpu.embeddings.specs cimport Addressing, TableSpec, state_at, weights_at
+from hotrow.cpu.embeddings.queries cimport QueryView, data_of, id_places_of, new_vector, spec_of, view_query
+from hotrow.cpu.embeddings.specs cimport ROW_FLOAT32, Addressing, TableSpec, state_at, weights_at
 from hotrow.cpu.kernels.update cimport UpdateKernels
 from hotrow.cpu.runtime.arrays cimport View, contiguous
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
@@ -21,7 +19,12 @@ import numpy as np
 cnp.import_array()
 
 
+cdef extern from * nogil:
+    void __builtin_prefetch(const void* memory)
+
 cdef enum:
+    POSITIONS_AT_ONCE = 2048
+    ROWS_AHEAD = 24
     BYTES_PER_ITEM = 64 << 10
     SMALLEST_MAPPED = 2 << 20
 
@@ -30,10 +33,12 @@ cdef struct Job:
     const TableSpec* spec
     const Addressing* addressing
     const int64_t* places  # or ids
-    GroupsView groups
     char* array  # the caller's records or values
     int64_t count
     int64_t rows_per_item
+    int shares  # these three for writing
+    bint encodes  # values, where the others are records
+    int64_t given_bytes
 
 cdef const UpdateKernels* kernels = <const UpdateKernels*>load_kernels("update")
 
@@ -146,32 +151,51 @@ def read_records(query, rows):
     return records
 
 
-cdef inline int64_t _last_position(const Job* job, int64_t row) noexcept nogil:
-    return job.groups.positions[job.groups.starts[row + 1] - 1]
+cdef inline void _write_row(const Job* job, int64_t position) noexcept nogil:
+    cdef char* weights = weights_at(job.addressing, job.places[position])
+    cdef float* state = state_at(job.addressing, job.places[position])
+    cdef const float* values = <const float*>job.array + position * job.spec.dim
+    if not job.encodes:
+        memcpy(weights, _record(job, position), job.spec.weight_bytes)
+        memcpy(state, _record(job, position) + job.spec.weight_bytes, job.spec.state_bytes)
+    elif job.spec.format != ROW_FLOAT32:
+        kernels.encode(job.spec, 0, values, weights, state)
+    elif job.spec.dim == 1:
+        (<float*>weights)[0] = values[0]
+    else:
+        memcpy(weights, values, job.spec.weight_bytes)
 
 
-cdef void _write_record(const Job* job, int64_t row) noexcept nogil:
-    cdef const char* record = _record(job, _last_position(job, row))
-    memcpy(weights_at(job.addressing, job.places[row]), record, job.spec.weight_bytes)
-    memcpy(state_at(job.addressing, job.places[row]), record + job.spec.weight_bytes, job.spec.state_bytes)
-
-
-cdef void _write_values(const Job* job, int64_t row) noexcept nogil:
-    kernels.encode(
-        job.spec, 0, <const float*>job.array + _last_position(job, row) * job.spec.dim,
-        weights_at(job.addressing, job.places[row]), state_at(job.addressing, job.places[row]),
-    )
+cdef void _write_share(void* given, int64_t share, int worker) noexcept nogil:
+    """A row belongs to one share, by its page of memory, and is written in the order given: so the last value wins."""
+    cdef Job job = (<Job*>given)[0]
+    cdef int64_t own[POSITIONS_AT_ONCE]
+    cdef int64_t position, number, line, count, first = 0, prefetched = min(job.spec.weight_bytes, <int64_t>512)
+    cdef uint64_t page
+    while first < job.count:
+        count = 0
+        for position in range(first, min(first + POSITIONS_AT_ONCE, job.count)):
+            page = <uint64_t>weights_at(job.addressing, job.places[position]) >> 12
+            own[count] = position
+            count += (job.places[position] >= 0) & (
+                <int64_t>((page * 0x9e3779b97f4a7c15ULL >> 32) * job.shares >> 32) == share
+            )
+        for number in range(-ROWS_AHEAD, count):
+            if number + ROWS_AHEAD < count:
+                for line in range(0, prefetched, 64):
+                    __builtin_prefetch(weights_at(job.addressing, job.places[own[number + ROWS_AHEAD]]) + line)
+                    __builtin_prefetch(job.array + own[number + ROWS_AHEAD] * job.given_bytes + line)
+            if number >= 0:
+                _write_row(&job, own[number])
+        first += POSITIONS_AT_ONCE
 
 
 def write_rows(query, values, rows):
     cdef Job job = _job_on_table(query, rows)
     cdef View given
-    values, groups = contiguous(values, &given), groups_of(query, rows)
-    job.groups, job.array = view_groups(groups), given.data
-    job.count = job.groups.count
-    job.places = job.groups.ids if rows.places is None else <int64_t*>data_of(rows.places)
-    if given.dtype == FLOAT32:
-        job.visit = _write_values
-    else:
-        job.visit = _write_record
-    _run(&job)
+    values, places = contiguous(values, &given), id_places_of(query, rows)
+    job.array, job.places, job.encodes = given.data, <int64_t*>data_of(places), given.dtype == FLOAT32
+    job.given_bytes = given.shape[1] * given.itemsize
+    job.shares = team_size(job.count * (job.spec.weight_bytes + 64), 2 * BYTES_PER_ITEM)
+    with nogil:
+        for_each_static(_write_share, &job, job.shares, job.shares)
