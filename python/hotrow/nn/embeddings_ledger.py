@@ -22,7 +22,8 @@ from hotrow.embeddings.kinds import on_device
 from hotrow.embeddings.placement import Access
 from hotrow.embeddings.query import Query
 
-_ledgers: "weakref.WeakSet[Ledger]" = weakref.WeakSet()
+# By id. Unlike a WeakSet, it can be listed while another thread adds to it.
+_ledgers: "weakref.WeakValueDictionary[int, Ledger]" = weakref.WeakValueDictionary()
 
 
 def tensor_device(embeddings: Embeddings) -> torch.device:
@@ -76,7 +77,7 @@ class Ledger:
         self._probe: torch.Tensor | None = None
         self._backwards = 0
         self._passed_by: dict[int, list[int]] = {}  # for each other optimizer, `_backwards` at each of its steps
-        _ledgers.add(self)
+        _ledgers[id(self)] = self
         _watch_optimizers()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -84,11 +85,12 @@ class Ledger:
 
     def follow(self, anchor: torch.Tensor) -> None:
         """Called before each recorded lookup, because copying or loading a module may give it a new anchor."""
-        if anchor is not self.anchor:
-            self.anchor = anchor
-            anchor.register_hook(partial(_call_if_alive, weakref.ref(self), "notice_zero_grad"))
-            anchor.register_post_accumulate_grad_hook(partial(_call_if_alive, weakref.ref(self), "_commit"))
-        self.notice_zero_grad()
+        with self._lock:  # or another thread's backward pass could come before the hooks
+            if anchor is not self.anchor:
+                self.anchor = anchor
+                anchor.register_hook(partial(_call_if_alive, weakref.ref(self), "notice_zero_grad"))
+                anchor.register_post_accumulate_grad_hook(partial(_call_if_alive, weakref.ref(self), "_commit"))
+            self.notice_zero_grad()
 
     def backward(
         self, query: Query, joined: bool, grads: Sequence[Any], for_tables: bool, for_weights: bool
@@ -261,8 +263,9 @@ class Ledger:
 def _watch_optimizers() -> None:
     def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if not isinstance(optimizer, TableOptimizer):
-            for ledger in list(_ledgers):
-                ledger.other_optimizer_steps(optimizer)
+            for reference in _ledgers.valuerefs():
+                if ledger := reference():
+                    ledger.other_optimizer_steps(optimizer)
 
     register_optimizer_step_pre_hook(before_step)
 

@@ -22,11 +22,8 @@ class PackedWeight:
             )
         self.shape = shape
         self.dtype = dtype
+        self.words = words
         self._words = {isinstance(words, np.ndarray): words}
-
-    @property
-    def words(self) -> Array:
-        return next(iter(self._words.values()))
 
     @property
     def nbytes(self) -> int:

@@ -32,6 +32,7 @@ for code in range(<int>OTHER_DTYPE):
     _ELEMENTS[code].bits = 8 * dtype_bytes(code)
     _ELEMENTS[code].lanes = 1
 
+cdef int64_t _NOWHERE[1]
 cdef dict _numpy_codes = {}
 cdef list _numpy_dtypes = [None] * len(_NAMES)
 cdef const dlpack.Exchange* _torch_exchange = NULL
@@ -116,7 +117,8 @@ cdef object _view_tensor(object tensor, View* out):
     if described.data == NULL and out.size:
         raise ValueError(f"this {type(tensor).__name__} has no memory behind it")
     memcpy(out.strides, described.strides, out.ndim * sizeof(int64_t))
-    out.data = <char*>described.data + described.byte_offset
+    # An empty tensor has no address, but memcpy must not be given NULL even to copy nothing.
+    out.data = <char*>_NOWHERE if described.data == NULL else <char*>described.data + described.byte_offset
     out.itemsize = described.element.bits // 8
     out.dtype = 0
     while out.dtype < OTHER_DTYPE and (
