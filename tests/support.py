@@ -12,6 +12,8 @@ import torch
 import hotrow as hr
 
 FLOAT_DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+# For a process that measures its own memory: under `make sanitize`, freed memory would be held back.
+WITHOUT_QUARANTINE = {"ASAN_OPTIONS": os.environ.get("ASAN_OPTIONS", "") + ":quarantine_size_mb=0"}
 
 
 def to_numpy(tensor):

@@ -9,7 +9,7 @@ import torch
 import hotrow as hr
 from tests.embeddings.reference import all_rows, filled
 from tests.embeddings.test_lookup import scramble
-from tests.support import assert_same_bits, assert_same_bits_on_any_thread_count, run_python
+from tests.support import WITHOUT_QUARANTINE, assert_same_bits, assert_same_bits_on_any_thread_count, run_python
 
 W = hr.Table("w", 4, 4)
 ONE = hr.Batch([1], [0, 1])
@@ -203,12 +203,13 @@ def test_memory_is_the_rows_and_state_and_needs_no_torch():
         def resident(): return int(open("/proc/self/statm").read().split()[1]) * 4096
         ids, grad = np.arange(0, 100_000, 50), np.ones((2000, 30 * 9), np.float32)
         batch = hr.Batch(np.tile(ids, 30), np.arange(60_001))
+        hr.Embeddings  # imports its modules
         before = resident()
         emb = hr.Embeddings([hr.Table(str(t), 100_000, 9) for t in range(30)], hr.Adagrad(0.1))
         emb.update(batch, grad)
         assert "torch" not in sys.modules
         print((resident() - before) / (30 * 100_000 * 9 * 8), emb.stats().bytes_held)
     """
-    ratio, held = run_python(code=code).split()
+    ratio, held = run_python(code=code, **WITHOUT_QUARANTINE).split()
     assert float(ratio) < 1.05
     assert int(held) == 30 * 100_000 * 9 * 8

@@ -1,6 +1,5 @@
 """The public functions and dense modules, each with good arguments and a reference."""
 
-import dataclasses
 import math
 import operator
 from numbers import Real
@@ -14,6 +13,7 @@ from tests.attention import reference as attention
 from tests.jagged import reference as jagged
 from tests.robustness.judge import Entry, exact, floats
 from tests.robustness.variants import BAD_TYPE, BAD_VALUE, Variant
+from tests.support import FLOAT_DTYPES
 
 OFFSETS = np.array([0, 2, 2, 7])
 ACTIVATIONS = {None: lambda x: x, "relu": F.relu, "gelu": F.gelu, "silu": F.silu, "sigmoid": F.sigmoid}
@@ -127,9 +127,15 @@ def plan_is_possible(rows, cols, dtype, backward, with_parameters, aligned, **li
     return min(count(rows, 0), count(cols, 0), *map(count, limits.values())) >= 0
 
 
-def moving(entry):
+def without_strings(arguments):
     """An operator that only moves elements takes any dtype. tests/jagged has strings, which the reference cannot."""
-    return dataclasses.replace(entry, left_out=("values = <U", "dense = <U"))
+    return not any("<U" in str(getattr(arguments.get(name), "dtype", "")) for name in ("values", "dense"))
+
+
+def not_for_torch(arguments):
+    """The modules hand torch the inputs that hotrow does not compute. tests/integration has those."""
+    x = arguments["input"]
+    return isinstance(x, torch.Tensor) and x.dtype in FLOAT_DTYPES and x.is_cpu and not x.is_sparse
 
 
 def loaded(module, **parameters):
@@ -169,15 +175,20 @@ OPERATORS = [
     Entry("layer_norm", hr.layer_norm, layer_norm, {"x": X, "weight": GAIN, "bias": X[0], "eps": 0.25}),
     Entry("rms_norm", hr.rms_norm, rms_norm, {"x": X, "weight": GAIN, "eps": 0.25}),
     Entry("softmax", hr.softmax, lambda x: x.softmax(-1), {"x": X}),
-    moving(
-        Entry(
-            "jagged_to_padded_dense",
-            hr.jagged_to_padded_dense,
-            to_padded,
-            JAGGED | {"max_length": 4, "padding_value": 1.0},
-        )
+    Entry(
+        "jagged_to_padded_dense",
+        hr.jagged_to_padded_dense,
+        to_padded,
+        JAGGED | {"max_length": 4, "padding_value": 1.0},
+        applies=without_strings,
     ),
-    moving(Entry("dense_to_jagged", hr.dense_to_jagged, to_jagged, {"dense": floats(3, 4, 2), "offsets": OFFSETS})),
+    Entry(
+        "dense_to_jagged",
+        hr.dense_to_jagged,
+        to_jagged,
+        {"dense": floats(3, 4, 2), "offsets": OFFSETS},
+        applies=without_strings,
+    ),
     Entry(
         "jagged_dense_add",
         hr.jagged_dense_add,
@@ -191,8 +202,12 @@ OPERATORS = [
         lambda values, offsets: jagged.softmax(values, checked(offsets, len(values))),
         JAGGED,
     ),
-    moving(
-        Entry("jagged_index_select", hr.jagged_index_select, index_select, JAGGED | {"indices": np.array([2, 0, 1, 2])})
+    Entry(
+        "jagged_index_select",
+        hr.jagged_index_select,
+        index_select,
+        JAGGED | {"indices": np.array([2, 0, 1, 2])},
+        applies=without_strings,
     ),
     Entry("lengths_to_offsets", hr.lengths_to_offsets, lengths_to_offsets, {"lengths": np.array([2, 0, 5])}),
     Entry(
@@ -214,8 +229,6 @@ OPERATORS = [
             attend,
             {"q": floats(7, 2, 3), "k": floats(7, 2, 4)[..., 1:], "v": floats(7, 2, 5), "offsets": OFFSETS}
             | {"causal": causal, "activation": activation, "scale": 0.5},
-            # The reference multiplies these by masked weights, which gives NaN. tests/attention covers them.
-            left_out=("v = nan", "v = inf", "v = -inf") if causal else (),
         )
         for causal, activation in ((False, "softmax"), (True, "softmax"), (True, "silu"))
     ),
@@ -274,17 +287,20 @@ MODULES = [
         lambda input, activation: loaded(hr.nn.Linear(6, 5, True, activation), weight=WEIGHT, bias=BIAS)(input),
         lambda input, activation: linear(input, exact(WEIGHT), exact(BIAS), activation),
         {"input": X, "activation": "sigmoid"},
+        applies=not_for_torch,
     ),
     Entry(
         "nn.LayerNorm",
         lambda input, eps: loaded(hr.nn.LayerNorm(6, eps, bias=False), weight=GAIN)(input),
         lambda input, eps: layer_norm(input, exact(GAIN), None, eps),
         {"input": X, "eps": 0.25},
+        applies=not_for_torch,
     ),
     Entry(
         "nn.RMSNorm",
         lambda input, eps: hr.nn.RMSNorm((4, 6), eps)(input),
         lambda input, eps: rms_norm(input.flatten(-2), None, 2**-23 if eps is None else eps).reshape(input.shape),
         {"input": floats(2, 4, 6), "eps": 0.25},
+        applies=not_for_torch,
     ),
 ]

@@ -39,6 +39,7 @@ class Entry:
     more: dict[str, list[Variant]] = field(default_factory=dict)  # for arguments with a structure of their own
     written: tuple[str, ...] = ()  # arguments that the call fills in, and that it may refuse if it cannot
     left_out: tuple[str, ...] = ()  # the beginnings of labels
+    applies: Callable[[dict[str, Any]], bool] = bool  # to these arguments
     error: float = 1e-5
 
 
@@ -168,7 +169,7 @@ def _cases(entry, tensors, only_arrays):
 def faults_of(entry, tensors, scene=None, only_arrays=False):
     faults = []
     for label, arguments, refusals in _cases(entry, tensors, only_arrays):
-        if label.startswith(entry.left_out):
+        if label.startswith(entry.left_out) or not entry.applies(arguments):
             continue
         try:
             with warnings.catch_warnings():
