@@ -12,6 +12,7 @@ from hotrow.cpu.runtime.pool import require_room
 Array: TypeAlias = Any
 
 FLOAT_DTYPES = ("float32", "bfloat16", "float16")
+LARGEST_FLOATS = {"float32": 2.0**128 - 2.0**104, "bfloat16": 2.0**128 - 2.0**120, "float16": 65504.0}
 INDEX_DTYPES = ("int32", "int64")
 
 _dtype_names: dict[Any, str] = {}

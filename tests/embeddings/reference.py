@@ -35,7 +35,7 @@ def random_feature(rng, rows, samples, longest=5, weighted=False):
 
 def random_features(rng, tables, samples, longest=5, weighted=False):
     return {
-        name: random_feature(rng, table.rows, samples, longest, weighted) for table in tables for name in table.features
+        name: random_feature(rng, table.rows, samples, longest, weighted) for table in tables for name in table.poolings
     }
 
 
@@ -50,7 +50,7 @@ class Reference:
     def _features(self, features):
         """Name, table, number of output rows, and the (output row, id, factor) terms of each feature."""
         for number, table in enumerate(self.tables):
-            for name, pooling in table.features.items():
+            for name, pooling in table.poolings.items():
                 if name not in features:
                     continue
                 ids, offsets, *weights = features[name]

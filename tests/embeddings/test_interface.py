@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import pickle
 import threading
 
@@ -213,3 +214,16 @@ def test_memory_is_the_rows_and_state_and_needs_no_torch():
     ratio, held = run_python(code=code, **WITHOUT_QUARANTINE).split()
     assert float(ratio) < 1.05
     assert int(held) == 30 * 100_000 * 9 * 8
+
+
+@pytest.mark.parametrize("reopened", [False, True])
+def test_replacing_a_field_of_a_table_is_like_making_it_anew(reopened, tmp_path):
+    given = {"a": None, "b": ["x", "y"], "c": {"z": None, "w": "sum"}}
+    tables = [hr.Table(name, 4, 4, features=features) for name, features in given.items()]
+    if reopened:
+        hr.Embeddings(tables).save(tmp_path)
+        with hr.Embeddings.open(tmp_path) as emb:
+            assert list(emb.tables) == tables
+            tables = emb.tables
+    replaced = [dataclasses.replace(table, name="new", pooling="mean").poolings for table in tables]
+    assert replaced == [{"new": "mean"}, {"x": "mean", "y": "mean"}, given["c"]]

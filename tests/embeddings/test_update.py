@@ -144,3 +144,12 @@ def test_write_rows_keeps_the_last_of_a_repeated_id():
     emb = filled(hr.Table("w", 4, 2))
     emb.write_rows("w", [1, -1, 1], np.array([[5, 6], [7, 8], [9, 10]], np.float32))
     assert_same_bits(emb.read_rows("w", [0, 1, -1]), np.array([[1, 1], [9, 10], [0, 0]], np.float32))
+
+
+@pytest.mark.parametrize("rule", [hr.Adagrad, hr.RowwiseAdagrad, hr.Adam])
+def test_without_eps_no_gradient_is_no_step(rule):
+    emb = hr.Embeddings([hr.Table("t", 3, 2, init_range=0)], rule(0.5, eps=0))
+    emb.update(hr.Batch([0, 1, 2], [0, 1, 2, 3]), np.float32([[0, 0], [1e-30, 1e-30], [1e-9, -1e-9]]))
+    rows = emb.export_weights("t")
+    assert rows[0].tolist() == [0, 0] and (abs(rows[1]) <= 0.5).all()
+    assert rows[2] == pytest.approx([-0.5, 0.5])

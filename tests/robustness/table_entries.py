@@ -394,7 +394,7 @@ MODULE_METHODS = [
 
 def described(**arguments):
     table = hr.Table(**arguments)
-    return dataclasses.astuple(table)[:3], table.features, table.dtype, table.init_range
+    return dataclasses.astuple(table)[:3], table.poolings, table.dtype, table.init_range
 
 
 def description(name, rows, dim, pooling, features, dtype, init_range, trainable):

@@ -28,7 +28,7 @@ def features_of(tables, step, rank, weighted=False):
     samples, longest = (7, 0, 12, 1, 5)[(step + 2 * rank) % 5], (12, 1, 3)[(step + rank) % 3]
     features = {}
     for table in tables[::-1]:
-        for name in table.features:
+        for name in table.poolings:
             ids, *rest = random_feature(rng, min(table.rows, 150), samples, longest, weighted)
             features[name] = np.where(ids < 0, ids, ids * spacing(table)), *rest
     return features

@@ -7,14 +7,15 @@ A touched row is first multiplied by 1 - lr * weight_decay.
 from dataclasses import dataclass
 from typing import ClassVar
 
-from hotrow.arrays import as_number
+from hotrow.arrays import LARGEST_FLOATS, as_number
 
-LARGEST_FLOAT = 3.38e38  # finite in float32 and bfloat16
+# The root of the least normal float32. With less, a gradient whose square is zero would be divided by nearly nothing.
+LEAST_EPS = 2.0**-63
 
 
-def check_setting(name: str, value: float, below: float = LARGEST_FLOAT) -> float:
+def check_setting(name: str, value: float, below: float = LARGEST_FLOATS["float32"]) -> float:
     if not 0 <= (value := as_number(name, value)) < below:
-        raise ValueError(f"{name} must be at least 0 and below {below}, not {value}")
+        raise ValueError(f"{name} must be at least 0 and below {below:g}, not {value}")
     return value
 
 
@@ -39,9 +40,10 @@ class Optimizer:
         return 0
 
     def settings(self) -> tuple[float, float, float, float]:
-        """weight_decay, eps and the two betas; zero for those that it lacks."""
+        """weight_decay, eps and the two betas, whether or not its rule uses them."""
         given = vars(self)
-        return given["weight_decay"], given.get("eps", 0.0), *given.get("betas", (0.0, 0.0))
+        beta1, beta2 = given.get("betas", (0.0, 0.0))
+        return given["weight_decay"], max(given.get("eps", 0.0), LEAST_EPS), beta1, beta2
 
 
 @dataclass(frozen=True)

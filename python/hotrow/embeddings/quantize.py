@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hotrow.arrays import Array
+from hotrow.arrays import LARGEST_FLOATS, Array
 from hotrow.backend import CPU
 from hotrow.embeddings import copies, schema
 from hotrow.embeddings.layout import Layout
@@ -20,8 +20,10 @@ from hotrow.embeddings.table import QUANTIZED_DTYPES
 if TYPE_CHECKING:
     from hotrow.embeddings.collection import Embeddings
 
-# Larger values would be read back as infinite. With codes, it is a row's range that has to fit in a float32.
-_LARGEST = {"bfloat16": 3.38e38, "float16": 65504.0, **dict.fromkeys(QUANTIZED_DTYPES, 1.7e38)}
+# Larger values would be read back as infinite. With codes, it is a row's range that has to fit in a float32,
+# with room for rounding.
+_LARGEST = {dtype: LARGEST_FLOATS[dtype] for dtype in ("bfloat16", "float16")}
+_LARGEST |= dict.fromkeys(QUANTIZED_DTYPES, LARGEST_FLOATS["float32"] * 0.4999)
 
 
 def _on_records(resolver: Resolver, table: int, records: Array) -> tuple[Query, Rows]:

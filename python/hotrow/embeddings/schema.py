@@ -30,8 +30,19 @@ def _optimizer_name(layout: Layout) -> str | None:
     return next((name for name, kind in OPTIMIZERS.items() if isinstance(layout.optimizer, kind)), None)
 
 
+def _fields(table: Table) -> Json:
+    return {field: table.poolings if field == "features" else getattr(table, field) for field in _TABLE_FIELDS}
+
+
+def _table(fields: Json) -> Table:
+    """With its features in their plainest form."""
+    table = Table(**fields)
+    forms = (dataclasses.replace(table, features=features) for features in (None, list(table.poolings)))
+    return next((form for form in forms if form == table), table)
+
+
 def describe(layout: Layout) -> Json:
-    tables = [{field: getattr(table, field) for field in _TABLE_FIELDS} for table in layout.tables]
+    tables = list(map(_fields, layout.tables))
     return {"tables": tables, "optimizer": _optimizer_name(layout), "seed": layout.seed}
 
 
@@ -56,7 +67,7 @@ def interpret(store: Store, state: Json | None = None, allow_unfinished: bool = 
         optimizer: Optimizer | None = None
         if schema["optimizer"] is not None:
             optimizer = OPTIMIZERS[schema["optimizer"]](**state["settings"])
-        layout = Layout([Table(**fields) for fields in schema["tables"]], optimizer, state["seed"])
+        layout = Layout(list(map(_table, schema["tables"])), optimizer, state["seed"])
         steps = list(state["steps"])
         if not all(type(count) is int and 0 <= count < 1 << 63 for count in steps):
             raise ValueError("a step count is out of range")
@@ -77,10 +88,10 @@ def _table_differences(stored: Layout, given: Layout, fields: tuple[str, ...]) -
     if names[0] != names[1]:
         return [f"they are named {names[0]}, not {names[1]}"]
     return [
-        f"{field} of table {theirs.name!r} is {getattr(theirs, field)!r}, not {getattr(ours, field)!r}"
-        for theirs, ours in zip(stored.tables, given.tables, strict=True)
+        f"{field} of table {theirs['name']!r} is {theirs[field]!r}, not {ours[field]!r}"
+        for theirs, ours in zip(map(_fields, stored.tables), map(_fields, given.tables), strict=True)
         for field in fields
-        if getattr(theirs, field) != getattr(ours, field)
+        if theirs[field] != ours[field]
     ]
 
 

@@ -2,17 +2,16 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, cast
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
 
-from hotrow.arrays import FLOAT_DTYPES
-from hotrow.embeddings.optimizers import LARGEST_FLOAT, check_setting
+from hotrow.arrays import FLOAT_DTYPES, LARGEST_FLOATS
+from hotrow.embeddings.optimizers import check_setting
 
 POOLINGS = ("sum", "mean", None)
 QUANTIZED_DTYPES = ("int8", "int4")
 MOST_ROWS = 2**63 - 1
 WIDEST_ROW = 2**24
-LARGEST_FLOAT16 = 65504
 
 
 def check_count(name: str, value: Any, most: int) -> int:
@@ -28,8 +27,7 @@ class Table:
     """`rows` vectors of `dim` numbers, which start uniform in [-init_range, init_range).
 
     `pooling` is "sum", "mean" or None. `features` names the inputs that share the table, by default `[name]`; a mapping
-    gives each its own pooling. Once the table is made, `features` is always such a mapping, so
-    `dataclasses.replace` needs `features` again to change a pooling.
+    gives each its own pooling. Either way, `poolings` maps each feature to its pooling.
     `dtype` is "float32", "bfloat16" or "float16"; `Embeddings.quantize` makes tables of "int8" and "int4".
     """
 
@@ -37,11 +35,12 @@ class Table:
     rows: int
     dim: int
     pooling: str | None = "sum"
-    features: Sequence[str] | Mapping[str, str | None] | None = None
+    features: Sequence[str] | Mapping[str, str | None] | None = field(default=None, compare=False)
     _: KW_ONLY
     dtype: str = "float32"
     init_range: float = 0.01
     trainable: bool = True
+    poolings: Mapping[str, str | None] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
@@ -50,17 +49,19 @@ class Table:
         dtype = getattr(self.dtype, "__name__", str(self.dtype)).removeprefix("torch.")
         if dtype not in FLOAT_DTYPES + QUANTIZED_DTYPES:
             raise TypeError(f"the dtype {of_table} must be float32, bfloat16 or float16, not {dtype}")
-        largest = LARGEST_FLOAT16 if dtype == "float16" else LARGEST_FLOAT
+        largest = LARGEST_FLOATS.get(dtype, LARGEST_FLOATS["bfloat16"])
         settled = {
             "rows": check_count(f"rows {of_table}", self.rows, MOST_ROWS),
             "dim": check_count(f"dim {of_table}", self.dim, WIDEST_ROW),
-            "features": self._feature_poolings(of_table),
+            "poolings": (poolings := self._feature_poolings(of_table)),
             "dtype": dtype,
             "init_range": check_setting(f"init_range {of_table}", self.init_range, largest),
             "trainable": bool(self.trainable) and dtype in FLOAT_DTYPES,
         }
-        for field, value in settled.items():
-            object.__setattr__(self, field, value)
+        if self.features is not None:  # a copy of the same kind, so that `dataclasses.replace` means what it says
+            settled["features"] = dict(poolings) if isinstance(self.features, Mapping) else tuple(poolings)
+        for name, value in settled.items():
+            object.__setattr__(self, name, value)
 
     def _feature_poolings(self, of_table: str) -> dict[str, str | None]:
         features = [self.name] if self.features is None else self.features
@@ -79,8 +80,3 @@ class Table:
 
     def __hash__(self) -> int:
         return hash((self.name, self.rows, self.dim))
-
-    @property
-    def poolings(self) -> Mapping[str, str | None]:
-        """Each feature's pooling, by name."""
-        return cast(Mapping[str, str | None], self.features)

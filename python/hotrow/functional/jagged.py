@@ -8,7 +8,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from hotrow.arrays import Array, as_indices, as_scalar, check_float, check_same_dtype, dtype_name
+from hotrow.arrays import LARGEST_FLOATS, Array, as_indices, as_scalar, check_float, check_same_dtype, dtype_name
 from hotrow.functional.operator import Operator, tracks_gradient
 
 __all__ = [
@@ -21,7 +21,6 @@ __all__ = [
     "lengths_to_offsets",
 ]
 
-_LARGEST_FLOATS = {"float16": 65504.0, "bfloat16": 2.0**128 - 2.0**120, "float32": 2.0**128 - 2.0**104}
 _INTEGER_RANGES = {
     "bool": range(2),
     **{f"int{bits}": range(-(2 ** (bits - 1)), 2 ** (bits - 1)) for bits in (8, 16, 32, 64)},
@@ -126,7 +125,7 @@ def _checked_padding(value: Any, dtype: str) -> Any:
     if dtype in _INTEGER_RANGES:
         if value % 1 == 0 and int(value) in _INTEGER_RANGES[dtype]:
             return int(value)
-    elif not _LARGEST_FLOATS.get(dtype, math.inf) < abs(value) < math.inf:
+    elif not LARGEST_FLOATS.get(dtype, math.inf) < abs(value) < math.inf:
         return float(value)
     raise ValueError(f"padding_value is {value}, which {dtype} cannot hold")
 

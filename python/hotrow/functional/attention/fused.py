@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from hotrow.arrays import Array, as_indices, as_number, check_float, check_ndim, check_same_dtype
+from hotrow.arrays import LARGEST_FLOATS, Array, as_indices, as_number, check_float, check_ndim, check_same_dtype
 from hotrow.functional.operator import Operator, autocast
 
 ACTIVATIONS = ("softmax", "silu")
-LARGEST_FLOAT32 = 3.4028234e38
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: tuple[Array, Array]) -> None:
@@ -59,6 +58,6 @@ def jagged_attention(
         scale = max(shape[2], 1) ** -0.5
     elif getattr(scale, "requires_grad", False):
         raise TypeError("scale is a constant, and would get no gradient; multiply q by it instead")
-    elif not abs(scale := as_number("scale", scale)) <= LARGEST_FLOAT32:
+    elif not abs(scale := as_number("scale", scale)) <= LARGEST_FLOATS["float32"]:
         raise ValueError(f"scale must be finite in float32, not {scale}")
     return JAGGED_ATTENTION(q, k, v, as_indices("offsets", offsets, q), bool(causal), activation, float(scale))[0]
