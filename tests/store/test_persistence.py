@@ -5,8 +5,10 @@ import dataclasses
 import functools
 import os
 import pickle
+import resource
 import time
 import tracemalloc
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -344,3 +346,31 @@ def test_a_state_dict_outlives_training_and_compaction(tmp_path):
         module.restore()
         module.release(module.checkpoints()[0])
         assert pinned - set(os.listdir(tmp_path / "tables"))  # compaction had left only the state_dict needing them
+
+
+@pytest.mark.parametrize("placement", ["host store", "disk"])
+def test_state_dicts_of_the_same_rows_share_a_checkpoint(placement, tmp_path):
+    path = tmp_path if placement == "disk" else None
+    with hr.nn.Embeddings(TABLES, OPTIMIZER, path=path, cache_bytes=SMALL_CACHE) as module:
+        first = train(module, 0, 3).state_dict()
+        module(batch_at(4))
+        assert module.state_dict()["checkpoint"].equal(first["checkpoint"])
+        second = train(module, 3, 5).state_dict()
+        module.load_state_dict(first)
+        assert module.state_dict()["checkpoint"].equal(first["checkpoint"])
+        assert module.checkpoints() == [first["checkpoint"][0], second["checkpoint"][0]]
+        if path:
+            with hr.Embeddings.open(path, read_only=True) as reader:
+                assert contents(reader) == after(3)
+
+
+def test_many_stores_raise_the_soft_limit_on_open_files(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 10, limits[1]))
+    try:
+        with ExitStack() as stack:
+            stores = [stack.enter_context(train(make(tmp_path / str(n), SMALL_CACHE), 0, 2)) for n in range(8)]
+            assert all(contents(each) == after(2) for each in stores)
+            assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] >= min(8 * 260, limits[1])
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)

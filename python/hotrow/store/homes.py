@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import re
+import resource
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -17,6 +18,8 @@ from hotrow.store.manifest import Checkpoint, Manifest, Snapshot, damage, decode
 MANIFEST = "manifest"
 _NEW_MANIFEST = "manifest.new"
 _OUR_FILES = re.compile(r"(?P<segment>[0-9]{8,18})\.rows|[0-9]{8,}-[0-9a-f]{16}\.extra")
+_FILES_OF_A_STORE = 300  # its segments, twice over during a restore
+_OTHER_FILES = 512
 _LOCK_PATIENCE = 0.5  # seconds; a child that was forked a moment ago has yet to let go of its copy
 
 
@@ -41,6 +44,17 @@ def make_directory(path: Path) -> None:
         make_directory(path.parent)
         path.mkdir(exist_ok=True)
         sync_path(path.parent)
+
+
+def make_room_for_files(stores: int) -> None:
+    """The usual soft limit of 1,024 open files is too few for several stores, so it rises towards the hard one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = _OTHER_FILES + stores * _FILES_OF_A_STORE
+    if soft != resource.RLIM_INFINITY and soft < needed:
+        with suppress(ValueError, OSError):  # macOS has a ceiling that it does not report
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (needed if hard == resource.RLIM_INFINITY else min(needed, hard), hard)
+            )
 
 
 class Directory:

@@ -24,7 +24,7 @@ from numpy.typing import NDArray
 from hotrow.cpu.store.checksum import crc32c
 from hotrow.cpu.store.control import Log, Sealed
 from hotrow.cpu.store.segment import segment_name
-from hotrow.store.homes import MANIFEST, Directory, HostMemory, make_directory
+from hotrow.store.homes import MANIFEST, Directory, HostMemory, make_directory, make_room_for_files
 from hotrow.store.manifest import LARGEST_RECORD, Checkpoint, ExtraEntry, Json, Manifest, SegmentEntry, Snapshot
 
 Ids = NDArray[np.int64]
@@ -85,6 +85,8 @@ class Store:
         self._maybe_published: list[Manifest] = []  # by commits that failed
         if self.path and fresh and not read_only:
             make_directory(Path(self.path))
+        if self.path:
+            make_room_for_files(1 + sum(bool(store.path) and not store.closed for store in list(_stores)))
         self._home = Directory(self.path, read_only) if self.path else HostMemory()
         self._logs: list[Log] = []
         # Not at exit, when the caller's own handler may still want to commit.
@@ -196,10 +198,15 @@ class Store:
         """Commits under a new id. Kept are the last two, and those marked `keep` until they are released.
 
         An `automatic` one is made on the caller's behalf: it is neither one of the two nor what `restore` prefers.
+        If an earlier one holds just the same, that one stands for it.
         """
         with self._lock:
             snapshot, sealed = self._snapshot(state)
             manifest = self._manifest
+            for each in manifest.checkpoints if automatic and extra is None else ():
+                if (each.automatic, each.keep, each.extra, each.snapshot) == (True, keep, None, snapshot):
+                    self._commit(snapshot, sealed)
+                    return each
             entry = None if extra is None else ExtraEntry(len(extra), crc32c(extra))
             token = int.from_bytes(os.urandom(8), "little") >> 2
             made = Checkpoint(manifest.next_checkpoint, token, keep, automatic, entry, snapshot)
@@ -213,9 +220,11 @@ class Store:
     def commit(self, state: Json) -> None:
         """Makes the current rows the ones that the store opens with."""
         with self._lock:
-            snapshot, sealed = self._snapshot(state)
-            if snapshot != self._manifest.head or self._maybe_published:
-                self._publish(replace(self._manifest, head=snapshot), sealed, {})
+            self._commit(*self._snapshot(state))
+
+    def _commit(self, snapshot: Snapshot, sealed: list[Sealed]) -> None:
+        if snapshot != self._manifest.head or self._maybe_published:
+            self._publish(replace(self._manifest, head=snapshot), sealed, {})
 
     def checkpoints(self) -> list[int]:
         with self._lock:
