@@ -278,3 +278,28 @@ def test_tables_are_freed_with_their_module():
     del model
     gc.collect()
     assert placement() is None
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "options"),
+    [(hr.Adam, torch.optim.Adam, {}), (hr.Adagrad, torch.optim.Adagrad, {"cycle_momentum": False})],
+)
+def test_one_cycle_schedules_the_rate_and_any_momentum(ours, theirs, options):
+    emb = hr.nn.Embeddings([TABLE], ours(0.1, eps=1e-8))
+    weight = emb.read_rows("t", range(12)).requires_grad_()
+    plain = theirs([weight], 0.1, eps=1e-8)
+    cycle = torch.optim.lr_scheduler.OneCycleLR
+    schedulers = cycle(emb.optimizer, 0.2, total_steps=9), cycle(plain, 0.2, total_steps=9, **options)
+    for step in range(8):
+        for rows, scheduler in zip((emb.rows("t"), weight), schedulers, strict=True):
+            (rows + step).sin().sum().backward()
+            scheduler.optimizer.step()
+            scheduler.optimizer.zero_grad()
+            scheduler.step()
+    assert_near(emb.export_weights("t"), weight.detach().double().numpy())
+
+
+def test_torch_func_is_refused_by_name():
+    emb = hr.nn.Embeddings([TABLE], hr.SGD(1))
+    with pytest.raises(RuntimeError, match=r"torch\.func"):
+        torch.func.grad(lambda scale: (emb(hr.Batch([1], [0, 1])) * scale).sum())(torch.tensor(1.0))

@@ -175,6 +175,29 @@ def test_training_unsharded_tables_inside_ddp_raises(two_ranks):
     two_ranks(unsharded_inside_ddp)
 
 
+def unsharded_beside_ddp():
+    batch = hr.Batch([1], [0, 1])
+    alone = [dist.new_group([rank]) for rank in range(2)][dist.get_rank()]
+    for _ in range(2):  # a wrapper from before the tables' first lookup, and one from after
+        head, emb = DistributedDataParallel(torch.nn.Linear(4, 1)), hr.nn.Embeddings([TABLE], ADAM)
+        before = emb.export_weights("items")
+        with pytest.raises(RuntimeError, match="drift apart"):
+            head(emb(batch)).sum().backward()
+        emb.optimizer.step()
+        assert_same_bits(emb.export_weights("items"), before)
+
+    head, own = DistributedDataParallel(torch.nn.Linear(4, 1)), hr.nn.ShardedEmbeddings([TABLE], ADAM, group=alone)
+    head(own(batch)).sum().backward()
+    emb(batch).sum().backward()  # a backward pass of their own is the rank's own business
+    for tables in emb, own:
+        tables.optimizer.step()
+        assert (tables.export_weights("items") != before).any()
+
+
+def test_training_unsharded_tables_beside_ddp_raises(two_ranks):
+    two_ranks(unsharded_beside_ddp)
+
+
 def test_it_needs_a_process_group():
     with pytest.raises(RuntimeError, match="init_process_group"):
         hr.nn.ShardedEmbeddings([TABLE], ADAM)

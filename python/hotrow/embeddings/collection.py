@@ -152,6 +152,10 @@ class Embeddings(Persistence, Pipelining):
             new.steps[:] = old.steps
             self._layout, self._resolver, self._placement = layout, Resolver(layout, self._resolver.bounds_check), new
 
+    def _set_optimizer(self, optimizer: Optimizer) -> None:
+        """The same rule, with other settings."""
+        self._layout.optimizer = optimizer
+
     def _refuse_if_read_only(self) -> None:
         if self.read_only:
             raise RuntimeError("these tables are read-only")

@@ -86,10 +86,12 @@ class Operator:
             return output
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(self.backward)}
-        base = sys.modules["torch"].autograd.Function
-        function: Any = type(self.name, (base,), methods)
-        # Torch's Python layers around both passes take longer than a small kernel. They serve options that we do not
-        # use, and `torch.func`, whose calls `route` sends elsewhere.
-        function._backward_cls.apply = self.backward
-        native: Any = super(base, function)
-        return native.apply
+        return native_apply(type(self.name, (sys.modules["torch"].autograd.Function,), methods))
+
+
+def native_apply(function: Any) -> Callable[..., Any]:
+    """An autograd function's `apply`, without torch's Python layers around both passes, which take longer than a small
+    kernel. They serve options that we do not use, and `torch.func`, whose calls `route` sends elsewhere."""
+    function._backward_cls.apply = function.backward
+    native: Any = super(sys.modules["torch"].autograd.Function, function)
+    return native.apply

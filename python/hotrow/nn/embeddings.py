@@ -17,6 +17,8 @@ from hotrow.embeddings.optimizers import Optimizer, check_setting
 from hotrow.embeddings.placement import Stats
 from hotrow.embeddings.query import Query
 from hotrow.embeddings.table import Table
+from hotrow.functional.operator import native_apply
+from hotrow.nn.embeddings_ddp import check_lookup
 from hotrow.nn.embeddings_from_torch import copy_weights, describe
 from hotrow.nn.embeddings_graph import Handle
 from hotrow.nn.embeddings_ledger import Ledger, TableOptimizer, tensor_device
@@ -26,15 +28,6 @@ __all__ = ["Embeddings", "clip_grad_norm_"]
 
 # After these, a gradient from before belongs to rows that are gone.
 _ENDS_GRADIENTS = frozenset({"restore", "restore_from", "load", "close"})
-
-
-def _refuse_inside_ddp() -> None:
-    ddp = torch.nn.parallel.DistributedDataParallel._active_ddp_module
-    if ddp is not None and ddp.process_group.size() > 1:
-        raise RuntimeError(
-            "DistributedDataParallel cannot average the gradient of hr.nn.Embeddings, so each rank's tables would "
-            "drift apart; use hr.nn.ShardedEmbeddings, or freeze them with requires_grad_(False)"
-        )
 
 
 class _Lookup(torch.autograd.Function):
@@ -58,7 +51,7 @@ class Embeddings(torch.nn.Module):
     made without one. The only parameter, `anchor`, does nothing but tie the tables into autograd.
     """
 
-    _function: type[torch.autograd.Function] = _Lookup
+    _record = staticmethod(native_apply(_Lookup))
 
     def __init__(self, tables: Iterable[Table], optimizer: Optimizer | None = None, **options: Any) -> None:
         self._adopt(collection.Embeddings(tables, optimizer, **options))
@@ -163,7 +156,7 @@ class Embeddings(torch.nn.Module):
         )
 
     def _expect_gradient(self) -> None:
-        _refuse_inside_ddp()
+        check_lookup()
         self._ledger.follow(self.anchor)
 
     def _read(self, query: Query, weights: Array, joined: bool) -> Any:
@@ -173,7 +166,11 @@ class Embeddings(torch.nn.Module):
             if (anchor := self._recording_anchor()) is not None:
                 self._expect_gradient()
             if anchor is not None or getattr(weights, "requires_grad", False):
-                return self._function.apply(anchor, weights, self._ledger, query, joined)
+                if torch._C._are_functorch_transforms_active():
+                    raise RuntimeError(
+                        "torch.func cannot transform a lookup that records a gradient; look up outside it"
+                    )
+                return self._record(anchor, weights, self._ledger, query, joined)
         return self._embeddings._read(query, True, joined, False)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "Embeddings":

@@ -5,6 +5,7 @@ leaves none behind. The anchor's gradient is then -0.0. That changes no optimize
 averaging, yet differs from both the None and the +0.0 that any `zero_grad` leaves: so we can tell that one was called.
 """
 
+import dataclasses
 import math
 import threading
 import weakref
@@ -19,8 +20,10 @@ from hotrow.backend import cuda_library
 from hotrow.embeddings.collection import Embeddings, example_array
 from hotrow.embeddings.gradient import Gradient
 from hotrow.embeddings.kinds import on_device
+from hotrow.embeddings.optimizers import Adam
 from hotrow.embeddings.placement import Access
 from hotrow.embeddings.query import Query
+from hotrow.nn.embeddings_ddp import DRIFT, shared_this_backward
 
 # By id. Unlike a WeakSet, it can be listed while another thread adds to it.
 _ledgers: "weakref.WeakValueDictionary[int, Ledger]" = weakref.WeakValueDictionary()
@@ -55,6 +58,10 @@ def _shares_memory(gradient: Gradient) -> bool:
     return any(torch._C._storage_Use_Count(storage) > len(own) + 1 for storage, own in holders.items())
 
 
+def _is_negative_zero(tensor: torch.Tensor) -> bool:
+    return (value := tensor.item()) == 0 and math.copysign(1, value) < 0
+
+
 class _Staged(list[Gradient]):
     """What one backward pass has staged. Only that pass holds it, so a pass that fails leaves nothing behind."""
 
@@ -66,6 +73,7 @@ def _call_if_alive(ledger: "weakref.ref[Ledger]", method: str, _: torch.Tensor) 
 
 class Ledger:
     mark = -0.0  # the anchor's gradient while the tables' is pending
+    averages_ranks = False
 
     def __init__(self, embeddings: Embeddings) -> None:
         self.embeddings = embeddings
@@ -127,6 +135,9 @@ class Ledger:
     def _end_backward(self, staged: _Staged) -> None:
         staged.clear()
         with self._lock:
+            if self._pending is not None and not self.averages_ranks and shared_this_backward():
+                self._drop()
+                raise RuntimeError(DRIFT)
             pending = self._pending
             # Clipping or accumulating that parameter's gradient would change ours.
             if pending is not None and _shares_memory(pending) and _versions(pending) == self._pending_versions:
@@ -140,7 +151,8 @@ class Ledger:
             assert self.anchor is not None
             if (grad := self.anchor.grad) is None or not self.anchor.requires_grad:
                 return  # no gradient reached the tables, or they were frozen after the lookup
-            grad.detach().fill_(self.mark)
+            if not (grad.is_cpu and _is_negative_zero(grad) and self.mark == 0):  # looking is quicker than filling
+                grad.detach().fill_(self.mark)
             staged = self._staged.get(torch._C._current_graph_task_id())
             while staged:
                 gradient, earlier = staged.pop(0), self._settled()
@@ -280,12 +292,21 @@ class _StandIn(torch.Tensor):
         return self.ledger.probe()
 
 
+def _momentum(embeddings: Embeddings) -> dict[str, Any]:
+    """Cyclic schedulers insist on one of the two. A rule without momentum has nothing that the second could change."""
+    optimizer = embeddings._layout.optimizer
+    return {"betas": optimizer.betas} if isinstance(optimizer, Adam) else {"momentum": 0.0}
+
+
 class TableOptimizer(torch.optim.Optimizer):
-    """Steps the tables at the `lr` of its one parameter group. The rows' state is in the module's `state_dict`."""
+    """Steps the tables at the `lr`, and for Adam the `betas`, of its one parameter group.
+
+    The rows' state is in the module's `state_dict`.
+    """
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        super().__init__([self._stand_in()], {"lr": ledger.embeddings.lr})
+        super().__init__([self._stand_in()], {"lr": ledger.embeddings.lr} | _momentum(ledger.embeddings))
 
     def _stand_in(self) -> torch.Tensor:
         stand_in = torch.zeros(1, device="cpu").as_subclass(_StandIn)
@@ -298,7 +319,10 @@ class TableOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._ledger.embeddings.lr = float(self.param_groups[0]["lr"])
+        embeddings, group = self._ledger.embeddings, self.param_groups[0]
+        embeddings.lr = float(group["lr"])
+        if isinstance(rule := embeddings._layout.optimizer, Adam) and tuple(group["betas"]) != rule.betas:
+            embeddings._set_optimizer(dataclasses.replace(rule, betas=group["betas"]))
         self._ledger.step()
         return loss
 

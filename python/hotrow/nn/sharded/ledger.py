@@ -19,6 +19,7 @@ class ShardedLedger(Ledger):
     embeddings: ShardedTables
     # DistributedDataParallel may average it with the +0.0 of a rank that has no gradient, which -0.0 would not survive.
     mark = -(2.0**-100)
+    averages_ranks = True
 
     def stage(self, gradient: Gradient) -> None:
         # A callback's callback runs after DistributedDataParallel has written its averages, perhaps through float16.

@@ -12,6 +12,7 @@ from hotrow.embeddings.batch import Batch
 from hotrow.embeddings.optimizers import Optimizer
 from hotrow.embeddings.query import Query
 from hotrow.embeddings.table import Table
+from hotrow.functional.operator import native_apply
 from hotrow.nn.embeddings import Embeddings
 from hotrow.nn.embeddings_ledger import TableOptimizer
 from hotrow.nn.sharded.channel import lines_of
@@ -57,7 +58,7 @@ class ShardedEmbeddings(Embeddings):
     """
 
     _embeddings: ShardedTables
-    _function = _Lookup
+    _record = staticmethod(native_apply(_Lookup))
 
     def __init__(
         self, tables: Iterable[Table], optimizer: Optimizer | None = None, *, group: Any = None, **options: Any

@@ -40,6 +40,10 @@ class ShardedTables(DurableShards):
     def _move(self, device: Any) -> None:
         raise ValueError(f"sharded tables cannot move from {self.device} to {device}; pass device= when making them")
 
+    def _set_optimizer(self, optimizer: Optimizer) -> None:
+        super()._set_optimizer(optimizer)
+        self._own._set_optimizer(optimizer)
+
     def lookup(self, batch: Batch) -> Array:
         with self._channel.failing_together():
             return super().lookup(batch)
