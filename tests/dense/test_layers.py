@@ -99,3 +99,17 @@ def test_layers_that_do_not_fit_are_refused():
             hr.PackedLayers(layers)
     with pytest.raises(ValueError, match="bias must have the shape"):
         hr.PackedLayers([(torch.ones(2, 3), torch.ones(3), None)])
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("bad", [None, torch.nan, torch.inf])
+def test_a_lone_row_that_relu_has_thinned(bad):
+    torch.manual_seed(0)
+    layers = [(torch.randn(n, k), torch.randn(n), "relu") for k, n in pairwise((5, 1500, 150, 37))]
+    layers[0][1][7] = -100
+    if bad is not None:
+        layers[1][0][3, 7] = bad  # which meets only zeros
+    x = torch.randn(3, 5)
+    expected = one_by_one(x, layers)
+    assert expected.isnan().all() == (bad is not None)
+    assert_same_bits([hr.PackedLayers(layers)(row[None])[0] for row in x], list(expected))

@@ -49,20 +49,22 @@ class PackedLayers:
 
     def __init__(self, layers: Iterable[tuple[Array, Array | None, str | None]], dtype: str = "float32") -> None:
         self.dtype = packed_dtype_name(dtype)
-        self._layers = []
+        self._layers, flat = [], []
         for layer in layers:
             if not isinstance(layer, tuple | list) or len(layer) != 3:
                 raise TypeError("each layer must be a tuple (weight, bias, activation), with None for what it lacks")
             weight, bias, activation = layer
             check_activation(activation)
             packed = pack_weight(weight, dtype)
-            self._layers.append((packed, _copy_bias(bias, packed), activation))
+            bias, finite = _copy_bias(bias, packed), bool(_library_of(weight).isfinite(weight).all())
+            self._layers.append((packed, bias, activation))
+            flat.append((packed.words, packed.shape[0], bias, activation, finite))
         shapes = [weight.shape for weight, _, _ in self._layers]
         if not shapes or any(first[0] != second[1] for first, second in pairwise(shapes)):
             raise ValueError(f"there must be layers, each taking the outputs of the one before, but they are {shapes}")
         self.in_features, self.out_features = shapes[0][1], shapes[-1][0]
         self._weight_count = sum(n * k for n, k in shapes)
-        self._flat = tuple((weight.words, weight.shape[0], bias, name) for weight, bias, name in self._layers)
+        self._flat = tuple(flat)
 
     def __call__(self, *inputs: Array) -> Array:
         result = self._at_once(inputs, False)

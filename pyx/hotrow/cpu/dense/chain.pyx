@@ -12,7 +12,7 @@ from hotrow.cpu.dense.blocking cimport Range
 from hotrow.cpu.dense.gemm cimport run_on_team
 from hotrow.cpu.dense.packed cimport code_bytes, describe, quantize_input
 from hotrow.cpu.dense.product cimport Product, compute, scratch_bytes
-from hotrow.cpu.kernels.activation cimport activation_code
+from hotrow.cpu.kernels.activation cimport RELU, activation_code
 from hotrow.cpu.kernels.gemm cimport word_depth
 from hotrow.cpu.kernels.triangle cimport LONGEST_SHORT_ROW, TriangleKernels
 from hotrow.cpu.runtime.arrays cimport Matrix, View, contiguous, empty, rows, view
@@ -148,13 +148,14 @@ def packed_layers(tuple inputs, tuple layers, int64_t in_features, str dtype, do
     cdef View bias
     chain.code_bytes = 0
     for number in range(len(layers)):
-        words, outputs, given_bias, activation = <tuple?>layers[number]
+        words, outputs, given_bias, activation, finite = <tuple?>layers[number]
         held.append(describe(products + number, _activation(parts, block_rows, width), words, dtype,
                              _activation(parts, block_rows, outputs)))
         held.append(contiguous(given_bias, &bias))
         if given_bias is not None and (bias.size != outputs or bias.dtype != FLOAT32):
             raise ValueError(f"the bias of layer {number} must be {outputs} float32 numbers")
         products[number].bias, products[number].activation = <float*>bias.data, activation_code(activation)
+        products[number].skips_zeros = finite and number > 0 and products[number - 1].activation == RELU
         chain.code_bytes = max(chain.code_bytes, code_bytes(products + number))
         own_bytes = max(own_bytes, scratch_bytes(products + number))
         width, widest = outputs, max(widest, outputs)

@@ -22,6 +22,7 @@ cdef struct Product:
     int activation
     char* before_activation  # laid out like `out`
     const float* packed  # all of B as panels
+    bint skips_zeros  # as in `Tiles`
     Scales scales  # with INT8_WORDS, where `a` describes the words that `quantize_rows` wrote
 
 # Operands have any strides and floating dtypes. How it is computed, and so its bits, depends on the shapes and layouts

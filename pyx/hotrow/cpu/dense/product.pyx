@@ -234,6 +234,7 @@ cdef void _compute_block(const Product* product, Range rows, Range cols, Range d
     cdef Tiles tiles
     memset(&tiles, 0, sizeof(Tiles))
     tiles.format, tiles.c_stride, tiles.accumulate = product.format, stride, not first
+    tiles.skips_zeros = product.skips_zeros
     _point_at_b(product, cols, depth, scratch.b, &tiles)
     if last and tile_finishes:
         tiles.bias = product.bias + cols.start if product.bias else NULL

@@ -1,6 +1,6 @@
 """The GEMM's kernels. They count in 32-bit words, each of which holds one step of the sum over K."""
 
-from libc.stdint cimport int64_t
+from libc.stdint cimport int32_t, int64_t
 
 from hotrow.cpu.runtime.arrays cimport Matrix
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
@@ -36,6 +36,9 @@ cdef struct Tiles:
     float* c
     int64_t c_stride
     bint accumulate
+    # B is finite and A may have many zeros, so a lone float32 row leaves those steps out and reads less of B.
+    bint skips_zeros
+    const int32_t* listed_steps  # set and used within `multiply`
     # Applied in this order while the tile is in registers; each pointer may be NULL.
     Scales scales
     const float* bias

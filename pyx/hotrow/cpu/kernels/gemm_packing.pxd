@@ -87,9 +87,21 @@ cdef inline void _pack_squares(Matrix source, Panels panels, int dtype) noexcept
                     vstore(target + (row + i) * panels.width, square[i])
 
 
+cdef inline void _pack_elements(Matrix source, Panels panels, int dtype) noexcept nogil:
+    cdef int64_t row, col
+    cdef float* target
+    for row in range(source.rows):
+        target = panels.data + row * panels.width
+        vstore(target, vzero())
+        for col in range(source.cols):
+            target[col] = load_as(source.data, row * source.row_stride + col * source.col_stride, dtype)
+
+
 cdef inline void _pack(Matrix source, Panels panels, int dtype) noexcept nogil:
     if source.col_stride == 1:
         _pack_rows(source, panels, dtype)
+    elif 0 < source.cols <= LANES and source.cols * min(source.rows, <int64_t>LANES) <= LANES * LANES // 4:
+        _pack_elements(source, panels, dtype)  # a square would be mostly empty
     else:
         _pack_squares(source, panels, dtype)
 
@@ -209,7 +221,7 @@ cdef inline void _quantize_row(const char* row, int64_t cols, int dtype, float* 
         first = vsplat(load_as(row, 0, dtype))
         values = vselect(first_lanes(rest), vload_part_as(row, whole * LANES, rest, dtype), first)
         low, high, poison = vmin(low, values), vmax(high, values), vadd(poison, vsub(values, values))
-    cdef float lowest = -vlargest(vneg(low)), step = (<double>vlargest(high) - lowest) / 255
+    cdef float lowest = -vlargest(vneg(low)), step = (<double>vlargest(high) - lowest) * (1.0 / 255)
     # Below the normal range the reciprocal overflows, and the row is as good as constant: its codes are all 0.
     cdef bint varies = step > 1.2e-38
     scale[0], offset[0] = (step if varies else lowest) + vsum(poison), lowest / step if varies else 1

@@ -1,6 +1,6 @@
 """Register tiles. One tile serves every shape and number format: its callers pass those as constants."""
 
-from libc.stdint cimport int64_t
+from libc.stdint cimport int32_t, int64_t
 
 from hotrow.cpu.kernels.gemm cimport BFLOAT16_WORDS, FLOAT_WORDS, INT8_WORDS, Tiles
 from hotrow.cpu.kernels.simd cimport (
@@ -25,6 +25,8 @@ cdef extern from *:
 
 cdef enum:
     SHALLOW_DEPTH = 4
+    MOST_LISTED_STEPS = 4096
+    LISTED_WORDS = -1  # FLOAT_WORDS, at the listed steps only
 
 
 cdef inline vec _load_columns(const float* p, bint partial, int count) noexcept nogil:
@@ -39,11 +41,14 @@ cdef inline void _tile(Tiles* tiles, int64_t row, int64_t col, int rows, int vec
     cdef int64_t c_stride = tiles.c_stride
     cdef const float* a = tiles.a + row * a_row_stride
     cdef const float* b = tiles.b + col // TILE_COLS * tiles.panel_stride
+    cdef const float* first_a = a
+    cdef const float* first_b = b
     cdef float* c = tiles.c + row * c_stride + col
-    cdef int halves = 1 if format == FLOAT_WORDS or NATIVE_DOT else 2
+    cdef int halves = 1 if format <= FLOAT_WORDS or NATIVE_DOT else 2
     cdef int last = min(tiles.cols - col - (vectors - 1) * LANES, <int64_t>LANES)
     cdef const char* ahead = tiles.ahead
     cdef int64_t ahead_step = 64 if ahead < tiles.ahead_end else 0
+    cdef int64_t step
     cdef int i, v, half
     tiles.ahead += ahead_step * tiles.depth
     if not ahead_step:
@@ -57,9 +62,12 @@ cdef inline void _tile(Tiles* tiles, int64_t row, int64_t col, int rows, int vec
         for i in range(rows):
             for v in range(vectors):
                 prefetch_l1(c + i * c_stride + v * LANES)
-    for _ in range(tiles.depth):
-        prefetch_l2(ahead)
-        ahead += ahead_step
+    for step in range(tiles.depth):
+        if format == LISTED_WORDS:
+            a, b = first_a + tiles.listed_steps[step] * a_step, first_b + tiles.listed_steps[step] * b_step
+        else:
+            prefetch_l2(ahead)
+            ahead += ahead_step
         for half in range(halves):
             for v in range(vectors):
                 b_row[v] = vload(b + v * LANES)
@@ -68,7 +76,7 @@ cdef inline void _tile(Tiles* tiles, int64_t row, int64_t col, int rows, int vec
             for i in range(rows):
                 element = vsplat_word(a + i * a_row_stride)
                 for v in range(vectors):
-                    if format == FLOAT_WORDS:
+                    if format <= FLOAT_WORDS:
                         sums[i][v] = vfma(element, b_row[v], sums[i][v])
                     elif format == BFLOAT16_WORDS:
                         sums[i][v] = vdot_bfloat16(element, b_row[v], sums[i][v])
@@ -197,7 +205,20 @@ cdef inline int64_t _multiply_if_shallow(const Tiles* tiles) noexcept nogil:
     return panels
 
 
+cdef inline void _multiply_skipping_zeros(Tiles tiles) noexcept nogil:
+    cdef int32_t steps[MOST_LISTED_STEPS]
+    cdef int64_t k, count = 0
+    for k in range(tiles.depth):
+        steps[count] = k
+        count += (<const int32_t*>tiles.a)[k * tiles.a_step] != 0
+    tiles.listed_steps, tiles.depth = steps, count
+    _row_of_tiles(&tiles, 0, 0, 1, LISTED_WORDS)
+
+
 cdef inline void multiply(Tiles* tiles) noexcept nogil:
+    if tiles.skips_zeros and tiles.rows == 1 and tiles.format == FLOAT_WORDS and tiles.depth <= MOST_LISTED_STEPS:
+        _multiply_skipping_zeros(tiles[0])
+        return
     # Called through a pointer: inlined into this loop too, the tiles run out of address registers.
     cdef void (*tile)(Tiles*, int64_t, int64_t, int) noexcept nogil
     tile = _float_row

@@ -196,8 +196,10 @@ cdef void write_runs(const Runs* runs, int64_t first, int64_t begin, int64_t end
         write_as(BYTES, runs, first, begin, end)
     elif runs.dtype == FLOAT32:
         write_as(FLOAT32, runs, first, begin, end)
+    elif runs.dtype == BFLOAT16:
+        write_as(BFLOAT16, runs, first, begin, end)
     else:
-        write_as(runs.dtype, runs, first, begin, end)
+        write_as(FLOAT16, runs, first, begin, end)
     if runs.stream:
         stream_fence()
 
