@@ -107,9 +107,11 @@ def _places(levels: Sequence[Tensor], lengths: Sequence[int]) -> Tensor:
     return places
 
 
-def _to_jagged(operation: int, values: Tensor | None, dense: Tensor, offsets: Sequence[Tensor]) -> Tensor:
+def _to_jagged(
+    operation: int, values: Tensor | None, dense: Tensor, offsets: Sequence[Tensor], total: int | None = None
+) -> Tensor:
     levels, depth = [plain(level) for level in offsets], len(offsets)
-    with check_levels(levels, None if values is None else values.shape[0]) as check:
+    with check_levels(levels, total if values is None else values.shape[0]) as check:
         if dense.shape[0] != levels[0].numel() - 1:
             raise ValueError(f"dense has {dense.shape[0]} sequences, but the offsets have {levels[0].numel() - 1}")
         row_shape, size = dense.shape[depth + 1 :], dense.element_size()
@@ -129,8 +131,8 @@ def _to_jagged(operation: int, values: Tensor | None, dense: Tensor, offsets: Se
         return out
 
 
-def dense_to_jagged(dense: Tensor, *offsets: Tensor) -> Tensor:
-    return _to_jagged(_COPY, None, dense, offsets)
+def dense_to_jagged(dense: Tensor, total: int | None, *offsets: Tensor) -> Tensor:
+    return _to_jagged(_COPY, None, dense, offsets, total)
 
 
 def jagged_dense_add(values: Tensor, dense: Tensor, *offsets: Tensor) -> Tensor:
@@ -168,9 +170,9 @@ def jagged_index_select(values: Tensor, offsets: Tensor, indices: Tensor) -> tup
     return out, selection.offsets.to(offsets.dtype)
 
 
-def jagged_index_select_backward(grad: Tensor, offsets: Tensor, indices: Tensor) -> Tensor:
+def jagged_index_select_backward(grad: Tensor, offsets: Tensor, indices: Tensor, total: int) -> Tensor:
     offsets = plain(offsets)
-    selection = Selection(offsets, indices, None)
+    selection = Selection(offsets, indices, total)
     if grad.shape[0] != selection.total:
         raise ValueError("the gradient must have one row for each selected row")
     out = empty(grad, (selection.given_total, *grad.shape[1:]))

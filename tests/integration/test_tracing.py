@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import hotrow as hr
@@ -41,13 +42,13 @@ def examples():
         "softmax_backward": (plain(5, 4), plain(5, 4)),
         "jagged_to_padded_dense": (leaf(7, 3), [2, 4], -1.0, nested),
         "jagged_padded_product": (leaf(7, 3), leaf(7, 3), [4], [offsets]),
-        "dense_to_jagged": (leaf(3, 4, 2), [offsets]),
+        "dense_to_jagged": (leaf(3, 4, 2), None, [offsets]),
         "jagged_dense_add": (leaf(7, 2), leaf(2, 2, 4, 2), nested),
         "jagged_dense_mul": (leaf(7, 2), leaf(3, 4, 2), [offsets]),
         "jagged_softmax": (leaf(7, 2), offsets),
         "jagged_softmax_backward": (plain(7, 2), plain(7, 2), offsets),
         "jagged_index_select": (leaf(7, 2), offsets, picks),
-        "jagged_index_select_backward": (plain(12, 2), offsets, picks),
+        "jagged_index_select_backward": (plain(12, 2), offsets, picks, 7),
         "lengths_to_offsets": (picks,),
         "jagged_dense_bmm": (leaf(7, 2), offsets, leaf(3, 2, 4)),
         "jagged_jagged_bmm": (leaf(7, 2), leaf(7, 4), offsets),
@@ -131,6 +132,16 @@ def test_one_graph_trains_on_every_batch_size(backend):
             results = loss_and_gradients(compiled, model, lengths)
         for pair in zip(results, loss_and_gradients(model, model, lengths), strict=True):
             assert_near(*pair)
+
+
+def test_padding_trains_in_one_graph_without_fullgraph():
+    """Only `fullgraph` lets a size depend on data, so the gradient's must be known."""
+    graphs, offsets, values = CompileCounterWithBackend("aot_eager"), torch.tensor([0, 2, 2, 7]), leaf(7, 3)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: hr.jagged_to_padded_dense(x * 2, offsets, 4).sum(), backend=graphs)
+    compiled(values).backward()
+    assert graphs.frame_count == 1
+    assert values.grad[:, 0].tolist() == [2, 2, 2, 2, 2, 2, 0]
 
 
 def test_compiling_needs_no_import_beforehand():

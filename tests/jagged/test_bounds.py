@@ -37,7 +37,7 @@ def test_jagged_operators(lengths, cols, dtype):
     assert (hr.dense_to_jagged(dense, offsets) == 1).all()
     assert (hr.jagged_dense_add(values, offsets, dense) == 2).all()
     assert (hr.jagged_index_select(values, offsets, everything[::-1])[0] == 1).all()
-    assert (cpu.jagged_index_select_backward(values, offsets, everything) == 1).all()
+    assert (cpu.jagged_index_select_backward(values, offsets, everything, total) == 1).all()
     repeated = np.repeat(lengths, lengths)[:, None]
     assert np.allclose(hr.jagged_softmax(values, offsets), 1 / repeated, rtol=1e-3)
     assert (cpu.jagged_softmax_backward(values, values, offsets) == 1 - repeated).all()

@@ -20,8 +20,11 @@ class JaggedBackend(Protocol):
     def jagged_padded_product(self, x: Array, y: Array, max_lengths: Sequence[int], *offsets: Array) -> Array:
         """The padded form of x * y, with zeros for padding."""
 
-    def dense_to_jagged(self, dense: Array, *offsets: Array) -> Array:
-        """The values of a padded array of any dtype. Rows that it has no place for are zero."""
+    def dense_to_jagged(self, dense: Array, total: int | None, *offsets: Array) -> Array:
+        """The values of a padded array of any dtype. Rows that it has no place for are zero.
+
+        `total` is their number where the caller knows it, which lets a traced graph know it too.
+        """
 
     def jagged_dense_add(self, values: Array, dense: Array, *offsets: Array) -> Array:
         """values + dense_to_jagged(dense)."""
@@ -41,8 +44,8 @@ class JaggedBackend(Protocol):
         An index outside [0, B) raises IndexError, and a total that the offsets' dtype cannot hold ValueError.
         """
 
-    def jagged_index_select_backward(self, grad: Array, offsets: Array, indices: Array) -> Array:
-        """For each sequence of `offsets`, the sum of the rows of `grad` for its selected copies."""
+    def jagged_index_select_backward(self, grad: Array, offsets: Array, indices: Array, total: int) -> Array:
+        """For each sequence of `offsets`, which end at `total`, the sum of `grad` over its selected copies."""
 
     def lengths_to_offsets(self, lengths: Array) -> Array:
         """0 and then the running sums, in the same dtype. A negative length or an overflow raises ValueError."""

@@ -54,7 +54,7 @@ def dense_to_jagged(dense: Array, offsets: Any) -> Array:
     levels = _levels(offsets, dense)
     if dense.ndim <= len(levels):
         raise ValueError(f"dense must have a batch axis and one for each level, not the shape {list(dense.shape)}")
-    return _to_jagged(dense, *levels)
+    return _to_jagged(dense, None, *levels)
 
 
 def jagged_dense_add(values: Array, offsets: Any, dense: Array) -> Array:
@@ -136,31 +136,32 @@ def _nones(offsets: Sequence[Array]) -> tuple[None, ...]:
 
 def _save_padded(ctx: Any, inputs: Sequence[Any], output: Array) -> None:
     ctx.save_for_backward(*inputs[3:])
+    ctx.total = inputs[0].shape[0]
 
 
 def _padded_gradients(ctx: Any, grad: Array) -> tuple[Any, ...]:
     offsets = ctx.saved_tensors
-    return _to_jagged(grad, *offsets), None, None, *_nones(offsets)
+    return _to_jagged(grad, ctx.total, *offsets), None, None, *_nones(offsets)
 
 
 def _save_unpadded(ctx: Any, inputs: Sequence[Any], output: Array) -> None:
-    dense, *offsets = inputs
+    dense, _, *offsets = inputs
     ctx.save_for_backward(*offsets)
     ctx.lengths = dense.shape[1 : len(offsets) + 1]
 
 
 def _unpadded_gradients(ctx: Any, grad: Array) -> tuple[Any, ...]:
     offsets = ctx.saved_tensors
-    return _to_padded(grad, ctx.lengths, 0, *offsets), *_nones(offsets)
+    return _to_padded(grad, ctx.lengths, 0, *offsets), None, *_nones(offsets)
 
 
 def _save_sum(ctx: Any, inputs: Sequence[Any], output: Array) -> None:
-    _save_unpadded(ctx, inputs[1:], output)
+    _save_unpadded(ctx, (inputs[1], None, *inputs[2:]), output)
 
 
 def _sum_gradients(ctx: Any, grad: Array) -> tuple[Any, ...]:
     if ctx.needs_input_grad[1]:
-        return grad, *_unpadded_gradients(ctx, grad)
+        return grad, *_unpadded_gradients(ctx, grad)[:-1]  # which has an argument more
     return grad, *_nones(ctx.needs_input_grad[1:])
 
 
@@ -197,10 +198,11 @@ def _softmax_gradients(ctx: Any, grad: Array) -> tuple[Any, ...]:
 
 def _save_selection(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
     ctx.save_for_backward(*inputs[1:])
+    ctx.total = inputs[0].shape[0]
 
 
 def _selection_gradients(ctx: Any, grad: Array, grad_offsets: Any) -> tuple[Any, ...]:
-    return _select_backward(grad, *ctx.saved_tensors), None, None
+    return _select_backward(grad, *ctx.saved_tensors, ctx.total), None, None
 
 
 _to_padded = Operator("jagged_to_padded_dense", _save_padded, _padded_gradients)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.types import Number
 
-from hotrow.backend import backend_for
+from hotrow.backend import CPU, backend_for
 from hotrow.functional.operator import OPERATORS, Operator
 from hotrow.nn import shapes
 
@@ -26,6 +26,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
     str | None: "str?",
     str: "str",
     int: "SymInt",
+    int | None: "SymInt?",
     float: "float",
     bool: "bool",
 }
@@ -49,6 +50,9 @@ def _register(operator: Operator, shape: Callable[..., Any]) -> None:
     def flat(arguments: Sequence[Any]) -> Sequence[Any]:
         return (*arguments[:-1], *arguments[-1]) if nested else arguments
 
+    def compute_on_cpu(*arguments: Any) -> Any:
+        return getattr(CPU, operator.name)(*flat(arguments))
+
     def compute(*arguments: Any) -> Any:
         arguments = tuple(flat(arguments))
         return getattr(backend_for(arguments), operator.name)(*arguments)
@@ -65,7 +69,8 @@ def _register(operator: Operator, shape: Callable[..., Any]) -> None:
     # On a GPU, the check of offsets makes the host wait, and the interaction uploads its indices on first use.
     waits = "offsets" in name + schema or "interaction" in name
     torch.library.define(name, schema, tags=[torch.Tag.pt2_compliant_tag, *[torch.Tag.cudagraph_unsafe] * waits])
-    torch.library.impl(name, ["cpu", "cuda"], compute)
+    torch.library.impl(name, "cpu", compute_on_cpu)
+    torch.library.impl(name, "cuda", compute)
     torch.library.register_fake(name, shape)
     torch.library.register_autograd(name, backward, setup_context=save)
 

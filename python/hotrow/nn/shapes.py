@@ -90,8 +90,8 @@ def jagged_padded_product(x: Tensor, y: Tensor, max_lengths: Sequence[int], offs
     return jagged_to_padded_dense(x, max_lengths, 0, offsets)
 
 
-def dense_to_jagged(dense: Tensor, offsets: list[Tensor]) -> Tensor:
-    return dense.new_empty((_unknown_size(), *dense.shape[len(offsets) + 1 :]))
+def dense_to_jagged(dense: Tensor, total: int | None, offsets: list[Tensor]) -> Tensor:
+    return dense.new_empty((_unknown_size() if total is None else total, *dense.shape[len(offsets) + 1 :]))
 
 
 def jagged_dense_add(values: Tensor, dense: Tensor, offsets: list[Tensor]) -> Tensor:
@@ -114,8 +114,8 @@ def jagged_index_select(values: Tensor, offsets: Tensor, indices: Tensor) -> tup
     return values.new_empty((_unknown_size(), *values.shape[1:])), offsets.new_empty(indices.shape[0] + 1)
 
 
-def jagged_index_select_backward(grad: Tensor, offsets: Tensor, indices: Tensor) -> Tensor:
-    return grad.new_empty((_unknown_size(), *grad.shape[1:]))
+def jagged_index_select_backward(grad: Tensor, offsets: Tensor, indices: Tensor, total: int) -> Tensor:
+    return grad.new_empty((total, *grad.shape[1:]))
 
 
 def lengths_to_offsets(lengths: Tensor) -> Tensor:

@@ -183,8 +183,8 @@ def jagged_padded_product(x, y, max_lengths, *offsets):
     return _to_dense(MULTIPLY, x, y, max_lengths, 0, offsets)
 
 
-def dense_to_jagged(dense, *offsets):
-    return _to_jagged(COPY, dense, None, ANY_TOTAL, offsets)
+def dense_to_jagged(dense, total, *offsets):
+    return _to_jagged(COPY, dense, None, ANY_TOTAL if total is None else total, offsets)
 
 
 def jagged_dense_add(values, dense, *offsets):

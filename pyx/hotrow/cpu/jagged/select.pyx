@@ -159,12 +159,12 @@ cdef void _add_part(void* context, int64_t item, int worker) noexcept nogil:
         )
 
 
-def jagged_index_select_backward(grad, offsets, indices):
+def jagged_index_select_backward(grad, offsets, indices, int64_t total):
     cdef View source
     cdef int64_t row_bytes, i, index
     cdef Job job
     grad = jagged_values(grad, &source, &row_bytes)
-    cdef Offsets given = checked_offsets(offsets, ANY_TOTAL)
+    cdef Offsets given = checked_offsets(offsets, total)
     cdef Selection selection = Selection(given, indices)
     if source.dtype > FLOAT16 or source.shape[0] != selection.starts[selection.count]:
         raise ValueError("the gradient must have a floating dtype, and one row for each selected row")
