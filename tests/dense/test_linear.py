@@ -120,15 +120,16 @@ def test_a_lazily_negated_tensor():
     assert_near(hr.linear(x, torch.eye(4)), x.resolve_neg())
 
 
-def test_second_derivatives_work_or_are_refused():
-    (x, weight), exact = leaves(operand((5, 7)), operand((3, 7), seed=1))
-    for function, inputs in (hr.linear, (x, weight)), (F.linear, exact):
-        (slope,) = torch.autograd.grad(function(*inputs).square().sum(), inputs[0], create_graph=True)
-        slope.square().sum().backward()
-    assert_near(weight.grad, exact[1].grad)
-    (slope,) = torch.autograd.grad(hr.linear(x, weight, None, "gelu").square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="second derivatives"):
-        slope.sum().backward()
+@pytest.mark.parametrize("name", [None, "relu", "gelu", "silu", "sigmoid"])
+@pytest.mark.parametrize("power", [1, 2])  # with 1, the result itself gets no gradient in the second pass
+def test_second_derivatives(name, power):
+    ours, exact = leaves(operand((2, 5, 7)), operand((3, 7), seed=1), operand((3,), seed=2))
+    activate = getattr(F, name) if name else torch.clone
+    for result, inputs in (hr.linear(*ours, name), ours), (activate(F.linear(*exact)), exact):
+        slopes = torch.autograd.grad(result.pow(power).sum(), inputs, create_graph=True)
+        sum(each.square().sum() for each in (*slopes, inputs[2])).backward()
+    for mine, reference in zip(ours, exact, strict=True):
+        assert_near(mine.grad, reference.grad)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import torch
 
 from hotrow import cpu, gpu
 from hotrow.embeddings.collection import Embeddings
-from hotrow.functional.operator import OPERATORS
+from hotrow.functional.operator import OPERATORS, Operator
 from tests.support import to_numpy
 
 
@@ -60,6 +60,7 @@ def operators_on(device):
     with pytest.MonkeyPatch.context() as patch:
         for operator in OPERATORS:
             patch.setattr(operator, "_on_cpu", on_device(getattr(gpu, operator.name), device))
+        patch.setattr(Operator, "attempt", lambda *_: None)
         patch.setattr(cpu, "pack_weight", on_device(gpu.pack_weight, device))
         yield
 

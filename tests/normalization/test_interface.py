@@ -67,13 +67,6 @@ def test_only_the_bias_is_trained():
     assert bias.grad.tolist() == [2, 2, 2, 2]
 
 
-def test_second_derivatives_are_refused():
-    x = torch.randn(2, 4, requires_grad=True)
-    (grad,) = torch.autograd.grad(hr.layer_norm(x), x, torch.randn(2, 4), create_graph=True)
-    with pytest.raises(RuntimeError, match="second derivatives"):
-        grad.sum().backward()
-
-
 @pytest.mark.parametrize("recording", [False, True])
 def test_forward_mode_derivatives_are_refused_rather_than_dropped(recording):
     with torch.set_grad_enabled(recording), forward_ad.dual_level():

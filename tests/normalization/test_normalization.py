@@ -125,6 +125,20 @@ def test_norms_of_rows_whose_squares_overflow(operation, dtype, cols):
     assert not hr.layer_norm(torch.full((cols,), 3e30, dtype=dtype)).any()
 
 
+@each_operation
+@pytest.mark.parametrize("with_parameters", [False, True])
+def test_second_derivatives(operation, with_parameters):
+    arguments, grad = draw(operation, (2, 3, 11))
+    arguments = arguments if with_parameters else arguments[:1]
+    results = []
+    for function, dtype in zip(OPERATIONS[operation][1:], (torch.float32, torch.float64), strict=True):
+        leaves = [each.to(dtype, copy=True).requires_grad_() for each in arguments]
+        slopes = torch.autograd.grad((function(*leaves).square() * grad).sum(), leaves, create_graph=True)
+        results.append(torch.autograd.grad(sum(slope.square().sum() for slope in slopes), leaves))
+    for pair in zip(*results, strict=True):
+        assert_near(*pair)
+
+
 def test_softmax_of_a_row_too_long_to_keep_its_terms():
     x = torch.randn(2**22 + 5, generator=torch.Generator().manual_seed(0))
     assert_near(hr.softmax(x), torch.softmax(x.double(), -1))

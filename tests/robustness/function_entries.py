@@ -281,6 +281,8 @@ SETTINGS = [
 ]
 
 # Their constructors are torch's, which checks the sizes.
+# The modules hand these to torch, which computes or refuses them as it does for its own.
+TORCHS = ("input = torch.float64", "input = torch.complex", "input = sparse", "input = on the meta device")
 MODULES = [
     Entry(
         "nn.Linear",
@@ -288,6 +290,7 @@ MODULES = [
         lambda input, activation: linear(input, exact(WEIGHT), exact(BIAS), activation),
         {"input": X, "activation": "sigmoid"},
         applies=not_for_torch,
+        left_out=TORCHS,
     ),
     Entry(
         "nn.LayerNorm",
@@ -295,6 +298,7 @@ MODULES = [
         lambda input, eps: layer_norm(input, exact(GAIN), None, eps),
         {"input": X, "eps": 0.25},
         applies=not_for_torch,
+        left_out=TORCHS,
     ),
     Entry(
         "nn.RMSNorm",
@@ -302,5 +306,6 @@ MODULES = [
         lambda input, eps: rms_norm(input.flatten(-2), None, 2**-23 if eps is None else eps).reshape(input.shape),
         {"input": floats(2, 4, 6), "eps": 0.25},
         applies=not_for_torch,
+        left_out=TORCHS,
     ),
 ]

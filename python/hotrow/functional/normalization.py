@@ -1,28 +1,38 @@
 """LayerNorm, RMSNorm and softmax, along the last axis."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from hotrow.arrays import Array, as_number, check_float
+from hotrow.arrays import Array, as_number, check_float, flatten_rows
 from hotrow.functional.operator import Operator
+from hotrow.functional.second_order import gradient_operator
 
 __all__ = ["layer_norm", "rms_norm", "softmax"]
 
 
 def layer_norm(x: Array, weight: Array | None = None, bias: Array | None = None, eps: float = 1e-5) -> Array:
     """`(x - mean) / sqrt(variance + eps) * weight + bias` along the last axis, in the dtype of `x`."""
+    eps = eps if type(eps) is float and eps >= 0 else _checked_eps(eps)
+    if (result := _layer_norm.attempt(x, weight, bias, eps)) is not None:
+        return result
     _check(x, weight, bias)
-    return _layer_norm(x, weight, bias, eps if type(eps) is float and eps >= 0 else _checked_eps(eps))
+    return _layer_norm(x, weight, bias, eps)
 
 
 def rms_norm(x: Array, weight: Array | None = None, eps: float = 1e-6) -> Array:
     """`x / sqrt(mean(x * x) + eps) * weight` along the last axis, in the dtype of `x`."""
+    eps = eps if type(eps) is float and eps >= 0 else _checked_eps(eps)
+    if (result := _rms_norm.attempt(x, weight, eps)) is not None:
+        return result
     _check(x, weight, None)
-    return _rms_norm(x, weight, eps if type(eps) is float and eps >= 0 else _checked_eps(eps))
+    return _rms_norm(x, weight, eps)
 
 
 def softmax(x: Array) -> Array:
     """`exp(x) / sum(exp(x))` along the last axis, in the dtype of `x`."""
+    if (result := _softmax.attempt(x)) is not None:
+        return result
     _check(x, None, None)
     return _softmax(x)
 
@@ -73,9 +83,20 @@ def _softmax_gradients(ctx: Any, grad: Array) -> tuple[Any, ...]:
     return (_softmax_backward(grad, *ctx.saved_tensors),)
 
 
+def _norm_formula(centers: bool, grad: Array, x: Array, weight: Array | None, eps: float, _: bool) -> list[Array]:
+    terms = x - x.mean(-1, True) if centers else x
+    scale = (terms.square().mean(-1, True) + eps).rsqrt()
+    normalized, weighted = terms * scale, grad if weight is None else grad * weight
+    grad_x = weighted - normalized * (weighted * normalized).mean(-1, True)
+    grad_weight = flatten_rows(grad * normalized).sum(0)
+    if centers:
+        return [(grad_x - weighted.mean(-1, True)) * scale, grad_weight, flatten_rows(grad).sum(0)]
+    return [grad_x * scale, grad_weight]
+
+
 _layer_norm = Operator("layer_norm", _save_norm, _layer_norm_gradients)
 _rms_norm = Operator("rms_norm", _save_norm, _rms_norm_gradients)
 _softmax = Operator("softmax", _save_output, _softmax_gradients)
-_layer_norm_backward = Operator("layer_norm_backward")
-_rms_norm_backward = Operator("rms_norm_backward")
-_softmax_backward = Operator("softmax_backward")
+_layer_norm_backward = gradient_operator("layer_norm_backward", partial(_norm_formula, True))
+_rms_norm_backward = gradient_operator("rms_norm_backward", partial(_norm_formula, False))
+_softmax_backward = gradient_operator("softmax_backward", lambda grad, y: [(grad - (grad * y).sum(-1, True)) * y])

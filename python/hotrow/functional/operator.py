@@ -7,7 +7,7 @@ from typing import Any
 
 from hotrow.arrays import Array
 from hotrow.backend import CPU, backend_for
-from hotrow.functional.routing import ON_CPU, RECORDED, TRACED, route
+from hotrow.functional.routing import ON_CPU, RECORDED, RECORDED_ON_CPU, TRACED, route
 
 OPERATORS: "list[Operator]" = []
 
@@ -66,6 +66,8 @@ class Operator:
         way = TRACED if torch is not None and torch.compiler.is_dynamo_compiling() else route(arguments)
         if way == ON_CPU:
             return self._on_cpu(*arguments)
+        if way == RECORDED_ON_CPU:
+            return self._recorded_on_cpu(*arguments)
         if way == RECORDED:
             return self._recorded(*arguments)
         if way == TRACED:
@@ -74,14 +76,39 @@ class Operator:
             return call(self.name, arguments)
         return getattr(backend_for(arguments), self.name)(*arguments)
 
+    def attempt(self, *arguments: Any) -> Any:
+        """The result of an eager call on the CPU, with arguments that the caller has yet to check; otherwise None.
+
+        Checks in Python take longer than a small kernel. Where the CPU's driver refuses all that they would, they need
+        run only afterwards, to word the refusal.
+        """
+        torch = sys.modules.get("torch")
+        if torch is None or not torch.compiler.is_dynamo_compiling():
+            way = route(arguments)
+            try:
+                if way == ON_CPU:
+                    return self._on_cpu(*arguments)
+                if way == RECORDED_ON_CPU:
+                    return self._recorded_on_cpu(*arguments)
+            except (TypeError, ValueError, AttributeError):
+                pass
+        return None
+
     def _refuse_backward(self, ctx: Any, *grads: Any) -> tuple[Any, ...]:
         raise RuntimeError(f"hotrow's {self.name} has no derivative, so second derivatives cannot pass through it")
 
     @cached_property
+    def _recorded_on_cpu(self) -> Callable[..., Any]:
+        return self._autograd_function(on_cpu=True)
+
+    @cached_property
     def _recorded(self) -> Callable[..., Any]:
+        return self._autograd_function(on_cpu=False)
+
+    def _autograd_function(self, on_cpu: bool) -> Callable[..., Any]:
         def forward(ctx: Any, *inputs: Any) -> Any:
             # Autograd is off in here.
-            output = self._on_cpu(*inputs) if route(inputs) == ON_CPU else self(*inputs)
+            output = self._on_cpu(*inputs) if on_cpu else self(*inputs)
             self.save(ctx, inputs, output)
             return output
 

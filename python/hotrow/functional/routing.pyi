@@ -1,6 +1,7 @@
 from typing import Any
 
 ON_CPU: int
+RECORDED_ON_CPU: int
 RECORDED: int
 TRACED: int
 ELSEWHERE: int

@@ -1,14 +1,12 @@
-"""Which inputs the dense modules compute themselves. The others go to torch, so a model keeps working with them."""
+"""The inputs that the dense modules hand to torch, so that a model which took them goes on working."""
 
 import torch
 
 
-def is_supported(x: torch.Tensor) -> bool:
-    """Not for sparse, nested, float64 or complex tensors, other devices, or the proxies of `torch.fx`."""
-    return (
-        isinstance(x, torch.Tensor)
-        and ((dtype := x.dtype) is torch.float32 or dtype is torch.bfloat16 or dtype is torch.float16)
-        and x.layout is torch.strided
-        and not x.is_nested
-        and (x.is_cpu or x.is_cuda)
-    )
+def needs_torch(x: torch.Tensor) -> bool:
+    """For sparse, nested, float64 and complex tensors, other devices, and the proxies of `torch.fx`."""
+    if not isinstance(x, torch.Tensor):
+        return isinstance(x, torch.fx.Proxy)
+    if (dtype := x.dtype) is not torch.float32 and (dtype is torch.float64 or dtype.is_complex):
+        return True
+    return x.layout is not torch.strided or x.is_nested or not (x.is_cpu or x.is_cuda)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from hotrow.functional.dense.linear import check_activation, linear
-from hotrow.nn.inputs import is_supported
+from hotrow.nn.inputs import needs_torch
 
 __all__ = ["Linear"]
 
@@ -40,7 +40,7 @@ class Linear(torch.nn.Linear):
 
     def with_activation(self, input: torch.Tensor, activation: str | None) -> torch.Tensor:
         """`forward`, with `activation` in place of the layer's own."""
-        if is_supported(input):
+        if not needs_torch(input):
             return linear(input, self.weight, self.bias, activation)
         output = F.linear(input, self.weight, self.bias)
         return output if activation is None else _TORCH_ACTIVATIONS[activation](output)

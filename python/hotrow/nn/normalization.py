@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from hotrow.functional.normalization import layer_norm, rms_norm
-from hotrow.nn.inputs import is_supported
+from hotrow.nn.inputs import needs_torch
 
 __all__ = ["LayerNorm", "RMSNorm"]
 
@@ -17,7 +17,7 @@ class LayerNorm(torch.nn.LayerNorm):
     """`torch.nn.LayerNorm`, computed by `hotrow.layer_norm`."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if not is_supported(input):
+        if needs_torch(input):
             return super().forward(input)
         return _over_last_axes(layer_norm, self.normalized_shape, input, (self.weight, self.bias), self.eps)
 
@@ -26,7 +26,7 @@ class RMSNorm(torch.nn.RMSNorm):
     """`torch.nn.RMSNorm`, computed by `hotrow.rms_norm`. As there, `eps=None` means float32's machine epsilon."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if not is_supported(x):
+        if needs_torch(x):
             return super().forward(x)
         eps = _FLOAT32_EPS if self.eps is None else self.eps
         return _over_last_axes(rms_norm, self.normalized_shape, x, (self.weight,), eps)

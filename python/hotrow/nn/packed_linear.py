@@ -14,7 +14,7 @@ import torch
 from hotrow.functional.dense.linear import linear
 from hotrow.functional.dense.packing import PackedWeight, pack_weight
 from hotrow.functional.operator import autocast
-from hotrow.nn.inputs import is_supported
+from hotrow.nn.inputs import needs_torch
 from hotrow.nn.linear import Linear
 
 _is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
@@ -75,7 +75,7 @@ class PackedLinear(Linear):
     def with_activation(self, input: torch.Tensor, activation: str | None) -> torch.Tensor:
         # A graph cannot notice that the weight changed.
         traced = torch.compiler.is_compiling() or torch._C._is_tracing()
-        if traced or not is_supported(input) or (packed := self.packed_weight()) is None:
+        if traced or needs_torch(input) or (packed := self.packed_weight()) is None:
             return super().with_activation(input, activation)
         return linear(autocast(input)[0], packed, self.bias, activation)
 

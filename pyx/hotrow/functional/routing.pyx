@@ -5,9 +5,10 @@ import sys
 import numpy as np
 
 ON_CPU = 0  # arrays of one kind, in CPU memory, that nothing watches
-RECORDED = 1  # autograd has to see the call
-TRACED = 2  # torch's dispatcher has to see it
-ELSEWHERE = 3  # another device, or a mix
+RECORDED_ON_CPU = 1  # the same, but autograd has to see the call
+RECORDED = 2  # the same on another device
+TRACED = 3  # torch's dispatcher has to see it
+ELSEWHERE = 4  # another device, or a mix
 
 cdef type _ndarray = np.ndarray
 cdef dict _modules = sys.modules
@@ -59,5 +60,5 @@ def route(tuple arguments):
         return TRACED
     # Forward-mode derivatives are refused by autograd, and would otherwise be dropped.
     if watched or (_forward_mode._current_level >= 0 and _is_forward_grad_enabled()):
-        return RECORDED
+        return RECORDED if off_cpu else RECORDED_ON_CPU
     return ELSEWHERE if off_cpu else ON_CPU

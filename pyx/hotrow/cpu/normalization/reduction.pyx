@@ -343,6 +343,8 @@ cdef object _rows(object array, View* whole, Matrix* out):
     array = view_and_matrix(array, whole, out)
     if out.dtype > FLOAT16:
         raise TypeError("normalization needs float32, bfloat16 or float16")
+    if whole.ndim == 0:
+        raise ValueError("normalization needs at least one axis")
     if out.col_stride != 1 or (2 * out.cols <= kernels.lanes and out.row_stride != out.cols):
         return view_and_matrix(contiguous(array, whole), whole, out)
     return array
@@ -354,7 +356,7 @@ cdef object _parameter(object array, int64_t cols, bint narrow, const void** out
         return None
     cdef View given
     array = contiguous(array, &given)
-    if given.size != cols or given.dtype > FLOAT16:
+    if given.ndim != 1 or given.size != cols or given.dtype > FLOAT16:
         raise ValueError(f"a weight or a bias must have {cols} floating-point entries")
     if given.dtype == FLOAT32 or narrow:
         out[0] = given.data
