@@ -128,6 +128,7 @@ COMPARISONS = [
             for workload in CACHED
             for hashed in (False, True)
         },
+        ranked=False,
     ),
     Comparison(
         "Pipelined DLRM, cache 10% of the written rows",
@@ -136,5 +137,6 @@ COMPARISONS = [
     Comparison(
         "Pipelined DLRM, against compute alone and against fio",
         {"twenty ids a bag, 6 steps": partial(pipelined_dlrm, dlrm.TWENTY_IDS, 6, False)},
+        ranked=False,
     ),
 ]

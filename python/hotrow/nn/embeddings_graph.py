@@ -7,7 +7,7 @@ that backward needs as a *ticket*: a tensor whose memory keeps that query alive.
 import itertools
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,17 +19,17 @@ from hotrow.embeddings.kinds import beside
 from hotrow.embeddings.layout import UNPOOLED, Layout
 from hotrow.embeddings.query import Query
 from hotrow.embeddings.resolver import feature_offsets
-from hotrow.nn.embeddings_ledger import tensor_device
+from hotrow.nn.embeddings_ledger import as_tensor, tensor_device
 
 if TYPE_CHECKING:
     from hotrow.nn.embeddings import Embeddings
 
 BY_CONTENTS = -1  # a number of rows that only the offsets tell
-_ON_HOST = (torch.Tag.cudagraph_unsafe,)  # replaying a CUDA graph would skip their work on the host
 
 _modules: "weakref.WeakValueDictionary[int, Embeddings]" = weakref.WeakValueDictionary()
 _recorded: dict[int, tuple["Embeddings", Query]] = {}
 _numbers = itertools.count()
+_shapes_of: Callable[[Any], Callable[[Callable[..., Any]], Any]] = torch.library.register_fake
 
 
 class Handle:
@@ -102,13 +102,27 @@ def _read(module: "Embeddings", anchor: Tensor | None, query: Query, joined: boo
     return [torch.from_numpy(ticket), *([outputs] if joined else outputs)]
 
 
-@torch.library.custom_op("hotrow::snapshot_ids", mutates_args=(), tags=_ON_HOST)
+def _operator(schema: str) -> Callable[[Callable[..., Any]], Any]:
+    """Like `torch.library.custom_op`, whose checks around each call take longer than a small lookup."""
+    name, bracket, rest = schema.partition("(")
+
+    def register(function: Callable[..., Any]) -> Any:
+        # Replaying a CUDA graph would skip the work on the host.
+        tags = torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe
+        torch.library.define(f"hotrow::{name}", bracket + rest, tags=tags)
+        torch.library.impl(f"hotrow::{name}", "default", function)
+        return getattr(torch.ops.hotrow, name).default
+
+    return register
+
+
+@_operator("snapshot_ids(Tensor indices, Tensor offsets) -> (Tensor, Tensor)")
 def _snapshot_ids(indices: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
     batch = Batch(indices, offsets)
-    return torch.as_tensor(batch._indices), torch.as_tensor(batch._offsets)
+    return as_tensor(batch._indices), as_tensor(batch._offsets)
 
 
-@_snapshot_ids.register_fake
+@_shapes_of(_snapshot_ids)
 def _(indices: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
     leader = offsets if indices.is_cpu else indices  # both go to the GPU if either is there
     return leader.new_empty(indices.shape, dtype=torch.int64), leader.new_empty(offsets.shape, dtype=torch.int64)
@@ -120,12 +134,9 @@ def snapshot_in_graph(indices: Any, offsets: Any) -> tuple[Any, Any]:
     return (indices.numpy(), offsets.numpy()) if indices.is_cpu else (indices, offsets)
 
 
-@torch.library.custom_op(
-    "hotrow::lookup",
-    mutates_args=(),
-    tags=_ON_HOST,
-    schema="(Tensor key, Tensor? anchor, Tensor? weights, Tensor indices, Tensor offsets, str[]? names, SymInt[] runs, "
-    "SymInt[] shapes, SymInt[] bags, Device device, bool joined) -> Tensor[]",
+@_operator(
+    "lookup(Tensor key, Tensor? anchor, Tensor? weights, Tensor indices, Tensor offsets, str[]? names, SymInt[] runs, "
+    "SymInt[] shapes, SymInt[] bags, Device device, bool joined) -> Tensor[]"
 )
 def _lookup(key: Tensor, anchor: Any, weights: Any, indices: Tensor, offsets: Tensor, *described: Any) -> list[Tensor]:
     """`runs` holds each name's first bag and number of bags. `shapes` has the outputs' rows and columns, and `bags` the
@@ -149,7 +160,7 @@ def _lookup(key: Tensor, anchor: Any, weights: Any, indices: Tensor, offsets: Te
     return results
 
 
-@_lookup.register_fake
+@_shapes_of(_lookup)
 def _(key: Tensor, anchor: Any, weights: Any, indices: Tensor, offsets: Tensor, *described: Any) -> list[Tensor]:
     *_, shapes, bags, device, _ = described
     results = [key.new_empty(1)]
@@ -160,18 +171,21 @@ def _(key: Tensor, anchor: Any, weights: Any, indices: Tensor, offsets: Tensor, 
     return results + [offsets.new_empty(count + 1, device=device) for count in bags]
 
 
-@torch.library.custom_op("hotrow::rows", mutates_args=(), tags=_ON_HOST)
+@_operator("rows(Tensor key, Tensor? anchor, Tensor ids, SymInt table, SymInt dim, Device device) -> Tensor[]")
 def _rows(key: Tensor, anchor: Tensor | None, ids: Tensor, table: int, dim: int, device: torch.device) -> list[Tensor]:
     module = _module(key)
     return _read(module, anchor, module._embeddings._resolver.rows_query(table, ids), True)
 
 
-@_rows.register_fake
+@_shapes_of(_rows)
 def _(key: Tensor, anchor: Tensor | None, ids: Tensor, table: int, dim: int, device: torch.device) -> list[Tensor]:
     return [key.new_empty(1), ids.new_empty((ids.shape[0], dim), dtype=torch.float32, device=device)]
 
 
-@torch.library.custom_op("hotrow::lookup_backward", mutates_args=(), tags=_ON_HOST)
+@_operator(
+    "lookup_backward(Tensor ticket, Tensor? anchor, Tensor? weights, Tensor?[] grads, bool joined, SymInt site) "
+    "-> Tensor[]"
+)
 def _lookup_backward(
     ticket: Tensor,
     anchor: Tensor | None,
@@ -191,7 +205,7 @@ def _lookup_backward(
     return [result for result in results if result is not None]
 
 
-@_lookup_backward.register_fake
+@_shapes_of(_lookup_backward)
 def _(ticket: Tensor, anchor: Tensor | None, weights: Tensor | None, *_: Any) -> list[Tensor]:
     return [torch.empty_like(each) for each in (anchor, weights) if each is not None]
 
@@ -212,5 +226,5 @@ def _backward(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
     return None, None if anchor is None else results[0], None if weights is None else results[-1], *ctx.others
 
 
-_lookup.register_autograd(_backward, setup_context=_save)
-_rows.register_autograd(_backward, setup_context=_save)
+torch.library.register_autograd(_lookup, _backward, setup_context=_save)
+torch.library.register_autograd(_rows, _backward, setup_context=_save)

@@ -40,7 +40,7 @@ def _tensors(gradient: Gradient) -> list[torch.Tensor]:
     return [value for value in values if isinstance(value, torch.Tensor)]
 
 
-def _as_tensor(values: Any) -> torch.Tensor:
+def as_tensor(values: Any) -> torch.Tensor:
     return values if isinstance(values, torch.Tensor) else torch.from_numpy(values)
 
 
@@ -208,7 +208,7 @@ class Ledger:
         with self._lock:
             self.notice_zero_grad()
             pending = self._settled()
-            parts = [_as_tensor(part.values) for part in pending.by_row() if len(part.ids)] if pending else []
+            parts = [as_tensor(part.values) for part in pending.by_row() if len(part.ids)] if pending else []
         if not parts:
             return 0.0
         norms = torch.cat([torch.linalg.vector_norm(part, order, dim=1) for part in parts]).numpy(force=True)
