@@ -1,4 +1,6 @@
-"""Sharded tables against TorchRec's DistributedModelParallel: two ranks of one thread each, over gloo on loopback.
+"""Sharded tables against TorchRec's DistributedModelParallel: two ranks of one thread each, in a gloo group on loopback.
+
+hotrow passes its messages through shared memory, as it does for any ranks of one machine.
 
 The ranks are processes of their own, which hold the tables and the ids. A timed call tells both to take some steps,
 and waits for them. Each contender starts from the same tensors, so it makes its own kind of batch.

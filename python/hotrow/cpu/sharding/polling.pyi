@@ -1,3 +1,6 @@
 from collections.abc import Callable
 
+from hotrow.arrays import Array
+
 def poll(is_done: Callable[[], bool], seconds: float) -> None: ...
+def arrive(counter: Array, ranks: int, seconds: float) -> bool: ...

@@ -1,4 +1,4 @@
-"""The tables' collectives, which are all all-to-all, on gloo groups of their own.
+"""The tables' collectives, which are all all-to-all, through shared memory or on gloo groups of their own.
 
 Every collective call begins with a *meeting*: an exchange of small headers of one size, which name the call. So a rank
 that fails can say so in its next header, whichever call the others are in, and ranks that have come to different calls
@@ -23,6 +23,7 @@ import torch.distributed as dist
 
 from hotrow.arrays import Array
 from hotrow.cpu.sharding.polling import poll
+from hotrow.nn.sharded import outboxes
 
 # The caller's thread polls this long before it sleeps: waking takes longer than most collectives, and may change cores.
 POLLING_SECONDS = 0.003
@@ -56,25 +57,44 @@ def _rebuild(rank: int, report: dict[str, Any]) -> Exception:
     return getattr(builtins, report["kind"])(text)
 
 
-class Channel:
-    """One thread at a time may use it. `user` tells apart the modules that share the group."""
+class Line:
+    """A gloo group, and outboxes if its ranks share a machine. One thread at a time may use it."""
 
-    def __init__(self, group: dist.ProcessGroupGloo, user: int, polling_seconds: float) -> None:
+    def __init__(self, group: dist.ProcessGroupGloo, polling_seconds: float) -> None:
         self.rank, self.ranks = group.rank(), group.size()
-        self._group, self._user, self._polling_seconds = group, user, polling_seconds
+        self._group, self._polling_seconds = group, polling_seconds
         self._last: Any = None
+        self._outboxes = outboxes.connect(self.rank, self.ranks, self._gather)
 
     def swap(self, received: Array, sent: Array, received_sizes: Sequence[int], sent_sizes: Sequence[int]) -> None:
         """Sends each rank its part of a flat ndarray. The ranks must have agreed on the sizes."""
+        sizes = received_sizes, sent_sizes
         try:
-            arguments = torch.from_numpy(received), torch.from_numpy(sent), received_sizes, sent_sizes
-            # It is kept so that gloo's thread does not free it, which would abort an interpreter that is exiting.
-            self._last = self._group.alltoall_base(*arguments)  # type: ignore[attr-defined]
-            poll(self._last.is_completed, self._polling_seconds)
-            self._last.wait()
+            if not (self._outboxes and self._outboxes.swap(received, sent, sizes, self._polling_seconds, self._gather)):
+                self._through_gloo(received, sent, sizes)
         except RuntimeError as error:
             message = f"rank {self.rank} of the sharded tables lost another, which died or missed a collective call"
             raise _known_to_all(RuntimeError(f"{message}: {error}")) from error
+
+    def _through_gloo(self, received: Array, sent: Array, sizes: tuple[Sequence[int], Sequence[int]]) -> None:
+        arguments = torch.from_numpy(received), torch.from_numpy(sent), *sizes
+        # It is kept so that gloo's thread does not free it, which would abort an interpreter that is exiting.
+        self._last = self._group.alltoall_base(*arguments)  # type: ignore[attr-defined]
+        poll(self._last.is_completed, self._polling_seconds)
+        self._last.wait()
+
+    def _gather(self, number: int = 0) -> list[int]:
+        received = np.empty(self.ranks, np.int64)
+        self._through_gloo(received, np.full(self.ranks, number, np.int64), ((), ()))
+        return received.tolist()
+
+
+class Channel:
+    """One module's use of a line. `user` tells apart the modules that share it."""
+
+    def __init__(self, line: Line, user: int) -> None:
+        self.rank, self.ranks, self.swap = line.rank, line.ranks, line.swap
+        self._user = user
 
     def meet(self, call: str, ticket: int = 0, sizes: Sequence[int] | int = 0) -> Meeting:
         """Gives every rank `ticket` and its entry of `sizes`. Raises if any has failed or is in another call."""
@@ -126,7 +146,7 @@ class Channel:
     def _swap_headers(self, code: int, ticket: int, sizes: Sequence[int] | int) -> list[list[int]]:
         sent, received = np.empty((2, self.ranks, 3), np.int64)
         sent[:, 0], sent[:, 1], sent[:, 2] = code, ticket, sizes
-        self.swap(received, sent, (), ())
+        self.swap(received.reshape(-1), sent.reshape(-1), [3] * self.ranks, [3] * self.ranks)
         return received.T.tolist()
 
     def _swap_parts(self, parts: Sequence[Array], sizes: list[int]) -> list[Array]:
@@ -182,13 +202,14 @@ class Lines:
         prefixed = dist.PrefixStore  # type: ignore[attr-defined]
         stores = [prefixed(f"hotrow-{line}", parent.get_group_store()) for line in ("caller", "prefetch")]
         with _new_threads_wait_their_turn():
-            self._groups = [dist.ProcessGroupGloo(store, parent.rank(), parent.size(), timeout) for store in stores]
+            groups = [dist.ProcessGroupGloo(store, parent.rank(), parent.size(), timeout) for store in stores]
+        self._caller, self._prefetch = Line(groups[0], POLLING_SECONDS), Line(groups[1], 0)
         self._users = itertools.count(1)
         self.prefetcher = ThreadPoolExecutor(1, "hotrow-exchange")
 
     def new_channels(self) -> tuple[Channel, Channel]:
         user = next(self._users)
-        return Channel(self._groups[0], user, POLLING_SECONDS), Channel(self._groups[1], user, 0)
+        return Channel(self._caller, user), Channel(self._prefetch, user)
 
 
 _lines: "weakref.WeakKeyDictionary[dist.ProcessGroup, Lines]" = weakref.WeakKeyDictionary()
