@@ -1,4 +1,4 @@
-"""Sharded tables against TorchRec's DistributedModelParallel: two ranks of one thread each, in a gloo group on loopback.
+"""Sharded tables against TorchRec's DistributedModelParallel: two ranks of one thread each, on gloo and loopback.
 
 hotrow passes its messages through shared memory, as it does for any ranks of one machine.
 
