@@ -15,6 +15,7 @@ from torch.types import Number
 
 from hotrow.backend import CPU, backend_for
 from hotrow.functional.operator import OPERATORS, Operator
+from hotrow.functional.routing import ON_CPU, route
 from hotrow.nn import shapes
 
 _SCHEMA_TYPES: dict[Any, str] = {
@@ -31,6 +32,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
     bool: "bool",
 }
 
+_LIBRARY = torch.library.Library("hotrow", "IMPL")
 # For the operators that end in a list of offsets, how many arguments come before it.
 _BEFORE_OFFSETS: dict[str, int] = {}
 
@@ -73,6 +75,15 @@ def _register(operator: Operator, shape: Callable[..., Any]) -> None:
     torch.library.impl(name, "cuda", compute)
     torch.library.register_fake(name, shape)
     torch.library.register_autograd(name, backward, setup_context=save)
+    with_autograd = torch.library.get_kernel(name, "AutogradCPU")
+
+    def enter(keys: Any, *arguments: Any) -> Any:
+        """A compiled graph has nothing to record, and the way through autograd's layer takes microseconds."""
+        if route(tuple(flat(arguments))) == ON_CPU:
+            return compute_on_cpu(*arguments)
+        return with_autograd.call_boxed(keys, *arguments)
+
+    _LIBRARY.impl(operator.name, enter, "AutogradCPU", with_keyset=True)
 
 
 def call(name: str, arguments: Sequence[Any]) -> Any:

@@ -13,7 +13,7 @@ from hotrow.cpu.dense.gemm cimport run_on_team
 from hotrow.cpu.dense.packed cimport code_bytes, describe, quantize_input
 from hotrow.cpu.dense.product cimport Product, compute, scratch_bytes
 from hotrow.cpu.kernels.activation cimport RELU, activation_code
-from hotrow.cpu.kernels.gemm cimport word_depth
+from hotrow.cpu.kernels.gemm cimport FLOAT_WORDS, word_depth
 from hotrow.cpu.kernels.triangle cimport LONGEST_SHORT_ROW, TriangleKernels
 from hotrow.cpu.runtime.arrays cimport Matrix, View, contiguous, empty, rows, view
 from hotrow.cpu.runtime.dtypes cimport FLOAT32, INT32
@@ -176,6 +176,7 @@ def packed_layers(tuple inputs, tuple layers, int64_t in_features, str dtype, do
         for number in range(chain.layer_count):
             product = _placed(&chain, number, _rows_of(&chain, 0), chain.scratch)
             work = (parts.rows + 4.0) * product.b.rows * product.b.cols / word_depth(product.format)
+            work /= 2 if product.skips_zeros and parts.rows == 1 and product.format == FLOAT_WORDS else 1
             run_on_team(&product, False, team_size(work, LAYER_STEPS_PER_THREAD))
     elif team == 1 and work < BRIEF_MULTIPLICATIONS:
         for_each_static(_run_block, &chain, chain.blocks, 1)
