@@ -51,3 +51,14 @@ def test_the_bits_do_not_depend_on_the_threads():
 def test_other_ranks_are_refused():
     with pytest.raises(ValueError, match=r"x must have the shape \[B, F, D\], not \[4, 5\]"):
         hr.dot_interaction(torch.ones(4, 5))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES)
+@pytest.mark.parametrize("shape", [(9, 2, 1), (9, 2, 16), (9, 3, 5), (9, 6, 1), (9, 6, 5), (9, 4, 37)])
+def test_gradients_of_few_features(dtype, shape):
+    (x,), (exact,) = leaves(operand(shape, "padded", dtype))
+    result, expected = hr.dot_interaction(x), reference(exact)
+    assert_near(result, expected)
+    grad = operand(result.shape, dtype=dtype, seed=1)
+    assert_near(*torch.autograd.grad(result, x, grad), *torch.autograd.grad(expected, exact, grad.double()))

@@ -27,6 +27,7 @@ cdef extern from * nogil:
 cdef enum:
     TILES_TO_FEED_THREADS = 256
     SHALLOWEST_SLICE = 512  # below this, writing and adding up the slices shows
+    SMALLEST_SLICE = 16384  # multiplications, below which setting it up shows
     SLICE_MULTIPLE = 64  # whole words and vectors in every format
     BLOCK_ROW_TILES = 192  # enough rows that fetching a block of B costs under 1% of using it
     FEW_ROW_TILES = 12
@@ -51,7 +52,8 @@ cdef int64_t count_slices(int64_t batch, int64_t m, int64_t n, int64_t k) noexce
     if k < 2 * SHALLOWEST_SLICE:
         return 1
     cdef int64_t tiles = batch * ceil_div(m, kernels.tile_rows) * ceil_div(n, kernels.tile_cols)
-    cdef int64_t wanted = min(safe_div(TILES_TO_FEED_THREADS, max(tiles, 1)), k // SHALLOWEST_SLICE), slices = 1
+    cdef int64_t shallowest = max(<int64_t>(<int>SMALLEST_SLICE / max(<double>m * n, 1.0)), <int64_t>SHALLOWEST_SLICE)
+    cdef int64_t wanted = min(safe_div(TILES_TO_FEED_THREADS, max(tiles, 1)), k // shallowest), slices = 1
     while 2 * slices <= wanted:  # a power of two divides evenly among the usual thread counts
         slices *= 2
     return slices

@@ -70,6 +70,21 @@ cdef void _forward_small(void* context, int64_t sample, int worker) noexcept nog
                        <float*>job.pairs.data + sample * job.pairs.cols)
 
 
+cdef void _forward_few(void* context, int64_t sample, int _worker) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef Matrix x = job.product.a
+    x.data += sample * job.sample_bytes
+    triangles.multiply_few(&x, block_of(&job.pairs, sample, 1, 0, 0).data)
+
+
+cdef void _backward_few(void* context, int64_t sample, int _worker) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    cdef Matrix x = job.product.b
+    x.data += sample * job.sample_bytes
+    triangles.differentiate_few(&x, block_of(&job.pairs, sample, 1, 0, 0).data,
+                                job.product.out.data + sample * x.rows * x.cols * x.itemsize)
+
+
 cdef void _backward(void* context, int64_t sample, int worker) noexcept nogil:
     cdef const Job* job = <Job*>context
     cdef char* scratch = job.scratch + worker * job.scratch_each
@@ -104,7 +119,8 @@ cdef Matrix _describe(Job* job, const View* x) except *:
     job.stride = round_up(job.features, kernels.lanes)
     job.square_bytes = 4 * job.stride * job.stride
     job.sample_bytes = x.strides[0] * x.itemsize
-    return Matrix(x.data, x.dtype, x.itemsize, x.shape[1], x.shape[2], x.strides[1], x.strides[2])
+    return Matrix(x.data, x.dtype, x.itemsize, x.shape[1], x.shape[2], x.strides[1],
+                  x.strides[2] if x.shape[2] > 1 else 1)
 
 
 cdef int _run(Task task, Job* job, const View* x, int64_t product_bytes) except -1:
@@ -131,11 +147,12 @@ def dot_interaction(x):
     result = empty(x, 2, shape, samples.dtype, &job.pairs.data)
     cdef Matrix square = float_matrix(NULL, job.features, job.features, job.stride)
     job.product = new_product(sample, transposed(sample), square)
-    cdef bint small = sample.cols <= (LONGEST_OF_FEW_ROWS if sample.rows <= FEW_ROWS else LONGEST_SHORT_ROW)
-    small &= sample.dtype == FLOAT32 and sample.col_stride == 1
-    if small:
-        job.square_bytes = 4 * kernels.lanes * LONGEST_SHORT_ROW
-    _run(_forward_small if small else _forward, &job, &samples, scratch_bytes(&job.product))
+    if sample.col_stride == 1 and sample.rows <= FEW_ROWS and sample.cols <= LONGEST_OF_FEW_ROWS:
+        _run(_forward_few, &job, &samples, 0)
+    elif sample.col_stride == 1 and sample.dtype == FLOAT32 and sample.cols <= LONGEST_SHORT_ROW:
+        _run(_forward_small, &job, &samples, 4 * kernels.lanes * LONGEST_SHORT_ROW)
+    else:
+        _run(_forward, &job, &samples, scratch_bytes(&job.product))
     return result
 
 
@@ -152,7 +169,9 @@ def dot_interaction_backward(grad, x):
     result = empty(x, 3, samples.shape, samples.dtype, &out.data)
     job.product = new_product(float_matrix(NULL, job.features, job.features, job.stride), sample, out)
     job.x_end = end_if_contiguous(sample, samples.shape[0], job.sample_bytes)
-    if largest_operand(kernels, job.product.a, sample) <= MOST_UNPLANNED_FLOATS:
+    if sample.col_stride == 1 and sample.rows <= FEW_ROWS and sample.rows * sample.cols <= 2 * kernels.lanes:
+        _run(_backward_few, &job, &samples, 0)
+    elif largest_operand(kernels, job.product.a, sample) <= MOST_UNPLANNED_FLOATS:
         _run(_backward_small, &job, &samples, SMALL_ROOM_BYTES)
     else:
         _run(_backward, &job, &samples, scratch_bytes(&job.product))

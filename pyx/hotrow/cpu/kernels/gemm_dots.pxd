@@ -7,7 +7,7 @@ from libc.stdint cimport int64_t
 
 from hotrow.cpu.kernels.gemm_tiles cimport TILE_VECTORS
 from hotrow.cpu.kernels.simd cimport (
-    LANES, vec, vfma, vlane, vload_as, vload_part_as, vload_up_to, vsplat, vstore, vsum, vzero,
+    LANES, vec, vfma, vlane, vload_as, vload_end, vload_part_as, vload_up_to, vsplat, vstore, vsum, vzero,
 )
 from hotrow.cpu.kernels.simd_dot cimport NATIVE_DOT, vdot_bfloat16
 from hotrow.cpu.kernels.simd_lanes cimport vfold_rows
@@ -101,19 +101,23 @@ cdef inline void _long_rows(const Matrix* many, const Matrix* few, float* c, int
             first += count
 
 
-cdef inline vec _group_dots(const Matrix* many, int64_t first, const char* other, Formats formats) noexcept nogil:
+cdef inline vec _group_dots(const Matrix* many, int64_t first, const char* other, bint one_step,
+                            Formats formats) noexcept nogil:
     """LANES rows from `first` against `other`. They share the shuffles that sum them."""
     cdef const char* rows[LANES]
     cdef const char* row = _row(many, first)
     cdef vec sums[LANES]
     cdef vec factors
     cdef int half, i
-    if many.cols <= LANES and not formats.paired:
+    if one_step:
         factors = vload_part_as(other, 0, many.cols, formats.few)
         if many.cols == 1 and many.row_stride == 1:
             return vfma(vload_as(row, 0, formats.many), vsplat(vlane(factors, 0)), vzero())
         for i in range(LANES):
-            sums[i] = vfma(vload_part_as(row, 0, many.cols, formats.many), factors, vzero())
+            if formats.many == FLOAT32:
+                sums[i] = vfma(vload_end(<const float*>row, many.cols), factors, vzero())
+            else:
+                sums[i] = vfma(vload_part_as(row, 0, many.cols, formats.many), factors, vzero())
             row += many.row_stride * many.itemsize
         return vfold_rows(sums, False)
     for half in range(2):  # for want of address registers
@@ -125,13 +129,13 @@ cdef inline vec _group_dots(const Matrix* many, int64_t first, const char* other
 
 
 cdef inline void _short_rows(Matrix many, Matrix few, float* c, int64_t many_stride, int64_t few_stride,
-                             Formats formats) noexcept nogil:
+                             bint one_step, Formats formats) noexcept nogil:
     cdef vec totals
     cdef int64_t group, first, j, i
     for group in range(ceil_div(many.rows, LANES)):
         first = min(group * LANES, many.rows - <int64_t>LANES)  # the last group overlaps the one before
         for j in range(few.rows):
-            totals = _group_dots(&many, first, _row(&few, j), formats)
+            totals = _group_dots(&many, first, _row(&few, j), one_step, formats)
             if many_stride == 1:
                 vstore(c + first + j * few_stride, totals)
             else:
@@ -141,10 +145,12 @@ cdef inline void _short_rows(Matrix many, Matrix few, float* c, int64_t many_str
 
 cdef inline void _multiply_rows(const Matrix* many, const Matrix* few, float* c, int64_t many_stride,
                                 int64_t few_stride, Formats formats) noexcept nogil:
-    if many.rows >= LANES and few.rows * (many.cols >> formats.paired) <= MOST_SHORT_VECTORS * LANES:
-        _short_rows(many[0], few[0], c, many_stride, few_stride, formats)
-    else:
+    if many.rows < LANES or few.rows * (many.cols >> formats.paired) > MOST_SHORT_VECTORS * LANES:
         _long_rows(many, few, c, many_stride, few_stride, formats)
+    elif many.cols <= LANES and not formats.paired:
+        _short_rows(many[0], few[0], c, many_stride, few_stride, True, formats)
+    else:
+        _short_rows(many[0], few[0], c, many_stride, few_stride, False, formats)
 
 
 cdef inline void multiply_rows(const Matrix* a, const Matrix* b, float* c, int64_t c_stride) noexcept nogil:

@@ -3,7 +3,7 @@
 from libc.math cimport INFINITY
 from libc.stdint cimport int64_t
 
-from hotrow.cpu.kernels.gemm cimport Panels, float_matrix, transposed
+from hotrow.cpu.kernels.gemm cimport Panels
 from hotrow.cpu.kernels.simd cimport (
     LANES, first_lanes, load_as, prefetch_l2, vabs, vadd, vdiv, vec, vfma, vlargest, vless, vload, vload_as,
     vload_part_as, vload_up_to, vmax, vmin, vmul, vneg, vround, vselect, vsplat, vstore, vstore_as, vsub, vsum,
@@ -134,18 +134,35 @@ cdef inline void _pair_rows(Matrix source, Panels panels, int dtype) noexcept no
                 end += panels.width
 
 
+cdef inline void _turn_words(Matrix source, int64_t row, int64_t col, float* target, int64_t width) noexcept nogil:
+    """2 * LANES rows of bfloat16 columns, whose pairs are words already and only have to be transposed."""
+    cdef vec square[LANES]
+    cdef const char* column = source.data + 2 * (row + col * source.col_stride)
+    cdef int i
+    for i in range(LANES):
+        square[i] = vload(<const float*>column) if col + i < source.cols else vzero()
+        prefetch_l2(column + 2 * LANES * source.col_stride)
+        column += 2 * source.col_stride
+    vtranspose(square)
+    for i in range(LANES):
+        vstore(target + i * width, square[i])
+
+
 cdef inline void _pair_squares(Matrix source, Panels panels) noexcept nogil:
     cdef vec square[LANES]
-    cdef int64_t group, step, row
+    cdef int64_t group, row
     cdef float* target
     cdef int i
     for group in range(ceil_div(source.cols, LANES)):
-        for step in range(ceil_div(source.rows, LANES)):
-            row = step * LANES
+        row, target = 0, _column(panels, group * LANES)
+        while source.dtype == BFLOAT16 and source.row_stride == 1 and row + 2 * LANES <= source.rows:
+            _turn_words(source, row, group * LANES, target + row // 2 * panels.width, panels.width)
+            row += 2 * LANES
+        while row < source.rows:
             _load_square(source, row, group * LANES, square, source.dtype)
-            target = _column(panels, group * LANES) + row // 2 * panels.width
             for i in range(ceil_div(min(source.rows - row, <int64_t>LANES), 2)):
-                vstore(target + i * panels.width, vpair_bfloat16(square[2 * i], square[2 * i + 1], False))
+                vstore(target + (row // 2 + i) * panels.width, vpair_bfloat16(square[2 * i], square[2 * i + 1], False))
+            row += LANES
 
 
 cdef inline void pack_pairs(const Matrix* source, Panels panels) noexcept nogil:
@@ -153,27 +170,28 @@ cdef inline void pack_pairs(const Matrix* source, Panels panels) noexcept nogil:
         _pair_rows(source[0], panels, BFLOAT16)
     elif source.col_stride == 1:
         _pair_rows(source[0], panels, source.dtype)
-    elif source.dtype == BFLOAT16 and source.row_stride == 1 and source.rows % 2 == source.col_stride % 2 == 0:
-        # The pairs are words already, and only have to be transposed.
-        _pack_squares(transposed(float_matrix(source.data, source.cols, source.rows // 2, source.col_stride // 2)),
-                      panels, FLOAT32)
     else:
         _pair_squares(source[0], panels)
 
 
 cdef inline void _narrow_rows(Matrix source, float* words, int64_t stride, int dtype) noexcept nogil:
-    cdef int64_t row, vector, col
-    cdef vec values
+    cdef int64_t row, col
+    cdef const char* values
     for row in range(source.rows):
-        for vector in range(ceil_div(source.cols, LANES)):
-            col = vector * LANES
-            values = vload_up_to(source.data, row * source.row_stride + col, source.cols - col, dtype)
-            vstore_as(words + row * stride, col, values, BFLOAT16)
+        col, values = 0, source.data + row * source.row_stride * source.itemsize
+        while dtype == BFLOAT16 and col + 2 * LANES <= source.cols:
+            vstore(words + row * stride + col // 2, vload(<const float*>(values + 2 * col)))
+            col += 2 * LANES
+        while col < source.cols:
+            vstore_as(words + row * stride, col, vload_up_to(values, col, source.cols - col, dtype), BFLOAT16)
+            col += LANES
 
 
 cdef inline void narrow_rows(const Matrix* source, float* words, int64_t stride) noexcept nogil:
     if source.dtype == FLOAT32:
         _narrow_rows(source[0], words, stride, FLOAT32)
+    elif source.dtype == BFLOAT16:
+        _narrow_rows(source[0], words, stride, BFLOAT16)
     else:
         _narrow_rows(source[0], words, stride, source.dtype)
 

@@ -4,8 +4,8 @@ from libc.stdint cimport int32_t, int64_t
 
 from hotrow.cpu.kernels.gemm cimport BFLOAT16_WORDS, FLOAT_WORDS, INT8_WORDS, Tiles
 from hotrow.cpu.kernels.simd cimport (
-    LANES, prefetch_l1, prefetch_l2, vadd, vec, vfma, vload, vload_part, vmax, vmul, vsplat, vstore, vstore_part,
-    vstore_part_as, vzero,
+    LANES, prefetch_l1, prefetch_l2, vadd, vec, vfma, vload, vload_part, vmax, vmul, vsplat, vstore, vstore_end,
+    vstore_part, vstore_part_as, vzero,
 )
 from hotrow.cpu.kernels.simd_dot cimport (
     NATIVE_DOT, vbfloat16_half, vdot_bfloat16, vdot_int8, vfrom_int32, vint8_half, vsplat_word,
@@ -120,6 +120,8 @@ cdef inline void _tile(Tiles* tiles, int64_t row, int64_t col, int rows, int vec
             vstore(c + i * c_stride + v * LANES, sums[i][v])
         if last == LANES:
             vstore(c + i * c_stride + (vectors - 1) * LANES, sums[i][vectors - 1])
+        elif vectors == 1:
+            vstore_end(c + i * c_stride, sums[i][0], last)
         else:
             vstore_part(c + i * c_stride + (vectors - 1) * LANES, sums[i][vectors - 1], last)
 

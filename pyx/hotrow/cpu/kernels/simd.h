@@ -33,6 +33,7 @@
 #endif
 
 #define PRIMITIVE static inline __attribute__((always_inline))
+#define known(condition) (__builtin_constant_p(condition) && (condition))
 
 typedef float vec __attribute__((vector_size(LANES * 4)));
 typedef int32_t ivec __attribute__((vector_size(LANES * 4))); /* also masks: all ones where true */
@@ -164,6 +165,29 @@ PRIMITIVE void vstore_part(float *p, vec a, int count) {
     for (int piece = LANES / 2; piece; piece /= 2)
         if (count & piece) memcpy(p, lanes, piece * 4), p += piece, lanes += piece;
 #endif
+}
+
+/* A masked access waits for every cache line that its whole width covers, so a short end takes a narrow one. */
+PRIMITIVE vec vload_end(const float *p, int count) {
+#if LANES == 16
+    if (known(count == 4)) return _mm512_zextps128_ps512(_mm_loadu_ps(p));
+    if (known(count == 8)) return _mm512_zextps256_ps512(_mm256_loadu_ps(p));
+    if (count <= 4) return _mm512_zextps128_ps512(_mm_maskz_loadu_ps(_bzhi_u32(0xf, count), p));
+    if (count <= 8) return _mm512_zextps256_ps512(_mm256_maskz_loadu_ps(_bzhi_u32(0xff, count), p));
+#elif LANES == 8
+    if (count == 4) return _mm256_zextps128_ps256(_mm_loadu_ps(p));
+#endif
+    return vload_part(p, count);
+}
+
+PRIMITIVE void vstore_end(float *p, vec a, int count) {
+#if LANES == 16
+    if (known(count == 4)) return _mm_storeu_ps(p, _mm512_castps512_ps128(a));
+    if (known(count == 8)) return _mm256_storeu_ps(p, _mm512_castps512_ps256(a));
+    if (count <= 4) return _mm_mask_storeu_ps(p, _bzhi_u32(0xf, count), _mm512_castps512_ps128(a));
+    if (count <= 8) return _mm256_mask_storeu_ps(p, _bzhi_u32(0xff, count), _mm512_castps512_ps256(a));
+#endif
+    vstore_part(p, a, count);
 }
 
 /* ---- bfloat16 and float16: exact on the way in, rounded to nearest even on the way out ---- */

@@ -44,6 +44,8 @@ cdef extern from "hotrow/cpu/kernels/simd.h" nogil:
     void vstore(float* p, vec a)
     vec vload_part(const float* p, int count)
     void vstore_part(float* p, vec a, int count)
+    vec vload_end(const float* p, int count)
+    void vstore_end(float* p, vec a, int count)
 
     vec vload_as(const void* base, int64_t index, int dtype)
     void vstore_as(void* base, int64_t index, vec a, int dtype)

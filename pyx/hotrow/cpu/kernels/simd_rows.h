@@ -12,7 +12,6 @@ PRIMITIVE vec rule_from_signed(uvec x) { return __builtin_convertvector((ivec)x,
 #include "hotrow/shared/rules.h"
 
 #define rarely(condition) __builtin_expect(condition, 0)
-#define known(condition) (__builtin_constant_p(condition) && (condition))
 
 PRIMITIVE uvec columns_from(int64_t first) { return (uvec)ilanes() + (uint32_t)first; }
 
@@ -49,29 +48,6 @@ PRIMITIVE vec vload_nibbles(const char *p, int count) {
     memcpy(&word, p, LANES / 2);
     return rule_from_signed((word + (uvec){0}) >> (uvec)ilanes() * 4 & 15);
 #endif
-}
-
-/* A masked access waits for every cache line that its whole width covers, so a short end takes a narrow one. */
-PRIMITIVE vec vload_end(const float *p, int count) {
-#if LANES == 16
-    if (known(count == 4)) return _mm512_zextps128_ps512(_mm_loadu_ps(p));
-    if (known(count == 8)) return _mm512_zextps256_ps512(_mm256_loadu_ps(p));
-    if (count <= 4) return _mm512_zextps128_ps512(_mm_maskz_loadu_ps(_bzhi_u32(0xf, count), p));
-    if (count <= 8) return _mm512_zextps256_ps512(_mm256_maskz_loadu_ps(_bzhi_u32(0xff, count), p));
-#elif LANES == 8
-    if (count == 4) return _mm256_zextps128_ps256(_mm_loadu_ps(p));
-#endif
-    return vload_part(p, count);
-}
-
-PRIMITIVE void vstore_end(float *p, vec a, int count) {
-#if LANES == 16
-    if (known(count == 4)) return _mm_storeu_ps(p, _mm512_castps512_ps128(a));
-    if (known(count == 8)) return _mm256_storeu_ps(p, _mm512_castps512_ps256(a));
-    if (count <= 4) return _mm_mask_storeu_ps(p, _bzhi_u32(0xf, count), _mm512_castps512_ps128(a));
-    if (count <= 8) return _mm256_mask_storeu_ps(p, _bzhi_u32(0xff, count), _mm512_castps512_ps256(a));
-#endif
-    vstore_part(p, a, count);
 }
 
 /* `count` weights from `column` on, a multiple of LANES; codes, if the row is quantized. Other lanes are finite. */

@@ -38,15 +38,13 @@ PRIMITIVE void stream_fence(void) {
 #endif
 }
 
-PRIMITIVE int is_whole(int count) { return __builtin_constant_p(count) && count == LANES; }
-
 /* `vstore_up_to`, but a constant count of LANES may `stream`. */
 PRIMITIVE void vwrite(void *base, int64_t index, vec a, int count, int dtype, int stream) {
-    if (is_whole(count) && stream) vstream_as(base, index, a, dtype);
+    if (known(count == LANES) && stream) vstream_as(base, index, a, dtype);
     else vstore_up_to(base, index, a, count, dtype);
 }
 
 /* The first `count` lanes of `a` and the others of `b`. */
-PRIMITIVE vec vkeep(vec a, int count, vec b) { return is_whole(count) ? a : vselect(first_lanes(count), a, b); }
+PRIMITIVE vec vkeep(vec a, int count, vec b) { return known(count == LANES) ? a : vselect(first_lanes(count), a, b); }
 
 #endif

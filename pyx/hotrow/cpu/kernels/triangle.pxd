@@ -1,5 +1,7 @@
 from libc.stdint cimport int64_t
 
+from hotrow.cpu.runtime.arrays cimport Matrix
+
 
 cdef enum:
     LONGEST_SHORT_ROW = 32  # up to here `multiply` beats the tiles, which cost more to set up
@@ -12,5 +14,8 @@ cdef struct TriangleKernels:
     # Those elements of X X^T at once, for float32 rows of `dim` numbers. `scratch` holds a vector for each, padded.
     void (*multiply)(const float* x, int64_t x_stride, int64_t side, int64_t dim, float* scratch,
                      float* pairs) noexcept nogil
+    # Pair by pair, for rows of unit column stride: those elements, and the contiguous gradient of X from theirs.
+    void (*multiply_few)(const Matrix* x, char* pairs) noexcept nogil
+    void (*differentiate_few)(const Matrix* x, const char* pairs, char* out) noexcept nogil
     # The square becomes symmetric, with zeros on its diagonal.
     void (*spread)(const char* pairs, int dtype, int64_t side, float* square, int64_t stride) noexcept nogil

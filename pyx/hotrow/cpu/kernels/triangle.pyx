@@ -3,11 +3,13 @@
 from cpython.pycapsule cimport PyCapsule_New
 from libc.stdint cimport int64_t
 
+from hotrow.cpu.kernels.gemm cimport float_matrix
 from hotrow.cpu.kernels.gemm_tiny cimport dot
 from hotrow.cpu.kernels.simd cimport (
-    LANES, load_as, vadd, vec, vfma, vload, vload_part, vload_part_as, vsplat, vstore, vstore_part, vstore_part_as,
-    vtranspose, vzero,
+    LANES, load_as, store_as, vadd, vec, vfma, vload, vload_part, vload_part_as, vload_up_to, vsplat, vstore,
+    vstore_part, vstore_part_as, vstore_up_to, vtranspose, vzero,
 )
+from hotrow.cpu.runtime.arrays cimport Matrix
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.rounding cimport ceil_div, clamp
 
@@ -25,6 +27,43 @@ cdef void gather(const float* square, int64_t stride, int64_t side, char* pairs,
                            min(row - col, <int64_t>LANES), dtype)
 
 
+cdef inline void _multiply_few(Matrix x, char* pairs, int dtype) noexcept nogil:
+    cdef int64_t row, col, row_bytes = x.row_stride * x.itemsize
+    for row in range(1, x.rows):
+        for col in range(row):
+            store_as(pairs, row * (row - 1) // 2 + col,
+                     dot(x.data + row * row_bytes, x.data + col * row_bytes, x.cols, dtype), dtype)
+
+
+cdef void multiply_few(const Matrix* x, char* pairs) noexcept nogil:
+    if x.dtype == FLOAT32:
+        _multiply_few(x[0], pairs, FLOAT32)
+    else:
+        _multiply_few(x[0], pairs, x.dtype)
+
+
+cdef inline void _differentiate_few(Matrix x, const char* pairs, char* out, int dtype) noexcept nogil:
+    cdef int64_t row, other, vector, col, pair
+    cdef vec total, values
+    for vector in range(ceil_div(x.cols, LANES)):
+        col = vector * LANES
+        for row in range(x.rows):
+            total = vzero()
+            for other in range(x.rows):
+                if other != row:
+                    pair = max(row, other) * (max(row, other) - 1) // 2 + min(row, other)
+                    values = vload_up_to(x.data, other * x.row_stride + col, x.cols - col, dtype)
+                    total = vfma(vsplat(load_as(pairs, pair, dtype)), values, total)
+            vstore_up_to(out, row * x.cols + col, total, x.cols - col, dtype)
+
+
+cdef void differentiate_few(const Matrix* x, const char* pairs, char* out) noexcept nogil:
+    if x.dtype == FLOAT32:
+        _differentiate_few(x[0], pairs, out, FLOAT32)
+    else:
+        _differentiate_few(x[0], pairs, out, x.dtype)
+
+
 cdef void multiply(const float* x, int64_t x_stride, int64_t side, int64_t dim, float* scratch,
                    float* pairs) noexcept nogil:
     cdef vec block[LANES]
@@ -33,10 +72,7 @@ cdef void multiply(const float* x, int64_t x_stride, int64_t side, int64_t dim, 
     cdef int64_t vector, part, col, top, row, k
     cdef int i
     if side <= FEW_ROWS:
-        for row in range(1, side):
-            for col in range(row):
-                pairs[0] = dot(<char*>(x + row * x_stride), <char*>(x + col * x_stride), dim, FLOAT32)
-                pairs += 1
+        _multiply_few(float_matrix(<void*>x, side, dim, x_stride), <char*>pairs, FLOAT32)
         return
     for vector in range(ceil_div(side - 1, LANES)):
         col = vector * LANES
@@ -66,13 +102,6 @@ cdef void spread(const char* pairs, int dtype, int64_t side, float* square, int6
     cdef int64_t band, vector, top, col, row
     cdef float* mirror
     cdef int i
-    if side <= FEW_ROWS:
-        for row in range(side):
-            square[row * stride + row] = 0
-            for col in range(row):
-                square[row * stride + col] = load_as(pairs, row * (row - 1) // 2 + col, dtype)
-                square[col * stride + row] = square[row * stride + col]
-        return
     for band in range(ceil_div(side, LANES)):
         for vector in range(band + 1):
             top, col = band * LANES, vector * LANES
@@ -91,6 +120,8 @@ cdef void spread(const char* pairs, int dtype, int64_t side, float* square, int6
 cdef TriangleKernels kernels
 kernels.gather = gather
 kernels.multiply = multiply
+kernels.multiply_few = multiply_few
+kernels.differentiate_few = differentiate_few
 kernels.spread = spread
 
 table = PyCapsule_New(&kernels, NULL, NULL)
