@@ -18,14 +18,20 @@ INDEX_DTYPES = ("int32", "int64")
 _dtype_names: dict[Any, str] = {}
 
 
-def is_tensor(value: object) -> bool:
+def loaded_torch() -> Any:
+    """torch, or None if the program has not imported it, or another thread is still importing it."""
     torch = sys.modules.get("torch")
+    return torch if hasattr(torch, "compiler") else None  # the last that it defines of what we use
+
+
+def is_tensor(value: object) -> bool:
+    torch = loaded_torch()
     return torch is not None and isinstance(value, torch.Tensor)
 
 
 def is_compiling() -> bool:
     """Whether `torch.compile` is tracing the caller."""
-    torch = sys.modules.get("torch")
+    torch = loaded_torch()
     return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
@@ -34,7 +40,7 @@ def dtype_name(name: str, array: Array) -> str:
     if isinstance(array, np.ndarray):
         # NumPy takes microseconds to spell a name.
         return _dtype_names.get(array.dtype) or _dtype_names.setdefault(array.dtype, array.dtype.name)
-    torch = sys.modules.get("torch")
+    torch = loaded_torch()
     if torch is not None and isinstance(array, torch.Tensor):
         # The usual ones are spelled out, since a small call takes only a microsecond or two.
         if (dtype := array.dtype) is torch.float32:
@@ -47,7 +53,7 @@ def dtype_name(name: str, array: Array) -> str:
 
 def check_float(name: str, array: Array) -> str:
     """Refuses anything but an array that we do arithmetic on, and returns its dtype's name."""
-    torch = sys.modules.get("torch")
+    torch = loaded_torch()
     if torch is not None and isinstance(array, torch.Tensor) and array.dtype is torch.float32:
         return "float32"
     dtype = dtype_name(name, array)

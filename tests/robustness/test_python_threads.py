@@ -17,7 +17,7 @@ import torch
 
 import hotrow as hr
 from tests.robustness.judge import floats
-from tests.support import assert_same_bits
+from tests.support import assert_same_bits, run_python
 
 THREADS, ROWS, DIM = 8, 300, 5
 TABLES = [hr.Table("a", ROWS, DIM, init_range=0), hr.Table("b", ROWS, 2 * DIM, init_range=0)]
@@ -226,3 +226,29 @@ def test_modules_are_made_while_other_threads_step():
         return parameter.item()
 
     assert together(work) == [30] * THREADS
+
+
+def test_calls_work_at_every_moment_of_torchs_import():
+    """As when a loader's thread is running, and another first asks for `hr.nn`."""
+    code = """
+        import sys, numpy as np, hotrow as hr
+
+        x, emb, moments = np.ones((4, 4), np.float32), hr.Embeddings([hr.Table("t", 9, 4)], hr.SGD(1)), []
+        packed = hr.pack_weight(x)
+
+        class Meanwhile:
+            def find_spec(self, name, *_):
+                if name.startswith("torch."):
+                    moments.append(name)
+                    assert hr.linear(x, packed, None, "gelu").sum() > 0 and hr.matmul(x, x).sum() == 64
+                    assert hr.jagged_index_select(hr.softmax(x), [0, 4], [0])[0].sum() == 4
+                    emb.update(hr.Batch.from_dict({"t": hr.hash_ids(list("abcd"), 9)}), x)
+                    assert hr.get_num_threads() > 0 and hr.linear(x, x, None, "gelu").sum() > 0
+
+        sys.meta_path.insert(0, Meanwhile())
+        import torch
+        print(len(moments), hr.matmul(torch.ones(2, 2, requires_grad=True), torch.ones(2, 2)).requires_grad)
+    """
+    moments, recorded = run_python(code=code).split()
+    assert int(moments) > 100
+    assert recorded == "True"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
-from hotrow.arrays import Array
+from hotrow.arrays import Array, loaded_torch
 from hotrow.backend import CPU, backend_for
 from hotrow.functional.routing import ON_CPU, RECORDED, RECORDED_ON_CPU, TRACED, route
 
@@ -14,7 +14,7 @@ OPERATORS: "list[Operator]" = []
 
 def tracks_gradient(*arguments: Any) -> bool:
     """Whether autograd would record a call with these arguments."""
-    torch = sys.modules.get("torch")
+    torch = loaded_torch()
     if torch is not None and torch.is_grad_enabled():
         for argument in arguments:
             if isinstance(argument, torch.Tensor) and argument.requires_grad:
@@ -24,7 +24,7 @@ def tracks_gradient(*arguments: Any) -> bool:
 
 def autocast(*operands: Array) -> Sequence[Array]:
     """The operands of a product, in the dtype that `torch.autocast` asks for where it is on."""
-    torch = sys.modules.get("torch")
+    torch = loaded_torch()
     if torch is None or not torch._C._is_any_autocast_enabled():
         return operands
     return [
@@ -62,7 +62,7 @@ class Operator:
         OPERATORS.append(self)
 
     def __call__(self, *arguments: Any) -> Any:
-        torch = sys.modules.get("torch")
+        torch = loaded_torch()
         way = TRACED if torch is not None and torch.compiler.is_dynamo_compiling() else route(arguments)
         if way == ON_CPU:
             return self._on_cpu(*arguments)
@@ -82,7 +82,7 @@ class Operator:
         Checks in Python take longer than a small kernel. Where the CPU's driver refuses all that they would, they need
         run only afterwards, to word the refusal.
         """
-        torch = sys.modules.get("torch")
+        torch = loaded_torch()
         if torch is None or not torch.compiler.is_dynamo_compiling():
             way = route(arguments)
             try:

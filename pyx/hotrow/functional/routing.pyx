@@ -1,8 +1,8 @@
 """Sorts a call by its arguments. It is compiled because every call passes here, and a small one takes a microsecond."""
 
-import sys
-
 import numpy as np
+
+from hotrow.arrays import loaded_torch
 
 ON_CPU = 0  # arrays of one kind, in CPU memory, that nothing watches
 RECORDED_ON_CPU = 1  # the same, but autograd has to see the call
@@ -11,7 +11,6 @@ TRACED = 3  # torch's dispatcher has to see it
 ELSEWHERE = 4  # another device, or a mix
 
 cdef type _ndarray = np.ndarray
-cdef dict _modules = sys.modules
 cdef object _tensor = None, _parameter, _is_grad_enabled, _forward_mode, _is_forward_grad_enabled
 cdef object _count_dispatch_modes, _is_jit_tracing, _is_transforming
 
@@ -25,7 +24,7 @@ cdef inline bint _is_scalar(object argument):
 cdef bint _find_torch():
     global _tensor, _parameter, _is_grad_enabled, _forward_mode, _is_forward_grad_enabled
     global _count_dispatch_modes, _is_jit_tracing, _is_transforming
-    torch = _modules.get("torch")
+    torch = loaded_torch()
     if torch is None:
         return False
     _parameter, _is_grad_enabled, _forward_mode = torch.nn.Parameter, torch.is_grad_enabled, torch.autograd.forward_ad

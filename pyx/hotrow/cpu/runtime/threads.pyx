@@ -2,13 +2,14 @@
 
 import operator
 import os
-import sys
 import threading
 
 cimport openmp
 from cpython.pythread cimport PyThread_get_thread_ident
 from cython.parallel cimport prange, threadid
 from libc.stdint cimport int64_t
+
+from hotrow.arrays import loaded_torch
 
 
 cdef extern from * nogil:
@@ -27,7 +28,7 @@ MAX_THREADS = 1024
 cdef int _chosen = 0
 cdef bint _forked = False
 cdef unsigned long _main_thread = threading.main_thread().ident
-cdef dict _modules = sys.modules
+cdef object _torch = None
 
 
 def _after_fork():
@@ -43,12 +44,13 @@ cpdef int get_num_threads() except -1:
 
     In a forked child it is 1, because libgomp hangs there when it starts a team.
     """
+    global _torch
     if _forked:
         return 1
     if _chosen:
         return _chosen
-    torch = _modules.get("torch")
-    return openmp.omp_get_max_threads() if torch is None else torch.get_num_threads()
+    _torch = _torch or loaded_torch()
+    return openmp.omp_get_max_threads() if _torch is None else _torch.get_num_threads()
 
 
 def set_num_threads(n):
