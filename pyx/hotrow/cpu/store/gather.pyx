@@ -11,7 +11,7 @@ from hotrow.cpu.store.types cimport OUT_OF_MEMORY, Fault, Row, fail
 
 
 cdef enum:
-    WIDEST_GAP = 8 << 10  # a device reads this much in the time that one more request costs
+    WIDEST_GAP = 16 << 10  # reading this much costs a device and the kernel about what one more request does
     LONGEST_EXTENT = 64 << 10
     DIGIT_BITS = 8
     DIGITS = 1 << DIGIT_BITS
