@@ -26,6 +26,8 @@ RULES = {
     "Adam": (None, torch.optim.SparseAdam),
 }
 
+torch.sparse.check_sparse_tensor_invariants.disable()  # the default, of which torch warns until it is chosen
+
 TINY = Shape(1, 101, 8, 1, 1)
 SMALL = Shape(3, 1009, 20, 61, 3, ragged=True)
 USUAL = Shape(8, 50_021, 48, 509, 7, zipf=1.1, ragged=True)
@@ -246,7 +248,7 @@ def hash_ids(count: int, text: bool, rows: int = 1_000_003) -> Case:
 
 
 def _sweep(title: str, build: Callable[..., Case], label: str, cases: list[tuple[Any, ...]]) -> Comparison:
-    return Comparison(title, {label.format(*case): partial(build, *case) for case in cases})
+    return Comparison(title, {label.format(*case): partial(build, *case) for case in cases}, time_share=0.4)
 
 
 CALLS = [(shape, Form()) for shape in SHAPES] + [(shape, form) for shape in (SMALL, USUAL) for form in FORMS]

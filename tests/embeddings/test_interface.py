@@ -87,6 +87,15 @@ def test_hash_ids_takes_an_exact_remainder(rows):
     assert hr.hash_ids(np.arange(20_000), rows).tolist() == expected
 
 
+def test_batches_by_name_may_change_their_layout():
+    emb = filled(W, others=[hr.Table("v", 1, 1, init_range=0)])
+    for features in [{"w": [0, 1], "v": [0, 0]}, {"w": [2, 3], "v": [0, 0]}, {"v": [0, 0], "w": [3, 1]}] * 2:
+        assert emb.lookup(hr.Batch.from_dict(features))[:, 0].tolist() == [id + 1 for id in features["w"]]
+    for _ in range(2):
+        with pytest.raises(ValueError, match="batch size"):
+            emb.lookup(hr.Batch.from_dict({"v": [0], "w": [3, 1]}))
+
+
 def test_a_batch_is_a_snapshot_and_pickles():
     ids, offsets, weights = torch.tensor([0, 1]), torch.tensor([0, 2]), torch.tensor([1.0, 2.0])
     batch, emb = hr.Batch(ids, offsets, weights), filled(W)

@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -9,10 +12,11 @@ from tests.support import assert_near, assert_same_bits
 
 @pytest.mark.kernels
 @pytest.mark.parametrize(("dtype", "levels"), [("int8", 255), ("int4", 15)])
-def test_codes_are_the_nearest_and_lookups_decode_them(dtype, levels):
+@pytest.mark.parametrize("weighted", [False, True])
+def test_codes_are_the_nearest_and_lookups_decode_them(dtype, levels, weighted):
     tables = [
         hr.Table(f"t{dim}", 30, dim, features={f"{dim}{p}": p for p in ("sum", "mean", None)}, init_range=1)
-        for dim in (1, 2, 5, 8, 9, 16, 27, 36, 64, 100, 128, 131)
+        for dim in (1, 2, 5, 8, 9, 16, 27, 36, 64, 100, 128, 131, 784)
     ]
     source = hr.Embeddings(tables, seed=3)
     source.write_rows("t5", [0, 1], [[7.0] * 5, [1, 2, 3, 4, 16]])
@@ -22,7 +26,7 @@ def test_codes_are_the_nearest_and_lookups_decode_them(dtype, levels):
         assert (abs(rows - exact) <= step / 2 + 1e-6).all()
         codes = (rows - low) / np.maximum(step, 1e-9)
         assert abs(codes - codes.round()).max() < 0.01
-    features = random_features(np.random.default_rng(0), tables, 9, weighted=True)
+    features = random_features(np.random.default_rng(0), tables, 9, weighted=weighted)
     outputs = values_of(emb.lookup_features(hr.Batch.from_dict(features)))
     for name, expected in Reference(emb).lookup(features).items():
         assert_near(outputs[name], expected)
@@ -80,3 +84,14 @@ def test_sixteen_bit_copies_round_to_nearest(dtype, on_disk, tmp_path):
     with source.quantize(dtype, tmp_path / "copy" if on_disk else None) as emb:
         assert emb.read_only and emb.tables[0].dtype == dtype
         assert_same_bits(emb.rows("w"), source.rows("w").to(getattr(torch, dtype)).float())
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int4"])
+def test_codes_and_scales_are_saved_and_copied_apart(dtype):
+    tables = [hr.Table("a", 9, 5), hr.Table("b", 7, 32)]
+    source, other = (hr.nn.Embeddings(tables, seed=seed).quantize(dtype) for seed in (0, 1))
+    state = source.state_dict()
+    assert all(tensor.untyped_storage().nbytes() == tensor.nbytes for tensor in state.values())
+    other.load_state_dict(state)
+    for twin in other, copy.deepcopy(source), pickle.loads(pickle.dumps(source)):
+        assert all((twin.export_weights(table) == source.export_weights(table)).all() for table in tables)

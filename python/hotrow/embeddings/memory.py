@@ -18,6 +18,7 @@ from hotrow.embeddings.kinds import beside, to_host
 from hotrow.embeddings.layout import Layout
 from hotrow.embeddings.placement import Access, Result, Rows, Stats
 from hotrow.embeddings.query import Query
+from hotrow.embeddings.table import QUANTIZED_DTYPES
 
 
 class WriteLock:
@@ -40,31 +41,36 @@ class WriteLock:
         self.mutex.release()
 
 
-def _allocate(layout: Layout) -> list[Array]:
-    """Every table's weights, and then every table's state."""
-    shapes = [
-        (table.rows, size)
-        for sizes in (layout.weight_bytes, layout.state_bytes)
-        for table, size in zip(layout.tables, sizes, strict=True)
-    ]
-    return layout.backend.table_arrays(layout, shapes)
+def _allocate(layout: Layout) -> tuple[list[Array], list[Array]]:
+    """Every table's weights, and every table's state.
+
+    A lookup of quantized rows reads both, so on the CPU they lie side by side, where they often share a cache line.
+    """
+    joined = [table.dtype in QUANTIZED_DTYPES and layout.device == "cpu" for table in layout.tables]
+    sizes = list(zip(layout.tables, layout.weight_bytes, layout.state_bytes, joined, strict=True))
+    shapes = [(table.rows, weights + state * join) for table, weights, state, join in sizes]
+    shapes += [(table.rows, 0 if join else state) for table, _, state, join in sizes]
+    arrays = layout.backend.table_arrays(layout, shapes)
+    weights, states = arrays[: len(sizes)], arrays[len(sizes) :]
+    for number in np.flatnonzero(joined):
+        weights[number], states[number] = np.hsplit(weights[number], [layout.weight_bytes[number]])
+    return weights, states
 
 
-def _address(array: Array) -> int:
-    return array.data_ptr() if is_tensor(array) else array.ctypes.data
+def _base_and_stride(array: Array) -> tuple[int, int]:
+    return (array.data_ptr(), array.shape[1]) if is_tensor(array) else (array.ctypes.data, array.strides[0])
 
 
 class MemoryPlacement:
     store = None
 
     def __init__(self, layout: Layout) -> None:
-        arrays, tables = _allocate(layout), len(layout.tables)
-        self.weights, self.state = arrays[:tables], arrays[tables:]  # for each table, uint8 [rows, bytes]
-        self.steps = np.zeros(tables, np.int64)
+        self.weights, self.state = _allocate(layout)  # for each table, uint8 [rows, bytes]
+        self.steps = np.zeros(len(layout.tables), np.int64)
         self._layout = layout
         self._lock = WriteLock()
-        addressing = np.array([(_address(array), array.shape[1]) for array in arrays], np.int64)
-        self._rows = Rows(np.hstack([addressing[:tables], addressing[tables:]]))
+        pairs = zip(map(_base_and_stride, self.weights), map(_base_and_stride, self.state), strict=True)
+        self._rows = Rows(np.array([weights + state for weights, state in pairs], np.int64))
         layout.backend.initialize_tables(layout, self._rows.addressing)
         _placements.add(self)
 

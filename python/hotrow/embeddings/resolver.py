@@ -48,6 +48,9 @@ class Resolver:
         self._unpooled = any(unpooled)
         self._joins = bool(dims) and (not self._unpooled or (all(unpooled) and len(set(dims)) == 1))
         self._width = dims[0] if self._unpooled else sum(dims)
+        # Most batches by name are laid out like the one before, and these spare them a loop over the features.
+        self._last_located: tuple[Any, Array] = None, None
+        self._last_joined: Array = None
 
     def features_of(self, batch: Batch) -> tuple[Feature, ...]:
         """The batch's features in table order, which is that of its query."""
@@ -88,10 +91,14 @@ class Resolver:
                     f"offsets must have features * batch size + 1 entries, not {bags + 1} for {count} features"
                 )
             return _feature_major(self._columns, bags // count)
-        if unknown := batch._bags.keys() - self._names:
-            raise ValueError(f"no table has the features {sorted(unknown)}; they have {sorted(self._names)}")
-        located = [(table, pooling, *batch._bags[name]) for name, table, pooling in self.features_of(batch)]
-        return np.array(located, np.int64).reshape(-1, 4)
+        bags, features = self._last_located
+        if batch._bags != bags:
+            if unknown := batch._bags.keys() - self._names:
+                raise ValueError(f"no table has the features {sorted(unknown)}; they have {sorted(self._names)}")
+            located = [(table, pooling, *batch._bags[name]) for name, table, pooling in self.features_of(batch)]
+            features = np.array(located, np.int64).reshape(-1, 4)
+            self._last_located = batch._bags, features
+        return features
 
     def _handle_bad_ids(self, batch: Batch, query: Query) -> None:
         repaired = copy_of(query.indices)
@@ -112,7 +119,7 @@ class Resolver:
             raise ValueError(
                 "lookup needs every feature pooled, or all unpooled with the same dim; use lookup_features for these"
             )
-        if batch._bags is not None:
+        if batch._bags is not None and query.features is not self._last_joined:
             if missing := self._names - batch._bags.keys():
                 raise ValueError(f"the batch lacks the features {sorted(missing)}; use lookup_features for a subset")
             sizes = {name: size for name, (_, size) in batch._bags.items()}
@@ -120,6 +127,7 @@ class Resolver:
                 raise ValueError(f"the features differ in batch size, {sizes}; use lookup_features for that")
             if self._unpooled:  # the batch may hold other features' ids too
                 return sum(feature_shape(query, number)[0] for number in range(len(sizes))), self._width
+            self._last_joined = query.features
         return len(query.indices) if self._unpooled else query.features.item(3), self._width
 
     def rows_query(self, table: Any, ids: Any) -> Query:

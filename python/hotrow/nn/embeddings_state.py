@@ -26,7 +26,9 @@ def _live_tensors(embeddings: Embeddings, placement: MemoryPlacement) -> dict[st
 
 def saved_tensors(embeddings: Embeddings) -> dict[str, torch.Tensor]:
     if isinstance(embeddings._placement, MemoryPlacement):
-        return _live_tensors(embeddings, embeddings._placement)
+        # Codes and scales lie interleaved, and a view of either would be saved with both.
+        tensors, packed = _live_tensors(embeddings, embeddings._placement), (".codes", ".scale_and_bias")
+        return {key: tensor.contiguous() if key.endswith(packed) else tensor for key, tensor in tensors.items()}
     return {"checkpoint": torch.tensor(embeddings._pin_checkpoint(), dtype=torch.int64, device="cpu")}
 
 

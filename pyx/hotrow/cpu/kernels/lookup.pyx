@@ -185,8 +185,11 @@ cdef inline void _pool_as(const Bags* bags, int format, bint plain) noexcept nog
 
 
 cdef void pool(const Bags* bags) noexcept nogil:
-    if bags.spec.format == ROW_FLOAT32 and bags.spec.dim % LANES == 0 and not bags.weights:
+    cdef bint plain = bags.spec.dim % LANES == 0 and not bags.weights
+    if bags.spec.format == ROW_FLOAT32 and plain:
         _pool_as(bags, ROW_FLOAT32, True)
+    elif bags.spec.format == ROW_INT8 and plain:
+        _pool_as(bags, ROW_INT8, True)
     elif bags.spec.format == ROW_FLOAT32:
         _pool_as(bags, ROW_FLOAT32, False)
     elif bags.spec.format == ROW_BFLOAT16:
