@@ -45,7 +45,7 @@ def multiply_add(int threads, int per_word):
     for thread in prange(threads, num_threads=threads, nogil=True):
         total += _multiply_add(0.5 / (1 + thread), per_word)
     sink = total
-    return 2.0 * threads * <double>STEPS * <double>CHAINS * <double>LANES * (per_word if NATIVE_DOT else 1)
+    return 2.0 * threads * <double>STEPS * <double>CHAINS * <double>LANES * max(per_word // (1 if NATIVE_DOT else 2), 1)
 
 
 cdef float _read(const float* memory, int64_t count) noexcept nogil:

@@ -31,6 +31,7 @@ cdef enum:
     SLICE_MULTIPLE = 64  # whole words and vectors in every format
     BLOCK_ROW_TILES = 192  # enough rows that fetching a block of B costs under 1% of using it
     FEW_ROW_TILES = 12
+    WIDEST_TILE = 64  # columns; with one or two rows it spans several panels
 
 cdef const GemmKernels* kernels = <const GemmKernels*>machine.load_kernels("gemm")
 
@@ -119,7 +120,8 @@ cdef CacheBlocks cache_blocks(int64_t m, int64_t n, int64_t k, int format, bint 
     cdef int64_t panel_bytes = 4 * kernels.tile_cols * depth // word_depth(format)
     # With few rows, B is hardly reused: small blocks let the next one be fetched behind the arithmetic.
     cdef int64_t budget = machine.l2_bytes // 2 if m > FEW_ROW_TILES * kernels.tile_rows else machine.l1_bytes
-    cdef int64_t panels = clamp(budget // panel_bytes, 1, 1024 // kernels.tile_cols)
+    cdef int64_t fewest_panels = <int>WIDEST_TILE // kernels.tile_cols if m <= 2 else 1
+    cdef int64_t panels = clamp(budget // panel_bytes, fewest_panels, 1024 // kernels.tile_cols)
     return CacheBlocks(
         _even_blocks(m, BLOCK_ROW_TILES * kernels.tile_rows, kernels.tile_rows),
         _even_blocks(n, panels * kernels.tile_cols, kernels.tile_cols),

@@ -25,6 +25,7 @@ cdef extern from *:
 
 cdef enum:
     SHALLOW_DEPTH = 4
+    BUSY_SUMS = 8  # as many as keep the FMA pipes from waiting
     MOST_LISTED_STEPS = 4096
     LISTED_WORDS = -1  # FLOAT_WORDS, at the listed steps only
 
@@ -34,13 +35,13 @@ cdef inline vec _load_columns(const float* p, bint partial, int count) noexcept 
 
 
 cdef inline void _tile(Tiles* tiles, int64_t row, int64_t col, int rows, int vectors, int format) noexcept nogil:
-    cdef vec sums[TILE_ROWS][TILE_VECTORS]
-    cdef vec b_row[TILE_VECTORS]
+    cdef vec sums[TILE_ROWS][BUSY_SUMS]
+    cdef vec b_row[BUSY_SUMS]
     cdef vec element, total
     cdef int64_t a_row_stride = tiles.a_row_stride, a_step = tiles.a_step, b_step = tiles.b_step
-    cdef int64_t c_stride = tiles.c_stride
+    cdef int64_t c_stride = tiles.c_stride, panel_stride = tiles.panel_stride
     cdef const float* a = tiles.a + row * a_row_stride
-    cdef const float* b = tiles.b + col // TILE_COLS * tiles.panel_stride
+    cdef const float* b = tiles.b + col // TILE_COLS * panel_stride
     cdef const float* first_a = a
     cdef const float* first_b = b
     cdef float* c = tiles.c + row * c_stride + col
@@ -70,7 +71,7 @@ cdef inline void _tile(Tiles* tiles, int64_t row, int64_t col, int rows, int vec
             ahead += ahead_step
         for half in range(halves):
             for v in range(vectors):
-                b_row[v] = vload(b + v * LANES)
+                b_row[v] = vload(b + v // TILE_VECTORS * panel_stride + v % TILE_VECTORS * LANES)
                 if halves == 2:
                     b_row[v] = vint8_half(b_row[v], half) if format == INT8_WORDS else vbfloat16_half(b_row[v], half)
             for i in range(rows):
@@ -129,6 +130,11 @@ cdef inline void _tile(Tiles* tiles, int64_t row, int64_t col, int rows, int vec
 cdef inline void _row_of_tiles(Tiles* tiles, int64_t row, int64_t col, int rows, int format) noexcept nogil:
     """From `col` to the end."""
     cdef int64_t cols = tiles.cols - col
+    cdef int wide = <int>BUSY_SUMS // rows
+    while LANES < 16 and rows <= 2 and cols >= wide * LANES:  # wider vectors already read B as fast as it comes
+        _tile(tiles, row, col, rows, wide, format)
+        col += wide * LANES
+        cols -= wide * LANES
     while cols > TILE_COLS - LANES:
         _tile(tiles, row, col, rows, TILE_VECTORS, format)
         col += TILE_COLS

@@ -202,6 +202,15 @@ PRIMITIVE uvec widen_bits(hvec h) {
 #endif
 }
 
+PRIMITIVE hvec high_halves(uvec bits) {
+#if LANES == 8
+    __m256i gathered = _mm256_shuffle_epi8((__m256i)bits, _mm256_set1_epi64x(0x0f0e0b0a07060302));
+    return (hvec)_mm256_castsi256_si128(_mm256_permute4x64_epi64(gathered, 8));
+#else
+    return __builtin_convertvector(bits >> 16, hvec);
+#endif
+}
+
 PRIMITIVE vec widen(hvec h, int dtype) {
     if (dtype == BFLOAT16) return (vec)(widen_bits(h) << 16);
 #if LANES == 16
@@ -222,7 +231,7 @@ PRIMITIVE hvec narrow(vec a, int dtype) {
         return (hvec)_mm512_cvtneps_pbh(a); /* flushes subnormals, as the bfloat16 dot product does */
 #endif
         vec rounded = (vec)(bits + 0x7fff + (bits >> 16 & 1));
-        return __builtin_convertvector((uvec)vselect(a != a, (vec)(bits | 0x400000), rounded) >> 16, hvec);
+        return high_halves((uvec)vselect(a != a, (vec)(bits | 0x400000), rounded));
     }
 #if LANES > 4
     return (hvec)NATIVE(cvtps_ph)(a, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
