@@ -251,3 +251,18 @@ def converted():
 def test_from_torch_takes_rank_0_s_weights_as_ddp_does(two_ranks):
     (first, expected), (second, _) = two_ranks(converted)
     assert_same_bits([first, second], [expected] * 2)
+
+
+def repeated_state_dicts(directory):
+    with hr.nn.ShardedEmbeddings(mixed_tables(), ADAM, **placed("disk", directory)) as emb:
+        train(emb, [0])
+        first, rows = emb.state_dict(), used_rows(emb)
+        assert emb.state_dict()["checkpoint"].equal(first["checkpoint"]) and len(emb.checkpoints()) == 1
+        train(emb, [1])
+        assert not emb.state_dict()["checkpoint"].equal(first["checkpoint"])
+        emb.load_state_dict(first)
+        assert_same_bits(used_rows(emb), rows)
+
+
+def test_state_dicts_of_the_same_rows_share_a_checkpoint(two_ranks, tmp_path):
+    two_ranks(repeated_state_dicts, tmp_path)
