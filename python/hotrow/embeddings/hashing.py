@@ -30,5 +30,5 @@ def hash_ids(values: Any, rows: int) -> Array:
     # As objects, so that NumPy does not spell a list's integers as strings, or round large ones to floats.
     array = values if isinstance(values, np.ndarray) else np.asarray(values, dtype=object)
     if array.dtype.kind in "iu" and not hasattr(array, "mask"):
-        return hash_integers(np.ascontiguousarray(array.astype(np.int64, copy=False)), rows).reshape(array.shape)
+        return hash_integers(np.require(array, np.int64, ["C", "ALIGNED"]), rows).reshape(array.shape)
     return hash_objects(array.ravel().tolist(), rows).reshape(array.shape)
