@@ -8,14 +8,14 @@ import pytest
 import torch
 
 import hotrow as hr
-from tests.robustness import function_entries, table_entries
+from tests.robustness import description_entries, function_entries, table_entries
 from tests.robustness.judge import Entry, as_kind, assert_agree, exact, faults_of, floats
-from tests.robustness.table_entries import Tables
+from tests.robustness.tables import Tables
 from tests.robustness.variants import layouts
 from tests.sharded.ranks import Ranks
 
 FUNCTIONS = [*function_entries.OPERATORS, *function_entries.PACKED, *function_entries.SETTINGS]
-FUNCTIONS += table_entries.DESCRIPTIONS
+FUNCTIONS += description_entries.DESCRIPTIONS
 METHODS = [*table_entries.METHODS, *table_entries.MODULE_METHODS]
 SCENES = {
     "in memory": lambda: Tables(hr.Embeddings),
