@@ -47,7 +47,8 @@ gpu-check:
 	HOTROW_CUDA=1 $(PYTHON) setup.py -q build_ext --inplace
 	$(PYTHON) -c "from hotrow.gpu.device import resolve; print(resolve('cuda'))"
 	$(ON_GPU) tests/gpu tests/attention tests/dense tests/jagged tests/normalization \
-		tests/embeddings tests/cache tests/store/test_persistence.py tests/store/test_exchange.py
+		tests/embeddings tests/cache tests/store/test_persistence.py tests/store/test_exchange.py \
+		tests/sharded/test_device.py
 	$(SANITIZE) --tool memcheck $(ON_GPU) -m sanitized tests/gpu
 	$(SANITIZE) --tool racecheck $(ON_GPU) -m sanitized tests/gpu
 	$(PYTHON) -m bench --seconds 0.1 $(basename $(notdir $(wildcard bench/suites/cuda*.py)))

@@ -23,12 +23,16 @@ LIBRARY = "hotrow.gpu.libkernels"
 INCLUDES = [f"-I{ROOT / 'pyx'}"]  # for the headers that both back ends share
 # As on the CPU, contraction is off so that the bits follow the source.
 FLAGS = ["-std=c++17", "-O2", "-fmad=false", "-Xptxas=-v", "-Xcompiler=-fPIC,-fvisibility=hidden", *INCLUDES]
+# For its tensor cores and asynchronous copies. The list is often shared with torch, so older entries are skipped.
+OLDEST = 80
 FAMILIES = {"Turing": "7.5+PTX", "Ampere": "8.0 8.6+PTX", "Ada": "8.9+PTX", "Hopper": "9.0+PTX"}
 
 
 def find_nvcc() -> str | None:
     home = os.environ.get("CUDA_HOME")
-    return shutil.which(f"{home}/bin/nvcc" if home else "nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+    return (
+        shutil.which(f"{home}/bin/nvcc") if home else shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+    )
 
 
 def architectures(listed: str | None) -> list[str]:
@@ -43,6 +47,9 @@ def architectures(listed: str | None) -> list[str]:
         if not match:
             raise OptionError(f"TORCH_CUDA_ARCH_LIST has {entry!r}; write it like '8.0;9.0+PTX'")
         numbers.add(int(match[1] + match[2]))
+    numbers = {number for number in numbers if number >= OLDEST}
+    if not numbers:
+        raise OptionError(f"TORCH_CUDA_ARCH_LIST is {listed!r}, and hotrow needs 8.0 or later; or set HOTROW_CUDA=0")
     with_ptx = "+PTX" in listed or any(name in listed for name in FAMILIES)
     return [f"sm_{number}" for number in sorted(numbers)] + [f"compute_{min(numbers)}"] * with_ptx
 

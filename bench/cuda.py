@@ -31,12 +31,13 @@ def scaled(count: int) -> int:
 
 def paced(contender: Contender) -> Contender:
     """Waits for the call before, so that the clock sees the device's pace and the device is never left idle."""
+    stream = device.current_stream(device.resolve("cuda"))
     events = [device.runtime().Event() for _ in range(2)]
 
     def call(argument: Any) -> Any:
         result = contender(argument)
         events.reverse()
-        events[0].record()
+        events[0].record(stream)
         events[1].synchronize()
         return result
 

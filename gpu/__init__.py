@@ -1,6 +1,7 @@
 """The CUDA back end: `hotrow.backend.Backend` over the kernels in csrc/ and torch's own. It takes CUDA tensors."""
 
 from hotrow.gpu.attention import *
+from hotrow.gpu.batches import *
 from hotrow.gpu.bounds import *
 from hotrow.gpu.cache import *
 from hotrow.gpu.dense import *

@@ -19,8 +19,8 @@ from torch import Tensor
 
 from hotrow.arrays import Array
 from hotrow.embeddings.background import Background
-from hotrow.gpu.cache_banks import CONFLICT, EVICTED_CLEAN_ROW, PAD_ROW, Bank
-from hotrow.gpu.device import plain, runtime
+from hotrow.gpu.cache_banks import CONFLICT, EVICTED_CLEAN_ROW, Bank
+from hotrow.gpu.device import current_stream, plain
 from hotrow.gpu.loader import kernels
 from hotrow.gpu.offsets import on_host
 from hotrow.gpu.residence import Shared, residence_of, upload
@@ -34,6 +34,13 @@ __all__ = ["row_cache"]
 
 Result = TypeVar("Result")
 COUNTS = "hits", "misses", "conflict_misses", "evictions", "locked_lines", "pad_rows", "pad_bytes"
+
+
+def _distinct(keys: Array) -> tuple[Array, Any, Any]:
+    """As `np.unique` gives them, with its index and inverse. Those of training are distinct and rising already."""
+    if (keys[1:] > keys[:-1]).all():
+        return keys, slice(None), slice(None)
+    return np.unique(keys, return_index=True, return_inverse=True)
 
 
 class Claim:
@@ -76,6 +83,7 @@ class RowCache:
     def __init__(self, layout: "Layout", plan: "CachePlan", store: "Store") -> None:
         self.retired = False
         self._specs, self._residence = layout.specs, residence_of(layout)
+        self._residence.works_aside = True
         self._counts = dict.fromkeys(COUNTS, 0)
         self._claims: list[Claim] = []
         self._clock = 0
@@ -97,7 +105,7 @@ class RowCache:
         `runs` lists (start, stop, table) for runs of ids. With `alone` the ids are complete, and otherwise the current
         stream may still be making them. A retired cache gives a lease that is not live.
         """
-        given = Shared(self._residence.device, ids) if isinstance(ids, Tensor) and not alone else ids
+        given = Shared(self._residence, ids) if isinstance(ids, Tensor) and not alone else ids
         return self._call(self._acquire, given, runs, counts_hits) or Lease(self, None, None)
 
     def flush(self) -> None:
@@ -185,15 +193,15 @@ class RowCache:
     def _measure(self) -> None:
         self._counts |= {
             "locked_lines": self._tally.tolist()[0],
-            "pad_rows": sum(len(bank.pad) for bank in self._banks),
-            "pad_bytes": sum(len(bank.pad) * (bank.line_bytes + PAD_ROW.itemsize) for bank in self._banks),
+            "pad_rows": sum(len(bank.pad.keys) for bank in self._banks),
+            "pad_bytes": sum(bank.pad_bytes() for bank in self._banks),
         }
 
     def _acquire(self, given: Any, runs: list[tuple[int, int, int]], counts_hits: bool) -> Lease:
         self._busy = True
         self._settle()
         if isinstance(given, Shared):
-            (given,) = given.on(runtime().current_stream(self._residence.device))
+            (given,) = given.on(current_stream(self._residence.device))
         ids = plain(upload(given, torch.int64, self._residence.device))
         listed = np.array(runs, np.int64).reshape(-1, 3)
         described = self._runs[listed[:, 2]]
@@ -206,22 +214,22 @@ class RowCache:
         self._claims.append(claim := Claim(described, held, len(self._specs)))
         _, hits, missed = self._tally.tolist()
         if missed:
-            hits += self._bring(on_host(misses[:missed]), claim, places)
+            hits += self._bring(misses[:missed], claim, places)
         self._counts["hits"] += hits * counts_hits
         self._measure()
         return Lease(self, claim, places)
 
-    def _bring(self, misses: Array, claim: Claim, places: Tensor) -> int:
+    def _bring(self, misses: Tensor, claim: Claim, places: Tensor) -> int:
         """Gives each `Miss` of row_cache.cu a place with its row in it. Returns how many rows the pad had."""
         # While the store takes no rows, evicting more of them would only pile them up in the pad.
         if self._behind:
             self._write_back()
-        misses, in_pad, loaded = misses[np.argsort(misses[:, 0])], 0, 0
-        numbers = self._bank_numbers[misses[:, 1]]
+        columns, in_pad, loaded = on_host(misses.T.index_select(1, misses[:, 0].argsort())), 0, 0
+        numbers = self._bank_numbers[columns[1]]
         for number in np.flatnonzero(np.bincount(numbers)).tolist():
-            bank, (positions, tables, ids, sets) = self._banks[number], misses[numbers == number].T
-            every_key = (self._runs[tables, 6] + ids).view(np.uint64)
-            keys, firsts, rows = np.unique(every_key, return_index=True, return_inverse=True)
+            bank = self._banks[number]
+            positions, tables, ids, sets = columns if len(self._banks) == 1 else columns.compress(numbers == number, 1)
+            keys, firsts, rows = _distinct((self._runs[:, 6][tables] + ids).view(np.uint64))
             admitted = bank.admit(keys, sets[firsts], positions[firsts], self._specs, self._clock, self._tally)
             claim.in_pad.append((bank, keys[admitted.slots == 0]))
             found = np.stack([positions, admitted.places[rows], np.zeros_like(positions)])
@@ -233,7 +241,7 @@ class RowCache:
             self._counts["evictions"] += int((admitted.outcomes >= EVICTED_CLEAN_ROW).sum())
             self._counts["misses"] += len(admitted.outcomes)
             in_pad, loaded = in_pad + len(keys) - len(admitted.outcomes), loaded + len(admitted.outcomes)
-        locks = np.concatenate([bank.pad["locks"] for bank in self._banks])
+        locks = np.concatenate([bank.pad.locks for bank in self._banks])
         if loaded and 4 * (locks == 0).sum() >= len(locks):
             self._write_back()
         return in_pad

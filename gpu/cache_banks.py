@@ -5,7 +5,6 @@ the host, as sorted arrays: only misses look at it, and they are on their way to
 Everything here runs on the cache's own thread and stream.
 """
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -23,11 +22,26 @@ if TYPE_CHECKING:
     from hotrow.store import Store
 
 # The outcomes of row_cache.cu.
-CONFLICT, TOOK_EMPTY_LINE, EVICTED_CLEAN_ROW, EVICTED_DIRTY_ROW = range(4)
+CONFLICT, EVICTED_CLEAN_ROW, EVICTED_DIRTY_ROW = 0, 2, 3
 
-PAD_ROW = np.dtype([("key", np.uint64), ("place", np.int64), ("locks", np.int32), ("dirty", bool)], align=True)
 STAGED_BYTES = 32 << 20
 SLOTS_FLUSHED_AT_ONCE = 1 << 22
+
+
+class Pad(NamedTuple):
+    """The rows that are outside the lines, by rising key. NumPy moves columns far faster than it does records."""
+
+    keys: Array
+    places: Array
+    locks: Array
+    dirty: Array
+
+    def at(self, chosen: Array) -> "Pad":
+        return Pad(*(column[chosen] for column in self))
+
+    def joined(self, other: "Pad") -> "Pad":
+        both = Pad(*map(np.concatenate, zip(self, other, strict=True)))
+        return both.at(np.argsort(both.keys))
 
 
 class Admitted(NamedTuple):
@@ -49,78 +63,62 @@ class Bank:
         self._tags = residence.allocate((plan.lines,), torch.int16, remedy)
         addresses = [each.data_ptr() for each in (self._tags, self._slots, self._lines)]
         self.described = np.array([*addresses, plan.sets, plan.ways, plan.line_bytes], np.int64)
-        self.pad = np.empty(0, PAD_ROW)  # by key
+        self.pad = Pad(*(np.empty(0, dtype) for dtype in (np.uint64, np.int64, np.int32, bool)))
         self._slabs: list[Tensor] = []
         self._spare = np.empty(0, np.int64)  # the addresses of the slabs' free rows
 
-    def members(self, keys: Array) -> Array:
-        """Positions in `tables`."""
-        return np.searchsorted(self.first_keys, keys, side="right") - 1
+    def pad_bytes(self) -> int:
+        return len(self.pad.keys) * self.line_bytes + sum(column.nbytes for column in self.pad)
 
     def admit(self, keys: Array, sets: Array, positions: Array, specs: Array, now: int, tally: Tensor) -> Admitted:
         """Locks the rows of distinct, rising keys that are in no line. If it raises, it has changed nothing."""
-        at: Array = np.searchsorted(self.pad["key"], keys)
-        in_pad = at < len(self.pad)
-        in_pad[in_pad] = self.pad["key"][at[in_pad]] == keys[in_pad]
+        at: Array = np.searchsorted(self.pad.keys, keys)
+        in_pad = at < len(self.pad.keys)
+        in_pad[in_pad] = self.pad.keys[at[in_pad]] == keys[in_pad]
         places, slots = np.zeros((2, len(keys)), np.int64)
-        places[in_pad] = self.pad["place"][at[in_pad]]
+        places[in_pad] = self.pad.places[at[in_pad]]
         new, outcomes = np.flatnonzero(~in_pad), np.empty(0, np.int64)
         if len(new):
-            turns = np.lexsort((positions[new], sets[new]))
-            outcomes, places[new[turns]], slots[new[turns]] = self._assign(
-                keys[new], sets[new], turns, specs, now, tally
-            )
-        self.pad["locks"][np.searchsorted(self.pad["key"], keys[in_pad])] += 1
+            sets = sets[new]
+            turns = np.argsort(sets * (positions.max() + 1) + positions[new])
+            assigned = new[turns]
+            outcomes, places[assigned], slots[assigned] = self._assign(keys[new], sets, turns, specs, now, tally)
+        self.pad.locks[np.searchsorted(self.pad.keys, keys[in_pad])] += 1
         return Admitted(places, slots, outcomes)
 
     def _assign(
         self, keys: Array, sets: Array, turns: Array, specs: Array, now: int, tally: Tensor
     ) -> tuple[Array, Array, Array]:
         """Reads the store and allocates first, since nothing can be undone once the slots are taken."""
-        device, members = self._residence.device, self.members(keys)
-        records, found = self._read(keys)
-        ids, sources = keys - self.first_keys[members], np.where(found, np.arange(len(keys)), -1)
-        columns = keys.view(np.int64), sets, self.tables[members], ids.view(np.int64), sources
-        spare = self._spare_rows(len(keys))
-        arrivals = np.column_stack([*(column[turns] for column in columns), spare])
-        set_starts = np.flatnonzero(np.diff(arrivals[:, 1], prepend=-1, append=-1))
-        given = [upload(array, torch.int64, device) for array in (specs, arrivals, set_starts)]
+        device, (tables, ids) = self._residence.device, self._tables_and_ids(keys)
+        staging = pinned((len(keys), self.line_bytes), torch.uint8)
+        found = self._store.read(tables, ids, staging.numpy())
+        records = staging.to(device, non_blocking=True) if found.any() else None
+        keys, sets, spare = keys[turns], sets[turns], self._spare_rows(len(keys))
+        columns = keys.view(np.int64), sets, tables[turns], ids[turns], np.where(found[turns], turns, -1), spare
+        set_starts = np.flatnonzero(np.diff(sets, prepend=-1, append=-1))
+        given = [upload(array, torch.int64, device) for array in (specs, np.column_stack(columns), set_starts)]
         decisions = tally.new_empty((len(keys), 4))
         kernels.admit_rows(self.described, *given, records, now, decisions, tally)
 
-        outcomes, places, slots, evicted_keys = on_host(decisions).T
+        outcomes, places, slots, evicted_keys = on_host(decisions.T.contiguous())
         conflict, dirty = outcomes == CONFLICT, outcomes == EVICTED_DIRTY_ROW
-        added = np.empty(len(keys), PAD_ROW)
-        added["key"] = np.where(dirty, evicted_keys, arrivals[:, 0]).view(np.uint64)
-        added["place"], added["locks"], added["dirty"] = spare, conflict, dirty
-        pad = np.concatenate([self.pad, added[conflict | dirty]])
-        self.pad = pad[np.argsort(pad["key"], kind="stable")]
+        added = Pad(np.where(dirty, evicted_keys.view(np.uint64), keys), spare, conflict, dirty)
+        self.pad = self.pad.joined(added.at(np.flatnonzero(conflict | dirty)))
         self._spare = np.concatenate([spare[~(conflict | dirty)], self._spare[len(keys) :]])
         return outcomes, places, slots
 
     def _spare_rows(self, count: int) -> Array:
         if count > len(self._spare):
-            rows = max(count - len(self._spare), len(self.pad) // 2)
+            rows = max(count - len(self._spare), len(self.pad.keys) // 2)
             slab = self._residence.allocate((rows, self.line_bytes), torch.uint8, "use smaller batches")
             self._slabs.append(slab)
             self._spare = np.concatenate([self._spare, slab.data_ptr() + self.line_bytes * np.arange(rows)])
         return self._spare[:count]
 
-    def _by_table(self, keys: Array) -> Iterator[tuple[int, Array, slice]]:
-        """Rising keys as each table's ids, and where those stand."""
-        bounds = [*np.searchsorted(keys, self.first_keys).tolist(), len(keys)]
-        for table, first_key, begin, end in zip(
-            self.tables.tolist(), self.first_keys, bounds, bounds[1:], strict=False
-        ):
-            if begin < end:
-                yield table, (keys[begin:end] - first_key).view(np.int64), slice(begin, end)
-
-    def _read(self, keys: Array) -> tuple[Tensor | None, Array]:
-        """The records on their way to the device, and which of them the store had."""
-        staging, found = pinned((len(keys), self.line_bytes), torch.uint8), np.empty(len(keys), bool)
-        for table, ids, where in self._by_table(keys):
-            found[where] = self._store.read(table, ids, staging.numpy()[where])
-        return staging.to(self._residence.device, non_blocking=True) if found.any() else None, found
+    def _tables_and_ids(self, keys: Array) -> tuple[Array, Array]:
+        members = np.searchsorted(self.first_keys, keys, side="right") - 1
+        return self.tables[members], (keys - self.first_keys[members]).view(np.int64)
 
     def _append(self, keys: Array, places: Array) -> None:
         step = max(STAGED_BYTES // self.line_bytes, 1)
@@ -128,26 +126,26 @@ class Bank:
             addresses = upload(places[start : start + step], torch.int64, self._residence.device)
             staging = pinned((len(addresses), self.line_bytes), torch.uint8)
             kernels.gather_records(addresses, self.line_bytes, staging)
+            tables, ids = self._tables_and_ids(keys[start : start + step])
             wait_for_stream(self._residence.device)
-            for table, ids, where in self._by_table(keys[start : start + step]):
-                self._store.append(table, ids, staging.numpy()[where])
+            self._store.append(tables, ids, staging.numpy())
 
     def release(self, keys: Array, changed_tables: bytes, unlock: bool) -> None:
         """Of a lease's rows in the pad."""
-        at = np.searchsorted(self.pad["key"], keys)
-        self.pad["dirty"][at] |= np.frombuffer(changed_tables, np.uint8)[self.tables[self.members(keys)]] != 0
-        self.pad["locks"][at] -= unlock
+        at = np.searchsorted(self.pad.keys, keys)
+        self.pad.dirty[at] |= np.frombuffer(changed_tables, np.uint8)[self._tables_and_ids(keys)[0]] != 0
+        self.pad.locks[at] -= unlock
 
     def write_pad(self, locked_too: bool) -> None:
-        chosen = self.pad["dirty"] & (locked_too | (self.pad["locks"] == 0))
-        self._append(self.pad["key"][chosen], self.pad["place"][chosen])
-        self.pad["dirty"][chosen] = False
+        chosen = self.pad.dirty & (locked_too | (self.pad.locks == 0))
+        self._append(self.pad.keys[chosen], self.pad.places[chosen])
+        self.pad.dirty[chosen] = False
 
     def sweep_pad(self) -> None:
         """Frees the rows that are neither locked nor dirty."""
-        kept = self.pad["dirty"] | (self.pad["locks"] > 0)
-        self._spare, self.pad = np.concatenate([self._spare, self.pad["place"][~kept]]), self.pad[kept]
-        if not len(self.pad):
+        kept = self.pad.dirty | (self.pad.locks > 0)
+        self._spare, self.pad = np.concatenate([self._spare, self.pad.places[~kept]]), self.pad.at(np.flatnonzero(kept))
+        if not len(self.pad.keys):
             self._slabs, self._spare = [], self._spare[:0]
 
     def write_lines(self) -> None:

@@ -1,122 +1,155 @@
-"""The dense layers, through cuBLAS and torch's elementwise kernels. As on the CPU, a 16-bit result is rounded once.
+"""The dense layers. Their products are cuBLAS's, through torch. As on the CPU, a 16-bit result is rounded once.
 
-Products write to `out=`, which also keeps autocast from changing their dtypes.
+Products write to `out=`, which also keeps autocast from changing their dtypes. A backward pass in Python takes longer
+than most of them, so torch records those that no kernel of ours would speed up.
 """
 
-import functools
-from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hotrow.arrays import check_ndim, check_same_dtype, flatten_rows
-from hotrow.gpu.device import check_like, empty
+from hotrow.arrays import check_float, check_ndim, check_same_dtype, flatten_rows
+from hotrow.gpu.device import by_rows, check_like, check_size, empty, plain
+from hotrow.gpu.loader import kernels
 
 __all__ = [
     "activation_backward",
     "dot_interaction",
     "dot_interaction_backward",
     "linear",
+    "linear_by_torch",
     "linear_keeping_input",
+    "linear_keeping_input_by_torch",
     "matmul",
+    "matmul_by_torch",
     "sum_rows",
 ]
 
-_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
-    None: lambda x: x,
-    "relu": torch.ops.aten.relu_,
-    "gelu": torch.ops.aten.gelu_,
-    "silu": torch.ops.aten.silu_,
-    "sigmoid": torch.ops.aten.sigmoid_,
-}
-_SLOPES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "relu": lambda grad, output: torch.ops.aten.threshold_backward(grad, output, 0),
-    "gelu": torch.ops.aten.gelu_backward,
-    "silu": torch.ops.aten.silu_backward,
-    "sigmoid": torch.ops.aten.sigmoid_backward,
-}
+_ACTIVATIONS = {None: 0, "relu": 1, "gelu": 2, "silu": 3, "sigmoid": 4}  # as in activation.cu
+_MOST_PARTIAL_SUMS = 1 << 18
+_WORTH_FUSING = 1 << 24  # outputs, from which one pass less over them saves more than Python costs
 
 
-def product(a: Tensor, b: Tensor) -> Tensor:
+def _product(a: Tensor, b: Tensor) -> Tensor:
     return torch.matmul(a, b, out=empty(a, (*a.shape[:-1], b.shape[-1])))
 
 
 def float32_product(a: Tensor, b: Tensor) -> Tensor:
-    """Of two matrices or two batches of them. Only on CUDA can torch keep a 16-bit product's float32 sums."""
+    """Of two matrices. Only on CUDA can torch keep a 16-bit product's float32 sums."""
     if a.dtype is torch.float32 or not a.is_cuda or not a.numel() or not b.numel():
-        return product(a.float(), b.float())
-    multiply = torch.mm if a.ndim == 2 else torch.bmm
-    return multiply(a, b, torch.float32, out=empty(a, (*a.shape[:-1], b.shape[-1]), torch.float32))
+        return _product(a.float(), b.float())
+    return torch.mm(a, b, torch.float32, out=empty(a, (a.shape[0], b.shape[1]), torch.float32))
 
 
-def finish_linear(sums: Tensor, x: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
-    """The layer's result for `x`. It may be `sums`, which it changes."""
-    sums = _ACTIVATIONS[activation](sums if bias is None else sums.add_(bias))
-    return sums.to(x.dtype).view(*x.shape[:-1], sums.shape[1])
+def finish_linear(
+    sums: Tensor, x: Tensor, bias: Tensor | None, activation: str | None, before: Tensor | None = None
+) -> Tensor:
+    """The layer's result for `x`, from float32 `sums`, which it may reuse. `before` gets the activation's input."""
+    check_like(bias, sums.shape[1:])
+    shape = *x.shape[:-1], sums.shape[1]
+    out = sums.view(shape) if x.dtype is torch.float32 else x.new_empty(shape)
+    bias = None if bias is None else plain(bias.float())
+    kernels.finish_linear(sums, shape[-1], bias, _ACTIVATIONS[activation], out, before)
+    return out
 
 
-def _affine(x: Tensor, weight: Tensor, bias: Tensor | None, may_round: bool) -> Tensor:
+def _rows(x: Tensor, weight: Tensor) -> Tensor:
     check_same_dtype("x", x, "weight", weight)
-    if bias is not None:
-        check_like(bias, weight.shape[:1])
     check_like(weight, (weight.shape[0], x.shape[-1]))
-    rows = flatten_rows(x)
-    if (may_round or x.dtype is torch.float32) and (bias is None or bias.dtype is x.dtype):
-        if bias is None:
-            return product(rows, weight.T)
-        return torch.addmm(bias, rows, weight.T, out=empty(x, (rows.shape[0], weight.shape[0])))
-    sums = float32_product(rows, weight.T)
-    return sums if bias is None else sums.add_(bias)
+    return flatten_rows(x)
+
+
+def _bias_for(x: Tensor, bias: Tensor | None) -> Tensor | None:
+    """Autocast rounds it, as it does for torch's layers, which lets cuBLAS add it."""
+    return bias.to(x.dtype) if bias is not None and torch.is_autocast_enabled("cuda") else bias
+
+
+def _torch_rounds_once(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> bool:
+    if bias is not None and bias.dtype is not x.dtype:
+        return False
+    if x.dtype is torch.float32:
+        return True
+    # cuBLAS's kernels for vectors and for unaligned rows round before they add the bias.
+    n, k = weight.shape
+    return activation in (None, "relu") and (bias is None or (x.numel() > k and (n | k) % 8 == 0))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
-    return finish_linear(_affine(x, weight, bias, may_round=activation in (None, "relu")), x, None, activation)
+    rows, bias = _rows(x, weight), _bias_for(x, bias)
+    if activation not in (None, "relu") or not _torch_rounds_once(x, weight, bias, activation):
+        return finish_linear(float32_product(rows, weight.T), x, bias, activation)
+    out = empty(x, shape := (rows.shape[0], weight.shape[0]))
+    check_like(bias, shape[1:])
+    out = torch.mm(rows, weight.T, out=out) if bias is None else torch.addmm(bias, rows, weight.T, out=out)
+    if activation:
+        out.relu_()
+    return out if x.ndim == 2 else out.view(*x.shape[:-1], shape[1])
+
+
+def linear_by_torch(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor | None:
+    n, k = weight.shape
+    if x.numel() * n >= _WORTH_FUSING * k or not _torch_rounds_once(x, weight, bias := _bias_for(x, bias), activation):
+        return None
+    out = F.linear(x if x.ndim == 2 else x.contiguous(), weight, bias)  # or it would add the bias afterwards
+    return getattr(F, activation)(out) if activation else out
+
+
+def linear_keeping_input_by_torch(*arguments: Any) -> tuple[Tensor, None] | None:
+    return None if (out := linear_by_torch(*arguments)) is None else (out, None)
 
 
 def linear_keeping_input(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> tuple[Tensor, Tensor]:
-    sums = _affine(x, weight, bias, may_round=False)
-    kept = sums.to(x.dtype, copy=True)
-    out = finish_linear(sums, x, None, activation)
-    return out, kept.view(out.shape)
+    sums = float32_product(_rows(x, weight), weight.T)
+    before = x.new_empty((*x.shape[:-1], sums.shape[1]))
+    return finish_linear(sums, x, _bias_for(x, bias), activation, before), before
+
+
+def _sum_rows(x: Tensor, saved: Tensor | None, activation: str | None, out: Tensor | None) -> Tensor:
+    sums = x.new_empty(x.shape[-1], dtype=torch.float32)
+    scratch = sums.new_empty(_MOST_PARTIAL_SUMS) if x.numel() > 16 * x.shape[-1] else None
+    kernels.activation_backward(plain(x), saved, _ACTIVATIONS[activation], out, sums, scratch)
+    return sums
 
 
 def sum_rows(x: Tensor) -> Tensor:
-    return flatten_rows(x).sum(0, dtype=torch.float32)
+    return _sum_rows(x, None, None, None)
 
 
 def activation_backward(grad: Tensor, saved: Tensor, activation: str) -> tuple[Tensor, Tensor]:
-    check_same_dtype("grad", grad, "saved", saved)
-    check_like(grad, saved.shape)
-    grad = _SLOPES[activation](grad, saved).contiguous()
-    return grad, sum_rows(grad)
+    check_like(grad, saved.shape, saved.dtype)
+    out = torch.empty_like(saved := plain(saved))
+    return out, _sum_rows(grad, saved, activation, out)
 
 
 def matmul(a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> Tensor:
     a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
-    check_same_dtype("a", a, "b", b)
-    check_like(b, (*a.shape[:-2], a.shape[-1], b.shape[-1]))
-    return product(a, b)
+    shape = a.shape
+    check_like(b, (*shape[:-2], shape[-1], b.shape[-1]), a.dtype)
+    return _product(a, b)
 
 
-@functools.lru_cache(maxsize=16)
-def _pairs(features: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Each pair's place in a flattened square, and for each place its pair, or one past the last on the diagonal."""
-    rows, cols = torch.tril_indices(features, features, -1, device="cpu")
-    pair_at = torch.full((features, features), len(rows), device="cpu")
-    pair_at[rows, cols] = pair_at[cols, rows] = torch.arange(len(rows), device="cpu")
-    # These copies have finished when they return, so any stream may read them.
-    return (rows * features + cols).to(device), pair_at.flatten().to(device)
+def matmul_by_torch(a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> Tensor:
+    check_size((*a.shape[:-2], a.shape[-1 - (not transpose_a)], b.shape[-1 - transpose_b]))
+    return torch.matmul(a.mT if transpose_a else a, b.mT if transpose_b else b).contiguous()
+
+
+def _samples_and_pairs(x: Tensor) -> tuple[int, int]:
+    check_float("x", x)
+    check_ndim("x", x, "[B, F, D]")
+    samples, features, _ = x.shape
+    return samples, features * (features - 1) // 2
 
 
 def dot_interaction(x: Tensor) -> Tensor:
-    check_ndim("x", x, "[B, F, D]")
-    return product(x, x.mT).flatten(1).index_select(1, _pairs(x.shape[1], x.device)[0])
+    out = empty(x, _samples_and_pairs(x))
+    kernels.dot_interaction(by_rows(x), out)
+    return out
 
 
 def dot_interaction_backward(grad: Tensor, x: Tensor) -> Tensor:
-    batch, features, _ = x.shape
-    check_like(grad, (batch, features * (features - 1) // 2))
-    return product(
-        F.pad(grad, (0, 1)).index_select(1, _pairs(features, x.device)[1]).view(batch, features, features), x
-    )
+    check_like(grad, _samples_and_pairs(x), x.dtype)
+    out = empty(x, x.shape)
+    kernels.dot_interaction_backward(plain(grad), by_rows(x), out)
+    return out

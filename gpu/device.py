@@ -1,12 +1,18 @@
 """Devices, events and pinned memory. All of it goes by `kernels.device_type`, so it holds under emulation too."""
 
+import functools
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from hotrow.gpu.loader import kernels
+
+# Making any of these takes longer than launching a kernel.
+_streams: dict[tuple[torch.device, int], Any] = {}
+_spare_reports: defaultdict[tuple[torch.device, int], list[tuple[Any, int, Any]]] = defaultdict(list)
 
 
 def resolve(device: str | torch.device) -> torch.device:
@@ -18,8 +24,19 @@ def resolve(device: str | torch.device) -> torch.device:
 
 
 def runtime() -> Any:
-    """`torch.cuda`, for its Stream, Event, stream, current_stream and synchronize."""
+    """`torch.cuda`, for its Stream, Event, stream and synchronize."""
     return torch.get_device_module(kernels.device_type)
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    return kernels.count_multiprocessors(torch.empty(0, device=device))
+
+
+def current_stream(device: torch.device) -> Any:
+    """For any one stream, always the same object."""
+    key = device, kernels.stream_number(device.index or 0)
+    return _streams.get(key) or _streams.setdefault(key, runtime().current_stream(device))
 
 
 def pinned(size: int | Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -33,9 +50,17 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
     return (tensor.resolve_conj().resolve_neg() if tensor.is_neg() or tensor.is_conj() else tensor).contiguous()
 
 
+def by_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values with a contiguous last axis, which a kernel's `Matrix` needs."""
+    return tensor if tensor.stride(-1) == 1 and not tensor.is_neg() else plain(tensor)
+
+
 def aligned(*tensors: torch.Tensor | None) -> bool:
     """Whether all can be read 16 bytes at a time."""
-    return all(tensor is None or tensor.data_ptr() % 16 == 0 for tensor in tensors)
+    bits = 0
+    for tensor in tensors:
+        bits |= 0 if tensor is None else tensor.data_ptr()
+    return bits % 16 == 0
 
 
 def check_like(tensor: torch.Tensor | None, shape: Sequence[int], dtype: torch.dtype | None = None) -> None:
@@ -61,20 +86,29 @@ def empty(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype | None = 
 
 
 class Report:
-    """A few integers, at first zero, that kernels store straight into host memory.
+    """A few integers, at first zero, that kernels store straight into host memory, from `address` on.
 
-    Launch the kernels that fill `words`, `seal`, launch whatever else is safe, and only then `read`. The host so waits
+    Launch the kernels that fill it, `seal`, launch whatever else is safe, and only then `read`, once. The host so waits
     for the first kernels alone, and the device has work in the meantime.
     """
 
     def __init__(self, size: int, device: torch.device) -> None:
-        self.words = pinned(size, torch.int64).zero_()
-        self._device = device
-        self._event = runtime().Event()
+        self._size, self._device = size, device
+        self._spares = _spare_reports[device, size.bit_length()]
+        try:
+            self._parts = self._spares.pop()
+        except IndexError:
+            words = pinned(1 << size.bit_length(), torch.int64).zero_()
+            self._parts = words.numpy(), words.data_ptr(), runtime().Event()
+        self._words, self.address, self._event = self._parts
 
-    def seal(self) -> None:
-        self._event.record(runtime().current_stream(self._device))
+    def seal(self) -> "Report":
+        self._event.record(current_stream(self._device))
+        return self
 
     def read(self) -> list[int]:
         self._event.synchronize()
-        return self.words.tolist()
+        words = self._words[: self._size].tolist()
+        self._words.fill(0)
+        self._spares.append(self._parts)
+        return words

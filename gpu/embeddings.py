@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hotrow.arrays import Array
 from hotrow.embeddings.layout import UNPOOLED, Layout
-from hotrow.gpu.device import plain, resolve
+from hotrow.gpu.device import by_rows, plain, resolve
 from hotrow.gpu.loader import kernels
 from hotrow.gpu.offsets import on_host
 from hotrow.gpu.queries import arrays_of, features_of, places_by_id
@@ -78,50 +78,45 @@ def _grouped(query: "Query", rows: "Rows", stream: Any) -> tuple[Tensor, Tensor,
     return ids, ids if rows.places is None else rows.places, order
 
 
-def _shapes(query: "Query") -> tuple[Array, Array]:
-    """The rows and the columns of each feature's output."""
-    tables, poolings, _, bags, begins, ends = features_of(query).T
-    return np.where(poolings == UNPOOLED, ends - begins, bags), query.layout.specs[tables, 1]
-
-
-def _windows(query: "Query", arrays: Tensor | list[Tensor]) -> Array:
-    """A `Window` of tables.cuh for each feature, in float32 arrays whose rows are contiguous."""
+def _windows(arrays: Tensor | list[Tensor]) -> tuple[Any, Tensor | None]:
+    """For `windows_of` in table_lookup.cu, of float32 arrays whose rows are contiguous."""
     if isinstance(arrays, list):
-        return np.array([(array.data_ptr(), array.stride(0)) for array in arrays], np.int64)
-    counts, dims = _shapes(query)
-    extents = counts * arrays.stride(0) if query.features[0, 1] == UNPOOLED else dims
-    windows = np.full((len(dims), 2), arrays.stride(0), np.int64)
-    windows[:, 0] = arrays.data_ptr() + 4 * (extents.cumsum() - extents)
-    return windows
+        return np.array([(array.data_ptr(), array.stride(0)) for array in arrays], np.int64), None
+    return b"", arrays
+
+
+def _outputs(query: "Query", joined: bool, beside: Tensor) -> Any:
+    features = features_of(query)
+    dims = query.layout.specs[:, 1].take(features[:, 0]).tolist()
+    if joined and features.item(1) != UNPOOLED:
+        return beside.new_empty((features.item(3), sum(dims)), dtype=torch.float32)
+    counts = [end - begin if pooling == UNPOOLED else bags for _, pooling, _, bags, begin, end in features.tolist()]
+    if joined:
+        return beside.new_empty((sum(counts), dims[0]), dtype=torch.float32)
+    return [beside.new_empty(shape, dtype=torch.float32) for shape in zip(counts, dims, strict=True)]
 
 
 def lookup_rows(query: "Query", like: Array, joined: bool, rows: "Rows") -> Array:
     with residence_of(query.layout) as stream:
         _, offsets, weights = arrays_of(query, stream)
-        counts, dims = (each.tolist() for each in _shapes(query))
-        output: Any
-        if joined:
-            shape = (sum(counts), dims[0]) if query.features[0, 1] == UNPOOLED else (counts[0], sum(dims))
-            output = offsets.new_empty(shape, dtype=torch.float32)
-        else:
-            output = [offsets.new_empty(shape, dtype=torch.float32) for shape in zip(counts, dims, strict=True)]
-        places, windows = _id_places(query, rows, stream), _windows(query, output)
-        kernels.lookup(query.layout.specs, rows.addressing, features_of(query), windows, offsets, places, weights)
+        output, places = _outputs(query, joined, offsets), _id_places(query, rows, stream)
+        described = query.layout.specs, rows.addressing, features_of(query)
+        kernels.lookup(*described, *_windows(output), offsets, places, weights)
     return _delivered(output, like) if joined else [_delivered(each, like) for each in output]
 
 
 def _terms(query: "Query", gradients: Array, stream: Any) -> tuple[Tensor, object]:
-    """A `Term` of tables.cuh for each id, and the gradients that those point into."""
+    """A `Term` of tables.cuh for each id, and the gradients that they point into."""
     ids, offsets, weights = arrays_of(query, stream)
 
     def readable(gradient: Array) -> Tensor:
-        tensor = upload(gradient, torch.float32, ids.device)
         announce(stream, gradient if isinstance(gradient, Tensor) else None)
-        return tensor if tensor.stride(1) == 1 else tensor.contiguous()
+        return by_rows(upload(gradient, torch.float32, ids.device))
 
     held = list(map(readable, gradients)) if isinstance(gradients, list) else readable(gradients)
-    terms = ids.new_empty((len(ids), 2))
-    kernels.locate_gradients(features_of(query), _windows(query, held), offsets, ids, weights, terms)
+    terms = ids.new_empty((ids.shape[0], 2))
+    described = query.layout.specs, features_of(query), *_windows(held)
+    kernels.locate_gradients(*described, offsets, ids, weights, terms)
     return terms, held
 
 
@@ -151,6 +146,7 @@ def update_rows(query: "Query", gradients: Array, scale: float, lr: float, steps
 def sum_by_row(query: "Query", groups: "Groups", gradients: Array) -> dict[int, Tensor]:
     layout, starts = query.layout, groups.table_starts.tolist()
     with residence_of(layout) as stream:
+        _, order = groups.starts.on(stream)
         terms, _held = _terms(query, gradients, stream)
         sums = {
             table: terms.new_empty((starts[table + 1] - starts[table], layout.tables[table].dim), dtype=torch.float32)
@@ -159,7 +155,6 @@ def sum_by_row(query: "Query", groups: "Groups", gradients: Array) -> dict[int, 
         }
         outputs = np.zeros(len(layout.tables), np.int64)
         outputs[list(sums)] = [each.data_ptr() for each in sums.values()]
-        _, order = groups.starts.on(stream)
         kernels.sum_rows(layout.specs, outputs, features_of(query), order, terms, _partials(query, terms))
     return sums
 

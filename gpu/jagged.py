@@ -11,7 +11,7 @@ from torch import Tensor
 from hotrow.backend.launch_plans import plan_strips
 from hotrow.gpu.device import aligned, check_like, empty, plain
 from hotrow.gpu.loader import kernels
-from hotrow.gpu.offsets import Selection, check_levels, lengths_to_offsets
+from hotrow.gpu.offsets import Selection, check_levels, lengths_to_offsets, run_checked
 
 __all__ = [
     "dense_to_jagged",
@@ -58,23 +58,6 @@ def _bounds(offsets: Tensor, sequences: Tensor) -> Tensor:
     return offsets[torch.stack([sequences.clamp(min=0), sequences + 1], 1)]
 
 
-def pad_runs(
-    values: Tensor, bounds: Tensor, length: int, out: Tensor, factors: Tensor | None = None, padding: bytes = _ZEROS
-) -> Tensor:
-    """Fills `out` with runs of the plain `values`, padded to `length`. `bounds` are offsets, or pairs as [runs, 2]."""
-    if out.numel():
-        shape = values.shape[0], _row_bytes(values)
-        kernels.to_padded(values, factors, *shape, bounds, bounds.ndim, length, padding, out, BLOCK_THREADS)
-    return out
-
-
-def gather_runs(source: Tensor, first_rows: Tensor, offsets: Tensor, total: int) -> Tensor:
-    """Values whose sequence i is a run of the plain `source`, from its row `first_rows[i]` on."""
-    out, row_bytes, size = empty(source, (total, *source.shape[1:])), _row_bytes(source), source.nbytes
-    kernels.to_jagged(_COPY, source, size, row_bytes, size, first_rows, offsets, total, row_bytes, None, out)
-    return out
-
-
 def _to_padded(
     values: Tensor, factors: Tensor | None, lengths: Sequence[int], padding: bytes, offsets: Sequence[Tensor]
 ) -> Tensor:
@@ -82,13 +65,22 @@ def _to_padded(
     check_like(factors, values.shape, values.dtype)
     if len(lengths) != len(levels):
         raise ValueError(f"there must be a length for each of the {len(levels)} levels, not {len(lengths)}")
-    with check_levels(levels, values.shape[0]) as check:
-        out = empty(values, (levels[0].numel() - 1, *lengths, *values.shape[1:]))
-        bounds = levels[-1]
-        if len(levels) > 1 and out.numel():
-            check.wait()
-            bounds = _bounds(bounds, _slot_sequences(levels, lengths))
-        return pad_runs(values, bounds, lengths[-1], out, factors, padding)
+    total, bounds = values.shape[0], levels[-1]
+    out = empty(values, (max(levels[0].numel() - 1, 0), *lengths, *values.shape[1:]))
+
+    def pad(bounds: Tensor) -> None:
+        """`bounds` are offsets, or pairs as [runs, 2]."""
+        if out.numel():
+            row_bytes, length = _row_bytes(values), lengths[-1]
+            kernels.to_padded(
+                values, factors, total, row_bytes, bounds, bounds.ndim, length, padding, out, BLOCK_THREADS
+            )
+
+    if len(levels) == 1:
+        run_checked(bounds, total, pad, bounds)
+    elif check_levels(levels, total).wait() and out.numel():
+        pad(_bounds(bounds, _slot_sequences(levels, lengths)))
+    return out
 
 
 def jagged_to_padded_dense(values: Tensor, max_lengths: Sequence[int], padding_value: Any, *offsets: Tensor) -> Tensor:
@@ -110,25 +102,32 @@ def _places(levels: Sequence[Tensor], lengths: Sequence[int]) -> Tensor:
 def _to_jagged(
     operation: int, values: Tensor | None, dense: Tensor, offsets: Sequence[Tensor], total: int | None = None
 ) -> Tensor:
-    levels, depth = [plain(level) for level in offsets], len(offsets)
-    with check_levels(levels, total if values is None else values.shape[0]) as check:
-        if dense.shape[0] != levels[0].numel() - 1:
-            raise ValueError(f"dense has {dense.shape[0]} sequences, but the offsets have {levels[0].numel() - 1}")
-        row_shape, size = dense.shape[depth + 1 :], dense.element_size()
-        if values is not None:
-            check_like(values, (len(values), *row_shape), dense.dtype)
-        row_bytes = math.prod(row_shape) * size
-        stride = run_bytes = dense.shape[depth] * row_bytes
-        if depth == 1 and dense.numel() and dense[0].is_contiguous() and not (dense.is_neg() or dense.is_conj()):
-            stride = dense.stride(0) * size  # such as x[:, :n], or one sequence expanded
-        else:
-            dense = plain(dense)
-        span = (math.prod(dense.shape[:depth]) - 1) * stride + run_bytes if dense.numel() else 0
-        total = check.wait().totals[-1] if values is None or depth > 1 else values.shape[0]
-        out = empty(dense, (total, *row_shape))
-        places = _places(levels, dense.shape[1:]) if depth > 1 and span else None
+    levels, depth, shape = [plain(level) for level in offsets], len(offsets), dense.shape
+    if shape[0] != levels[0].numel() - 1:
+        check_levels(levels, None).wait()
+        raise ValueError(f"dense has {shape[0]} sequences, but the offsets have {levels[0].numel() - 1}")
+    row_shape, size = shape[depth + 1 :], dense.element_size()
+    row_bytes = math.prod(row_shape) * size
+    stride = run_bytes = shape[depth] * row_bytes
+    is_strided = depth == 1 and not dense.is_contiguous() and dense[0].is_contiguous()
+    if is_strided and not (dense.is_neg() or dense.is_conj()):
+        stride = dense.stride(0) * size  # such as x[:, :n], or one sequence expanded
+    else:
+        dense = plain(dense)
+    span = (math.prod(shape[:depth]) - 1) * stride + run_bytes if dense.numel() else 0
+
+    def gather(total: int, out: Tensor) -> Tensor:
+        places = _places(levels, shape[1:]) if depth > 1 and span else None
         kernels.to_jagged(operation, dense, span, stride, run_bytes, places, levels[-1], total, row_bytes, values, out)
         return out
+
+    if values is not None:
+        check_like(values, (total := values.shape[0], *row_shape), dense.dtype)
+    if total is not None and depth == 1:
+        run_checked(levels[0], total, gather, total, out := empty(dense, (total, *row_shape)))
+        return out
+    total = check_levels(levels, total).wait().totals[-1]
+    return gather(total, empty(dense, (total, *row_shape)))
 
 
 def dense_to_jagged(dense: Tensor, total: int | None, *offsets: Tensor) -> Tensor:
@@ -166,7 +165,9 @@ def jagged_softmax_backward(grad: Tensor, output: Tensor, offsets: Tensor) -> Te
 
 def jagged_index_select(values: Tensor, offsets: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
     selection = Selection(plain(offsets), indices, values.shape[0])
-    out = gather_runs(plain(values), selection.starts, selection.offsets, selection.total)
+    values, row_bytes, size = plain(values), _row_bytes(values), values.nbytes
+    out, runs = empty(values, (selection.total, *values.shape[1:])), (selection.starts, selection.offsets)
+    kernels.to_jagged(_COPY, values, size, row_bytes, size, *runs, selection.total, row_bytes, None, out)
     return out, selection.offsets.to(offsets.dtype)
 
 
@@ -175,7 +176,7 @@ def jagged_index_select_backward(grad: Tensor, offsets: Tensor, indices: Tensor,
     selection = Selection(offsets, indices, total)
     if grad.shape[0] != selection.total:
         raise ValueError("the gradient must have one row for each selected row")
-    out = empty(grad, (selection.given_total, *grad.shape[1:]))
+    out = empty(grad, (total, *grad.shape[1:]))
     if not grad.numel():
         return out.zero_()
     chosen, order = indices.long().sort(stable=True)

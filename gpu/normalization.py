@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hotrow.functional.reduction_plan import plan_reduction
-from hotrow.gpu.device import aligned, check_like, plain
+from hotrow.gpu.device import aligned, check_like, multiprocessors, plain
 from hotrow.gpu.loader import kernels
 
 __all__ = ["layer_norm", "layer_norm_backward", "rms_norm", "rms_norm_backward", "softmax", "softmax_backward"]
@@ -20,7 +20,7 @@ def _plan(
     rows: int, cols: int, dtype: torch.dtype, device: torch.device, backward: bool, with_parameters: bool, wide: bool
 ) -> tuple[bytes, tuple[int, int]]:
     """A RowPlan, and its grid."""
-    count = kernels.count_multiprocessors(torch.empty(0, device=device))
+    count = multiprocessors(device)
     plan = plan_reduction(
         rows, cols, dtype, backward=backward, with_parameters=with_parameters, aligned=wide, multiprocessors=count
     )
@@ -39,7 +39,7 @@ def _prepare(
     rows = x.numel() // max(cols, 1)
     wide = aligned(x, grad, *parameters)
     plan, (slices, row_blocks) = _plan(rows, cols, x.dtype, x.device, grad is not None, with_parameters, wide)
-    out = x.new_empty(x.shape)
+    out = torch.empty_like(x)
     statistics = x.new_empty((rows, slices, _STATISTICS), dtype=torch.float32) if slices > 1 else None
     return (plan, x, grad, out, statistics), out, row_blocks
 
@@ -53,7 +53,7 @@ def _parameters(x: Tensor, *given: Tensor | None) -> list[Tensor | None]:
 def _normalize(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centered: bool) -> Tensor:
     parameters = _parameters(x, weight, bias)
     arguments, out, _ = _prepare(x, None, *parameters)
-    kernels.normalize(*arguments, *parameters, centered, eps, None)
+    kernels.normalize(*arguments, *parameters, centered, eps, None, None, None)
     return out
 
 
@@ -62,11 +62,13 @@ def _gradients(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     (weight,) = _parameters(x, weight)
     arguments, grad_x, row_blocks = _prepare(x, grad, weight, with_parameters=with_parameters)
-    sums = x.new_empty((1 + centered, row_blocks, x.shape[-1]), dtype=torch.float32) if with_parameters else None
-    kernels.normalize(*arguments, weight, None, centered, eps, sums)
-    if sums is None:
-        return grad_x, None, None
-    return grad_x, sums[0].sum(0), sums[1].sum(0) if centered else None
+    sums = for_weight = for_bias = None
+    if with_parameters:
+        for_weight = x.new_empty(cols := x.shape[-1], dtype=torch.float32)
+        for_bias = torch.empty_like(for_weight) if centered else None
+        sums = for_weight.new_empty((1 + centered) * row_blocks * cols)
+    kernels.normalize(*arguments, weight, None, centered, eps, sums, for_weight, for_bias)
+    return grad_x, for_weight, for_bias
 
 
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:

@@ -1,10 +1,15 @@
 """Checks offsets on the device, and raises what the CPU back end raises.
 
 A call launches the check, then its own kernel, which is safe with any offsets, and only then waits for the check. So
-bad offsets raise from the call that was given them, and yet the device never runs dry. Nothing is remembered between
-calls, because a collective or a replayed graph can rewrite a tensor without changing its version.
+bad offsets raise from the call that was given them.
+
+Waiting keeps the host from running ahead of the device, and a model passes one tensor to every layer, forward and
+backward. So a tensor that was good for the same rows, and has the same version, is not waited for again. It is still
+checked, because a collective or a replayed graph can rewrite it without a new version; a later call reports that.
 """
 
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -14,7 +19,7 @@ from torch import Tensor
 
 from hotrow import cpu
 from hotrow.arrays import as_indices
-from hotrow.gpu.device import Report, plain
+from hotrow.gpu.device import Report, pinned, plain, runtime
 from hotrow.gpu.loader import kernels
 
 LARGEST = {torch.int32: 2**31 - 1, torch.int64: 2**63 - 1}
@@ -53,7 +58,7 @@ class Check:
             self._refuse()
         self._report = Report(3 * len(expected), expected[0][0].device)
         for index, (offsets, (least, most)) in enumerate(expected):
-            kernels.check_offsets(offsets, least, most, long_rows, self._report.words.data_ptr() + 24 * index)
+            kernels.check_offsets(offsets, least, most, long_rows, self._report.address + 24 * index)
         self._report.seal()
         self.totals: list[int] = []
         self.any_long = False
@@ -84,6 +89,37 @@ def check_levels(levels: Sequence[Tensor], total: int | None, long_rows: int = A
     return Check(expected, lambda: check_on_host([on_host(level) for level in levels], total), long_rows)
 
 
+class _Known:
+    """The offsets that one device has found good."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[int, tuple[object, weakref.ref[Tensor]]] = {}  # by id
+        verdict = pinned(3, torch.int64).zero_()
+        self.verdict, self.address = verdict.numpy(), verdict.data_ptr()
+
+
+_known: defaultdict[torch.device, _Known] = defaultdict(_Known)
+
+
+def run_checked(offsets: Tensor, total: int, launch: Callable[..., object], *arguments: Any) -> None:
+    """Calls `launch`, and checks that the plain `offsets` divide `total` rows."""
+    known, key = _known[offsets.device], id(offsets)
+    if known.verdict[0]:
+        runtime().synchronize(offsets.device)  # or checks in flight would report it again
+        known.verdict[0] = 0
+        known.tensors.clear()
+        raise ValueError("an earlier call was given bad offsets, in a tensor that was rewritten behind torch's back")
+    state = None if offsets.is_inference() else (offsets._version, offsets.data_ptr(), offsets.numel(), total)
+    if (earlier := known.tensors.get(key)) and earlier[0] == state:
+        kernels.check_offsets(offsets, total, total, ANY_TOTAL[1], known.address)
+        launch(*arguments)
+        return
+    with check_levels([offsets], total):
+        launch(*arguments)
+    if state:
+        known.tensors[key] = state, weakref.ref(offsets, lambda _: known.tensors.pop(key, None))
+
+
 def running_sums(lengths: Tensor) -> Tensor:
     """int64, from 0. A negative length or an overflow shows as a decrease."""
     sums = lengths.new_zeros(lengths.numel() + 1, dtype=torch.int64)
@@ -100,7 +136,7 @@ def lengths_to_offsets(lengths: Tensor) -> Tensor:
 class Selection:
     """The sequences `indices` of `offsets`, checked: where each `starts`, and the int64 `offsets` of the result."""
 
-    def __init__(self, offsets: Tensor, indices: Tensor, total: int | None) -> None:
+    def __init__(self, offsets: Tensor, indices: Tensor, total: int) -> None:
         def explain() -> None:
             given = on_host(offsets)
             cpu.jagged_index_select(rows_without_data(total, given), given, on_host(indices))
@@ -109,6 +145,5 @@ class Selection:
         self.starts, lengths = indices.new_empty((2, indices.numel()), dtype=torch.int64)
         kernels.select_sequences(offsets, plain(indices), self.starts, lengths)
         self.offsets = running_sums(lengths)
-        given_ends = ANY_TOTAL if total is None else (total, total)
-        check = Check([(offsets, given_ends), (self.offsets, (0, LARGEST[offsets.dtype]))], explain)
-        self.given_total, self.total = check.wait().totals
+        check = Check([(offsets, (total, total)), (self.offsets, (0, LARGEST[offsets.dtype]))], explain)
+        self.total = check.wait().totals[1]

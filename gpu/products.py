@@ -1,33 +1,48 @@
-"""The jagged batched products: one of cuBLAS's for each bucket of sequences."""
+"""The jagged batched products."""
 
 import torch
 from torch import Tensor
 
-from hotrow.gpu.buckets import Buckets, host_offsets
-from hotrow.gpu.dense import product
-from hotrow.gpu.device import empty, plain
+from hotrow.arrays import check_float, check_ndim
+from hotrow.gpu.device import by_rows, check_like, empty, multiprocessors, plain
+from hotrow.gpu.loader import kernels
+from hotrow.gpu.offsets import run_checked
 
 __all__ = ["jagged_dense_bmm", "jagged_jagged_bmm"]
 
+_TILE_ELEMENTS = 64 * 64
+_LEAST_PART = 256  # rows
+
 
 def jagged_dense_bmm(values: Tensor, offsets: Tensor, dense: Tensor) -> Tensor:
-    if len(dense) != len(offsets) - 1:
-        raise ValueError(f"dense must have one matrix for each sequence, {len(offsets) - 1}, not {len(dense)}")
-    values, buckets = plain(values), Buckets(host_offsets(offsets, len(values)), values.device)
-    padded = buckets.new_padded(values, dense.shape[2])
-    for bucket in buckets:
-        matrices = dense if bucket.members is None else dense.index_select(0, bucket.members)
-        torch.bmm(bucket.pad(values), matrices, out=bucket.part_of(padded))
-    return buckets.unpad(padded)
+    check_float("values", values)
+    check_ndim("values", values, "[total, K]")
+    (total, depth), offsets = values.shape, plain(offsets)
+    if dense.shape[0] != (count := offsets.numel() - 1):
+        raise ValueError(f"dense must have one matrix for each sequence, {count}, not {len(dense)}")
+    check_like(dense, (count, depth, dense.shape[-1]), values.dtype)
+    out = empty(values, (total, dense.shape[2]))
+    dense = dense if 1 in dense.stride()[1:] and not dense.is_neg() else plain(dense)
+    run_checked(offsets, total, kernels.jagged_dense, by_rows(values), offsets, dense, out)
+    return out
+
+
+def _parts(x: Tensor, sequences: int, elements: int) -> int:
+    """Into how many parts to cut each sequence, so that a few long ones fill the device."""
+    blocks = max(sequences * -(-elements // _TILE_ELEMENTS), 1)
+    wanted = multiprocessors(x.device) * (4 if elements > 32 else 32)  # so small a result has a warp, not a block
+    return max(min(wanted // blocks, x.shape[0] // max(sequences, 1) // _LEAST_PART), 1)
 
 
 def jagged_jagged_bmm(x: Tensor, y: Tensor, offsets: Tensor) -> Tensor:
-    if len(x) != len(y):
-        raise ValueError(f"x and y must have the same number of rows, not {len(x)} and {len(y)}")
-    x, y, buckets = plain(x), plain(y), list(Buckets(host_offsets(offsets, len(x)), x.device))
-    if buckets and buckets[0].members is None:
-        return product(buckets[0].pad(x).mT, buckets[0].pad(y))
-    out = empty(x, (len(offsets) - 1, x.shape[1], y.shape[1])).zero_()
-    for bucket in buckets:
-        out[bucket.members] = product(bucket.pad(x).mT, bucket.pad(y))
-    return out
+    check_float("x", x)
+    check_ndim("x", x, "[total, M]")
+    check_like(y, (x.shape[0], y.shape[-1]), x.dtype)
+    x, y, offsets = by_rows(x), by_rows(y), plain(offsets)
+    (total, m), count, n = x.shape, max(offsets.numel() - 1, 0), y.shape[1]
+    if (parts := _parts(x, count, m * n)) == 1:
+        run_checked(offsets, total, kernels.jagged_jagged, x, y, offsets, out := empty(x, (count, m, n)), 1, None)
+        return out
+    partials = empty(x, (parts, count, m, n), torch.float32)
+    run_checked(offsets, total, kernels.jagged_jagged, x, y, offsets, None, parts, partials)
+    return partials.sum(0).to(x.dtype)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hotrow.arrays import Array
-from hotrow.gpu.device import plain, runtime
+from hotrow.gpu.device import current_stream, plain
 from hotrow.gpu.loader import kernels
 from hotrow.gpu.residence import Shared, announce, residence_of, upload
 
@@ -25,6 +25,7 @@ class Staged:
     def __init__(self, features: Array, spans: Array) -> None:
         self.spans = spans
         self.features = np.concatenate([features, spans], axis=1)  # each a `Feature` of tables.cuh
+        self.ids = sum(end - begin for begin, end in spans.tolist())
         self.arrays: Shared | None = None
 
 
@@ -43,11 +44,10 @@ def arrays_of(query: "Query", stream: Any) -> tuple[Any, ...]:
     """The ids, offsets and weights, uploaded once if they are on the host. `stream` is the current one."""
     staged = _staged(query)
     if staged.arrays is None:
-        device = residence_of(query.layout).device
+        residence = residence_of(query.layout)
         given = (query.indices, torch.int64), (query.offsets, torch.int64), (query.weights, torch.float32)
-        staged.arrays = Shared(
-            device, *(None if array is None else plain(upload(array, dtype, device)) for array, dtype in given)
-        )
+        arrays = [None if array is None else plain(upload(array, dtype, residence.device)) for array, dtype in given]
+        staged.arrays = Shared(residence, *arrays)
     return staged.arrays.on(stream)
 
 
@@ -55,16 +55,17 @@ class TableStarts:
     """Where each table's distinct rows begin. Only a cache and a sum by row need that on the host, and wait for it."""
 
     def __init__(self, query: "Query", sorted_ids: Shared) -> None:
-        features, self._device = features_of(query), residence_of(query.layout).device
-        self._entries = np.zeros(len(query.layout.tables) + 1, np.int64)
-        np.add.at(self._entries, features[:, 0] + 1, features[:, 5] - features[:, 4])
+        self._features, self._device = features_of(query), residence_of(query.layout).device
+        self._tables = len(query.layout.tables)
         self._sorted_ids = sorted_ids
         self._known: list[int] | None = None
 
     def tolist(self) -> list[int]:
         if self._known is None:
-            _, order = self._sorted_ids.on(runtime().current_stream(self._device))
-            before = self._entries.cumsum()
+            order = self._sorted_ids.on(current_stream(self._device))[1]
+            entries = np.zeros(self._tables + 1, np.int64)
+            np.add.at(entries, self._features[:, 0] + 1, self._features[:, 5] - self._features[:, 4])
+            before = entries.cumsum()
             found = order[1][upload(before[before > 0] - 1, torch.int64, self._device)].tolist()
             self._known = [0] * (len(before) - len(found)) + found
         return self._known
@@ -72,24 +73,20 @@ class TableStarts:
 
 def _sort(query: "Query", stream: Any) -> Shared:
     """The distinct rows' ids, with room to spare, and the four rows of `Sorted` in tables.cuh."""
-    if len(query.indices) > MOST_IDS:
-        raise ValueError(f"a batch to train on must have at most {MOST_IDS:,} ids, not {len(query.indices):,}")
-    ids, specs, features = arrays_of(query, stream)[0], query.layout.specs, features_of(query)
-    entries = int((features[:, 5] - features[:, 4]).sum())
-    row_ids, sorted_keys = ids.new_empty(entries), ids.new_empty(entries)
-    order = ids.new_empty((4, entries), dtype=torch.int32)
-    if entries:
-        scratch = ids.new_empty(kernels.sorting_bytes(specs, features, ids), dtype=torch.uint8)
-        kernels.sort_ids(specs, features, ids, row_ids, sorted_keys, order, scratch)
-        torch.cumsum(order[2], 0, dtype=torch.int32, out=order[1])
-        kernels.list_rows(specs, features, sorted_keys, order, row_ids)
-    return Shared(ids.device, row_ids, order)
+    if (total := query.indices.shape[0]) > MOST_IDS:
+        raise ValueError(f"a batch to train on must have at most {MOST_IDS:,} ids, not {total:,}")
+    ids, specs, staged = arrays_of(query, stream)[0], query.layout.specs, _staged(query)
+    row_ids, order = ids.new_empty(staged.ids), ids.new_empty((4, staged.ids), dtype=torch.int32)
+    if staged.ids:
+        scratch = ids.new_empty(kernels.sorting_bytes(specs, staged.features, ids), dtype=torch.uint8)
+        kernels.sort_ids(specs, staged.features, ids, row_ids, order, scratch)
+    return Shared(residence_of(query.layout), row_ids, order, announced=True)
 
 
 def group_by_row(query: "Query", alone: bool) -> tuple[Any, Tensor, Shared, None]:
     residence = residence_of(query.layout)
     if not alone:
-        stream = runtime().current_stream(residence.device)
+        stream = current_stream(residence.device)
         sorted_ids = _sort(query, stream)
         return TableStarts(query, sorted_ids), sorted_ids.on(stream)[0], sorted_ids, None
     with residence.in_background() as stream:

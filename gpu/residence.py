@@ -2,7 +2,8 @@
 
 Rows change in place, and the caller may come on any thread and stream. So all work on them takes *turns*: it is
 launched under a lock, behind the event that ended the turn before. Prefetching takes none. It has a side stream, and
-waits for the turns only before it touches lines that they may have used.
+waits for the turns only before it touches lines that they may have used. Without a cache nothing runs aside, so an
+event is recorded only once another stream asks for it.
 
 torch hands freed memory straight back to the stream that allocated it. So whatever a kernel reads on another stream
 is announced to the allocator first, by `announce`.
@@ -19,7 +20,7 @@ import torch
 from torch import Tensor
 
 from hotrow.arrays import Array
-from hotrow.gpu.device import pinned, resolve, runtime
+from hotrow.gpu.device import current_stream, pinned, resolve, runtime
 
 if TYPE_CHECKING:
     from hotrow.embeddings.layout import Layout
@@ -34,7 +35,8 @@ def announce(stream: Any, *tensors: Tensor | None) -> None:
 def upload(array: Array, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A tensor on the device. One from the host goes through pinned memory: nobody waits, and it is free at once."""
     if isinstance(array, Tensor) and array.device == device:
-        return array.detach().resolve_neg().to(dtype)
+        ready = array.dtype is dtype and not array.requires_grad and not array.is_neg()
+        return array if ready else array.detach().resolve_neg().to(dtype)
     staging = pinned(array.shape, dtype)
     if isinstance(array, Tensor):
         staging.copy_(array.detach())
@@ -43,24 +45,29 @@ def upload(array: Array, dtype: torch.dtype, device: torch.device) -> Tensor:
     return staging.to(device, non_blocking=True)
 
 
-def wait_for_stream(device: torch.device) -> None:
+def _event_on(stream: Any) -> Any:
     event = runtime().Event()
-    event.record(runtime().current_stream(device))
-    event.synchronize()
+    event.record(stream)
+    return event
+
+
+def wait_for_stream(device: torch.device) -> None:
+    _event_on(current_stream(device)).synchronize()
 
 
 class Shared:
     """Tensors that the current stream has just been given to fill, for use on any stream."""
 
-    def __init__(self, device: torch.device, *tensors: Any) -> None:
-        self._tensors = tensors
-        self._streams: list[Any] = []
-        self._filled = runtime().Event()
-        self._filled.record(runtime().current_stream(device))
+    def __init__(self, residence: "Residence", *tensors: Any, announced: bool = False) -> None:
+        """`announced`: the current stream allocated them, or the allocator has been told of it."""
+        self._tensors, self._origin = tensors, current_stream(residence.device)
+        self._streams = [self._origin] * announced
+        self._filled = _event_on(self._origin) if residence.works_aside else None
 
     def on(self, stream: Any) -> tuple[Any, ...]:
         if stream not in self._streams:
-            self._filled.wait(stream)
+            if stream is not self._origin:
+                (self._filled or _event_on(self._origin)).wait(stream)
             announce(stream, *self._tensors)
             self._streams.append(stream)
         return self._tensors
@@ -72,17 +79,20 @@ class Residence:
     def __init__(self, name: str) -> None:
         self.device = resolve(name)
         self.side = runtime().Stream(self.device)
+        self.works_aside = False  # whether the side stream is used
         self._lock = threading.RLock()
-        self._stream = runtime().current_stream(self.device)  # of the last turn
+        self._stream = current_stream(self.device)  # of the last turn
         self._ended = runtime().Event()
         self._ended.record(self._stream)
         self._streams = [self._stream]
         self._lasting: list[weakref.ref[Tensor]] = []
 
     def __enter__(self) -> Any:
-        stream = runtime().current_stream(self.device)
+        stream = current_stream(self.device)
         self._lock.acquire()
-        if stream != self._stream:
+        if stream is not self._stream:
+            if not self.works_aside:
+                self._ended.record(self._stream)
             self._ended.wait(stream)
             self._stream = stream
             if stream not in self._streams:
@@ -92,7 +102,8 @@ class Residence:
 
     def __exit__(self, *_: object) -> None:
         try:
-            self._ended.record(self._stream)
+            if self.works_aside:
+                self._ended.record(self._stream)
         finally:
             self._lock.release()
 

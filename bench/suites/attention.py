@@ -124,6 +124,10 @@ def attention(
     }
     if activation == "silu" and count * heads * longest**2 > (3e9 if lengths.is_cuda else 3e7):
         del functions["padded"]  # gigabytes of scores, and several times slower than a sequence at a time
+    if lengths.is_cuda and activation == "softmax" and dtype != torch.float32:
+        starts = sequences.offsets.int()
+        flash = torch.ops.aten._flash_attention_forward
+        functions["FlashAttention"] = lambda *qkv: flash(*qkv, starts, starts, longest, longest, 0.0, causal, False)[0]
     if lengths.is_cuda and count > 32:
         del functions["per sequence"]  # it would only time launches
     scores = heads * sum(n * (n + 1) / 2 if causal else n * n for n in sequences.lengths)

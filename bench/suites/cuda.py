@@ -14,8 +14,17 @@ from hotrow.gpu import jagged
 
 DEVICE = find_device()
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
-ROW_SHAPES = [(2_000_000, 64), (500_000, 256), (131_072, 1024), (32_768, 4096), (130_000, 1001), (2048, 65_536)]
-JAGGED_SHAPES = [(1_000_000, 200, 1), (200_000, 100, 5), (16_384, 200, 64), (2048, 1024, 128)]
+ROW_SHAPES = [
+    (4096, 256),
+    (2_000_000, 64),
+    (500_000, 256),
+    (131_072, 1024),
+    (32_768, 4096),
+    (2_000_000, 50),
+    (130_000, 1001),
+    (2048, 65_536),
+]
+JAGGED_SHAPES = [(256, 200, 64), (1_000_000, 200, 1), (200_000, 100, 5), (16_384, 200, 64), (2048, 1024, 128)]
 
 
 def rows_case(operation: str, rows: int, cols: int, dtype: torch.dtype, backward: bool) -> Case:

@@ -45,11 +45,12 @@ struct Call {
         }
         if (tensor.is_neg() || tensor.is_conj() || (entry->kinds[position] == ARRAY && !tensor.is_contiguous()))
             throw py::value_error(describe(position) + " must be contiguous, and no lazy negation or conjugate");
-        return {tensor.data_ptr(), tensor.numel(), 0, element_of(tensor.scalar_type())};
+        return {tensor.data_ptr(),     tensor.numel(),          0,           element_of(tensor.scalar_type()),
+                tensor.sizes().data(), tensor.strides().data(), tensor.dim()};
     }
 
     Argument convert(size_t position, PyObject* object) {
-        Argument argument{nullptr, 0, 0, Element::other};
+        Argument argument{nullptr, 0, 0, Element::other, nullptr, nullptr, 0};
         const char kind = entry->kinds[position];
         if (kind == INTEGER) {
             argument.integer = PyLong_AsLongLong(object);
@@ -89,7 +90,8 @@ int64_t run(const Library* library, Call call, const py::args& given) {
     return result;
 }
 
-// The library's device type, why it cannot run or None, and its functions by name.
+// The library's device type, why it cannot run or None, and its functions by name. One more of those tells the
+// current stream of a device from any other, far sooner than torch makes a Stream.
 py::tuple open_library(const std::string& path) {
     void* handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
     void* symbol = handle ? dlsym(handle, "hotrow_library") : nullptr;
@@ -102,6 +104,9 @@ py::tuple open_library(const std::string& path) {
         functions[entry->name] =
             py::cpp_function([=](const py::args& given) { return run(library, call, given); }, py::name(entry->name));
     }
+    functions["stream_number"] = py::cpp_function([=](c10::DeviceIndex index) {
+        return c10::impl::VirtualGuardImpl(device_type).getStream({device_type, index}).id();
+    });
     return py::make_tuple(library->device_type, library->probe(), functions);
 }
 

@@ -8,7 +8,9 @@
 namespace hotrow {
 namespace {
 
-enum class Mode { find, repair, drop };  // a bad id is reported, or becomes 0, or becomes -1
+// A bad id is noticed, or counted and located, or becomes 0, or becomes -1. Noticing takes no atomics, so its verdict
+// may be in host memory.
+enum class Mode { notice, find, repair, drop };
 
 using Counter = unsigned long long;
 constexpr int POSITION_BITS = 40, TILE = 1 << 14, BYTES_IN_FLIGHT = 32;
@@ -34,11 +36,12 @@ __device__ void check_tile(Id* ids, int64_t begin, int count, int64_t rows, Coun
 #pragma unroll
         for (int k = 0; k < IN_FLIGHT; ++k) {
             if (uint64_t(int64_t(values[k])) + 1 <= uint64_t(rows)) continue;
-            if (MODE == Mode::find) ++faults, first = min(first, base + k * TABLE_THREADS);
+            if (MODE <= Mode::find) ++faults, first = min(first, base + k * TABLE_THREADS);
             else tile[base + k * TABLE_THREADS] = MODE == Mode::repair ? 0 : -1;
         }
     }
-    if (faults) {
+    if (MODE == Mode::notice && faults) verdict->bad_ids = 1;
+    if (MODE == Mode::find && faults) {
         atomicAdd(&verdict->bad_ids, Counter(faults));
         atomicMax(&verdict->first, ~(feature << POSITION_BITS | Counter(begin + first)));
     }
@@ -82,16 +85,18 @@ __global__ void __launch_bounds__(TABLE_THREADS, 8)
 }
 
 template <typename Id>
-void check_ids_as(cudaStream_t stream, Indices rows, Indices ids, Indices offsets, bool repair, Verdict* verdict) {
-    launch(repair ? bounds_check_kernel<Mode::repair, Id> : bounds_check_kernel<Mode::find, Id>,
-           {unsigned(ceil_div(ids.size, TILE)), TABLE_THREADS, stream}, rows, ids.as<Id>(), ids.size, offsets,
+void check_ids_as(cudaStream_t stream, Indices rows, Indices ids, Indices offsets, Mode mode, Verdict* verdict) {
+    const auto kernel = mode == Mode::notice ? bounds_check_kernel<Mode::notice, Id>
+                        : mode == Mode::find ? bounds_check_kernel<Mode::find, Id>
+                                             : bounds_check_kernel<Mode::repair, Id>;
+    launch(kernel, {unsigned(ceil_div(ids.size, TILE)), TABLE_THREADS, stream}, rows, ids.as<Id>(), ids.size, offsets,
            (offsets.size - 1) / greater(rows.size, 1), verdict);
 }
 
-void check_ids(cudaStream_t stream, Indices rows, Indices ids, Indices offsets, bool repair, Verdict* verdict) {
+void check_ids(cudaStream_t stream, Indices rows, Indices ids, Indices offsets, Mode mode, Verdict* verdict) {
     require(rows.size <= INT32_MAX, "there are too many tables");
-    if (ids.element == Element::int64) check_ids_as<int64_t>(stream, rows, ids, offsets, repair, verdict);
-    else check_ids_as<int32_t>(stream, rows, ids, offsets, repair, verdict);
+    if (ids.element == Element::int64) check_ids_as<int64_t>(stream, rows, ids, offsets, mode, verdict);
+    else check_ids_as<int32_t>(stream, rows, ids, offsets, mode, verdict);
 }
 HOTROW_EXPORT(check_ids);
 
@@ -99,7 +104,7 @@ struct Checked {
     int64_t number, rows, first_bag, bags;
 };
 
-// The offsets of a query are known to be good. It also tells the host where each feature's ids begin and end.
+// The offsets of a query are known to be good. Noticing also tells the host where each feature's ids begin and end.
 template <Mode MODE>
 __global__ void __launch_bounds__(TABLE_THREADS, 8)
     bounds_query_kernel(const __grid_constant__ Jobs<Checked> jobs, int64_t* ids, const int64_t* offsets,
@@ -109,15 +114,15 @@ __global__ void __launch_bounds__(TABLE_THREADS, 8)
     const Checked& job = jobs.at[share.job];
     const int64_t begin = offsets[job.first_bag], end = offsets[job.first_bag + job.bags];
     int64_t* span = reinterpret_cast<int64_t*>(verdict + 1) + 2 * job.number;
-    if (share.thread == 0) span[0] = begin, span[1] = end;
+    if (MODE == Mode::notice && share.thread == 0) span[0] = begin, span[1] = end;
     const unsigned stride = unsigned(share.threads / TABLE_THREADS * SMALL_TILE);
 #pragma unroll 1
     for (int64_t tile = begin + share.thread / TABLE_THREADS * SMALL_TILE; tile < end; tile += stride)
         check_tile<MODE>(ids, tile, int(lesser(end - tile, SMALL_TILE)), job.rows, job.number, verdict);
 }
 
-// `features` is `Query.features`. The verdict is followed by two words for each.
-void check_query(cudaStream_t stream, HostBytes specs, HostBytes features, Array ids, const int64_t* offsets, bool drop,
+// `features` is `Query.features`. A notice is followed by two words for each.
+void check_query(cudaStream_t stream, HostBytes specs, HostBytes features, Array ids, const int64_t* offsets, Mode mode,
                  Verdict* verdict) {
     const HostRows<const int64_t[4]> given(features);
     JobList<Checked> jobs;
@@ -125,8 +130,10 @@ void check_query(cudaStream_t stream, HostBytes specs, HostBytes features, Array
         const auto [table, pooling, first_bag, bags] = given[i];
         jobs.add({i, HostRows<const TableSpec>(specs)[table].rows, first_bag, bags}, ids.size / given.size / 4 + 1);
     }
-    jobs.run(drop ? bounds_query_kernel<Mode::drop> : bounds_query_kernel<Mode::find>, stream, ids.as<int64_t>(),
-             offsets, verdict);
+    const auto kernel = mode == Mode::notice ? bounds_query_kernel<Mode::notice>
+                        : mode == Mode::find ? bounds_query_kernel<Mode::find>
+                                             : bounds_query_kernel<Mode::drop>;
+    jobs.run(kernel, stream, ids.as<int64_t>(), offsets, verdict);
 }
 HOTROW_EXPORT(check_query);
 

@@ -1,9 +1,7 @@
 // The three floating types, and packs of them that move in one instruction. Arithmetic is always on float.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
+#include "instructions.cuh"
 #include "launch.cuh"
 
 namespace hotrow {
@@ -30,29 +28,37 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
 template <typename T>
 constexpr int WIDEST = 16 / sizeof(T);
 
-// As one instruction. Left to itself, the compiler may move a structure of 16-bit members one by one.
+// What moves in one instruction. Left to itself, the compiler may move a structure of 16-bit members one by one.
+template <typename P>
+using BitsOf = std::conditional_t<sizeof(P) == 16, uint4, std::conditional_t<sizeof(P) == 4, uint32_t, P>>;
+
+// Zeros, unless it is `present`.
+template <typename P>
+__device__ __forceinline__ P load_if(bool present, const P* from) {
+    const BitsOf<P> bits = present ? *reinterpret_cast<const BitsOf<P>*>(from) : BitsOf<P>{};
+    P pack;
+    memcpy(&pack, &bits, sizeof pack);
+    return pack;
+}
+
 template <typename P>
 __device__ __forceinline__ P load(const P* from) {
-    if constexpr (sizeof(P) == 16) {
-        const uint4 bits = *reinterpret_cast<const uint4*>(from);
-        P pack;
-        memcpy(&pack, &bits, sizeof pack);
-        return pack;
-    } else {
-        return *from;
-    }
+    return load_if(true, from);
 }
 
 template <typename P>
 __device__ __forceinline__ void store(P* to, const P& pack) {
-    if constexpr (sizeof(P) == 16) {
-        uint4 bits;
-        memcpy(&bits, &pack, sizeof bits);
-        *reinterpret_cast<uint4*>(to) = bits;
-    } else {
-        *to = pack;
-    }
+    BitsOf<P> bits;
+    memcpy(&bits, &pack, sizeof bits);
+    *reinterpret_cast<BitsOf<P>*>(to) = bits;
 }
+
+template <typename... Pointers>
+uint64_t address_bits(Pointers... pointers) {
+    return (reinterpret_cast<uintptr_t>(pointers) | ...);
+}
+
+inline int size_of(Element element) { return element == Element::float32 ? 4 : 2; }
 
 // Calls `body(T{})` with the type of `element`.
 template <typename Body>

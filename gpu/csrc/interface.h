@@ -5,7 +5,7 @@
 
 namespace hotrow {
 
-enum Kind : char { ARRAY = 'a', POINTER = 'p', HOST_BYTES = 'h', INTEGER = 'i', REAL = 'r' };
+enum Kind : char { ARRAY = 'a', STRIDED = 's', POINTER = 'p', HOST_BYTES = 'h', INTEGER = 'i', REAL = 'r' };
 
 // Element types, in the order of the CPU runtime's dtypes.h.
 enum class Element : int { float32, bfloat16, float16, int32, int64, other };
@@ -15,6 +15,8 @@ struct Argument {
     int64_t integer;  // also the elements of an array, and the number of host bytes
     double real;
     Element element;
+    const int64_t *sizes, *strides;  // of a tensor
+    int64_t axes;
 };
 
 constexpr int MOST_ARGUMENTS = 32;

@@ -21,12 +21,13 @@ constexpr bool IS_ARITHMETIC = false;
 template <typename U>
 constexpr bool IS_ARITHMETIC<U, std::void_t<typename U::Scalar>> = true;
 
+// Where `b` is absent, a sum is `a` and a product is 0.
 template <typename P>
-__device__ __forceinline__ P combine(Operation operation, P a, const P& b) {
+__device__ __forceinline__ P combine(Operation operation, P a, const P& b, bool present) {
 #pragma unroll
     for (int j = 0; j < P::WIDTH; ++j) {
         const float x = widen(a.at[j]), y = widen(b.at[j]);
-        a.at[j] = narrow<typename P::Scalar>(operation == ADD ? x + y : x * y);
+        a.at[j] = narrow<typename P::Scalar>(operation == ADD ? (present ? x + y : x) : present ? x * y : 0);
     }
     return a;
 }
@@ -40,11 +41,6 @@ void with_unit(Operation operation, Element element, uint64_t alignment, Body bo
     else if (alignment % 4 == 0) body(uint32_t{});
     else if (alignment % 2 == 0) body(uint16_t{});
     else body(uint8_t{});
-}
-
-template <typename... Pointers>
-uint64_t address_bits(Pointers... pointers) {
-    return (reinterpret_cast<uintptr_t>(pointers) | ...);
 }
 
 // ---- Dense output ----
@@ -77,15 +73,18 @@ __global__ void __launch_bounds__(THREADS, 4)
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
 #pragma unroll
-        for (int j = 0; j < GROUP; ++j)
-            groups[i].at[j] = j < to_read - int(i * step) ? load(values + i * step + j) : padding;
+        for (int j = 0; j < GROUP; ++j) {
+            const bool present = j < to_read - int(i * step);
+            if constexpr (IS_ARITHMETIC<U>) groups[i].at[j] = load_if(present, values + i * step + j);
+            else groups[i].at[j] = present ? load(values + i * step + j) : padding;
+        }
     }
     if constexpr (IS_ARITHMETIC<U>) {
         U others[COUNT];
 #pragma unroll
-        for (int i = 0; i < COUNT; ++i) others[i] = int(i * step) < to_read ? load(factors + from + i * step) : U{};
+        for (int i = 0; i < COUNT; ++i) others[i] = load_if(int(i * step) < to_read, factors + from + i * step);
 #pragma unroll
-        for (int i = 0; i < COUNT; ++i) groups[i].at[0] = combine(MULTIPLY, groups[i].at[0], others[i]);
+        for (int i = 0; i < COUNT; ++i) groups[i].at[0] = combine(MULTIPLY, groups[i].at[0], others[i], true);
     }
 #pragma unroll
     for (int i = 0; i < COUNT; ++i)
@@ -133,48 +132,32 @@ struct Runs {
     int64_t row_units, stride, longest, source_units;
 };
 
-// Calls `body(position of the thread's first unit)`. Its units lie a warp apart, and so mostly in one sequence.
-template <int COUNT, typename Body>
-__device__ __forceinline__ void for_tiles(int64_t units, Body body) {
-    const int64_t first = (thread_in_grid() - threadIdx.x % WARP) * COUNT + threadIdx.x % WARP;
-    for (int64_t at = first; at < units; at += threads_in_grid() * COUNT) body(at);
-}
-
 template <typename U>
-__global__ void __launch_bounds__(THREADS, 4)
-    to_jagged_kernel(Runs runs, Operation operation, const U* __restrict__ source, const U* __restrict__ values,
-                     U* __restrict__ out) {
+__global__ void __launch_bounds__(THREADS, IS_ARITHMETIC<U> ? 3 : 4)
+    to_jagged_kernel(Runs runs, int turns, Operation operation, const U* __restrict__ source,
+                     const U* __restrict__ values, U* __restrict__ out) {
     constexpr int COUNT = PER_THREAD<U>;
-    const int64_t total = runs.sequences.total * runs.row_units;
-    for_tiles<COUNT>(total, [&](int64_t at) {
-        const int left = lesser(total - at, COUNT * WARP);
-        Cursor cursor;
-        int64_t from[COUNT];
+    for_places<COUNT>(runs.sequences, runs.row_units, turns, [&](const Place (&places)[COUNT]) {
+        U units[COUNT];
+        bool found[COUNT];
 #pragma unroll
         for (int i = 0; i < COUNT; ++i) {
-            from[i] = -1;
-            if (i * WARP >= left) continue;
-            cursor.move_to(runs.sequences, at + i * WARP, runs.row_units);
-            const int64_t place = runs.places ? runs.places[cursor.sequence] : cursor.sequence;
-            const uint64_t within = at + i * WARP - cursor.begin, unit = uint64_t(place) * runs.stride + within;
-            if (place >= 0 && within < uint64_t(runs.longest) && unit < uint64_t(runs.source_units)) from[i] = unit;
+            const int64_t place = runs.places ? runs.places[places[i].sequence] : places[i].sequence;
+            const uint64_t within = places[i].within, unit = uint64_t(place) * runs.stride + within;
+            found[i] = places[i].exists && place >= 0 && within < uint64_t(runs.longest) &&
+                       unit < uint64_t(runs.source_units);
+            units[i] = load_if(found[i], source + unit);
         }
-        U units[COUNT];
-#pragma unroll
-        for (int i = 0; i < COUNT; ++i) units[i] = from[i] >= 0 ? load(source + from[i]) : U{};
         if constexpr (IS_ARITHMETIC<U>) {
             U others[COUNT];
 #pragma unroll
-            for (int i = 0; i < COUNT; ++i) others[i] = i * WARP < left ? load(values + at + i * WARP) : U{};
+            for (int i = 0; i < COUNT; ++i) others[i] = load_if(places[i].exists, values + places[i].position);
 #pragma unroll
-            for (int i = 0; i < COUNT; ++i) {
-                if (from[i] >= 0) units[i] = combine(operation, others[i], units[i]);
-                else if (operation == ADD) units[i] = others[i];
-            }
+            for (int i = 0; i < COUNT; ++i) units[i] = combine(operation, others[i], units[i], found[i]);
         }
 #pragma unroll
         for (int i = 0; i < COUNT; ++i)
-            if (i * WARP < left) store(out + at + i * WARP, units[i]);
+            if (places[i].exists) store(out + places[i].position, units[i]);
     });
 }
 
@@ -189,9 +172,9 @@ void to_jagged(cudaStream_t stream, Operation operation, const void* source, int
         constexpr int64_t size = sizeof(U);
         const Runs runs{{offsets, total},    places, row_bytes / size, stride_bytes / size, longest_bytes / size,
                         source_bytes / size};
-        const unsigned grid = grid_for(total * runs.row_units, THREADS * PER_THREAD<U>, THREADS, 32);
-        launch(to_jagged_kernel<U>, {grid, THREADS, stream}, runs, operation, static_cast<const U*>(source),
-               values.as<U>(), out.as<U>());
+        const Spans spans(total * runs.row_units, PER_THREAD<U>, THREADS);
+        launch(to_jagged_kernel<U>, {spans.grid, THREADS, stream}, runs, spans.turns, operation,
+               static_cast<const U*>(source), values.as<U>(), out.as<U>());
     });
 }
 HOTROW_EXPORT(to_jagged);
@@ -199,26 +182,22 @@ HOTROW_EXPORT(to_jagged);
 // A selection's gradient is gathered: each sequence sums its copies in their order, so the bits are always the same.
 template <typename P>
 __global__ void __launch_bounds__(THREADS)
-    sum_copies_kernel(Sequences sequences, int64_t row_units, const int64_t* copies, const int64_t* first_rows,
-                      const P* __restrict__ grad, int64_t grad_units, P* __restrict__ out) {
-    const int64_t total = sequences.total * row_units;
-    for_tiles<4>(total, [&](int64_t first) {
-        Cursor cursor;
-#pragma unroll 1
-        for (int64_t at = first; at < lesser(first + 4 * WARP, total); at += WARP) {
-            cursor.move_to(sequences, at, row_units);
-            float sums[P::WIDTH] = {};
+    sum_copies_kernel(Sequences sequences, int64_t row_units, int turns, const int64_t* copies,
+                      const int64_t* first_rows, const P* __restrict__ grad, int64_t grad_units, P* __restrict__ out) {
+    for_places<1>(sequences, row_units, turns, [&](const Place (&places)[1]) {
+        const Place& place = places[0];
+        if (!place.exists) return;
+        float sums[P::WIDTH] = {};
 #pragma unroll 2
-            for (int64_t copy = copies[cursor.sequence]; copy < copies[cursor.sequence + 1]; ++copy) {
-                const P pack = load(grad + clamp(first_rows[copy] * row_units + at - cursor.begin, 0, grad_units - 1));
+        for (int64_t copy = copies[place.sequence]; copy < copies[place.sequence + 1]; ++copy) {
+            const P pack = load(grad + clamp(first_rows[copy] * row_units + place.within, 0, grad_units - 1));
 #pragma unroll
-                for (int j = 0; j < P::WIDTH; ++j) sums[j] += widen(pack.at[j]);
-            }
-            P pack;
-#pragma unroll
-            for (int j = 0; j < P::WIDTH; ++j) pack.at[j] = narrow<typename P::Scalar>(sums[j]);
-            store(out + at, pack);
+            for (int j = 0; j < P::WIDTH; ++j) sums[j] += widen(pack.at[j]);
         }
+        P pack;
+#pragma unroll
+        for (int j = 0; j < P::WIDTH; ++j) pack.at[j] = narrow<typename P::Scalar>(sums[j]);
+        store(out + place.position, pack);
     });
 }
 
@@ -229,9 +208,9 @@ void sum_copies(cudaStream_t stream, Array grad, const int64_t* copies, const in
     with_pack(grad.element, aligned, [&](auto pack) {
         using P = decltype(pack);
         const int64_t row_units = row_bytes / sizeof(P);
-        launch(sum_copies_kernel<P>, {grid_for(total * row_units, THREADS * 4, THREADS, 32), THREADS, stream},
-               Sequences{offsets, total}, row_units, copies, first_rows, grad.as<P>(), grad.size / P::WIDTH,
-               out.as<P>());
+        const Spans spans(total * row_units, 1, THREADS);
+        launch(sum_copies_kernel<P>, {spans.grid, THREADS, stream}, Sequences{offsets, total}, row_units, spans.turns,
+               copies, first_rows, grad.as<P>(), grad.size / P::WIDTH, out.as<P>());
     });
 }
 HOTROW_EXPORT(sum_copies);

@@ -3,6 +3,7 @@
 // HOTROW_EXPORT(f) makes `void f(cudaStream_t, ...)`, or one that returns an integer, callable as `kernels.f(...)`.
 // Its parameters may be:
 //   Array, Indices   a contiguous tensor, or None
+//   Strided          a tensor of up to three axes with its sizes and strides, or None
 //   T*               a tensor with any strides, an address, or None
 //   HostBytes        bytes or a contiguous ndarray, which only host code may touch
 //   numbers          integers, enumerations, bool, float and double
@@ -30,6 +31,11 @@ __host__ __device__ constexpr int64_t clamp(int64_t x, int64_t low, int64_t high
     return lesser(greater(x, low), high);
 }
 
+// Of numbers that are not negative. A 64-bit division is a subroutine.
+__device__ inline int64_t quotient(int64_t x, int y) { return x >> 32 ? x / y : uint32_t(x) / uint32_t(y); }
+
+#define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+
 struct Array {
     void* data;
     int64_t size;
@@ -48,6 +54,12 @@ struct Indices : Array {
         if (element == Element::int64) as<int64_t>()[i] = value;
         else as<int32_t>()[i] = int32_t(value);
     }
+};
+
+struct Strided {
+    void* data;
+    Element element;
+    int64_t sizes[3], strides[3];  // an axis of one entry has the stride 0
 };
 
 struct HostBytes {
@@ -96,6 +108,7 @@ inline unsigned checked_grid(int64_t blocks) {
 struct Launch {
     dim3 grid, block;
     cudaStream_t stream;
+    int shared_bytes = 0;  // beside the kernel's own __shared__ arrays
 };
 
 // An empty grid launches nothing.
@@ -104,6 +117,9 @@ void launch(void (*kernel)(Parameters...), const Launch& shape, Arguments&&... a
     if (!shape.grid.x || !shape.grid.y || !shape.grid.z) return;
     cudaLaunchConfig_t config = {};
     config.gridDim = shape.grid, config.blockDim = shape.block, config.stream = shape.stream;
+    config.dynamicSmemBytes = shape.shared_bytes;
+    if (shape.shared_bytes > 48 * 1024)
+        check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes));
     check(cudaLaunchKernelEx(&config, kernel, std::forward<Arguments>(arguments)...));
 }
 
@@ -117,6 +133,7 @@ const Entry*& entries();
 
 template <typename T>
 constexpr char kind_of = std::is_base_of_v<Array, T>    ? ARRAY
+                         : std::is_same_v<T, Strided>   ? STRIDED
                          : std::is_pointer_v<T>         ? POINTER
                          : std::is_same_v<T, HostBytes> ? HOST_BYTES
                          : std::is_floating_point_v<T>  ? REAL
@@ -128,6 +145,12 @@ T unpack(const Argument& argument) {
         const bool integers = argument.element == Element::int32 || argument.element == Element::int64;
         require(integers || !argument.data, "indices must be int32 or int64");
         return {unpack<Array>(argument)};
+    } else if constexpr (kind_of<T> == STRIDED) {
+        require(argument.axes <= 3, "an array has too many axes");
+        Strided array{argument.data, argument.element, {}, {}};
+        for (int i = 0; i < argument.axes; ++i)
+            array.sizes[i] = argument.sizes[i], array.strides[i] = argument.sizes[i] > 1 ? argument.strides[i] : 0;
+        return array;
     } else if constexpr (kind_of<T> == ARRAY) return {argument.data, argument.integer, argument.element};
     else if constexpr (kind_of<T> == POINTER) return static_cast<T>(argument.data);
     else if constexpr (kind_of<T> == HOST_BYTES) return {argument.data, argument.integer};

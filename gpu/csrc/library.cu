@@ -33,7 +33,7 @@ const char* run(const Entry* entry, const Argument* arguments, int device, void*
     } catch (const std::exception& error) {
         message = error.what();
         if (message == cudaGetErrorString(cudaErrorNoKernelImageForDevice))
-            message += "; add this GPU to TORCH_CUDA_ARCH_LIST and install hotrow again";
+            message += "; if this GPU is 8.0 or later, add it to TORCH_CUDA_ARCH_LIST and install hotrow again";
         return message.c_str();
     }
 }

@@ -4,6 +4,7 @@
 //   out    = c * r * weight + bias
 //   grad_x = r * (h - mean(h) - c * r * r * mean(h * c))
 // The row's first element is taken off before anything is summed, so a large mean costs no accuracy.
+#include "column_sums.cuh"
 #include "rows.cuh"
 
 namespace hotrow {
@@ -14,6 +15,11 @@ struct Norm {
     const void *weight, *bias;  // null, or float, or of the rows' type
     bool float_parameters, centered;
     float eps, share_of_row;  // 1 / cols
+
+    // Squares that overflow would otherwise pass for a row of zeros.
+    __device__ float inverse_spread(float squares) const {
+        return squares < INFINITY ? rsqrtf(fmaf(squares, share_of_row, eps)) : NAN;
+    }
 };
 
 struct alignas(16) Moments {
@@ -21,19 +27,13 @@ struct alignas(16) Moments {
 };
 
 template <typename S>
-__device__ __forceinline__ Pack<float, S::N> parameter(const S& share, const Norm& norm, const void* data, int p,
-                                                       float absent) {
-    Pack<float, S::N> values;
-    if (!data) {
-#pragma unroll
-        for (int j = 0; j < S::N; ++j) values.at[j] = absent;
-    } else if (sizeof(typename S::T) == sizeof(float) || norm.float_parameters) {
-        values = share.pack_at(static_cast<const float*>(data) + share.first_col, p);
-    } else {
-        const auto pack = share.pack_at(static_cast<const typename S::T*>(data) + share.first_col, p);
-#pragma unroll
-        for (int j = 0; j < S::N; ++j) values.at[j] = widen(pack.at[j]);
-    }
+__device__ __forceinline__ Pack<float, S::GROUP> parameter(const S& share, const Norm& norm, const void* data, int i,
+                                                           float absent) {
+    Pack<float, S::GROUP> values;
+    if (!data) UNROLLED(j, S::GROUP) values.at[j] = absent;
+    else if (sizeof(typename S::T) == 4 || norm.float_parameters)
+        values = share.group_of(static_cast<const float*>(data), i);
+    else values = share.group_of(static_cast<const typename S::T*>(data), i);
     return values;
 }
 
@@ -52,8 +52,9 @@ __global__ void __launch_bounds__(FORWARD_THREADS, 1)
     norm_kernel(Norm norm, Pass pass, const T* __restrict__ x, T* __restrict__ out, Moments* statistics) {
     Share<P, FORWARD_HELD<P>> share(norm.plan);
     const int64_t at = share.move_to(norm.plan, share.row_block);
-    P raw[FORWARD_HELD<P> / P::WIDTH];
+    typename decltype(share)::Raw raw;
     float c[FORWARD_HELD<P>];
+    share.prefetch(norm.plan, x, share.row_block, LOOK_AHEAD_BYTES);
     share.fetch(x + at, raw);
     const T origin = x[at - share.first_col];
     share.unpack(raw, c);
@@ -64,28 +65,29 @@ __global__ void __launch_bounds__(FORWARD_THREADS, 1)
         moments.squares = reduce_along_x(moments.squares, Sum{});
     }
     if (pass == Pass::gather) return share.report(statistics, Moments{moments.mean, moments.squares, 0, 0});
-    const float r = rsqrtf(fmaf(moments.squares, norm.share_of_row, norm.eps));
-    share.for_packs([&](int p) {
-        const auto weight = parameter(share, norm, norm.weight, p, 1), bias = parameter(share, norm, norm.bias, p, 0);
-        share.put(out + at, p, [&](int j) { return fmaf(c[p * P::WIDTH + j] * r, weight.at[j], bias.at[j]); });
+    const float r = norm.inverse_spread(moments.squares);
+    share.for_groups([&](int i) {
+        const auto weight = parameter(share, norm, norm.weight, i, 1), bias = parameter(share, norm, norm.bias, i, 0);
+        share.put(out + at, i, [&](int j) { return fmaf(c[i + j] * r, weight.at[j], bias.at[j]); });
     });
 }
 
 // Adds up a block's rows of per-thread column sums, into `out[col]`.
-template <int N>
-__device__ __forceinline__ void store_column_sums(int batch, int cols, const float (&sums)[BACKWARD_HELD], float* out) {
+template <typename S>
+__device__ __forceinline__ void store_column_sums(const S& share, const RowPlan& plan,
+                                                  const float (&sums)[BACKWARD_HELD], float* out) {
     __shared__ float of_threads[BACKWARD_HELD][BACKWARD_THREADS];
     const int thread = threadIdx.y * blockDim.x + threadIdx.x;
 #pragma unroll
     for (int i = 0; i < BACKWARD_HELD; ++i) of_threads[i][thread] = sums[i];
     __syncthreads();
 #pragma unroll 1
-    for (int i = threadIdx.y; i < batch * N; i += blockDim.y) {
-        const int col = (i / N * blockDim.x + threadIdx.x) * N + i % N;
+    for (int i = threadIdx.y; i < plan.batch * S::N; i += blockDim.y) {
+        const int col = (i / S::N * share.apart() + share.first_pack(plan)) * S::N + i % S::N;
         float sum = 0;
 #pragma unroll 4
         for (unsigned y = 0; y < blockDim.y; ++y) sum += of_threads[i][y * blockDim.x + threadIdx.x];
-        if (col < cols) out[col] = sum;
+        if (col < share.slice_cols) out[col] = sum;
     }
     __syncthreads();
 }
@@ -96,19 +98,19 @@ template <typename P, typename T = typename P::Scalar>
 __global__ void __launch_bounds__(BACKWARD_THREADS, 1)
     norm_backward_kernel(Norm norm, Pass pass, const T* __restrict__ grad, const T* __restrict__ x,
                          T* __restrict__ grad_x, Moments* statistics, float* column_sums) {
-    constexpr int N = P::WIDTH, HELD = BACKWARD_HELD;
+    constexpr int HELD = BACKWARD_HELD;
     Share<P, HELD> share(norm.plan);
     float weight[HELD], for_weight[HELD] = {}, for_bias[HELD] = {};
-#pragma unroll
-    for (int p = 0; p < HELD / N; ++p) {
-        const auto pack = parameter(share, norm, p < share.packs_in_row ? norm.weight : nullptr, p, 1);
-#pragma unroll
-        for (int j = 0; j < N; ++j) weight[p * N + j] = pack.at[j];
+    UNROLLED(group, HELD / share.GROUP) {
+        const auto values = parameter(share, norm, norm.weight, group * share.GROUP, 1);
+        UNROLLED(j, share.GROUP) weight[group * share.GROUP + j] = values.at[j];
     }
     for (int64_t block = share.row_block; block * blockDim.y < norm.plan.rows; block += norm.plan.grid_y) {
         const int64_t at = share.move_to(norm.plan, block);
-        P raw_g[HELD / N], raw_x[HELD / N];
+        typename decltype(share)::Raw raw_g, raw_x;
         float g[HELD], c[HELD];
+        if (sizeof(T) == 2 && column_sums)  // floats keep enough bytes in flight by themselves
+            for (const T* array : {x, grad}) share.prefetch(norm.plan, array, block + norm.plan.grid_y, 0);
         share.fetch(x + at, raw_x), share.fetch(grad + at, raw_g);
         const T origin = x[at - share.first_col];
         share.unpack(raw_x, c), share.unpack(raw_g, g);
@@ -127,12 +129,12 @@ __global__ void __launch_bounds__(BACKWARD_THREADS, 1)
             share.report(statistics, moments);
             continue;
         }
-        const float r = rsqrtf(fmaf(moments.squares, norm.share_of_row, norm.eps));
+        const float r = norm.inverse_spread(moments.squares);
         const float mean_h = norm.centered ? moments.grad_sum * norm.share_of_row : 0;
         const float along_row = moments.grad_dot * norm.share_of_row * r;
-        share.for_packs([&](int p) {
-            share.put(grad_x + at, p, [&](int j) {
-                const int i = p * N + j;
+        share.for_groups([&](int first) {
+            share.put(grad_x + at, first, [&](int j) {
+                const int i = first + j;
                 const float normalized = c[i] * r;
                 for_weight[i] = fmaf(g[i], normalized, for_weight[i]), for_bias[i] += g[i];
                 return r * fmaf(-normalized, along_row, g[i] * weight[i] - mean_h);
@@ -142,8 +144,8 @@ __global__ void __launch_bounds__(BACKWARD_THREADS, 1)
     if (!column_sums || pass == Pass::gather) return;
     const RowPlan& plan = norm.plan;
     float* out = column_sums + share.row_block * plan.cols + share.slice * plan.slice_cols();
-    store_column_sums<N>(plan.batch, share.slice_cols, for_weight, out);
-    if (norm.centered) store_column_sums<N>(plan.batch, share.slice_cols, for_bias, out + plan.grid_y * plan.cols);
+    store_column_sums(share, plan, for_weight, out);
+    if (norm.centered) store_column_sums(share, plan, for_bias, out + plan.grid_y * plan.cols);
 }
 
 // Each slice's sums are about its own mean, and move to the row's as in Chan's formula.
@@ -168,13 +170,14 @@ __global__ void merge_moments_kernel(RowPlan plan, Moments* statistics) {
 
 // With `grad`, `out` is the gradient of x. `weight` and `bias` have one dtype: float32, or that of x.
 void normalize(cudaStream_t stream, HostBytes planned, Array x, Array grad, Array out, Moments* statistics,
-               Array weight, Array bias, bool centered, float eps, float* column_sums) {
+               Array weight, Array bias, bool centered, float eps, float* column_sums, float* for_weight,
+               float* for_bias) {
     const RowPlan plan = read_plan(planned, x, grad);
     const bool float_parameters = (weight.data ? weight : bias).element == Element::float32;
     const Norm norm{plan, weight.data, bias.data, float_parameters, centered, eps, float(1.0 / plan.cols)};
     const Launch shape = plan.shape(stream);
     const auto run = [&](Pass pass) {
-        with_pack(x.element, plan.width > 1, [&](auto pack) {
+        with_planned_pack(plan, x.element, [&](auto pack) {
             using P = decltype(pack);
             using T = typename P::Scalar;
             if (!grad.data) return launch(norm_kernel<P>, shape, norm, pass, x.as<T>(), out.as<T>(), statistics);
@@ -183,6 +186,7 @@ void normalize(cudaStream_t stream, HostBytes planned, Array x, Array grad, Arra
         });
     };
     run_passes(plan, run, [&] { launch(merge_moments_kernel, merge_shape(plan, stream), plan, statistics); });
+    if (for_weight) add_column_sums(stream, column_sums, plan.grid_y, plan.cols, for_weight, for_bias);
 }
 HOTROW_EXPORT(normalize);
 

@@ -52,8 +52,12 @@ __device__ __forceinline__ float reduce_along_x(float value, Combine combine) {
 // What a softmax subtracts. While everything seen is -inf that is 0, so that each term is 0 rather than NaN.
 __device__ inline float softmax_shift(float largest) { return largest == -INFINITY ? 0.0f : largest; }
 
-// Half the instructions of expf, which would hold 16-bit rows below the memory's speed. The error is |x| / 2^24 or so.
-__device__ inline float exponential(float x) { return exp2f(x * 1.44269504f); }
+// A fifth of the instructions of expf, which would hold 16-bit rows below the memory's speed. The error is |x| / 2^24
+// or so.
+__device__ inline float exponential(float x) { return power_of_two(x * 1.44269504f); }
+
+__device__ inline float sigmoid(float x) { return reciprocal(1 + exponential(-x)); }
+__device__ inline float silu_slope(float x, float gate) { return fmaf(x * gate, 1 - gate, gate); }  // gate = sigmoid(x)
 
 // A reduction that is cut into slices takes one launch to gather each slice's statistics, and one to finish.
 enum class Pass { whole, gather, finish };

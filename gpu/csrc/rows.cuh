@@ -9,7 +9,7 @@
 namespace hotrow {
 
 // Elements of each operand that a thread can hold, and the block that their registers allow. launch_plans.pyx agrees.
-constexpr int forward_held(int width) { return width > 1 ? 32 : 16; }
+constexpr int forward_held(int width) { return width > 2 ? 32 : 16; }
 template <typename P>
 constexpr int FORWARD_HELD = forward_held(P::WIDTH);
 constexpr int BACKWARD_HELD = 16, FORWARD_THREADS = 1024, BACKWARD_THREADS = 512;
@@ -30,6 +30,31 @@ inline RowPlan read_plan(HostBytes bytes, Array x, Array grad) {
     return plan;
 }
 
+// A thread's packs lie LANES packs apart, so that a warp's accesses are contiguous; 0 stands for blockDim.x. Narrow
+// packs need a constant, or their many addresses would take the registers and most of the time.
+template <typename T, int N, int APART>
+struct Spaced {
+    using Scalar = T;
+    static constexpr int WIDTH = N, LANES = APART;
+};
+
+constexpr int FEW_LANES = 8;  // for a short row of narrow packs. launch_plans.pyx agrees.
+
+// Calls `body(Spaced<...>{})` as the plan says.
+template <typename Body>
+void with_planned_pack(const RowPlan& plan, Element element, Body body) {
+    with_float(element, [&](auto one) {
+        using T = decltype(one);
+        constexpr int WORD = 4 / sizeof(T);
+        if (plan.width == WIDEST<T>) return body(Spaced<T, WIDEST<T>, 0>{});
+        const bool words = plan.width > 1, few = plan.block_x == FEW_LANES;
+        if (plan.block_x == 1 && !words) return body(Spaced<T, 1, 1>{});
+        require(few || plan.block_x % WARP == 0, "the plan does not fit narrow packs");
+        if (few) words ? body(Spaced<T, WORD, FEW_LANES>{}) : body(Spaced<T, 1, FEW_LANES>{});
+        else words ? body(Spaced<T, WORD, WARP>{}) : body(Spaced<T, 1, WARP>{});
+    });
+}
+
 // `statistics` has an entry for every slice of every row. Merging leaves a row's result in the first of its entries.
 template <typename Run, typename Merge>
 void run_passes(const RowPlan& plan, Run run, Merge merge) {
@@ -39,17 +64,22 @@ void run_passes(const RowPlan& plan, Run run, Merge merge) {
     run(Pass::finish);
 }
 
+// Far enough ahead of a block to be past those that run beside it, and near enough to stay in L2.
+constexpr int64_t LOOK_AHEAD_BYTES = 2 << 20;
+
 constexpr int MERGE_THREADS = 128;
 
 inline Launch merge_shape(const RowPlan& plan, cudaStream_t stream) {
     return {grid_for(plan.rows, 1, MERGE_THREADS), unsigned(plan.grid_x > WARP ? MERGE_THREADS : WARP), stream};
 }
 
-// A thread's packs lie blockDim.x packs apart, so that a warp's accesses are contiguous.
 template <typename P, int HELD>
 struct Share {
     using T = typename P::Scalar;
     static constexpr int N = P::WIDTH, PACKS = HELD / N;
+    using Raw = Pack<T, N>[PACKS];
+    // Narrow packs go in groups, so that a branch or a wait for a parameter is shared by this many elements.
+    static constexpr int GROUP = N > 2 ? N : 8, GROUP_PACKS = GROUP / N;
 
     unsigned slices, slice, row_block;
     int64_t first_col, row;
@@ -59,8 +89,14 @@ struct Share {
         row_block = slices == 1 ? blockIdx.x : blockIdx.x / slices, slice = blockIdx.x - row_block * slices;
         const int64_t start = slice * plan.slice_cols();
         slice_cols = lesser(plan.cols - start, plan.slice_cols());
-        first_col = start + threadIdx.x * N;
-        packs_in_row = (unsigned(slice_cols) / N + blockDim.x - 1 - threadIdx.x) / blockDim.x;
+        first_col = start + first_pack(plan) * N;
+        packs_in_row =
+            min(int(unsigned(max(slice_cols / N - first_pack(plan), 0) + apart() - 1) / apart()), int(plan.batch));
+    }
+
+    __device__ static int apart() { return P::LANES ? P::LANES : blockDim.x; }
+    __device__ static int first_pack(const RowPlan& plan) {
+        return P::LANES == WARP ? threadIdx.x / WARP * WARP * int(plan.batch) + threadIdx.x % WARP : threadIdx.x;
     }
 
     // Returns the offset of its first element. Past the last row it holds nothing, but still takes part in reductions.
@@ -70,44 +106,63 @@ struct Share {
         return row * plan.cols + first_col;
     }
 
+    // Calls `body(first element)` for each group that holds anything.
     template <typename Body>
-    __device__ __forceinline__ void for_packs(Body body) const {
-#pragma unroll
-        for (int p = 0; p < PACKS; ++p)
-            if (p < packs) body(p);
+    __device__ __forceinline__ void for_groups(Body body) const {
+        UNROLLED(group, HELD / GROUP) if (group * GROUP_PACKS < packs) body(group * GROUP);
     }
 
     template <typename Body>
     __device__ __forceinline__ void for_elements(Body body) const {
-        for_packs([&](int p) {
-#pragma unroll
-            for (int j = 0; j < N; ++j) body(p * N + j);
-        });
+        for_groups([&](int i) { UNROLLED(j, GROUP) if (j < N || (i + j) / N < packs) body(i + j); });
     }
 
     template <typename U>
-    __device__ __forceinline__ Pack<U, N> pack_at(const U* first, int p) const {
-        return load(reinterpret_cast<const Pack<U, N>*>(first) + p * blockDim.x);
+    __device__ __forceinline__ static Pack<U, N>* pack_at(const U* first, int p) {
+        return reinterpret_cast<Pack<U, N>*>(const_cast<U*>(first)) + int64_t(apart()) * p;
     }
 
     // Loading and widening are apart so that all of a thread's loads are in flight before it waits for one.
-    __device__ __forceinline__ void fetch(const T* first, P (&raw)[PACKS]) const {
-#pragma unroll
-        for (int p = 0; p < PACKS; ++p) raw[p] = p < packs ? pack_at(first, p) : P{};
+    __device__ __forceinline__ void fetch(const T* first, Raw& raw) const {
+        UNROLLED(p, PACKS) raw[p] = load_if(p < packs, pack_at(first, p));
     }
 
-    __device__ __forceinline__ static void unpack(const P (&raw)[PACKS], float (&values)[HELD]) {
+    // The group from element `i` on, of an array with an entry for each column.
+    template <typename U>
+    __device__ __forceinline__ Pack<float, GROUP> group_of(const U* columns, int i) const {
+        Pack<U, N> raw[GROUP_PACKS];
+        UNROLLED(p, GROUP_PACKS) raw[p] = load_if(i / N + p < packs_in_row, pack_at(columns + first_col, i / N + p));
+        Pack<float, GROUP> values;
+        UNROLLED(j, GROUP) values.at[j] = widen(raw[j / N].at[j % N]);
+        return values;
+    }
+
+    // Asks the cache for a block's rows, `ahead` bytes further on, which keeps memory busy while this block reduces.
+    // Narrow packs are bound by their instructions, and gain nothing.
+    __device__ __forceinline__ void prefetch(const RowPlan& plan, const T* array, int64_t block, int64_t ahead) const {
+        constexpr int SIZE = sizeof(T), LINE = 64;
+        if (N <= 2) return;
+        const int64_t start = (block * blockDim.y * plan.cols + slice * plan.slice_cols()) * SIZE + ahead;
+        const int bytes = clamp(plan.rows * plan.cols * SIZE - start, 0, blockDim.y * slice_cols * SIZE);
+        const int threads = blockDim.x * blockDim.y;
+#pragma unroll 1
+        for (int at = (threadIdx.y * blockDim.x + threadIdx.x) * LINE; at < bytes; at += threads * LINE)
+            prefetch_to_l2(reinterpret_cast<const char*>(array) + start + at);
+    }
+
+    __device__ __forceinline__ static void unpack(const Raw& raw, float (&values)[HELD]) {
 #pragma unroll
         for (int i = 0; i < HELD; ++i) values[i] = widen(raw[i / N].at[i % N]);
     }
 
-    // Stores `value(j)` for each element of a pack.
+    // Stores `value(j)` for the element `i + j` of a group, where that exists.
     template <typename Value>
-    __device__ __forceinline__ void put(T* first, int p, Value value) const {
-        P pack;
-#pragma unroll
-        for (int j = 0; j < N; ++j) pack.at[j] = narrow<T>(value(j));
-        store(reinterpret_cast<P*>(first) + p * blockDim.x, pack);
+    __device__ __forceinline__ void put(T* first, int i, Value value) const {
+        UNROLLED(p, GROUP_PACKS) {
+            Pack<T, N> pack;
+            UNROLLED(j, N) pack.at[j] = narrow<T>(value(p * N + j));
+            if (p == 0 || i / N + p < packs) store(pack_at(first, i / N + p), pack);
+        }
     }
 
     __device__ int64_t first_statistic() const { return row * slices; }

@@ -22,21 +22,78 @@ struct Sequences {
         }
         return low;
     }
-};
 
-// The sequence of each of a thread's rising positions: a search for the first, and a gallop to each later one.
-struct Cursor {
-    int64_t sequence = -1, begin = 0, end = 0;
+    // The same over all sequences, by a whole warp, whose lanes probe 32 places at once.
+    __device__ int64_t find_together(int64_t position, int64_t scale) const {
+        return last_where(count(), [&](int64_t sequence) { return start(sequence) * scale <= position; });
+    }
 
-    __device__ __forceinline__ void move_to(const Sequences& sequences, int64_t position, int64_t scale) {
-        if (position < end) return;
-        const int64_t count = sequences.count();
-        int64_t low = lesser(sequence + 1, count - 1), step = sequence < 0 ? count : 1;
+    template <typename Holds>
+    __device__ __forceinline__ static int64_t last_where(int64_t count, Holds holds) {
+        int64_t low = 0;
 #pragma unroll 1
-        for (; low + step < count && sequences.start(low + step) * scale <= position; step *= 2) low += step;
-        sequence = sequences.find(position, scale, low, lesser(low + step, count));
-        begin = sequences.start(sequence) * scale, end = sequences.start(sequence + 1) * scale;
+        for (int shift = (63 - __clzll(count | 1)) / 5 * 5; shift >= 0; shift -= 5) {
+            const int64_t probe = low + (int64_t(threadIdx.x % WARP) << shift);
+            low += int64_t(31 - __clz(__ballot_sync(ALL_LANES, probe < count && holds(probe)) | 1)) << shift;
+        }
+        return low;
     }
 };
+
+// A position among the rows of all sequences, each row taking `scale` positions.
+struct Place {
+    int64_t position, sequence, within;  // `within`: how far from the sequence's first position
+    bool exists;
+};
+
+// The launch of a kernel that calls `for_places`. A warp takes several turns after its search, if enough warps remain.
+struct Spans {
+    int turns;
+    unsigned grid;
+
+    Spans(int64_t positions, int count, int threads) {
+        const int64_t blocks = ceil_div(positions, count * threads);
+        turns = int(clamp(blocks / grid_for(INT32_MAX, 1, threads, 2), 1, 8));
+        grid = checked_grid(ceil_div(blocks, turns));
+    }
+};
+
+// Calls `body(Place (&)[COUNT])` until the grid has seen every position, however long or short the sequences are.
+// A warp holds the ends of 32 sequences, one to a lane, and a lane finds its own among them by shuffles.
+template <int COUNT, typename Body>
+__device__ __forceinline__ void for_places(const Sequences& sequences, int64_t scale, int turns, Body body) {
+    const int lane = threadIdx.x % WARP, span = turns * COUNT * WARP;
+    const int64_t origin = thread_in_grid() / WARP * span;
+    const int size = int(clamp(sequences.total * scale - origin, 0, span));
+    if (!size) return;
+    int64_t first = sequences.find_together(origin, scale);
+#pragma unroll 1
+    for (int done = 0; done < size && first < sequences.count(); first += WARP) {
+        const int64_t own = lesser(first + lane, sequences.count() - 1), begin = sequences.start(own) * scale - origin;
+        const int end = int(clamp(sequences.start(own + 1) * scale - origin, 0, size));
+        const int limit = __shfl_sync(ALL_LANES, end, WARP - 1), first_end = __shfl_sync(ALL_LANES, end, 0);
+        const int64_t first_begin = __shfl_sync(ALL_LANES, begin, 0);
+#pragma unroll 1
+        for (; done < limit; done += COUNT * WARP) {
+            Place places[COUNT];
+#pragma unroll
+            for (int i = 0; i < COUNT; ++i) {
+                const int at = done + i * WARP + lane;
+                int passed = 0, last_end = 0;
+                if (done + (i + 1) * WARP > first_end) {
+#pragma unroll
+                    for (int step = WARP / 2; step; step /= 2) {
+                        const int its_end = __shfl_sync(ALL_LANES, end, passed + step - 1);
+                        if (its_end <= at) passed += step, last_end = its_end;
+                    }
+                }
+                const int64_t sequence = lesser(first + passed, sequences.count() - 1);
+                places[i] = {origin + at, sequence, passed ? at - last_end : at - first_begin, at < limit};
+            }
+            body(places);
+        }
+        done = limit;
+    }
+}
 
 }  // namespace hotrow

@@ -13,8 +13,9 @@ __global__ void __launch_bounds__(FORWARD_THREADS, 1)
     softmax_kernel(RowPlan plan, Pass pass, const T* __restrict__ x, T* __restrict__ out, Terms* statistics) {
     Share<P, FORWARD_HELD<P>> share(plan);
     const int64_t at = share.move_to(plan, share.row_block);
-    P raw[FORWARD_HELD<P> / P::WIDTH];
+    typename decltype(share)::Raw raw;
     float values[FORWARD_HELD<P>];
+    share.prefetch(plan, x, share.row_block, LOOK_AHEAD_BYTES);
     share.fetch(x + at, raw);
     share.unpack(raw, values);
     Terms terms{-INFINITY, 0};
@@ -30,7 +31,7 @@ __global__ void __launch_bounds__(FORWARD_THREADS, 1)
     if (pass != Pass::finish) terms.sum = reduce_along_x(sum, Sum{});
     if (pass == Pass::gather) return share.report(statistics, terms);
     const float scale = 1 / terms.sum;
-    share.for_packs([&](int p) { share.put(out + at, p, [&](int j) { return values[p * P::WIDTH + j] * scale; }); });
+    share.for_groups([&](int i) { share.put(out + at, i, [&](int j) { return values[i + j] * scale; }); });
 }
 
 template <typename P, typename T = typename P::Scalar>
@@ -39,7 +40,7 @@ __global__ void __launch_bounds__(BACKWARD_THREADS, 2)
                             T* __restrict__ grad_x, Terms* statistics) {
     Share<P, BACKWARD_HELD> share(plan);
     const int64_t at = share.move_to(plan, share.row_block);
-    P raw_g[BACKWARD_HELD / P::WIDTH], raw_y[BACKWARD_HELD / P::WIDTH];
+    typename decltype(share)::Raw raw_g, raw_y;
     float g[BACKWARD_HELD], y[BACKWARD_HELD], dot = 0;
     share.fetch(grad + at, raw_g), share.fetch(output + at, raw_y);
     share.unpack(raw_g, g), share.unpack(raw_y, y);
@@ -47,9 +48,7 @@ __global__ void __launch_bounds__(BACKWARD_THREADS, 2)
     for (int i = 0; i < BACKWARD_HELD; ++i) dot = fmaf(g[i], y[i], dot);
     dot = pass == Pass::finish ? statistics[share.first_statistic()].sum : reduce_along_x(dot, Sum{});
     if (pass == Pass::gather) return share.report(statistics, Terms{0, dot});
-    share.for_packs([&](int p) {
-        share.put(grad_x + at, p, [&](int j) { return (g[p * P::WIDTH + j] - dot) * y[p * P::WIDTH + j]; });
-    });
+    share.for_groups([&](int i) { share.put(grad_x + at, i, [&](int j) { return (g[i + j] - dot) * y[i + j]; }); });
 }
 
 __global__ void merge_terms_kernel(RowPlan plan, Terms* statistics) {
@@ -70,7 +69,7 @@ void softmax(cudaStream_t stream, HostBytes planned, Array x, Array grad, Array 
     const RowPlan plan = read_plan(planned, x, grad);
     const Launch shape = plan.shape(stream);
     const auto run = [&](Pass pass) {
-        with_pack(x.element, plan.width > 1, [&](auto pack) {
+        with_planned_pack(plan, x.element, [&](auto pack) {
             using P = decltype(pack);
             using T = typename P::Scalar;
             if (!grad.data) launch(softmax_kernel<P>, shape, plan, pass, x.as<T>(), out.as<T>(), statistics);

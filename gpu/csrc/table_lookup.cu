@@ -1,7 +1,8 @@
 // Lookups, the place of each id's gradient, and the gradients of per-sample weights.
 //
-// A lookup gives each thread one quad of one bag, so warps are full at any dim and need no shuffle. A thread sums its
-// bag in order, as the CPU does, with several rows in flight: the time goes in waiting for them.
+// A lookup gives each thread one quad of a bag, so warps are full at any dim and need no shuffle. A thread sums its bag
+// in order, as the CPU does. The time goes in waiting for rows, so it keeps several in flight: of one bag, or where
+// bags hold about one id, of several bags.
 #include "table_rows.cuh"
 
 namespace hotrow {
@@ -14,6 +15,11 @@ struct Read {
     Addressing rows;
     Window window;
     int dim, format;
+
+    __host__ __device__ bool has_singles() const { return feature.ids() <= feature.output_rows(); }
+    __host__ __device__ int64_t bag_groups() const {
+        return has_singles() ? ceil_div(feature.output_rows(), IN_FLIGHT) : feature.output_rows();
+    }
 };
 
 struct Bag {
@@ -25,70 +31,134 @@ __device__ Bag bag_of(const Feature& feature, const int64_t* offsets, int64_t ro
     return {offsets[feature.first_bag + row], offsets[feature.first_bag + row + 1]};
 }
 
-template <int FORMAT>
-__device__ Quad pool(const Read& job, Bag bag, int column, const int64_t* places, const float* weights) {
-    constexpr bool QUANTIZED = FORMAT >= ROW_INT8;
-    Quad sum{};
-    float bias = 0;
-    int64_t items = 0;
-    for (int64_t position = bag.begin; position < bag.end; position += IN_FLIGHT) {
-        int64_t place[IN_FLIGHT];
-        Stored<FORMAT> stored[IN_FLIGHT] = {};
-        float weight[IN_FLIGHT], row_scale[IN_FLIGHT] = {}, row_bias[IN_FLIGHT] = {};
-#pragma unroll
-        for (int k = 0; k < IN_FLIGHT; ++k) {
-            place[k] = position + k < bag.end ? places[position + k] : -1;
-            weight[k] = weights && position + k < bag.end ? weights[position + k] : 1;
-        }
-#pragma unroll
-        for (int k = 0; k < IN_FLIGHT; ++k) {
-            if (place[k] < 0) continue;
-            stored[k] = Stored<FORMAT>::load(job.rows.weights(place[k]), column, job.dim);
-            if (QUANTIZED) row_scale[k] = job.rows.state(place[k])[0], row_bias[k] = job.rows.state(place[k])[1];
-        }
-#pragma unroll
-        for (int k = 0; k < IN_FLIGHT; ++k) {
-            if (place[k] < 0) continue;
-            const Quad values = stored[k].decode(column);
-            const float scale = QUANTIZED ? weight[k] * row_scale[k] : weight[k];
-            FOR_QUAD(i) sum.at[i] = fmaf(scale, values.at[i], sum.at[i]);
-            if (QUANTIZED) bias = fmaf(weight[k], row_bias[k], bias);
-            ++items;
-        }
+struct Pooled {
+    Quad sum;
+    float bias;
+    int64_t items;
+};
+
+// One quad of one id's row.
+template <int FORMAT, bool WHOLE>
+struct Item {
+    static constexpr bool QUANTIZED = FORMAT >= ROW_INT8;
+    int64_t place;
+    Stored<FORMAT> stored;
+    float weight, scale, bias;
+
+    __device__ void find(bool exists, int64_t position, const int64_t* places, const float* weights) {
+        place = exists ? places[position] : -1, weight = exists && weights ? weights[position] : 1;
     }
-    if (QUANTIZED) FOR_QUAD(i) sum.at[i] += bias;
-    if (job.feature.pooling == POOL_MEAN && items > 1) FOR_QUAD(i) sum.at[i] *= 1 / float(items);
-    return sum;
+
+    __device__ void fetch(const Read& job, int column) {
+        stored = Stored<FORMAT>::template load<WHOLE>(job.rows.weights(place), column, job.dim, place >= 0);
+        if (QUANTIZED)
+            scale = load_if(place >= 0, job.rows.state(place)), bias = load_if(place >= 0, job.rows.state(place) + 1);
+    }
+
+    __device__ void add_to(Pooled& pooled, int column) const {
+        if (place < 0) return;
+        const Quad values = stored.decode(column);
+        const float factor = QUANTIZED ? weight * scale : weight;
+        FOR_QUAD(i) pooled.sum.at[i] = fmaf(factor, values.at[i], pooled.sum.at[i]);
+        if (QUANTIZED) pooled.bias = fmaf(weight, bias, pooled.bias);
+        ++pooled.items;
+    }
+
+    __device__ static void deliver(const Read& job, Pooled pooled, int64_t row, int column) {
+        if (QUANTIZED) FOR_QUAD(i) pooled.sum.at[i] += pooled.bias;
+        if (job.feature.pooling == POOL_MEAN && pooled.items > 1)
+            FOR_QUAD(i) pooled.sum.at[i] *= 1 / float(pooled.items);
+        store_floats(job.window.data + row * job.window.stride, column, job.dim, pooled.sum);
+    }
+};
+
+template <int FORMAT, bool WHOLE>
+__device__ void pool(const Read& job, int64_t row, int column, const int64_t* offsets, const int64_t* places,
+                     const float* weights) {
+    const Bag bag = bag_of(job.feature, offsets, row);
+    Pooled pooled{};
+    for (int64_t position = bag.begin; position < bag.end; position += IN_FLIGHT) {
+        Item<FORMAT, WHOLE> items[IN_FLIGHT] = {};
+        UNROLLED(k, IN_FLIGHT) items[k].find(position + k < bag.end, position + k, places, weights);
+        UNROLLED(k, IN_FLIGHT) items[k].fetch(job, column);
+        UNROLLED(k, IN_FLIGHT) items[k].add_to(pooled, column);
+    }
+    Item<FORMAT, WHOLE>::deliver(job, pooled, row, column);
+}
+
+// The bags from `first` on, `apart` from each other. If any has more than one id, it does nothing and returns false.
+template <int FORMAT, bool WHOLE>
+__device__ bool pool_singles(const Read& job, int64_t first, int64_t apart, int column, const int64_t* offsets,
+                             const int64_t* places, const float* weights) {
+    const int64_t rows = job.feature.output_rows();
+    Bag bags[IN_FLIGHT];
+    UNROLLED(k, IN_FLIGHT) bags[k] = first + k * apart < rows ? bag_of(job.feature, offsets, first + k * apart) : Bag{};
+    bool singles = true;
+    UNROLLED(k, IN_FLIGHT) singles &= bags[k].end - bags[k].begin <= 1;
+    if (!singles) return false;
+    Item<FORMAT, WHOLE> items[IN_FLIGHT] = {};
+    UNROLLED(k, IN_FLIGHT) items[k].find(bags[k].begin < bags[k].end, bags[k].begin, places, weights);
+    UNROLLED(k, IN_FLIGHT) items[k].fetch(job, column);
+    UNROLLED(k, IN_FLIGHT) {
+        Pooled pooled{};
+        items[k].add_to(pooled, column);
+        if (first + k * apart < rows) Item<FORMAT, WHOLE>::deliver(job, pooled, first + k * apart, column);
+    }
+    return true;
 }
 
 template <int FORMAT>
-__global__ void __launch_bounds__(TABLE_THREADS)
+__global__ void __launch_bounds__(TABLE_THREADS, 4)
     lookup_kernel(const __grid_constant__ Jobs<Read> jobs, const int64_t* offsets, const int64_t* places,
                   const float* weights) {
     const Share share = jobs.share();
     const Read& job = jobs.at[share.job];
     const int quads = quads_in(job.dim);
-    for (int64_t i = share.thread; i < job.feature.output_rows() * quads; i += share.threads) {
-        const int64_t row = i >> 32 ? i / quads : uint32_t(i) / uint32_t(quads);  // 64-bit division is a subroutine
-        const int column = QUAD * int(i - row * quads);
-        const Quad sum = pool<FORMAT>(job, bag_of(job.feature, offsets, row), column, places, weights);
-        store_floats(job.window.data + row * job.window.stride, column, job.dim, sum);
+    const int64_t groups = job.bag_groups();
+    for (int64_t i = share.thread; i < groups * quads; i += share.threads) {
+        const int64_t first = quotient(i, quads);
+        const int column = QUAD * int(i - first * quads);
+        const auto run = [&](auto whole) {
+            constexpr bool WHOLE = decltype(whole)::value;
+            if (job.has_singles() && pool_singles<FORMAT, WHOLE>(job, first, groups, column, offsets, places, weights))
+                return;
+#pragma unroll 1
+            for (int64_t row = first; row < job.feature.output_rows(); row += groups)
+                pool<FORMAT, WHOLE>(job, row, column, offsets, places, weights);
+        };
+        if (Stored<FORMAT>::is_whole_in(job.rows.weight_base | job.rows.weight_stride, column, job.dim))
+            run(std::true_type{});
+        else run(std::false_type{});
     }
+}
+
+// Each feature's window: those `listed`, or else its part of the array that holds them all.
+std::vector<Window> windows_of(HostRows<const TableSpec> specs, HostRows<const Feature> features,
+                               HostRows<const Window> listed, Strided joined) {
+    if (listed.size) return {listed.begin(), listed.end()};
+    std::vector<Window> windows;
+    Window next{static_cast<float*>(joined.data), joined.strides[0]};
+    for (const Feature& feature : features) {
+        windows.push_back(next);
+        next.data += feature.pooling == POOL_NONE ? feature.ids() * next.stride : specs[feature.table].dim;
+    }
+    return windows;
 }
 
 Read reading(const Feature& feature, HostRows<const TableSpec> specs, HostRows<const Addressing> rows, Window window) {
     return {feature, rows[feature.table], window, int(specs[feature.table].dim), int(specs[feature.table].format)};
 }
 
-void lookup(cudaStream_t stream, HostBytes specs, HostBytes addressing, HostBytes features, HostBytes windows,
-            const int64_t* offsets, const int64_t* places, const float* weights) {
+void lookup(cudaStream_t stream, HostBytes specs, HostBytes addressing, HostBytes features, HostBytes listed,
+            Strided joined, const int64_t* offsets, const int64_t* places, const float* weights) {
     constexpr decltype(&lookup_kernel<0>) KERNELS[] = {lookup_kernel<0>, lookup_kernel<1>, lookup_kernel<2>,
                                                        lookup_kernel<3>, lookup_kernel<4>};
     JobList<Read> by_format[ROW_INT4 + 1];
+    const std::vector<Window> windows = windows_of(specs, features, listed, joined);
     int64_t number = 0;
     for (const Feature& feature : HostRows<const Feature>(features)) {
-        const Read job = reading(feature, specs, addressing, HostRows<Window>(windows)[number++]);
-        by_format[job.format].add(job, feature.output_rows() * quads_in(job.dim));
+        const Read job = reading(feature, specs, addressing, windows.at(number++));
+        by_format[job.format].add(job, job.bag_groups() * quads_in(job.dim));
     }
     for (int format = 0; format <= ROW_INT4; ++format)
         by_format[format].run(KERNELS[format], stream, offsets, places, weights);
@@ -120,13 +190,14 @@ __global__ void __launch_bounds__(TABLE_THREADS)
     }
 }
 
-void locate_gradients(cudaStream_t stream, HostBytes features, HostBytes windows, const int64_t* offsets,
-                      const int64_t* ids, const float* weights, Term* terms) {
+void locate_gradients(cudaStream_t stream, HostBytes specs, HostBytes features, HostBytes listed, Strided joined,
+                      const int64_t* offsets, const int64_t* ids, const float* weights, Term* terms) {
+    const std::vector<Window> windows = windows_of(specs, features, listed, joined);
     JobList<Locate> jobs;
     int64_t number = 0;
     for (const Feature& feature : HostRows<const Feature>(features)) {
         const Team team = Team::for_items(feature.ids() / greater(feature.output_rows(), 1));
-        jobs.add({feature, HostRows<Window>(windows)[number++], team}, feature.output_rows() * team.size);
+        jobs.add({feature, windows.at(number++), team}, feature.output_rows() * team.size);
     }
     jobs.run(locate_kernel, stream, offsets, ids, weights, terms);
 }

@@ -14,21 +14,25 @@ using Quad = Pack<float, QUAD>;
 
 __host__ __device__ inline int quads_in(int64_t dim) { return int((dim + QUAD - 1) / QUAD); }
 
-#define FOR_QUAD(i) _Pragma("unroll") for (int i = 0; i < QUAD; ++i)
+#define FOR_QUAD(i) UNROLLED(i, QUAD)
 
-// Words past `count` read as zero.
 template <int N>
+__device__ bool is_whole(const void* at, int count) {
+    return count >= N && uintptr_t(at) % (4 * N) == 0;
+}
+
+// Words past `count` read as zero. WHOLE: the caller knows that the words are all there, or none, and aligned.
+template <int N, bool WHOLE>
 __device__ Pack<uint32_t, N> load_words(const void* from, int count) {
-    if (count >= N && uintptr_t(from) % (4 * N) == 0) return *static_cast<const Pack<uint32_t, N>*>(from);
     Pack<uint32_t, N> words;
-#pragma unroll
-    for (int i = 0; i < N; ++i) words.at[i] = i < count ? static_cast<const uint32_t*>(from)[i] : 0;
+    if constexpr (WHOLE) words = load_if(count > 0, static_cast<const Pack<uint32_t, N>*>(from));
+    else UNROLLED(i, N) words.at[i] = i < count ? static_cast<const uint32_t*>(from)[i] : 0;
     return words;
 }
 
 template <int N>
 __device__ void store_words(void* to, Pack<uint32_t, N> words, int count) {
-    if (count >= N && uintptr_t(to) % (4 * N) == 0) {
+    if (is_whole<N>(to, count)) {
         *static_cast<Pack<uint32_t, N>*>(to) = words;
         return;
     }
@@ -44,9 +48,23 @@ struct Stored {
     static constexpr int PER_WORD = 32 / BITS, WORDS = (QUAD + PER_WORD - 1) / PER_WORD;
     Pack<uint32_t, WORDS> words;
 
+    __device__ static int words_from(int column, int dim) { return (dim - column + PER_WORD - 1) / PER_WORD; }
+
+    // Whether the quad can be loaded at once, from any row whose address has no low bits but those of `bits`.
+    __device__ static bool is_whole_in(uintptr_t bits, int column, int dim) {
+        return is_whole<WORDS>(reinterpret_cast<const void*>(bits), words_from(column, dim));
+    }
+
+    // A branch between two loads would make the second wait for the first, so callers with several decide WHOLE once.
+    template <bool WHOLE>
+    __device__ static Stored load(const void* row, int column, int dim, bool present) {
+        const uint32_t* first = static_cast<const uint32_t*>(row) + column / PER_WORD;
+        return {load_words<WORDS, WHOLE>(first, present ? words_from(column, dim) : 0)};
+    }
+
     __device__ static Stored load(const void* row, int column, int dim) {
-        const int count = (dim - column + PER_WORD - 1) / PER_WORD;
-        return {load_words<WORDS>(static_cast<const uint32_t*>(row) + column / PER_WORD, count)};
+        return is_whole_in(uintptr_t(row), column, dim) ? load<true>(row, column, dim, true)
+                                                        : load<false>(row, column, dim, true);
     }
 
     // Codes come out as they are, without their scale and bias.

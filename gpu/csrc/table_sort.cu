@@ -1,11 +1,25 @@
-// CUB's radix sort, alone in its file because it takes long to compile.
+// CUB's radix sort and scan, alone in their file because they take long to compile.
 #include <cub/device/device_radix_sort.cuh>
+#include <cub/device/device_scan.cuh>
 
 #include "table_sort.cuh"
 
-size_t hotrow::sort_pairs(cudaStream_t stream, void* scratch, size_t scratch_bytes, const uint64_t* keys,
-                          uint64_t* sorted_keys, const int32_t* values, int32_t* sorted_values, int count, int bits) {
+namespace hotrow {
+
+template <typename Key>
+size_t sort_pairs(cudaStream_t stream, void* scratch, size_t scratch_bytes, const Key* keys, Key* sorted_keys,
+                  const int32_t* values, int32_t* sorted_values, int count, int bits) {
     check(cub::DeviceRadixSort::SortPairs(scratch, scratch_bytes, keys, sorted_keys, values, sorted_values, count, 0,
                                           bits, stream));
     return scratch_bytes;
 }
+template size_t sort_pairs(cudaStream_t, void*, size_t, const uint32_t*, uint32_t*, const int32_t*, int32_t*, int, int);
+template size_t sort_pairs(cudaStream_t, void*, size_t, const uint64_t*, uint64_t*, const int32_t*, int32_t*, int, int);
+
+size_t running_sums(cudaStream_t stream, void* scratch, size_t scratch_bytes, const int32_t* terms, int32_t* sums,
+                    int count) {
+    check(cub::DeviceScan::InclusiveSum(scratch, scratch_bytes, terms, sums, count, stream));
+    return scratch_bytes;
+}
+
+}  // namespace hotrow

@@ -1,11 +1,11 @@
 // Sums each distinct row's gradient, and either steps the row with it or hands it back. There are no atomics.
 //
 // A team of lanes takes a row. A *heavy* row, with more than PIECE entries, would hold its team up, so its pieces are
-// first summed by teams of their own, and then added up in a tree of the same fan-in. The order of every sum follows
+// first summed by warps of their own, and then added up in a tree of the same fan-in. The order of every sum follows
 // from the row's own entries, so the bits are the same in every run and for every placement.
 //
 // Among any PIECE entries, at most one heavy row begins, and at most one later piece. So two slots for each such window
-// hold all the partial sums, and a team finds the piece of its slot without any list having been made.
+// hold all the partial sums, and a lane finds the piece of its slot without any list having been made.
 #include "table_rows.cuh"
 
 namespace hotrow {
@@ -23,6 +23,7 @@ struct Summed {
     __host__ __device__ Team team() const { return Team::for_items(quads_in(dim)); }
     __host__ __device__ int64_t slots() const { return count > PIECE ? 2 * ceil_div(count, PIECE) : 0; }
     __host__ __device__ int64_t slot_floats() const { return QUAD * quads_in(dim); }
+    __device__ Term partial_term(int64_t entry, bool first) const { return {partial(entry, first), 1, 1}; }
     __device__ float* partial(int64_t entry, bool first) const {
         return partials + (2 * ((entry - begin) / PIECE) + first) * slot_floats();
     }
@@ -33,31 +34,50 @@ struct Update {
     Addressing rows;  // without a rule, where the sums go
     StepSpec step;
     uint64_t noise_key;
-    int format;
+    int format, rounds;  // rounds: the rows that a team takes in a row
 };
 
-__device__ Quad sum_entries(const Sorted& sorted, const Term* terms, int64_t entry, int64_t end, int column, int dim) {
-    Quad sum{};
-    for (; entry < end; entry += IN_FLIGHT) {
-        Term term[IN_FLIGHT] = {};
-        Quad gradient[IN_FLIGHT] = {};
-#pragma unroll
-        for (int k = 0; k < IN_FLIGHT; ++k)
-            if (entry + k < end) term[k] = terms[sorted.positions[entry + k]];
-#pragma unroll
-        for (int k = 0; k < IN_FLIGHT; ++k)
-            if (entry + k < end) gradient[k] = load_floats(term[k].gradient, column, dim);
-#pragma unroll
-        for (int k = 0; k < IN_FLIGHT; ++k)
-            if (entry + k < end)
-                FOR_QUAD(i) sum.at[i] = fmaf(term[k].weight, gradient[k].at[i] * term[k].share, sum.at[i]);
+// It gets enough rounds to share the wait for the rows' descriptions, unless that would leave the device half empty.
+void add_job(JobList<Update>& jobs, Update job, int64_t most_rows, Array order) {
+    const int lanes = job.table.team().size;
+    job.rounds = int(clamp(order.size / 4 * lanes / TABLE_THREADS / jobs.most_blocks * 2, 1, lesser(lanes, 8)));
+    jobs.add(job, ceil_div(lesser(job.table.count, most_rows), job.rounds) * lanes);
+}
+
+__device__ void add_term(Quad& sum, const Term& term, const Quad& gradient) {
+    FOR_QUAD(i) sum.at[i] = fmaf(term.weight, gradient.at[i] * term.share, sum.at[i]);
+}
+
+// The terms of the sorted entries.
+struct Terms {
+    const Term* by_position;
+    const int32_t* positions;
+
+    __device__ Term at(int entry, bool present = true) const {
+        return load_if(present, by_position + load_if(present, positions + entry));
     }
-    return sum;
+};
+
+// Adds `term_at(i, present)` for i from 0 to `count`.
+template <typename TermAt>
+__device__ void add_terms(Quad& sum, int count, int column, int dim, TermAt term_at) {
+    using Floats = Stored<ROW_FLOAT32>;
+#pragma unroll 1
+    for (int done = 0; done < count; done += IN_FLIGHT) {
+        Term term[IN_FLIGHT];
+        Floats gradient[IN_FLIGHT];
+        uintptr_t bits = 0;
+        UNROLLED(k, IN_FLIGHT) term[k] = term_at(done + k, done + k < count), bits |= uintptr_t(term[k].gradient);
+        if (Floats::is_whole_in(bits, column, dim))
+            UNROLLED(k, IN_FLIGHT) gradient[k] = Floats::load<true>(term[k].gradient, column, dim, done + k < count);
+        else UNROLLED(k, IN_FLIGHT) gradient[k] = Floats::load<false>(term[k].gradient, column, dim, done + k < count);
+        UNROLLED(k, IN_FLIGHT) if (done + k < count) add_term(sum, term[k], gradient[k].decode(column));
+    }
 }
 
 // The piece of a heavy row that belongs in a slot. If there is none, `entry` is not before `row_end`.
 struct Piece {
-    int64_t row_start, entry, row_end;
+    int row_start, entry, row_end;
 };
 
 __device__ Piece piece_in(const Summed& table, const Sorted& sorted, int64_t slot) {
@@ -65,31 +85,55 @@ __device__ Piece piece_in(const Summed& table, const Sorted& sorted, int64_t slo
     const int64_t window = table.begin + slot / 2 * PIECE, probe = first ? window + PIECE - 1 : window;
     const int row = probe < table.begin + table.count ? sorted.rows_so_far[probe] - 1 : -1;
     if (row < 0) return {};
-    const int64_t start = sorted.starts[row], end = sorted.ends[row];
+    const int start = sorted.starts[row], end = sorted.ends[row];
     if (end - start <= PIECE || first != (start >= window)) return {};
-    return {start, first ? start : start + ceil_div(window - start, PIECE) * PIECE, end};
+    return {start, int(first ? start : lesser(start + ceil_div(window - start, PIECE) * PIECE, end)), end};
+}
+
+// By a whole warp, whose teams each take a share of the terms.
+__device__ void sum_piece(const Summed& table, const Term* terms, int count, float* total) {
+    const Team team = table.team();
+    const int teams = WARP / team.size, own = threadIdx.x % WARP / team.size;
+    for (int left = 0; left < table.dim; left += QUAD * team.size) {
+        const int column = left + QUAD * team.lane();
+        Quad sum{};
+        add_terms(sum, column < table.dim ? (count - own + teams - 1) / teams : 0, column, table.dim,
+                  [&](int i, bool present) { return load_if(present, terms + own + i * teams); });
+        for (int flip = team.size; flip < WARP; flip *= 2)
+            FOR_QUAD(i) sum.at[i] += __shfl_xor_sync(ALL_LANES, sum.at[i], flip);
+        if (own == 0 && column < table.dim) store(reinterpret_cast<Quad*>(total + column), sum);
+    }
 }
 
 // One level of the tree: sums up to PIECE things, `apart` entries from each other. At first they are the entries.
-__global__ void __launch_bounds__(TABLE_THREADS)
-    pieces_kernel(const __grid_constant__ Jobs<Summed> jobs, Sorted sorted, const Term* terms, int64_t apart) {
+// A row's top level is left to the team that steps it. Most slots are empty, so a warp looks at several at once.
+__global__ void __launch_bounds__(TABLE_THREADS, 4)
+    pieces_kernel(const __grid_constant__ Jobs<Summed> jobs, Sorted sorted, const Term* by_position, int apart,
+                  int slots_at_once) {
+    __shared__ Term of_warps[TABLE_THREADS / WARP][PIECE];
     const Share share = jobs.share();
     const Summed& table = jobs.at[share.job];
-    const Team team = table.team();
-    for (int64_t slot = share.team(team); slot < table.slots(); slot += share.teams(team)) {
-        const Piece piece = piece_in(table, sorted, slot);
-        const int64_t end = lesser(piece.entry + apart * PIECE, piece.row_end);
-        if (piece.entry >= end || (piece.entry - piece.row_start) & (apart * PIECE - 1)) continue;
-        if (apart > 1 && piece.entry + apart >= end) continue;
-        Quad* total = reinterpret_cast<Quad*>(table.partials + slot * table.slot_floats());
-        for (int quad = team.lane(); quad < quads_in(table.dim); quad += team.size) {
-            Quad sum = apart > 1 ? total[quad] : sum_entries(sorted, terms, piece.entry, end, QUAD * quad, table.dim);
-#pragma unroll 8
-            for (int64_t entry = apart > 1 ? piece.entry + apart : end; entry < end; entry += apart) {
-                const Quad part = reinterpret_cast<const Quad*>(table.partial(entry, false))[quad];
-                FOR_QUAD(i) sum.at[i] += part.at[i];
+    const int lane = threadIdx.x % WARP;
+    const int64_t reach = int64_t(apart) * PIECE, warps = share.threads / WARP;
+    Term* terms = of_warps[threadIdx.x / WARP];
+    for (int64_t first = share.thread / WARP * slots_at_once; first < table.slots(); first += warps * slots_at_once) {
+        const int64_t slot = first + lane;
+        const Piece piece = lane < slots_at_once && slot < table.slots() ? piece_in(table, sorted, slot) : Piece{};
+        const bool due = piece.entry < piece.row_end && piece.row_end - piece.row_start > reach &&
+                         !((piece.entry - piece.row_start) & (reach - 1));
+        const int own_count = due ? int((lesser(piece.row_end - piece.entry, reach) - 1) >> (__ffs(apart) - 1)) + 1 : 0;
+        for (unsigned owners = __ballot_sync(ALL_LANES, due); owners; owners &= owners - 1) {
+            const int owner = __ffs(owners) - 1, entry = __shfl_sync(ALL_LANES, piece.entry, owner);
+            const int count = __shfl_sync(ALL_LANES, own_count, owner);
+            float* total = table.partials + (first + owner) * table.slot_floats();
+            UNROLLED(half, PIECE / WARP) {
+                const int i = half * WARP + lane;
+                if (apart == 1) terms[i] = Terms{by_position, sorted.positions}.at(entry + min(i, count - 1));
+                else terms[i] = i ? table.partial_term(entry + int64_t(i) * apart, false) : Term{total, 1, 1};
             }
-            total[quad] = sum;
+            __syncwarp();
+            sum_piece(table, terms, count, total);
+            __syncwarp();
         }
     }
 }
@@ -115,45 +159,99 @@ __device__ void step_quad(const Update& job, int64_t place, uint64_t noise, floa
     store_weights(job.rows.weights(place), job.format, column, dim, weights);
 }
 
+struct alignas(16) Row {
+    Term first;
+    int64_t place;
+    int start, end;
+};
+
+__device__ Quad gradient_of(const Update& job, const Row& row, const Terms& terms, int column) {
+    const int dim = job.table.dim, count = row.end - row.start;
+    Quad sum{};
+    add_term(sum, row.first, load_floats(row.first.gradient, column, dim));
+    if (count > PIECE) {
+        int shift = 0;
+        while ((count - 1) >> shift >= PIECE) shift += __ffs(PIECE) - 1;
+        add_terms(sum, (count - 1) >> shift, column, dim, [&](int i, bool) {
+            return job.table.partial_term(row.start + (int64_t(i + 1) << shift), false);
+        });
+    } else {
+        add_terms(sum, count - 1, column, dim,
+                  [&](int i, bool present) { return terms.at(row.start + 1 + i, present); });
+    }
+    FOR_QUAD(i) sum.at[i] = column + i < dim ? sum.at[i] * job.step.gradient_scale : 0;
+    return sum;
+}
+
 template <int RULE_NUMBER>
-__global__ void __launch_bounds__(TABLE_THREADS)
-    update_kernel(const __grid_constant__ Jobs<Update> jobs, Sorted sorted, const Term* terms, const int64_t* ids,
+__device__ void prefetch_row(const Update& job, const Row& row, int column) {
+    if (column >= job.table.dim) return;
+    prefetch_to_l2(row.first.gradient + column);
+    if (RULE_NUMBER == NO_RULE) return;
+    prefetch_to_l2(job.rows.weights(row.place) + (job.format == ROW_FLOAT32 ? column : column / 2));
+    const float* state = job.rows.state(row.place);
+    if (RULE_NUMBER == RULE_ROWWISE_ADAGRAD && column == 0) prefetch_to_l2(state);
+    if (RULE_NUMBER == RULE_ADAGRAD || RULE_NUMBER == RULE_ADAM) prefetch_to_l2(state + column);
+    if (RULE_NUMBER == RULE_ADAM) prefetch_to_l2(state + job.table.dim + column);
+}
+
+template <int RULE_NUMBER>
+__device__ void update_row(const Update& job, Team team, const Row& row, const Terms& terms, const int64_t* id) {
+    const int dim = job.table.dim, own_column = QUAD * team.lane();
+    const uint64_t noise = job.format == ROW_FLOAT32 ? 0 : row_key(job.noise_key, *id);
+    float rate = job.step.rate;
+    Quad kept{};  // all of a lane's gradient, up to a dim of 128
+    if (RULE_NUMBER == RULE_ROWWISE_ADAGRAD) {
+        float squares = 0;
+        for (int column = own_column; column < dim; column += QUAD * team.size) {
+            const Quad gradient = gradient_of(job, row, terms, column);
+            if (column == own_column) kept = gradient;
+            FOR_QUAD(i) squares = fmaf(gradient.at[i], gradient.at[i], squares);
+        }
+        squares = team.sum(squares);
+        if (team.lane() == 0) rate = rowwise_rate(&job.step, squares * (1 / float(dim)), job.rows.state(row.place));
+        rate = team.from_leader(rate);
+    }
+    for (int column = own_column; column < dim; column += QUAD * team.size) {
+        const bool known = RULE_NUMBER == RULE_ROWWISE_ADAGRAD && column == own_column;
+        const Quad gradient = known ? kept : gradient_of(job, row, terms, column);
+        float* sums = reinterpret_cast<float*>(job.rows.weights(row.place));
+        if (RULE_NUMBER == NO_RULE) store_floats(sums, column, dim, gradient);
+        else step_quad<RULE_NUMBER>(job, row.place, noise, rate, column, gradient);
+    }
+}
+
+// Each load on the way to a row waits for the one before. So a team's lanes first describe its next rows, one each, and
+// a row is on its way to the cache while the one before it is stepped.
+template <int RULE_NUMBER>
+__global__ void __launch_bounds__(TABLE_THREADS, RULE_NUMBER == RULE_ROWWISE_ADAGRAD ? 3 : 4)
+    update_kernel(const __grid_constant__ Jobs<Update> jobs, Sorted sorted, const Term* by_position, const int64_t* ids,
                   const int64_t* places) {
+    const Terms terms{by_position, sorted.positions};
+    __shared__ Row described[TABLE_THREADS];
     const Share share = jobs.share();
     const Update& job = jobs.at[share.job];
     const Team team = job.table.team();
-    const int dim = job.table.dim, own_column = QUAD * team.lane(), first_row = sorted.rows_before(job.table.begin);
+    const int first_row = sorted.rows_before(job.table.begin);
     const int end_row = sorted.rows_before(job.table.begin + job.table.count);
-    for (int64_t row = first_row + share.team(team); row < end_row; row += share.teams(team)) {
-        const int start = sorted.starts[row], end = sorted.ends[row];
-        const auto gradient_at = [&](int column) {
-            Quad sum = end - start > PIECE ? load_floats(job.table.partial(start, true), column, dim)
-                                           : sum_entries(sorted, terms, start, end, column, dim);
-            FOR_QUAD(i) sum.at[i] = column + i < dim ? sum.at[i] * job.step.gradient_scale : 0;
-            return sum;
-        };
-        const int64_t place = RULE_NUMBER == NO_RULE ? row - first_row : places[row];
-        const uint64_t noise = job.format == ROW_FLOAT32 ? 0 : row_key(job.noise_key, ids[row]);
-        float rate = job.step.rate;
-        Quad kept{};  // all of a lane's gradient, up to a dim of 128
-        if (RULE_NUMBER == RULE_ROWWISE_ADAGRAD) {
-            float squares = 0;
-            for (int column = own_column; column < dim; column += QUAD * team.size) {
-                const Quad gradient = gradient_at(column);
-                if (column == own_column) kept = gradient;
-                FOR_QUAD(i) squares = fmaf(gradient.at[i], gradient.at[i], squares);
-            }
-            squares = team.sum(squares);
-            if (team.lane() == 0) rate = rowwise_rate(&job.step, squares * (1 / float(dim)), job.rows.state(place));
-            rate = team.from_leader(rate);
+    Row* rows = described + (threadIdx.x - team.lane());
+    for (int64_t top = first_row + share.team(team) * job.rounds; top < end_row;
+         top += share.teams(team) * job.rounds) {
+        const int count = int(lesser(end_row - top, job.rounds));
+        if (const int64_t row = top + team.lane(); team.lane() < count) {
+            const int start = sorted.starts[row], end = sorted.ends[row];
+            const int64_t place = RULE_NUMBER == NO_RULE ? row - first_row : places[row];
+            rows[team.lane()] = {end - start > PIECE ? job.table.partial_term(start, true) : terms.at(start), place,
+                                 start, end};
         }
-        for (int column = own_column; column < dim; column += QUAD * team.size) {
-            const bool known = RULE_NUMBER == RULE_ROWWISE_ADAGRAD && column == own_column;
-            const Quad gradient = known ? kept : gradient_at(column);
-            float* sums = reinterpret_cast<float*>(job.rows.weights(place));
-            if (RULE_NUMBER == NO_RULE) store_floats(sums, column, dim, gradient);
-            else step_quad<RULE_NUMBER>(job, place, noise, rate, column, gradient);
+        __syncwarp(team.mask());
+        prefetch_row<RULE_NUMBER>(job, rows[0], QUAD * team.lane());
+#pragma unroll 1
+        for (int round = 0; round < count; ++round) {
+            if (round + 1 < count) prefetch_row<RULE_NUMBER>(job, rows[round + 1], QUAD * team.lane());
+            update_row<RULE_NUMBER>(job, team, rows[round], terms, ids + top + round);
         }
+        __syncwarp(team.mask());
     }
 }
 
@@ -176,14 +274,18 @@ int64_t partial_floats(cudaStream_t, HostBytes specs, HostBytes features, const 
 }
 HOTROW_EXPORT(partial_floats);
 
-void sum_heavy_rows(cudaStream_t stream, HostBytes specs, HostBytes features, Sorted sorted, const Term* terms,
+void sum_heavy_rows(cudaStream_t stream, HostBytes specs, HostBytes features, Array order, const Term* terms,
                     float* partials) {
+    const Sorted sorted(order);
+    const int64_t entries = order.size / 4;
     for (int64_t apart = 1; apart <= INT32_MAX; apart *= PIECE) {
         JobList<Summed> jobs;
+        // Nearly all slots are empty above the first level.
+        const int at_once = apart > 1 ? WARP : int(clamp(entries / PIECE / jobs.most_blocks * 2, 1, 8));
         for_training_tables(specs, features, partials, [&](int, const Summed& table) {
-            if (table.count > apart) jobs.add(table, table.slots() * table.team().size);
+            if (table.count > apart * PIECE) jobs.add(table, ceil_div(table.slots(), at_once) * WARP);
         });
-        jobs.run(pieces_kernel, stream, sorted, terms, apart);
+        jobs.run(pieces_kernel, stream, sorted, terms, int(apart), at_once);
     }
 }
 
@@ -200,10 +302,9 @@ void update_rows(cudaStream_t stream, HostBytes specs, HostBytes addressing, Hos
         const TableSpec& spec = HostRows<const TableSpec>(specs)[number];
         const StepSpec step = plan_step(rule, lr, scale, weight_decay, eps, beta1, beta2, counts[number] + 1);
         const Addressing rows = HostRows<Addressing>(addressing)[number];
-        jobs.add({table, rows, step, step_key(spec.key, step.number), int(spec.format)},
-                 lesser(table.count, spec.rows) * table.team().size);
+        add_job(jobs, {table, rows, step, step_key(spec.key, step.number), int(spec.format)}, spec.rows, order);
     });
-    sum_heavy_rows(stream, specs, features, Sorted(order), terms, partials);
+    sum_heavy_rows(stream, specs, features, order, terms, partials);
     jobs.run(KERNELS[rule], stream, Sorted(order), terms, ids, places);
     for_training_tables(specs, features, nullptr, [&](int number, const Summed&) { ++counts[number]; });
 }
@@ -216,9 +317,9 @@ void sum_rows(cudaStream_t stream, HostBytes specs, HostBytes outputs, HostBytes
     for_training_tables(specs, features, partials, [&](int number, const Summed& table) {
         Update job{table, {HostRows<int64_t>(outputs)[number], 4 * int64_t(table.dim), 0, 0}, {}, 0, ROW_FLOAT32};
         job.step.gradient_scale = 1;
-        jobs.add(job, int64_t(table.count) * table.team().size);
+        add_job(jobs, job, table.count, order);
     });
-    sum_heavy_rows(stream, specs, features, Sorted(order), terms, partials);
+    sum_heavy_rows(stream, specs, features, order, terms, partials);
     jobs.run(update_kernel<NO_RULE>, stream, Sorted(order), terms, nullptr, nullptr);
 }
 HOTROW_EXPORT(sum_rows);

@@ -47,9 +47,9 @@ struct alignas(16) Term {
 
 // A query's ids sorted by table and id, the -1s last in their table. An *entry* is a place in that order.
 struct Sorted {
-    const int32_t* positions;    // by entry
-    const int32_t* rows_so_far;  // by entry: how many distinct rows begin at or before it
-    int32_t *starts, *ends;      // by distinct row: its entries
+    int32_t* positions;      // by entry
+    int32_t* rows_so_far;    // by entry: how many distinct rows begin at or before it
+    int32_t *starts, *ends;  // by distinct row: its entries
 
     // From the four rows of an int32 array.
     explicit Sorted(Array array)
@@ -130,9 +130,10 @@ struct Jobs {
 template <typename Job>
 class JobList {
     std::vector<std::pair<Job, unsigned>> jobs;
-    const int64_t most_blocks = grid_for(INT32_MAX, 1, TABLE_THREADS, 4);
 
 public:
+    const int64_t most_blocks = grid_for(INT32_MAX, 1, TABLE_THREADS, 4);
+
     // The kernel loops, in case it gets fewer threads than it could use.
     void add(const Job& job, int64_t threads) {
         if (threads > 0) jobs.emplace_back(job, unsigned(lesser(ceil_div(threads, TABLE_THREADS), most_blocks)));

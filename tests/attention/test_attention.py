@@ -139,7 +139,6 @@ def test_empty_axes(options, lengths, shape):
     check(operands(sum(lengths), *shape), offsets_of(lengths), scale=1.0, **options)
 
 
-@pytest.mark.cpu_only
 @pytest.mark.parametrize("activation", ["softmax", "silu"])
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
 @pytest.mark.parametrize(("row", "bad"), [(1, torch.nan), (31, torch.inf), (50, -torch.inf), (98, torch.nan)])

@@ -14,9 +14,8 @@ CPU_ONLY = [
     "test_softmax_that_bypasses_the_caches",
     # A GPU stays in bounds whatever the offsets hold, and so makes no copy of them.
     "test_offsets_changed_by_another_thread",
-    # The accuracy of these is torch's.
+    # Its accuracy is cuBLAS's.
     "test_a_long_sum_does_not_drift",
-    r"test_activations_over_their_whole_range\[gelu",
     # The CPU's threads, layouts, instruction sets and NumPy's dtypes.
     "test_the_bits_do_not_depend_on_the_threads",
     "test_narrow_dtypes_save_memory",
@@ -43,9 +42,6 @@ TOO_LARGE_TO_EMULATE = [
 ONLY_EMULATED = [
     # cuBLAS picks its kernel by the number of rows, and by alignment.
     "test_the_bits_are_those_of_linear|test_the_interaction_has_the_bits|test_other_shapes_pickles_and_graphs",
-    "attention/test_bounds.py",
-    # FlashAttention's backward pass sums with atomics.
-    r"test_cut_sequences_are_right_and_keep_their_bits\[dtype1-softmax",
 ]
 
 
@@ -55,6 +51,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cpu_only: tests what only the CPU back end has or promises")
+    config.addinivalue_line("markers", "unrouted: a module that picks its own devices, whatever `--backend` says")
     config.addinivalue_line("markers", "sanitized: `make gpu-check` also runs it under compute-sanitizer")
 
 
@@ -81,17 +78,13 @@ def gpu(request):
     return device.resolve("cuda")
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(scope="module", autouse=True)
 def _chosen_backend(request):
-    if request.config.getoption("backend") == "cpu":
+    if request.config.getoption("backend") == "cpu" or request.node.get_closest_marker("unrouted"):
         yield
         return
-    from hotrow.gpu import flash
     from tests.gpu.routing import operators_on, tables_on
 
-    available = flash.available
     device = request.getfixturevalue("gpu")
-    with operators_on(device), tables_on(device), pytest.MonkeyPatch.context() as patch:
-        # The shared tests allow no rounding of float16 weights, so FlashAttention's has a test of its own.
-        patch.setattr(flash, "available", lambda q: q.dtype is not torch.float16 and available(q))
+    with operators_on(device), tables_on(device):
         yield

@@ -14,8 +14,11 @@ from tests.support import to_numpy
 
 def as_tensor(array):
     """The same memory, where torch can describe it."""
-    if not (array.flags.aligned and array.flags.writeable and array.dtype.isnative) or min([0, *array.strides]) < 0:
+    if not (array.flags.aligned and array.dtype.isnative) or min([0, *array.strides]) < 0:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
+    elif not array.flags.writeable:  # a broadcast keeps its strides, because cuBLAS's bits follow them
+        distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+        return as_tensor(distinct.copy("K")).expand(array.shape)
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
@@ -77,7 +80,8 @@ def tables_on(device):
             return gpu.check_bounds(rows, *copies, repair)
         finally:
             for array, copy in zip(arrays, copies, strict=True):
-                array.copy_(copy)
+                if repair:
+                    array.copy_(copy)
 
     with pytest.MonkeyPatch.context() as patch:
         for function in Embeddings.__init__, Embeddings.open.__func__:

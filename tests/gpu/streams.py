@@ -234,6 +234,7 @@ def pretend_cuda():
             patch.setattr(torch, name, _factory(getattr(torch, name)))
         for name, value in list(vars(kernels).items()):
             patch.setattr(kernels, name, "cuda" if name == "device_type" else _kernel(name, value))
+        patch.setattr(kernels, "stream_number", lambda index: id(current_stream()))
         patch.setattr(threading.Thread, "run", run)
         patch.setattr(operator, "route", route_eagerly)
         with Propagation():

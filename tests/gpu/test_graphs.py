@@ -82,4 +82,4 @@ def test_calls_that_the_host_takes_part_in_stay_out_of_cuda_graphs():
     }
     norms = {name + way for name in ("layer_norm", "rms_norm", "softmax") for way in ("", "_backward")}
     dense = {"linear", "linear_keeping_input", "packed_linear", "activation_backward", "sum_rows", "matmul"}
-    assert captured == norms | dense
+    assert captured == norms | dense | {"dot_interaction", "dot_interaction_backward"}

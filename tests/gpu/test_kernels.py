@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import hotrow as hr
 from hotrow import cpu
-from hotrow.gpu import jagged
+from hotrow import gpu as backend
+from hotrow.gpu import device, jagged
 from tests.gpu.routing import copy_with_layout, operators_on
 from tests.jagged import reference
 from tests.jagged.reference import offsets_of, random_array
@@ -31,7 +32,9 @@ def routed(gpu):
 @each_size
 @pytest.mark.parametrize("operation", OPERATIONS)
 @pytest.mark.parametrize(
-    "shape", [(700, 8), (37, 50), (9, 1304), (3, 8192), (1, 32768), (3, 32776), (1, 140_001)], ids=str
+    "shape",
+    [(700, 8), (300, 5), (37, 50), (11, 301), (9, 1304), (3, 8192), (1, 32768), (3, 32776), (1, 140_001)],
+    ids=str,
 )
 def test_row_reductions_are_right_and_repeatable(operation, shape, dtype):
     arguments, grad = draw(operation, shape, dtype)
@@ -48,6 +51,37 @@ def test_any_array_may_be_off_a_16_byte_boundary(operation, shifted):
     array = arrays[shifted % len(arrays)]
     arrays[shifted % len(arrays)] = torch.cat([array.new_zeros(1), array.flatten()])[1:].view(array.shape)
     check(operation, arrays[1:], arrays[0])
+
+
+@pytest.mark.parametrize("norm", [hr.layer_norm, hr.rms_norm])
+@pytest.mark.parametrize("cols", [64, 40_000])
+def test_a_row_whose_squares_overflow_is_nan(norm, cols):
+    out = norm(random_array((2, cols)) * torch.tensor([[1e30], [1]]))
+    assert out[0].isnan().all() and out[1].isfinite().all()
+
+
+def test_offsets_are_waited_for_until_they_are_known(gpu, monkeypatch):
+    waits, read = [], device.Report.read
+    monkeypatch.setattr(device.Report, "read", lambda report: waits.append(1) or read(report))
+    values, offsets = torch.ones(5, 2, device=gpu), torch.tensor([0, 2, 5], device=gpu)
+
+    def pad(values=values):
+        return backend.jagged_to_padded_dense(values, [4], 0, offsets).sum((1, 2)).tolist()
+
+    assert (pad(), pad(), len(waits)) == ([4, 6], [4, 6], 1)
+    with pytest.raises(ValueError, match="offsets"):
+        pad(values[:4])
+    offsets.data[1] = 1  # as a collective would, without a new version
+    assert pad() == [2, 8]
+    offsets.data[1] = 9
+    pad()
+    with pytest.raises(ValueError, match="an earlier call was given bad offsets"):
+        pad()
+    offsets[1] = 2
+    assert pad() == [4, 6]
+    offsets[1] = 9
+    with pytest.raises(ValueError, match="decrease"):
+        pad()
 
 
 @each_size
@@ -93,12 +127,15 @@ def test_kernels_stay_in_bounds_while_bad_offsets_are_checked(gpu, numbers):
         ("jagged_padded_product", values, values, [20], offsets),
         ("jagged_dense_add", values, dense, offsets),
         ("jagged_softmax_backward", values, values, offsets),
+        ("jagged_dense_bmm", values, offsets, dense[:, :4]),
+        ("jagged_jagged_bmm", values, values, offsets),
+        ("jagged_attention", *[values[:, None]] * 3, offsets, False, "softmax", 1.0),
         ("jagged_index_select", values, offsets, torch.tensor([3, 0, 2])),
     ]:
         with pytest.raises(ValueError, match="offsets") as expected:
             getattr(cpu, name)(*arguments)
         with pytest.raises(ValueError, match=re.escape(str(expected.value))):
-            getattr(jagged, name)(*(each.to(gpu) if torch.is_tensor(each) else each for each in arguments))
+            getattr(backend, name)(*(each.to(gpu) if torch.is_tensor(each) else each for each in arguments))
 
 
 def test_arguments_reach_the_device_with_their_layout(gpu):

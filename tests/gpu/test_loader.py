@@ -115,6 +115,7 @@ def test_ranks_share_one_build_after_a_load_was_killed(tmp_path):
         (None, "sm_80 sm_90 compute_80"),
         ("9.0", "sm_90"),
         ("12.0+PTX;8.6 9.0a", "sm_86 sm_90 sm_120 compute_86"),
+        ("7.5 8.0+PTX", "sm_80 compute_80"),
         ("Hopper", "sm_90 compute_90"),
     ],
 )
@@ -125,6 +126,8 @@ def test_architectures(listed, expected):
 def test_an_unknown_architecture():
     with pytest.raises(Exception, match="TORCH_CUDA_ARCH_LIST has 'sm_90'"):
         build_cuda.architectures("sm_90")
+    with pytest.raises(Exception, match=r"needs 8\.0 or later"):
+        build_cuda.architectures("Turing")
 
 
 def test_the_kernels_can_be_left_out(monkeypatch):

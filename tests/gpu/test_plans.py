@@ -32,8 +32,12 @@ def test_a_plan_covers_the_rows_within_the_limits(warp, shape, dtype, flags, cou
     (along, down), (slices, row_blocks) = plan.block, plan.grid
     itemsize, held = 4 if dtype == "float32" else 2, plan.vector_width * plan.persistent_batch
 
-    assert plan.vector_width == (16 // itemsize if flags["aligned"] and cols * itemsize % 16 == 0 else 1)
-    assert 1 <= held <= (16 if flags["backward"] or plan.vector_width == 1 else 32)
+    possible = [
+        size for size in (4, 16) if flags["aligned"] and cols * itemsize % size == 0 and (size == 16 or cols > 16)
+    ]
+    assert plan.vector_width * itemsize == max(possible, default=itemsize)
+    assert 1 <= held <= (16 if flags["backward"] or plan.vector_width * itemsize < 16 else 32)
+    assert plan.vector_width * itemsize == 16 or along in (1, 8) or along % warp == 0
     assert 0 < along * down <= threads
     assert along * down % warp == 0
     assert along % warp == 0 or warp % along == 0

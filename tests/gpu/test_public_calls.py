@@ -11,14 +11,18 @@ import pytest
 import torch
 
 import hotrow as hr
-from hotrow.gpu import flash
+from hotrow.gpu import dense
 from tests.gpu.streams import pretend_cuda
 from tests.support import assert_near
+
+pytestmark = pytest.mark.unrouted
 
 OFFSETS, NESTED = [0, 1, 1, 2, 12], [[0, 3, 4], np.array([0, 1, 1, 2, 12], np.int32)]
 ROWS, HEADS, DENSE = (12, 8), (12, 2, 8), (4, 8, 8)
 CALLS = {
     "linear": (functools.partial(hr.linear, activation="gelu"), ROWS, (5, 8), (5,)),
+    "relu": (functools.partial(hr.linear, activation="relu"), DENSE, (16, 8), (16,)),
+    "sigmoid": (functools.partial(hr.linear, activation="sigmoid"), ROWS, (5, 8)),
     "matmul": (hr.matmul, DENSE, (1, 8, 3)),
     "dot_interaction": (hr.dot_interaction, DENSE),
     "layer_norm": (hr.layer_norm, ROWS, (8,), (8,)),
@@ -43,18 +47,12 @@ def cuda(gpu, monkeypatch):
         yield
         return
 
-    def with_output_dtype(multiply):
+    def with_output_dtype(a, b, dtype=None, *, out, multiply=torch.mm):
         """Only on CUDA does torch take one."""
+        assert a.dtype is b.dtype and out.dtype is (dtype or a.dtype)
+        return multiply(a.to(out.dtype), b.to(out.dtype), out=out)
 
-        def call(a, b, dtype=None, *, out):
-            assert a.dtype is b.dtype and out.dtype is (dtype or a.dtype)
-            return multiply(a.to(out.dtype), b.to(out.dtype), out=out)
-
-        return call
-
-    for name in "mm", "bmm":
-        monkeypatch.setattr(torch, name, with_output_dtype(getattr(torch, name)))
-    monkeypatch.setattr(flash, "available", lambda q: False)
+    monkeypatch.setattr(torch, "mm", with_output_dtype)
     with pretend_cuda():
         yield
 
@@ -78,12 +76,17 @@ def test_results_and_gradients_stay_on_the_device(name, dtype):
         assert_near(ours, expected, roundings=4, float32_error=1e-5)
 
 
+def test_torch_records_a_small_layer_and_hotrow_a_large_one(monkeypatch):
+    monkeypatch.setattr(dense, "_WORTH_FUSING", 100)
+    weight = torch.ones(10, 3, device="cuda", requires_grad=True)
+    outputs = [hr.linear(torch.ones(rows, 3, device="cuda"), weight, None, "relu") for rows in (9, 10)]
+    assert [out.grad_fn.name() for out in outputs] == ["ReluBackward0", "linearBackward"]
+
+
 @pytest.mark.parametrize("packed_as", ["float32", "bfloat16", "int8"])
 def test_packed_layers(packed_as):
-    def result(device, packed_as):
-        x, weight, bias = (draw(shape, 0, torch.float32).to(device) for shape in [ROWS, (5, 8), (5,)])
-        return hr.PackedLayers([(weight, bias, "relu")], packed_as)(x)
-
-    ours = result("cuda", packed_as)
+    x, weight, bias = (draw(shape, 0, torch.float32) for shape in [ROWS, (5, 8), (5,)])
+    ours = hr.PackedLayers([(weight.cuda(), bias.cuda(), "relu")], packed_as)(x.cuda())
     assert ours.is_cuda
-    assert_near(ours, result("cpu", "float32"), float32_error=2e-6 if packed_as == "float32" else 0.02)
+    expected = (x.double() @ weight.double().T + bias).relu()
+    assert_near(ours, expected, float32_error=2e-6 if packed_as == "float32" else 0.02)

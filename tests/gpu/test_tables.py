@@ -10,14 +10,13 @@ import pytest
 import torch
 
 import hotrow as hr
-from hotrow import gpu as backend
 from tests.cache.support import bytes_for, singles, wait_for_prefetch
 from tests.embeddings.reference import OPTIMIZERS, all_rows, random_features, values_of
 from tests.gpu.streams import pretend_cuda
 from tests.store.support import in_child
 from tests.support import assert_near, assert_same_bits
 
-pytestmark = pytest.mark.usefixtures("cuda")
+pytestmark = [pytest.mark.unrouted, pytest.mark.usefixtures("cuda")]
 
 TABLES = [
     hr.Table("a", 40, 6, features={"sum": "sum", "mean": "mean", "none": None}, init_range=1),
@@ -26,17 +25,8 @@ TABLES = [
 PLACEMENTS = pytest.mark.parametrize("options", [{}, {"cache_bytes": 3000}], ids=["arrays", "cache"])
 
 
-# From before `--backend` reroutes them for the shared cases.
-OWN = [
-    (owner, name, getattr(owner, name))
-    for owner, name in ((backend, "tensor_device"), (backend.embeddings, "_delivered"), (hr.cpu, "check_bounds"))
-]
-
-
 @pytest.fixture
-def cuda(gpu, monkeypatch):
-    for original in OWN:
-        monkeypatch.setattr(*original)
+def cuda(gpu):
     with pretend_cuda() if gpu.type == "cpu" else contextlib.nullcontext():
         yield
 
@@ -85,6 +75,35 @@ def test_weights_get_their_gradient_where_they_are(device):
     weights = torch.tensor([0.5, 2], device=device, requires_grad=True)
     emb(hr.Batch([0, 2], [0, 2], weights)).sum().backward()
     assert (weights.grad.tolist(), weights.grad.device.type) == ([4, 12], device)
+
+
+@pytest.mark.sanitized
+def test_features_on_the_device_are_joined_as_on_the_host():
+    def batch(device, last_offset=3):
+        ids = torch.arange(12, device=device)
+        features = {"none": ids[:0], "one": ids[::5].int(), "three": ids.view(4, 3), "empty": ids[:0].view(2, 0)}
+        features |= {
+            f"pair {i}": (ids[i % 9 :][:3], torch.tensor([0, 0, last_offset], device=device)) for i in range(70)
+        }
+        return hr.Batch.from_dict(features)
+
+    ours, expected = batch("cuda"), batch("cpu")
+    assert (repr(ours), ours._bags) == (repr(expected), expected._bags)
+    assert_same_bits((ours.indices, ours.offsets), (expected.indices, expected.offsets))
+    with pytest.raises(ValueError, match="feature 'pair 0': offsets"):
+        batch("cuda", last_offset=4)
+
+
+@pytest.mark.parametrize("zero", [None, lambda grad: grad.zero_(), lambda grad: grad.data.zero_()])
+def test_a_step_asks_the_device_about_zero_grad_only_after_a_write(monkeypatch, zero):
+    emb = hr.nn.Embeddings([hr.Table("w", 4, 1, init_range=0)], hr.SGD(1), device="cuda")
+    emb(singles([0])).sum().backward()
+    if zero:
+        zero(emb.anchor.grad)
+    else:
+        monkeypatch.setattr(torch.Tensor, "item", None)
+    emb.optimizer.step()
+    assert emb.read_rows("w", [0]).tolist() == [[0 if zero else -1]]
 
 
 @pytest.mark.sanitized
@@ -215,8 +234,8 @@ def test_lookups_make_the_cpu_caches_decisions():
     assert counts[0] == counts[1] and min(counts[0]) > 0
 
 
-@pytest.mark.sanitized
-@pytest.mark.parametrize("cache_bytes", [None, bytes_for(20, 32)])
+# compute-sanitizer itself hangs once several threads launch kernels at the same time.
+@pytest.mark.parametrize("cache_bytes", [pytest.param(None, marks=pytest.mark.sanitized), bytes_for(20, 32)])
 def test_steps_on_changing_streams_and_prefetches_stay_in_order(cache_bytes):
     emb = hr.Embeddings([hr.Table("w", 60, 8, init_range=0)], hr.SGD(1), device="cuda", cache_bytes=cache_bytes)
     streams, rng, expected = [torch.cuda.Stream() for _ in range(3)], np.random.default_rng(0), np.zeros(60)

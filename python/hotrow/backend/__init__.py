@@ -5,13 +5,14 @@ new contiguous arrays of the same kind. The facade has checked dtypes and shapes
 on the contents (ids, offsets), and knows nothing of autograd.
 """
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Hashable, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from hotrow import cpu
-from hotrow.arrays import is_tensor
 from hotrow.backend.attention import AttentionBackend
 from hotrow.backend.dense import DenseBackend
 from hotrow.backend.embeddings import EmbeddingsBackend
@@ -33,20 +34,21 @@ if TYPE_CHECKING:  # hotrow.gpu is imported on first use, but mypy holds it to t
 
 def backend_for(arguments: Sequence[Any]) -> Backend:
     """The back end for the place where the arrays among `arguments` live."""
-    places = {
-        "NumPy" if isinstance(argument, np.ndarray) else str(argument.device)
-        for argument in arguments
-        if isinstance(argument, np.ndarray) or is_tensor(argument)
-    }
+    torch = sys.modules.get("torch")
+    kinds = (np.ndarray, torch.Tensor) if torch else np.ndarray
+    arrays: list[Any] = [argument for argument in arguments if isinstance(argument, kinds)]
+    places = {"NumPy" if isinstance(array, np.ndarray) else array.device for array in arrays}
     if len(places) > 1:
         if "NumPy" in places:
             raise TypeError("the arguments mix NumPy arrays and torch tensors; pass one kind")
-        raise ValueError(f"the arguments are on different devices: {' and '.join(sorted(places))}")
+        raise ValueError(f"the arguments are on different devices: {' and '.join(sorted(map(str, places)))}")
     return backend_on(places.pop())
 
 
-def backend_on(device: str) -> Backend:
-    if device in ("NumPy", "cpu"):
+@cache
+def backend_on(place: Hashable) -> Backend:
+    """`place` is a device, its name, or "NumPy"."""
+    if (device := str(place)) in ("NumPy", "cpu"):
         return CPU
     if device.partition(":")[0] == "cuda":
         from hotrow.backend import cuda_library

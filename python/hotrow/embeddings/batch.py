@@ -20,7 +20,7 @@ from hotrow.arrays import (
     is_tensor,
     require_room_for_ids,
 )
-from hotrow.backend import CPU, backend_on
+from hotrow.backend import CPU, backend_on, cuda_library
 from hotrow.cpu.embeddings.batches import are_host_indices, join_features
 from hotrow.embeddings.kinds import at_rest, concatenate, copy_of, on_device
 
@@ -76,7 +76,13 @@ def _snapshot(indices: Any, offsets: Any, in_graph: bool) -> tuple[Array, Array]
 def snapshot_ids(indices: Array, offsets: Array) -> tuple[Array, Array]:
     """Checked copies: ndarrays, or tensors on a device if either is there."""
     given = indices if on_device(indices) else offsets if on_device(offsets) else None
-    return (CPU if given is None else backend_on(str(given.device))).snapshot_ids(indices, offsets)
+    return (CPU if given is None else backend_on(given.device)).snapshot_ids(indices, offsets)
+
+
+def _join_on_device(features: Mapping[str, Any]) -> Any:
+    first: Any = next(iter(features.values()), None)
+    first = first[0] if type(first) is tuple and first else first
+    return cuda_library.backend().join_features(features, first.device) if getattr(first, "is_cuda", False) else None
 
 
 class _GraphInputs(dict["Batch", Any]):
@@ -130,7 +136,7 @@ class Batch:
         two-dimensional array of them), or a tuple `(values, offsets)` or `(values, offsets, weights)`.
         """
         check_mapping("features", features, "names to ids")
-        if is_compiling() or (joined := join_features(features)) is None:
+        if is_compiling() or (joined := join_features(features) or _join_on_device(features)) is None:
             return cls._from_any_dict(features)
         batch = cls.__new__(cls)
         batch._indices, batch._offsets, batch._bags, batch._from_tensors = joined

@@ -46,7 +46,8 @@ class Operator:
 
     Arguments are positional, and the first is an array. `save(ctx, inputs, output)` and `backward(ctx, *grads)` are
     those of `torch.autograd.Function`; `backward` computes with other operators, and returns one entry per input.
-    For tracing, nn/shapes.py has a function of the same name.
+    For tracing, nn/shapes.py has a function of the same name. A back end whose kernel is torch's may also have
+    `<name>_by_torch`, which computes with torch's differentiable functions, or declines with None.
     """
 
     def __init__(
@@ -69,7 +70,9 @@ class Operator:
         if way == RECORDED_ON_CPU:
             return self._recorded_on_cpu(*arguments)
         if way == RECORDED:
-            return self._recorded(*arguments)
+            by_torch = getattr(backend_for(arguments), f"{self.name}_by_torch", None)
+            result = by_torch and by_torch(*arguments)
+            return self._recorded(*arguments) if result is None else result
         if way == TRACED:
             from hotrow.nn.library import call
 

@@ -68,8 +68,7 @@ def _register(operator: Operator, shape: Callable[..., Any]) -> None:
             return *results[: _BEFORE_OFFSETS[operator.name]], [None] * len(ctx.needs_input_grad[-1])
         return results
 
-    # On a GPU, the check of offsets makes the host wait, and the interaction uploads its indices on first use.
-    waits = "offsets" in name + schema or "interaction" in name
+    waits = "offsets" in name + schema  # on a GPU, for their check
     torch.library.define(name, schema, tags=[torch.Tag.pt2_compliant_tag, *[torch.Tag.cudagraph_unsafe] * waits])
     torch.library.impl(name, "cpu", compute_on_cpu)
     torch.library.impl(name, "cuda", compute)

@@ -148,11 +148,11 @@ class Store:
         """That of `origin`, the snapshot that was last loaded or committed."""
         return self.origin.state
 
-    def read(self, table: int, ids: Ids, out: Records) -> NDArray[np.bool_]:
-        """Fills in the rows of `out` that were ever written, and returns which they are."""
+    def read(self, table: int | Ids, ids: Ids, out: Records) -> NDArray[np.bool_]:
+        """Fills in the rows of `out` that were ever written, and returns which. Each may have its own table."""
         return self.log.read_records(table, ids, out)
 
-    def append(self, table: int, ids: Ids, records: Records) -> None:
+    def append(self, table: int | Ids, ids: Ids, records: Records) -> None:
         self.log.append_records(table, ids, records)
 
     def scan(self) -> Iterator[tuple[int, Ids, Records]]:

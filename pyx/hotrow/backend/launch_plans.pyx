@@ -13,18 +13,20 @@ from hotrow.cpu.runtime.rounding cimport ceil_div, clamp, round_up, round_up_pow
 
 cdef enum:
     VECTOR_BYTES = 16
+    WORD_BYTES = 4
+    FEW_LANES = 8  # the kernels for narrow vectors are compiled for one lane, this many, and whole warps
     BLOCK_THREADS = 256
     # Elements of each operand that a thread holds, and the registers that it is compiled for. gpu/csrc/rows.cuh agrees.
     FORWARD_HELD = 32
-    FORWARD_HELD_SINGLY = 16
+    FORWARD_HELD_NARROW = 16
     FORWARD_REGISTERS = 64
     BACKWARD_HELD = 16
     BACKWARD_REGISTERS = 128
     COMPILED_FOR_REGISTERS = 65536
 
 
-cdef int64_t _vector_width(int64_t cols, int64_t itemsize, bint aligned):
-    return VECTOR_BYTES // itemsize if aligned and cols * itemsize % VECTOR_BYTES == 0 else 1
+cdef int64_t _vector_width(int64_t cols, int64_t itemsize, bint aligned, int64_t vector_bytes=VECTOR_BYTES):
+    return vector_bytes // itemsize if aligned and cols * itemsize % vector_bytes == 0 else 1
 
 
 def plan_rows(
@@ -32,8 +34,12 @@ def plan_rows(
     int64_t multiprocessors, int64_t warp, int64_t block_limit, int64_t register_file,
 ):
     """The vector width, a thread's vectors, the block's x and y, the slices of a row and the row blocks."""
-    cdef int64_t width = _vector_width(cols, itemsize, aligned), vectors = max(cols // width, 1)
-    cdef int64_t held = BACKWARD_HELD if backward else FORWARD_HELD if width > 1 else FORWARD_HELD_SINGLY
+    cdef int64_t width = max(_vector_width(cols, itemsize, aligned), _vector_width(cols, itemsize, aligned, WORD_BYTES))
+    cdef bint narrow = width * itemsize < VECTOR_BYTES
+    if narrow and cols <= FORWARD_HELD_NARROW:
+        width = 1  # one thread takes the whole row
+    cdef int64_t vectors = max(cols // width, 1)
+    cdef int64_t held = BACKWARD_HELD if backward else FORWARD_HELD_NARROW if narrow else FORWARD_HELD
     cdef int64_t most_batch = held // width
     cdef int64_t registers = BACKWARD_REGISTERS if backward else FORWARD_REGISTERS
     cdef int64_t largest = min(block_limit, min(register_file, COMPILED_FOR_REGISTERS) // registers) // warp * warp
@@ -44,9 +50,11 @@ def plan_rows(
         along = threads
     elif along > warp:
         along = round_up(along, warp)
+    elif narrow:
+        along = 1 if along == 1 else FEW_LANES if along <= FEW_LANES else warp
     else:
         # Too few lanes on a row would use a sliver of each sector that they touch.
-        along = round_up_pow2(clamp(ceil_div(vectors, 2), along, max(along, 4 if width > 1 else 8)))
+        along = round_up_pow2(clamp(ceil_div(vectors, 2), along, max(along, 4)))
     cdef int64_t batch = ceil_div(ceil_div(vectors, slices), along)
     slices = ceil_div(vectors, batch * along)
 

@@ -12,16 +12,25 @@
 
 #include <mutex>
 #include <string>
+#include <vector>
 
 namespace emulation {
 namespace {
 
 constexpr int MOST_THREADS = 1024;
+constexpr size_t MOST_SHARED_BYTES = 99 * 1024;  // the least of any GPU from sm_80 on
 constexpr size_t STACK_BYTES = 65 * 1024 + 64;  // no power of two, or all the stacks would share their cache sets
 
 struct Fiber {
     void* registers[5];
     bool started;
+};
+
+// It lands only when it is waited for. Until then its target holds NaNs.
+struct Copy {
+    void* to;
+    const void* from;
+    int bytes, group;
 };
 
 struct Thread {
@@ -31,6 +40,8 @@ struct Thread {
     unsigned mask;
     int source;
     uint64_t value, result;
+    std::vector<Copy> copies;
+    int copy_groups;
 };
 
 std::mutex launching;
@@ -41,6 +52,9 @@ int ready[MOST_THREADS], ready_count, idle_count, fiber_count;
 int current, thread_count, begun, finished;
 unsigned waiting_lanes[MOST_THREADS / 32];
 int barrier_line, barrier_arrivals, barrier_votes;
+alignas(16) char shared[MOST_SHARED_BYTES];
+size_t shared_bytes;
+void (*on_operands)(void**);
 bool reversed;
 void (*body)(void*);
 void* body_context;
@@ -95,6 +109,7 @@ void run_threads() {
         do {
             make_current(reversed ? thread_count - ++begun : begun++);
             threads[current].fiber = running;
+            threads[current].copies.clear(), threads[current].copy_groups = 0;
             body(body_context);
             ++finished;
         } while (!ready_count && begun < thread_count);
@@ -114,7 +129,7 @@ const char* broken_limit(const cudaLaunchConfig_t& config) {
     if (!size || size > MOST_THREADS || block.z > 64) return "the block is beyond the device's limits";
     if (!grid.x || !grid.y || !grid.z || grid.x > INT32_MAX || grid.y > 65535 || grid.z > 65535)
         return "the grid is beyond the device's limits";
-    return nullptr;
+    return config.dynamicSmemBytes > MOST_SHARED_BYTES ? "the shared memory is beyond the device's limits" : nullptr;
 }
 
 }  // namespace
@@ -134,6 +149,11 @@ uint64_t meet_warp(Collective kind, unsigned mask, uint64_t value, int source) {
     if (!complete) return give_way(), self.result;
 
     waiting &= ~mask;
+    if (kind == MATRICES) {
+        void* of_lanes[32];
+        for (int i = 0; i < 32; ++i) of_lanes[i] = reinterpret_cast<void*>(warp[i].value);
+        on_operands(of_lanes);
+    }
     unsigned votes = 0;
     if (kind == BALLOT) for_lanes(mask, [&](int i) { votes |= unsigned(warp[i].value) << i; });
     for_lanes(mask, [&](int i) {
@@ -143,6 +163,30 @@ uint64_t meet_warp(Collective kind, unsigned mask, uint64_t value, int source) {
         if (first + i != current) ready[ready_count++] = first + i;
     });
     return self.result;
+}
+
+void meet_with_operands(void* operands, void (*work)(void**)) {
+    on_operands = work;
+    meet_warp(MATRICES, ~0u, reinterpret_cast<uint64_t>(operands), 0);
+}
+
+char* shared_memory() { return shared; }
+
+void start_copy(void* to, const void* from, int bytes) {
+    if ((uintptr_t(to) | uintptr_t(from)) % bytes) fail("misaligned address");
+    if (size_t(static_cast<char*>(to) - shared) + bytes > shared_bytes) fail("a copy goes past the shared memory");
+    memset(to, 0xff, bytes);
+    threads[current].copies.push_back({to, from, bytes, threads[current].copy_groups});
+}
+
+void end_copy_group() { ++threads[current].copy_groups; }
+
+void wait_for_copies(int latest) {
+    Thread& self = threads[current];
+    auto copy = self.copies.begin();
+    for (; copy != self.copies.end() && copy->group < self.copy_groups - latest; ++copy)
+        copy->from ? memcpy(copy->to, copy->from, copy->bytes) : memset(copy->to, 0, copy->bytes);
+    self.copies.erase(self.copies.begin(), copy);
 }
 
 int meet_block(int line, bool vote) {
@@ -173,6 +217,7 @@ cudaError_t run(const cudaLaunchConfig_t& config, void (*thread)(void*), void* c
         const uint64_t i = reversed ? blocks - 1 - turn : turn;
         blockIdx = dim3(i % gridDim.x, i / gridDim.x % gridDim.y, i / gridDim.x / gridDim.y);
         begun = finished = ready_count = barrier_arrivals = barrier_votes = 0;
+        memset(shared, 0xff, shared_bytes = config.dynamicSmemBytes);
         memset(waiting_lanes, 0, sizeof waiting_lanes);
         give_way();
     }

@@ -138,27 +138,33 @@ cdef class Log(RowLog):
         pthread_mutex_lock(&self.writing)
         return fail(fault, self.refusal) if self.refusal else 0
 
-    cdef Block _describe_rows(self, int table, ids, records, bint writable):
-        cdef View id_view, record_view
-        if not 0 <= table < self.tables:
-            raise IndexError(f"the store has no table {table}")
-        ids = contiguous(ids, &id_view)
+    cdef Block _describe_rows(self, tables, ids, records, bint writable):
+        """`tables` is one number, or an array with one for each id."""
+        cdef View table_view, id_view, record_view
+        tables, ids = contiguous(np.asarray(tables, np.int64), &table_view), contiguous(ids, &id_view)
         if id_view.dtype != INT64 or id_view.ndim != 1:
             raise TypeError("ids must be a vector of int64")
+        if table_view.ndim and table_view.size != id_view.size:
+            raise ValueError("there must be one table, or one for each id")
         if not (records.flags.c_contiguous and (records.flags.writeable or not writable)) or records.dtype != np.uint8:
             raise TypeError("records must be a contiguous array of uint8")
-        if records.shape != (id_view.size, self.record_bytes[table]):
-            raise ValueError(f"records must have shape {id_view.size, self.record_bytes[table]}, not {records.shape}")
         contiguous(records, &record_view)
+        cdef const int64_t* numbers = <int64_t*>table_view.data
+        cdef int64_t i, size = records.shape[1] if record_view.ndim == 2 and len(records) == id_view.size else -1
+        for i in range(table_view.size):
+            if not 0 <= numbers[i] < self.tables:
+                raise IndexError(f"the store has no table {numbers[i]}")
+            if size != self.record_bytes[numbers[i]]:
+                shape = id_view.size, self.record_bytes[numbers[i]]
+                raise ValueError(f"records must have shape {shape}, not {records.shape}")
         cdef Block block = new_block(id_view.size * sizeof(Row))
-        cdef int64_t i
         for i in range(id_view.size):
             (<Row*>block.data)[i] = Row(
-                (<int64_t*>id_view.data)[i], record_view.data + i * self.record_bytes[table], table, False
+                (<int64_t*>id_view.data)[i], record_view.data + i * size, numbers[i if table_view.ndim else 0], False
             )
         return block
 
-    def read_records(self, int table, ids, out):
+    def read_records(self, table, ids, out):
         cdef Block block = self._describe_rows(table, ids, out, writable=True)
         cdef Row* rows = <Row*>block.data
         cdef int64_t i, count = len(ids)
@@ -173,7 +179,7 @@ cdef class Log(RowLog):
             (<uint8_t*>flags.data)[i] = rows[i].found
         return found
 
-    def append_records(self, int table, ids, records, bint compact=True):
+    def append_records(self, table, ids, records, bint compact=True):
         cdef Block block = self._describe_rows(table, ids, records, writable=False)
         cdef int64_t count = len(ids)
         cdef Fault fault

@@ -35,18 +35,26 @@ inline dim3 threadIdx, blockIdx, blockDim, gridDim;
 enum cudaError_t { cudaSuccess, cudaErrorLaunchFailure, cudaErrorNoKernelImageForDevice };
 enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount, cudaDevAttrMaxThreadsPerMultiProcessor };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice, cudaMemcpyDefault };
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 using cudaStream_t = struct Stream*;
 struct cudaLaunchConfig_t {
     dim3 gridDim, blockDim;
     cudaStream_t stream;
+    size_t dynamicSmemBytes;
 };
 
 namespace emulation {
-enum Collective { SHUFFLE, BALLOT, MATCH, WARP_BARRIER };
+enum Collective { SHUFFLE, BALLOT, MATCH, WARP_BARRIER, MATRICES };
 cudaError_t run(const cudaLaunchConfig_t& config, void (*thread)(void*), void* context);
 uint64_t meet_warp(Collective kind, unsigned mask, uint64_t value, int source);
 int meet_block(int line, bool predicate);
 int lane();
+// Once the whole warp has come, calls `work` with each lane's `operands`.
+void meet_with_operands(void* operands, void (*work)(void** of_lanes));
+char* shared_memory();
+void start_copy(void* to, const void* from, int bytes);  // zeros, from null
+void end_copy_group();
+void wait_for_copies(int latest);
 }  // namespace emulation
 
 const char* cudaGetErrorString(cudaError_t error);
@@ -57,6 +65,10 @@ inline cudaError_t cudaGetDeviceCount(int* count) { return *count = 1, cudaSucce
 // A tiny device, so that small inputs send grid-stride loops round more than once.
 inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
     return *value = attribute == cudaDevAttrMultiProcessorCount ? 2 : 1024, cudaSuccess;
+}
+template <typename Kernel>
+cudaError_t cudaFuncSetAttribute(Kernel, cudaFuncAttribute, int) {
+    return cudaSuccess;
 }
 inline cudaError_t cudaMemsetAsync(void* to, int byte, size_t size, cudaStream_t) {
     return size && memset(to, byte, size), cudaSuccess;
@@ -154,6 +166,7 @@ template <typename T> T max(T a, T b) { return b > a ? b : a; }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
+inline int __clzll(long long x) { return x ? __builtin_clzll(x) : 64; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return (unsigned __int128)a * b >> 64; }
 inline float __uint_as_float(unsigned x) { return emulation::bits<float>(x); }

@@ -1,0 +1,278 @@
+// Jagged attention in one pass over the keys, with no scores in memory and no atomics.
+//
+// A block *owns* 64 consecutive rows of one head, whatever their sequences, and streams the *other* rows that any of
+// them sees. So short sequences share a block, a long one has many, and the host needs no lengths. One kernel plays
+// three roles. With W the weights of the scores S, and dS their gradient:
+//
+//   role      own       other     S       dW         results
+//   forward   q         k, v      q k^T              W v
+//   queries   q, grad   k, v      q k^T   grad v^T   dS k
+//   keys      k, v      q, grad   k q^T   v grad^T   dS q, W grad
+#pragma once
+
+#include "reduce.cuh"
+#include "sequences.cuh"
+#include "tiles.cuh"
+
+namespace hotrow::attention {
+
+enum Role { FORWARD, QUERIES, KEYS };
+
+constexpr int THREADS = 128, OWN = THREADS / WARP * SQUARE, WIDEST_HEAD = 128;
+
+// What the backward pass of a softmax needs of one query.
+struct alignas(16) Terms {
+    float shift, share, mean_slope, unused;  // W = exp(S - shift) * share; mean_slope = sum(grad * out)
+};
+
+struct Job {
+    Sequences sequences;
+    Matrix own[2], other[2], results[2];  // results[i] are weighted sums of other[i]
+    float* statistics;                    // [2, heads, total], or null for SiLU
+    const Terms* terms;                   // [heads, total], or null for SiLU
+    int heads, chunks;                    // chunks: the blocks that share a head wider than WIDEST_HEAD
+    int long_job;                         // 0, or the other rows from which a block counts as long
+    float scale;
+    bool causal;
+};
+
+template <typename T, int DIM, Role ROLE, bool WIDE>
+struct Block {
+    // Registers and the 99 KiB of shared memory that every GPU has decide how many other rows are taken at once.
+    static constexpr int OTHER = sizeof(T) == 2 ? (ROLE == FORWARD ? 64 : 32) : ROLE != FORWARD && DIM > 64 ? 16 : 32;
+    static constexpr int RESIDENT = DIM <= 64 ? (sizeof(T) == 2 ? 4 : 3) : sizeof(T) == 2 && ROLE == QUERIES ? 3 : 2;
+    static constexpr int OWN_TILES = ROLE == FORWARD ? 1 : 2;
+    using OwnTile = Tile<T, OWN, DIM>;
+    using OtherTile = Tile<T, OTHER, DIM>;
+    using Scores = Square[OTHER / SQUARE];
+    using Sums = Square[DIM / SQUARE];
+    static constexpr int SHARED_BYTES = OWN_TILES * OwnTile::BYTES + 4 * OtherTile::BYTES;
+
+    const Job& job;
+    int head, first_col, top, bottom;
+    bool early;
+    int low[2], high[2];  // the other rows that each of the lane's two rows sees
+
+    __device__ static int warp_top() { return threadIdx.x / WARP * SQUARE; }
+    __device__ int row(int half) const { return top + warp_top() + square_row(2 * half); }
+    __device__ int total() const { return int(job.sequences.total); }
+    __device__ bool is_softmax() const { return ROLE == FORWARD ? job.statistics != nullptr : job.terms != nullptr; }
+
+    __device__ static OwnTile own_tile(int i) { return OwnTile(shared_memory() + i * OwnTile::BYTES); }
+    __device__ static OtherTile other_tile(int stage, int i) {
+        return OtherTile(shared_memory() + OWN_TILES * OwnTile::BYTES + (2 * stage + i) * OtherTile::BYTES);
+    }
+    // A query's terms ride in the padding of its row.
+    __device__ static Terms* terms_of(int stage, int row) {
+        return reinterpret_cast<Terms*>(other_tile(stage, 0).at(row, DIM));
+    }
+
+    // The longest jobs should start first. So causal queries go last to first; and where sequences are long, the grid
+    // passes over the rows twice, for the long jobs and then for the others.
+    __device__ explicit Block(const Job& job) : job(job) {
+        const unsigned blocks = job.long_job ? gridDim.x / 2 : gridDim.x;
+        early = blockIdx.x < blocks;
+        const unsigned block = blockIdx.x - (early ? 0 : blocks), across = job.heads * job.chunks;
+        const unsigned tile = block / across, within = block % across;
+        head = WIDE ? within / job.chunks : within, first_col = WIDE ? within % job.chunks * DIM : 0;
+        top = (ROLE == KEYS ? tile : blocks / across - 1 - tile) * OWN, bottom = min(top + OWN, total());
+    }
+
+    __device__ __forceinline__ void fetch_own() const {
+        if constexpr (!WIDE)
+            UNROLLED(i, OWN_TILES) own_tile(i).template fill<THREADS>({job.own[i], head, top, bottom, 0});
+    }
+
+    __device__ __forceinline__ void fetch_others(int stage, int at, int end) const {
+        UNROLLED(i, 2) other_tile(stage, i).template fill<THREADS>({job.other[i], head, at, end, first_col});
+        if (ROLE == KEYS && is_softmax() && threadIdx.x < OTHER) {
+            const int other = at + threadIdx.x;
+            start_copy<16>(terms_of(stage, threadIdx.x), job.terms + int64_t(head) * total() + other, other < end);
+        }
+        end_copy_group();
+    }
+
+    __device__ void find_seen(int own, int64_t sequence, int& from, int& to) const {
+        from = ROLE == KEYS && job.causal ? own : int(job.sequences.start(sequence));
+        to = ROLE != KEYS && job.causal ? own + 1 : int(job.sequences.start(sequence + 1));
+    }
+
+    // scores = own[I] other[I]^T. A wide head comes a chunk at a time, through the stage that it leaves free.
+    template <int I>
+    __device__ __forceinline__ void multiply(Scores& scores, int stage, int at, int end) const {
+        constexpr int UNROLLING = sizeof(T) == 2 ? 8 : 2;
+        const OtherTile other = other_tile(WIDE ? 1 : stage, I);
+        for (int col = 0; col < (WIDE ? max(job.own[I].cols, 1) : 1); col += DIM) {
+            if constexpr (WIDE) {
+                __syncthreads();
+                own_tile(I).template fill<THREADS>({job.own[I], head, top, bottom, col});
+                other.template fill<THREADS>({job.other[I], head, at, end, col});
+                end_copy_group(), wait_for_copies();
+                __syncthreads();
+            }
+#pragma unroll UNROLLING
+            for (int depth = 0; depth < DIM; depth += DEPTH<T>) {
+                const Operand left = own_tile(I).template along<LEFT>(warp_top(), depth);
+                UNROLLED(n, OTHER / SQUARE)
+                multiply_add<T, ROLE == KEYS ? Parts::right_first : Parts::left_first>(
+                    scores[n], left, other.template along<RIGHT>(n * SQUARE, depth));
+            }
+        }
+    }
+
+    __device__ __forceinline__ void hide(Scores& scores, int at, float value) const {
+        UNROLLED(n, OTHER / SQUARE) UNROLLED(i, 8) {
+            const int half = i / 2 % 2, other = at + n * SQUARE + square_col(i);
+            if (unsigned(other - low[half]) >= unsigned(high[half] - low[half])) scores[n][i] = value;
+        }
+    }
+
+    template <typename Combine>
+    __device__ __forceinline__ static float over_row(float value, Combine combine) {
+        value = combine(value, __shfl_xor_sync(ALL_LANES, value, 1));
+        return combine(value, __shfl_xor_sync(ALL_LANES, value, 2));
+    }
+
+    // Turns scaled scores into weights, and moves the sums so far to the new largest score.
+    __device__ __forceinline__ static void soften(Scores& scores, Sums& sums, float (&largest)[2], float (&weight)[2]) {
+        float most[2] = {largest[0], largest[1]}, shift[2], fading[2];
+        UNROLLED(n, OTHER / SQUARE) UNROLLED(i, 8) most[i / 2 % 2] = fmaxf(most[i / 2 % 2], scores[n][i]);
+        UNROLLED(half, 2) {
+            most[half] = over_row(most[half], Max{}), shift[half] = softmax_shift(most[half]);
+            fading[half] = exponential(largest[half] - shift[half]);
+            largest[half] = most[half], weight[half] *= fading[half];
+        }
+        UNROLLED(n, OTHER / SQUARE) UNROLLED(i, 8)
+        weight[i / 2 % 2] += scores[n][i] = exponential(scores[n][i] - shift[i / 2 % 2]);
+        UNROLLED(n, DIM / SQUARE) UNROLLED(i, 8) sums[n][i] *= fading[i / 2 % 2];
+    }
+
+    // Turns scaled scores into weights, and the weights' gradient into that of the scaled scores.
+    __device__ __forceinline__ void differentiate(Scores& scores, Scores& slopes, int stage,
+                                                  const Terms (&own)[2]) const {
+        if (is_softmax()) {
+            UNROLLED(n, OTHER / SQUARE) UNROLLED(i, 8) {
+                const Terms terms = ROLE == KEYS ? *terms_of(stage, n * SQUARE + square_col(i)) : own[i / 2 % 2];
+                scores[n][i] = exponential(scores[n][i] - terms.shift) * terms.share;
+                slopes[n][i] = (slopes[n][i] - terms.mean_slope) * scores[n][i];
+            }
+        } else {
+            UNROLLED(n, OTHER / SQUARE) UNROLLED(i, 8) {
+                const float gate = sigmoid(scores[n][i]);
+                slopes[n][i] *= silu_slope(scores[n][i], gate), scores[n][i] *= gate;
+            }
+        }
+    }
+
+    // Stores the results of the own rows [first, last), which see no row outside [begin, end). Returns whether any
+    // is NaN, in which case a call for several rows stores nothing.
+    __device__ __forceinline__ bool attend(int first, int last, int begin, int end) const {
+        Sums sums[2] = {};
+        float largest[2] = {-INFINITY, -INFINITY}, weight[2] = {};
+        Terms terms[2] = {};
+        if (ROLE == QUERIES && is_softmax())
+            UNROLLED(half, 2) terms[half] = job.terms[int64_t(head) * total() + min(row(half), bottom - 1)];
+        if (!WIDE) fetch_others(0, begin, end);
+        for (int at = begin, stage = 0; at < end; at += OTHER, stage ^= !WIDE) {
+            wait_for_copies();
+            __syncthreads();
+            if (WIDE || at + OTHER < end) fetch_others(WIDE ? 0 : stage ^ 1, WIDE ? at : at + OTHER, end);
+            const bool seen = (low[0] < at + OTHER && high[0] > at) || (low[1] < at + OTHER && high[1] > at);
+            if (!WIDE && !__any_sync(ALL_LANES, seen)) continue;
+            const bool partly = __any_sync(ALL_LANES, max(low[0], low[1]) > at || min(high[0], high[1]) < at + OTHER);
+
+            Scores scores = {};
+            multiply<0>(scores, stage, at, end);
+            UNROLLED(n, OTHER / SQUARE) UNROLLED(i, 8) scores[n][i] *= job.scale;
+            if constexpr (ROLE == FORWARD) {
+                if (partly) hide(scores, at, is_softmax() ? -INFINITY : 0);
+                if (is_softmax()) soften(scores, sums[1], largest, weight);
+                else UNROLLED(n, OTHER / SQUARE) UNROLLED(i, 8) scores[n][i] *= sigmoid(scores[n][i]);
+            } else {
+                Scores slopes = {};
+                multiply<1>(slopes, stage, at, end);
+                differentiate(scores, slopes, stage, terms);
+                if (partly) hide(slopes, at, 0), hide(scores, at, 0);
+                add_weighted<Parts::left_first>(sums[0], slopes, other_tile(stage, 0));
+            }
+            if constexpr (ROLE != QUERIES) add_weighted<Parts::whole_right>(sums[1], scores, other_tile(stage, 1));
+        }
+
+        bool spoiled = false;
+        UNROLLED(r, 2) UNROLLED(n, DIM / SQUARE) UNROLLED(i, 8) spoiled |= sums[r][n][i] != sums[r][n][i];
+        wait_for_copies();
+        if (__syncthreads_or(spoiled) && last - first > 1) return true;
+        if (ROLE == FORWARD && is_softmax()) normalize(sums[1], largest, weight, first, last);
+        UNROLLED(n, DIM / SQUARE) UNROLLED(i, 8) sums[0][n][i] *= job.scale;
+        UNROLLED(r, 2) {
+            if (ROLE == KEYS || r == (ROLE == FORWARD))
+                own_tile(0).send(sums[r], warp_top(), 0, {job.results[r], head, top, last, first_col}, first - top);
+        }
+        return false;
+    }
+
+    __device__ __forceinline__ void normalize(Sums& sums, const float (&largest)[2], float (&weight)[2], int first,
+                                              int last) const {
+        UNROLLED(half, 2) {
+            weight[half] = over_row(weight[half], Sum{});
+            if (lane_in_warp() % 4 == 0 && first_col == 0 && first <= row(half) && row(half) < last) {
+                float* statistics = job.statistics + int64_t(head) * total() + row(half);
+                statistics[0] = largest[half], statistics[int64_t(job.heads) * total()] = weight[half];
+            }
+            weight[half] = reciprocal(weight[half]);
+        }
+        UNROLLED(n, DIM / SQUARE) UNROLLED(i, 8) sums[n][i] *= weight[i / 2 % 2];
+    }
+
+    // A hidden row weighs 0, and 0 times a value that is not finite is NaN. So a block that meets a NaN starts again, a
+    // row at a time, and then loads nothing that the row does not see.
+    __device__ __forceinline__ void run() {
+        for (int first = top, last = bottom; first < bottom;) {
+            const Sequences& sequences = job.sequences;
+            const int64_t earliest = sequences.find_together(first, 1), latest = sequences.find_together(last - 1, 1);
+            int begin, end, unused;
+            find_seen(first, earliest, begin, unused), find_seen(last - 1, latest, unused, end);
+            if (job.long_job && last - first == bottom - top && early != (end - begin >= job.long_job)) return;
+            fetch_own();
+            UNROLLED(half, 2) {
+                low[half] = high[half] = 0;
+                if (first <= row(half) && row(half) < last)
+                    find_seen(row(half), sequences.find(row(half), 1, earliest, latest + 1), low[half], high[half]);
+            }
+            if (!attend(first, last, begin, end)) first = last;
+            last = first + 1;
+            __syncthreads();
+        }
+    }
+};
+
+template <typename T, int DIM, Role ROLE, bool WIDE>
+__global__ void __launch_bounds__(THREADS, Block<T, DIM, ROLE, WIDE>::RESIDENT)
+    attention_kernel(const __grid_constant__ Job job) {
+    Block<T, DIM, ROLE, WIDE>(job).run();
+}
+
+template <typename T, int DIM, bool WIDE = false>
+void run_at(cudaStream_t stream, Role role, const Job& job) {
+    const unsigned grid =
+        checked_grid(ceil_div(job.sequences.total, OWN) * job.heads * job.chunks * (job.long_job ? 2 : 1));
+    const auto run_as = [&](auto constant) {
+        constexpr Role ROLE = decltype(constant)::value;
+        launch(attention_kernel<T, DIM, ROLE, WIDE>, {grid, THREADS, stream, Block<T, DIM, ROLE, WIDE>::SHARED_BYTES},
+               job);
+    };
+    if (role == FORWARD) run_as(std::integral_constant<Role, FORWARD>{});
+    else if (role == QUERIES) run_as(std::integral_constant<Role, QUERIES>{});
+    else run_as(std::integral_constant<Role, KEYS>{});
+}
+
+template <typename T>
+void run(cudaStream_t stream, Role role, const Job& job) {
+    const int64_t dim = greater(job.other[0].cols, job.other[1].cols);
+    if (dim <= 32) run_at<T, 32>(stream, role, job);
+    else if (dim <= 64) run_at<T, 64>(stream, role, job);
+    else if (dim <= WIDEST_HEAD) run_at<T, WIDEST_HEAD>(stream, role, job);
+    else run_at<T, WIDEST_HEAD, true>(stream, role, job);
+}
+
+}  // namespace hotrow::attention
