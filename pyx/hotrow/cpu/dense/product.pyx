@@ -86,7 +86,8 @@ cdef Product new_product(Matrix a, Matrix b, Matrix out) noexcept nogil:
     cdef Product product = _unflipped_product(a, b, out)
     cdef int64_t m = a.rows, n = b.cols, k = a.cols, thin = min(m, n)
     cdef bint b_runs_along_k = b.row_stride == 1 and (b.col_stride != 1 or n == 1)
-    if a.col_stride == 1 and b_runs_along_k and suits_dots(thin, k):
+    cdef bint sums_narrow_rows = m == 1 and b.col_stride == 1 and 1 < n == b.row_stride < kernels.lanes <= k // 4
+    if a.col_stride == 1 and (sums_narrow_rows or (b_runs_along_k and suits_dots(thin, k))):
         product.by_rows = True
     elif k >= 4 * kernels.lanes:
         product.flipped = (

@@ -39,7 +39,7 @@ cdef inline const char* end_if_contiguous(Matrix each, int64_t count, int64_t sp
 cdef inline Words _left_operand(const Multiplier* multiplier, Matrix a, float* room) noexcept nogil:
     if a.dtype == FLOAT32:
         return Words(<float*>a.data, a.row_stride, a.col_stride)
-    if a.col_stride != 1:
+    if a.col_stride != 1 or a.cols == a.row_stride == 1:
         return pack_columns(multiplier, transposed(a), room, _whole_vectors(multiplier.gemm, a.rows))
     if multiplier.tiles.format == BFLOAT16_WORDS and (a.cols | a.row_stride) % 2 == 0:
         return Words(<float*>a.data, a.row_stride // 2, 1)

@@ -72,6 +72,7 @@ cdef struct GemmKernels:
     bint native_dot
     void (*multiply)(Tiles* tiles) noexcept nogil
     # c(i, j) = row i of `a` . row j of `b`, both of unit column stride: for products too thin to fill a tile.
+    # Or `a` is one row, and `b` the transpose of a contiguous matrix narrower than a vector.
     void (*multiply_rows)(const Matrix* a, const Matrix* b, float* c, int64_t c_stride) noexcept nogil
     # Without tiles, for any strides.
     void (*multiply_tiny)(const Batch* batch) noexcept nogil

@@ -5,6 +5,7 @@ One operand has `many` rows and the other `few`. Every way of grouping them here
 
 from libc.stdint cimport int64_t
 
+from hotrow.cpu.kernels.gemm_narrow cimport MOST_SORTED_COLS, dot_narrow_rows, sum_narrow_rows
 from hotrow.cpu.kernels.gemm_tiles cimport TILE_VECTORS
 from hotrow.cpu.kernels.simd cimport (
     LANES, vec, vfma, vlane, vload_as, vload_end, vload_part_as, vload_up_to, vsplat, vstore, vsum, vzero,
@@ -147,6 +148,8 @@ cdef inline void _multiply_rows(const Matrix* many, const Matrix* few, float* c,
                                 int64_t few_stride, Formats formats) noexcept nogil:
     if many.rows < LANES or few.rows * (many.cols >> formats.paired) > MOST_SHORT_VECTORS * LANES:
         _long_rows(many, few, c, many_stride, few_stride, formats)
+    elif few.rows == 1 and many_stride == 1 and 1 < many.cols == many.row_stride <= MOST_SORTED_COLS:
+        dot_narrow_rows(many, few, c, formats.many)
     elif many.cols <= LANES and not formats.paired:
         _short_rows(many[0], few[0], c, many_stride, few_stride, True, formats)
     else:
@@ -155,6 +158,9 @@ cdef inline void _multiply_rows(const Matrix* many, const Matrix* few, float* c,
 
 cdef inline void multiply_rows(const Matrix* a, const Matrix* b, float* c, int64_t c_stride) noexcept nogil:
     cdef int64_t a_stride = c_stride, b_stride = 1
+    if b.col_stride != 1:
+        sum_narrow_rows(a[0], b[0], c)
+        return
     if a.rows < b.rows:
         a, b, a_stride, b_stride = b, a, b_stride, a_stride
     if a.dtype == FLOAT32:

@@ -3,6 +3,7 @@
 from libc.stdint cimport int32_t, int64_t
 
 from hotrow.cpu.kernels.gemm cimport BFLOAT16_WORDS, FLOAT_WORDS, INT8_WORDS, Tiles
+from hotrow.cpu.kernels.gemm_narrow cimport write_narrow_outer_product
 from hotrow.cpu.kernels.simd cimport (
     LANES, prefetch_l1, prefetch_l2, vadd, vec, vfma, vload, vload_part, vmax, vmul, vsplat, vstore, vstore_end,
     vstore_part, vstore_part_as, vzero,
@@ -194,13 +195,16 @@ cdef inline void _shallow_rows(Tiles tiles, int64_t panels, int depth) noexcept 
                 vstore(tiles.c + row * tiles.c_stride + panel * TILE_COLS + v * LANES, total)
 
 
+cdef inline bint _is_shallow(const Tiles* tiles) noexcept nogil:
+    cdef bint only_stores = not (tiles.accumulate or tiles.bias != NULL or tiles.relu)
+    return 0 < tiles.depth <= SHALLOW_DEPTH and tiles.format == FLOAT_WORDS and only_stores
+
+
 cdef inline int64_t _multiply_if_shallow(const Tiles* tiles) noexcept nogil:
     """Returns how many panels it did. A product only a few steps deep is all stores, which are fastest along whole
     rows. The bits are those of the tiles."""
     cdef int64_t panels = tiles.cols // TILE_COLS
-    if not 0 < tiles.depth <= SHALLOW_DEPTH or tiles.format != FLOAT_WORDS:
-        return 0
-    if not panels or tiles.accumulate or tiles.bias != NULL or tiles.relu:
+    if not panels or not _is_shallow(tiles):
         return 0
     if tiles.depth == 1:
         _shallow_rows(tiles[0], panels, 1)
@@ -227,6 +231,10 @@ cdef inline void multiply(Tiles* tiles) noexcept nogil:
     if tiles.skips_zeros and tiles.rows == 1 and tiles.format == FLOAT_WORDS and tiles.depth <= MOST_LISTED_STEPS:
         _multiply_skipping_zeros(tiles[0])
         return
+    if tiles.depth == tiles.a_row_stride == 1 and tiles.cols == tiles.c_stride < LANES <= tiles.rows:
+        if _is_shallow(tiles):
+            write_narrow_outer_product(tiles[0])
+            return
     # Called through a pointer: inlined into this loop too, the tiles run out of address registers.
     cdef void (*tile)(Tiles*, int64_t, int64_t, int) noexcept nogil
     tile = _float_row
