@@ -24,6 +24,14 @@ cdef enum:
     BYTES = -1  # in place of a dtype
 
 
+cdef struct Run:
+    # In bytes: the first three in the output, and then where it starts in `source` and in `other`.
+    int64_t start
+    int64_t size
+    int64_t filled
+    int64_t source
+    int64_t jagged
+
 cdef struct Lookahead:
     # The processor's own prefetcher loses its way at the end of each run, so reads are announced `distance` bytes
     # early: in the run itself, and from byte `turn` on in the next one.
@@ -142,46 +150,62 @@ cdef inline int64_t source_of(bint to_dense, const Runs* runs, int64_t run) noex
     return run * runs.stride if runs.places == NULL else runs.places[run]
 
 
-cdef inline void write_short_run(const Runs* runs, int dtype, int64_t out, int64_t source, int64_t jagged,
-                                 int64_t filled, int64_t span, vec padding) noexcept nogil:
+cdef inline Run run_at(bint to_dense, const Runs* runs, int64_t index) noexcept nogil:
+    cdef int64_t jagged = runs.begins[index] * runs.row_bytes, size = runs.ends[index] * runs.row_bytes - jagged
+    cdef Run run = Run(jagged, size, min(size, runs.dense_bytes), source_of(to_dense, runs, index), jagged)
+    if to_dense:
+        run.start, run.size = index * runs.dense_bytes, runs.dense_bytes
+    return run
+
+
+cdef inline void write_short_run(const Runs* runs, int dtype, Run run, int64_t span, vec padding) noexcept nogil:
     """Writes `span` bytes. `dtype` is that of the arithmetic, or BYTES for a copy."""
+    cdef const char* source = runs.source + run.source
+    cdef char* out = runs.out + run.start
     cdef int64_t at = 0
     cdef vec a, b
     while at < span:
         if dtype == BYTES:
-            a = vsplice(vload(<const float*>(runs.source + source + at)), padding, filled - at)
-            vstore(<float*>(runs.out + out + at), a)
+            vstore(<float*>(out + at), vsplice(vload(<const float*>(source + at)), padding, run.filled - at))
             at += VECTOR_BYTES
         else:
-            a, b = vload_as(runs.source + source + at, 0, dtype), vload_as(runs.other + jagged + at, 0, dtype)
+            a, b = vload_as(source + at, 0, dtype), vload_as(runs.other + run.jagged + at, 0, dtype)
             a = vadd(a, b) if runs.operation == ADD else vmul(a, b)
-            vstore_as(runs.out + out + at, 0, vsplice(a, vzero(), (filled - at) * (4 // dtype_bytes(dtype))), dtype)
+            vstore_as(out + at, 0, vsplice(a, vzero(), (run.filled - at) * (4 // dtype_bytes(dtype))), dtype)
             at += LANES * dtype_bytes(dtype)
 
 
-cdef inline void write_in_direction(bint to_dense, int dtype, const Runs* shared, int64_t run, int64_t begin,
-                                    int64_t end) noexcept nogil:
-    cdef Runs runs = shared[0]
-    cdef int64_t span = round_up(runs.short_bytes, VECTOR_BYTES if dtype == BYTES else LANES * dtype_bytes(dtype))
-    cdef int64_t done = begin, jagged, size, filled, source, start
+cdef inline int64_t write_short_runs(bint to_dense, int dtype, const Runs* runs, int64_t index, int64_t end,
+                                     int64_t span) noexcept nogil:
+    """Returns the first run that is not short, or too near an end. With no call in it, the loop keeps its registers."""
     # A sum is not padded with zeros, so one whose dense operand ends early takes the long way.
     cdef int64_t longest = min(span, runs.dense_bytes) if runs.operation == ADD else span
-    cdef vec padding = vload(<const float*>runs.padding) if span else vzero()
+    cdef vec padding = vload(<const float*>runs.padding)
+    cdef Run run = run_at(to_dense, runs, index)
+    while run.size <= longest and run.start < end - span and 0 <= run.source <= runs.source_bytes - span:
+        write_short_run(runs, dtype, run, span, padding)
+        index += 1
+        run = run_at(to_dense, runs, index)
+    return index
+
+
+cdef inline void write_in_direction(bint to_dense, int dtype, const Runs* shared, int64_t index, int64_t begin,
+                                    int64_t end) noexcept nogil:
+    cdef Runs runs = shared[0]
+    cdef int64_t step = VECTOR_BYTES if dtype == BYTES else LANES * dtype_bytes(dtype)
+    cdef int64_t span = round_up(runs.short_bytes, step), done = begin, filled
+    cdef Run run
     while done < end:
-        jagged = runs.begins[run] * runs.row_bytes
-        size = runs.ends[run] * runs.row_bytes - jagged
-        filled = min(size, runs.dense_bytes)
-        source, start = source_of(to_dense, &runs, run), jagged
-        if to_dense:
-            start, size = run * runs.dense_bytes, runs.dense_bytes
-        if size <= longest and begin <= start <= end - span and 0 <= source <= runs.source_bytes - span:
-            write_short_run(&runs, dtype, start, source, jagged, filled, span, padding)
-        else:
-            filled = 0 if source < 0 else clamp(start + filled, done, end)
-            write_run(shared, source - start, jagged - start, done, max(filled, done), min(start + size, end),
-                      runs.source + source_of(to_dense, &runs, run + (start + size < end)))
-        done = start + size
-        run += 1
+        run = run_at(to_dense, &runs, index)
+        begin, done = max(run.start, done), min(run.start + run.size, end)
+        filled = begin if run.source < 0 else clamp(run.start + run.filled, begin, end)
+        index += done < end
+        write_run(shared, run.source - run.start, run.jagged - run.start, begin, filled, done,
+                  runs.source + source_of(to_dense, &runs, index))
+        if done < end and span == step:
+            index = write_short_runs(to_dense, dtype, &runs, index, end, step)
+        elif done < end and span:
+            index = write_short_runs(to_dense, dtype, &runs, index, end, span)
 
 
 cdef inline void write_as(int dtype, const Runs* runs, int64_t first, int64_t begin, int64_t end) noexcept nogil:
