@@ -109,6 +109,8 @@ def _time_round(contender: Contender, inputs: Iterator[Any], seconds: float) -> 
 
 def wait_for_threads_to_spread(seconds: float = 0.02) -> None:
     """The scheduler may wake a whole team on one core, where each barrier then takes a time slice."""
+    if torch.get_num_threads() == 1:
+        return
     values = torch.zeros(torch.get_num_threads() << 16)
     deadline, calm_since = time.perf_counter() + 10, time.perf_counter()
     while (start := time.perf_counter()) < min(calm_since + seconds, deadline):
