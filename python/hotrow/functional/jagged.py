@@ -85,6 +85,8 @@ def jagged_index_select(values: Array, offsets: Any, indices: Any) -> tuple[Arra
 
 def lengths_to_offsets(lengths: Any) -> Array:
     """0 followed by the running sums of `lengths`, in their dtype."""
+    if (result := _lengths_to_offsets.attempt(lengths)) is not None:
+        return result
     return _lengths_to_offsets(as_indices("lengths", lengths))
 
 

@@ -25,6 +25,14 @@ JAGGED_ATTENTION = Operator("jagged_attention", _save, _backward)
 JAGGED_ATTENTION_BACKWARD = Operator("jagged_attention_backward")
 
 
+def _checked_scale(scale: float) -> float:
+    if getattr(scale, "requires_grad", False):
+        raise TypeError("scale is a constant, and would get no gradient; multiply q by it instead")
+    if not abs(scale := as_number("scale", scale)) <= LARGEST_FLOATS["float32"]:
+        raise ValueError(f"scale must be finite in float32, not {scale}")
+    return scale
+
+
 def jagged_attention(
     q: Array,
     k: Array,
@@ -42,6 +50,14 @@ def jagged_attention(
     the rows before it.
     """
     q, k, v = autocast(q, k, v)
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"activation must be 'softmax' or 'silu', not {activation!r}")
+    if scale is not None:
+        scale = _checked_scale(scale)
+    elif isinstance(shape := getattr(q, "shape", None), tuple) and len(shape) == 3:
+        scale = float(max(shape[2], 1) ** -0.5)
+    if (results := JAGGED_ATTENTION.attempt(q, k, v, offsets, bool(causal), activation, scale)) is not None:
+        return results[0]
     check_float("q", q)
     check_same_dtype("q", q, "k", k)
     check_same_dtype("q", q, "v", v)
@@ -52,12 +68,4 @@ def jagged_attention(
         raise ValueError(f"k must have the shape of q, {list(shape)}, not {list(k.shape)}")
     if v.shape[:2] != shape[:2]:
         raise ValueError(f"v must have the rows and heads of q, {list(shape[:2])}, not {list(v.shape[:2])}")
-    if activation not in ACTIVATIONS:
-        raise ValueError(f"activation must be 'softmax' or 'silu', not {activation!r}")
-    if scale is None:
-        scale = max(shape[2], 1) ** -0.5
-    elif getattr(scale, "requires_grad", False):
-        raise TypeError("scale is a constant, and would get no gradient; multiply q by it instead")
-    elif not abs(scale := as_number("scale", scale)) <= LARGEST_FLOATS["float32"]:
-        raise ValueError(f"scale must be finite in float32, not {scale}")
-    return JAGGED_ATTENTION(q, k, v, as_indices("offsets", offsets, q), bool(causal), activation, float(scale))[0]
+    return JAGGED_ATTENTION(q, k, v, as_indices("offsets", offsets, q), bool(causal), activation, scale)[0]

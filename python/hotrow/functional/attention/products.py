@@ -32,6 +32,8 @@ JAGGED_JAGGED_BMM = Operator("jagged_jagged_bmm", _save, _jagged_backward)
 def jagged_dense_bmm(values: Array, offsets: Array, dense: Array) -> Array:
     """Each sequence's rows times its own matrix: [total, K] and [B, K, N] give [total, N]."""
     values, dense = autocast(values, dense)
+    if (result := JAGGED_DENSE_BMM.attempt(values, offsets, dense)) is not None:
+        return result
     check_float("values", values)
     check_same_dtype("values", values, "dense", dense)
     check_ndim("values", values, "[total, K]")
@@ -50,6 +52,8 @@ def jagged_dense_bmm(values: Array, offsets: Array, dense: Array) -> Array:
 def jagged_jagged_bmm(x: Array, y: Array, offsets: Array) -> Array:
     """x^T y for each sequence: [total, M] and [total, N] give [B, M, N]. An empty sequence gives zeros."""
     x, y = autocast(x, y)
+    if (result := JAGGED_JAGGED_BMM.attempt(x, y, offsets)) is not None:
+        return result
     check_float("x", x)
     check_same_dtype("x", x, "y", y)
     check_ndim("x", x, "[total, M]")

@@ -16,6 +16,11 @@ def _broadcast(array: Array, batch: tuple[int, ...]) -> Array:
 def matmul(a: Array, b: Array) -> Array:
     """The matrix product `a @ b`, with NumPy's rules for vectors and for broadcasting leading axes."""
     a, b = autocast(a, b)
+    a_axes, b_axes = getattr(a, "ndim", 0), getattr(b, "ndim", 0)
+    if a_axes == b_axes > 1 and (result := MATMUL.attempt(a, b, False, False)) is not None:
+        return result
+    if a_axes == 2 and b_axes == 1 and (result := LINEAR.attempt(b, a, None, None)) is not None:
+        return result
     check_float("a", a)
     check_same_dtype("a", a, "b", b)
     a_shape, b_shape = tuple(a.shape), tuple(b.shape)  # a torch.Size is slow to slice

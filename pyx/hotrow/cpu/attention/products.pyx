@@ -18,7 +18,7 @@ from hotrow.cpu.kernels.activation cimport IDENTITY, ActivationKernels
 from hotrow.cpu.kernels.attention cimport AttentionKernels
 from hotrow.cpu.kernels.gemm cimport GemmKernels, block_of, float_matrix, transposed
 cimport hotrow.cpu.runtime.machine as machine
-from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, Matrix, View, empty, matrix, view
+from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, Matrix, View, empty, view, view_and_matrix
 from hotrow.cpu.runtime.dtypes cimport FLOAT16
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport ceil_div, round_up, share_start
@@ -186,6 +186,14 @@ cdef int _run(Job* job, Offsets offsets) except -1:
     return 0
 
 
+cdef object _two_axes(object array, Matrix* out):
+    cdef View whole
+    array = view_and_matrix(array, &whole, out)
+    if whole.ndim != 2:
+        raise ValueError("a jagged factor must have two axes")
+    return array
+
+
 cdef int _check_dtypes(int first, int second) except -1:
     if first != second or first > FLOAT16:
         raise TypeError("the factors must both be float32, both bfloat16 or both float16")
@@ -195,7 +203,7 @@ cdef int _check_dtypes(int first, int second) except -1:
 def jagged_dense_bmm(values, offsets, dense):
     cdef Job job
     cdef View factors
-    values = matrix(values, &job.x)
+    values = _two_axes(values, &job.x)
     dense = view(dense, &factors)
     cdef Offsets checked = checked_offsets(offsets, job.x.rows)
     _check_dtypes(job.x.dtype, factors.dtype)
@@ -216,8 +224,8 @@ def jagged_dense_bmm(values, offsets, dense):
 
 def jagged_jagged_bmm(x, y, offsets):
     cdef Job job
-    x = matrix(x, &job.x)
-    y = matrix(y, &job.y)
+    x = _two_axes(x, &job.x)
+    y = _two_axes(y, &job.y)
     _check_dtypes(job.x.dtype, job.y.dtype)
     if job.x.rows != job.y.rows:
         raise ValueError(f"x and y must have the same number of rows, not {job.x.rows} and {job.y.rows}")

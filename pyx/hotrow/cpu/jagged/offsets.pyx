@@ -38,6 +38,8 @@ cdef Offsets checked_offsets(object offsets, int64_t total, str name="offsets"):
     offsets = contiguous(offsets, &given)
     if given.dtype != INT32 and given.dtype != INT64:
         raise TypeError(f"{name} must be int32 or int64")
+    if given.ndim != 1:
+        raise ValueError(f"{name} must have one axis")
     if given.size == 0:
         raise ValueError(f"{name} is empty, but must have one more entry than there are sequences, starting with 0")
 

@@ -19,12 +19,15 @@ from hotrow.cpu.runtime.threads cimport for_each, team_size
 
 cdef enum:
     PART = 32768  # elements read by one work item
+    BLOCK = 8  # lengths added in one turn of the loop
 
 
 cdef object _integers(object array, View* out, str name):
     array = contiguous(array, out)
     if out.dtype != INT32 and out.dtype != INT64:
         raise TypeError(f"{name} must be int32 or int64")
+    if out.ndim != 1:
+        raise ValueError(f"{name} must have one axis")
     return array
 
 
@@ -39,18 +42,21 @@ cdef int _refuse_total(int dtype) except -1:
 cdef inline uint64_t _add_lengths(char* out, const char* lengths, int64_t count, int dtype) noexcept nogil:
     """Returns the union of their bits, which is no less than any of them."""
     cdef uint64_t total = 0, seen = 0, first, second
-    cdef int64_t pair
+    cdef int64_t block, pair, at
     store_index(out, 0, 0, dtype)
-    for pair in range(count // 2):
-        first, second = load_index(lengths, 2 * pair, dtype), load_index(lengths, 2 * pair + 1, dtype)
-        seen |= first | second
-        store_index(out, 2 * pair + 1, total + first, dtype)
-        total += first + second
-        store_index(out, 2 * pair + 2, total, dtype)
-    if count % 2:
-        first = load_index(lengths, count - 1, dtype)
+    for block in range(count // BLOCK):
+        for pair in range(<int>BLOCK // 2):  # by pairs, which halves the chain of additions
+            at = block * BLOCK + 2 * pair
+            first, second = load_index(lengths, at, dtype), load_index(lengths, at + 1, dtype)
+            seen |= first | second
+            store_index(out, at + 1, total + first, dtype)
+            total += first + second
+            store_index(out, at + 2, total, dtype)
+    for at in range(count - count % BLOCK, count):
+        first = load_index(lengths, at, dtype)
         seen |= first
-        store_index(out, count, total + first, dtype)
+        total += first
+        store_index(out, at + 1, total, dtype)
     return seen
 
 
