@@ -256,13 +256,12 @@ def test_from_torch_takes_rank_0_s_weights_as_ddp_does(two_ranks):
 def repeated_state_dicts(directory):
     with hr.nn.ShardedEmbeddings(mixed_tables(), ADAM, **placed("disk", directory)) as emb:
         train(emb, [0])
-        first, rows = emb.state_dict(), used_rows(emb)
-        assert emb.state_dict()["checkpoint"].equal(first["checkpoint"]) and len(emb.checkpoints()) == 1
+        best, latest, rows = emb.state_dict(), emb.state_dict(), used_rows(emb)
         train(emb, [1])
-        assert not emb.state_dict()["checkpoint"].equal(first["checkpoint"])
-        emb.load_state_dict(first)
+        emb.release(latest["checkpoint"][0])
+        emb.load_state_dict(best)
         assert_same_bits(used_rows(emb), rows)
 
 
-def test_state_dicts_of_the_same_rows_share_a_checkpoint(two_ranks, tmp_path):
+def test_releasing_a_state_dict_spares_another_of_the_same_rows(two_ranks, tmp_path):
     two_ranks(repeated_state_dicts, tmp_path)

@@ -349,19 +349,13 @@ def test_a_state_dict_outlives_training_and_compaction(tmp_path):
 
 
 @pytest.mark.parametrize("placement", ["host store", "disk"])
-def test_state_dicts_of_the_same_rows_share_a_checkpoint(placement, tmp_path):
+def test_releasing_a_state_dict_spares_another_of_the_same_rows(placement, tmp_path):
     path = tmp_path if placement == "disk" else None
     with hr.nn.Embeddings(TABLES, OPTIMIZER, path=path, cache_bytes=SMALL_CACHE) as module:
-        first = train(module, 0, 3).state_dict()
-        module(batch_at(4))
-        assert module.state_dict()["checkpoint"].equal(first["checkpoint"])
-        second = train(module, 3, 5).state_dict()
-        module.load_state_dict(first)
-        assert module.state_dict()["checkpoint"].equal(first["checkpoint"])
-        assert module.checkpoints() == [first["checkpoint"][0], second["checkpoint"][0]]
-        if path:
-            with hr.Embeddings.open(path, read_only=True) as reader:
-                assert contents(reader) == after(3)
+        best, latest = train(module, 0, 3).state_dict(), module.state_dict()
+        train(module, 3, 5).release(latest["checkpoint"][0])
+        module.load_state_dict(best)
+        assert contents(module._embeddings) == after(3)
 
 
 def test_many_stores_raise_the_soft_limit_on_open_files(tmp_path):

@@ -198,15 +198,10 @@ class Store:
         """Commits under a new id. Kept are the last two, and those marked `keep` until they are released.
 
         An `automatic` one is made on the caller's behalf: it is neither one of the two nor what `restore` prefers.
-        If an earlier one holds just the same, that one stands for it.
         """
         with self._lock:
             snapshot, sealed = self._snapshot(state)
             manifest = self._manifest
-            for each in manifest.checkpoints if automatic and extra is None else ():
-                if (each.automatic, each.keep, each.extra, each.snapshot) == (True, keep, None, snapshot):
-                    self._commit(snapshot, sealed)
-                    return each
             entry = None if extra is None else ExtraEntry(len(extra), crc32c(extra))
             token = int.from_bytes(os.urandom(8), "little") >> 2
             made = Checkpoint(manifest.next_checkpoint, token, keep, automatic, entry, snapshot)
@@ -220,11 +215,9 @@ class Store:
     def commit(self, state: Json) -> None:
         """Makes the current rows the ones that the store opens with."""
         with self._lock:
-            self._commit(*self._snapshot(state))
-
-    def _commit(self, snapshot: Snapshot, sealed: list[Sealed]) -> None:
-        if snapshot != self._manifest.head or self._maybe_published:
-            self._publish(replace(self._manifest, head=snapshot), sealed, {})
+            snapshot, sealed = self._snapshot(state)
+            if snapshot != self._manifest.head or self._maybe_published:
+                self._publish(replace(self._manifest, head=snapshot), sealed, {})
 
     def checkpoints(self) -> list[int]:
         with self._lock:
