@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import gc
 import os
 import warnings
 from contextlib import nullcontext
@@ -196,6 +197,22 @@ def unsharded_beside_ddp():
 
 def test_training_unsharded_tables_beside_ddp_raises(two_ranks):
     two_ranks(unsharded_beside_ddp)
+
+
+def unsharded_after_ddp():
+    batch, head, emb = hr.Batch([1], [0, 1]), torch.nn.Linear(4, 1), hr.nn.Embeddings([TABLE], ADAM)
+    wrapper, before = DistributedDataParallel(head), emb.export_weights("items")
+    wrapper(torch.ones(1, 4)).sum().backward()
+    emb(batch)
+    del wrapper
+    gc.collect()
+    head(emb(batch)).sum().backward()
+    emb.optimizer.step()
+    assert (emb.export_weights("items") != before).any()
+
+
+def test_unsharded_tables_train_with_a_model_whose_wrapper_is_gone(two_ranks):
+    two_ranks(unsharded_after_ddp)
 
 
 def test_it_needs_a_process_group():

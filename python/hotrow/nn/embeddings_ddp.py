@@ -2,7 +2,7 @@
 
 import gc
 import weakref
-from functools import cache
+from functools import cache, partial
 
 import torch
 import torch.distributed as dist
@@ -35,16 +35,18 @@ class _Watch:
         for wrapper in list(self._unhooked):
             if hasattr(wrapper, "reducer"):  # or it is still being made
                 self._unhooked.discard(wrapper)
+                hook = torch.utils.hooks.unserializable_hook(partial(_note_backward, weakref.ref(wrapper)))
                 for parameter in wrapper.parameters() if wrapper.process_group.size() > 1 else ():
                     if parameter.requires_grad:
-                        parameter.register_hook(torch.utils.hooks.unserializable_hook(_note_backward))
+                        parameter.register_hook(hook)
 
 
 _watch = cache(_Watch)
 
 
-def _note_backward(_: torch.Tensor) -> None:
-    _watch().last_backward = torch._C._current_graph_task_id()
+def _note_backward(wrapper: "weakref.ref[DistributedDataParallel]", _: torch.Tensor) -> None:
+    if wrapper() is not None:  # its parameters may outlive it
+        _watch().last_backward = torch._C._current_graph_task_id()
 
 
 def _has_other_ranks() -> bool:
