@@ -5,6 +5,7 @@ import os
 import time
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch.distributed as dist
 
@@ -41,3 +42,38 @@ def test_every_way_gives_the_same_bits(ranks, trouble, tmp_path):
         assert_same_bits(rows, expected)
         assert usually == 0 and (carried == 0) == (trouble == "late")
     assert not list(tmp_path.rglob("hotrow-*"))
+
+
+def swap(line, size):
+    received, sizes = np.empty(2 * size, np.uint8), [size] * 2
+    line.swap(received, np.repeat(np.uint8([line.rank, 2 + line.rank]), size), sizes, sizes)
+    return received
+
+
+def new_line(directory):
+    with mock.patch.object(outboxes, "DIRECTORY", str(directory)):
+        return channel.Lines(dist.new_group())._caller
+
+
+def out_of_step(directory):
+    """As after Ctrl-C on one rank between a meeting and its messages."""
+    line = new_line(directory)
+    with pytest.raises(RuntimeError, match="missed a collective call"):
+        swap(line, 24 if line.rank else 1000)
+
+
+def test_a_message_of_another_call_is_not_taken_for_data(two_ranks, tmp_path):
+    two_ranks(out_of_step, tmp_path)
+
+
+def in_little_space(directory, space):
+    with mock.patch("os.fstatvfs", return_value=mock.Mock(f_blocks=space // 4096, f_frsize=4096)):
+        line = new_line(directory)
+    for size in np.repeat([space // 128, space // 8], 2).tolist():
+        assert (swap(line, size) == np.repeat([2 * line.rank, 2 * line.rank + 1], size)).all()
+    return os.fstat(line._outboxes._fd).st_blocks * 512
+
+
+def test_most_of_a_small_dev_shm_is_left_to_others(two_ranks, tmp_path):
+    space = 4 << 20
+    assert space // 16 <= sum(two_ranks(in_little_space, tmp_path, space)) <= space // 8
