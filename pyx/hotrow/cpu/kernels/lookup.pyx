@@ -6,7 +6,7 @@ allow, because memory is fastest in long runs.
 """
 
 from cpython.pycapsule cimport PyCapsule_New
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uintptr_t
 
 from hotrow.cpu.kernels.simd cimport LANES, REGISTERS, prefetch_l1, vadd, vec, vfma, vmul, vsplat, vsum, vzero
 from hotrow.cpu.kernels.simd_rows cimport prefetch_bytes, rarely, vload_row, vstore_row
@@ -53,13 +53,18 @@ cdef inline int64_t _bytes_of(int64_t columns, int format) noexcept nogil:
     return columns * bits >> 3
 
 
+cdef inline void _prefetch_at(const char* start, int64_t offset) noexcept nogil:
+    """The address of "no row" may wrap around, which a pointer must not."""
+    prefetch_l1(<const void*>(<uintptr_t>start + offset))
+
+
 cdef inline void _prefetch_span(const char* start, int64_t size, int64_t most, bint straddles) noexcept nogil:
     """`most` is a constant at or just above `size`. Whether the end may lie in one more line must be predictable."""
     cdef int64_t line
     for line in range((most + 63) // 64):
-        prefetch_l1(start + 64 * line)
+        _prefetch_at(start, 64 * line)
     if straddles:
-        prefetch_l1(start + size - 1)
+        _prefetch_at(start, size - 1)
 
 
 cdef inline void _add_group(vec* sums, int first, int vectors, int tail, vec scale, const char* row,
@@ -73,7 +78,7 @@ cdef inline void _add_group(vec* sums, int first, int vectors, int tail, vec sca
         column = (first + v) * LANES
         sums[v] = vfma(scale, vload_row(row, column, LANES if first + v < vectors - 1 else tail, format), sums[v])
         if vectors > GROUP and _bytes_of(column, format) % 64 == 0:
-            prefetch_l1(later_row + _bytes_of(column, format))
+            _prefetch_at(later_row, _bytes_of(column, format))
 
 
 cdef inline void _store_group(vec* sums, int first, int vectors, int tail, vec bias, int64_t divisor, char* out,
