@@ -146,7 +146,11 @@ cdef inline void _short_rows(Matrix many, Matrix few, float* c, int64_t many_str
 
 cdef inline void _multiply_rows(const Matrix* many, const Matrix* few, float* c, int64_t many_stride,
                                 int64_t few_stride, Formats formats) noexcept nogil:
-    if many.rows < LANES or few.rows * (many.cols >> formats.paired) > MOST_SHORT_VECTORS * LANES:
+    cdef vec total
+    if many.rows == 1:
+        _dots(&total, <const char**>&many.data, 1, <const char**>&few.data, 1, many.cols, formats)
+        c[0] = vsum(total)
+    elif many.rows < LANES or few.rows * (many.cols >> formats.paired) > MOST_SHORT_VECTORS * LANES:
         _long_rows(many, few, c, many_stride, few_stride, formats)
     elif few.rows == 1 and many_stride == 1 and 1 < many.cols == many.row_stride <= MOST_SORTED_COLS:
         dot_narrow_rows(many, few, c, formats.many)

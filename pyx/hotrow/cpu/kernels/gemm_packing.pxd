@@ -27,7 +27,7 @@ cdef inline void _load_square(Matrix source, int64_t row, int64_t col, vec* squa
     """LANES rows by LANES columns from (row, col), with zeros beyond the edges."""
     cdef int64_t rows = source.rows - row, cols = source.cols - col
     cdef int64_t corner = row * source.row_stride + col * source.col_stride
-    cdef float gathered[LANES]
+    cdef float gathered[LANES][LANES]
     cdef int i, j
     if source.col_stride == 1:
         for i in range(LANES):
@@ -38,10 +38,11 @@ cdef inline void _load_square(Matrix source, int64_t row, int64_t col, vec* squa
         vtranspose(square)
     else:
         for i in range(LANES):
-            vstore(gathered, vzero())
+            vstore(gathered[i], vzero())
             for j in range(min(cols, <int64_t>LANES) if i < rows else 0):
-                gathered[j] = load_as(source.data, corner + i * source.row_stride + j * source.col_stride, dtype)
-            square[i] = vload(gathered)
+                gathered[i][j] = load_as(source.data, corner + i * source.row_stride + j * source.col_stride, dtype)
+        for i in range(LANES):  # only now, for a load stalls on narrower stores that are still under way
+            square[i] = vload(gathered[i])
 
 
 cdef inline void _pack_rows(Matrix source, Panels panels, int dtype) noexcept nogil:
