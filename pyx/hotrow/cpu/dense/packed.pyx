@@ -21,6 +21,7 @@ from hotrow.cpu.runtime.threads cimport for_each_static, team_size
 
 cdef enum:
     ELEMENTS_PER_THREAD = 30_000
+    ROW_COST = 48  # of finding a row's scale, in elements
     MOST_PLAIN_ROWS = 4
 
 cdef struct Layout:
@@ -158,7 +159,7 @@ cdef object prepare(Product* product, Matrix x, object packed, str dtype, Matrix
     if product.format != INT8_WORDS:
         return packed
     cdef Block codes = new_block(code_bytes(product))
-    cdef int team = team_size(x.rows * x.cols, ELEMENTS_PER_THREAD)
+    cdef int team = team_size(x.rows * (<double>x.cols + <int>ROW_COST), ELEMENTS_PER_THREAD)
     with nogil:
         quantize_input(product, codes.data, team)
     return packed, codes
