@@ -29,7 +29,8 @@ def jagged_attention(
     q, k, v = _operands(q, k, v)
     (total, heads, _), offsets, softmax = q.shape, plain(offsets), activation == "softmax"
     out, statistics = empty(v, v.shape), empty(q, (2 * softmax, heads, total), torch.float32)
-    run_checked(offsets, total, kernels.attend, q, k, v, offsets, causal, scale, out, statistics if softmax else None)
+    arguments = q, k, v, offsets, causal, scale, out, statistics if softmax else None
+    run_checked(offsets, total, [out], kernels.attend, *arguments)
     return out, statistics
 
 
@@ -55,5 +56,5 @@ def jagged_attention_backward(
         statistics, terms = plain(statistics), statistics.new_empty((heads, total, _TERMS))
     grads = empty(q, q.shape), empty(k, k.shape), empty(v, v.shape)
     arguments = q, k, v, offsets, causal, scale, grad, out, statistics, terms, *grads
-    run_checked(offsets, total, kernels.attend_backward, *arguments)
+    run_checked(offsets, total, grads, kernels.attend_backward, *arguments)
     return grads

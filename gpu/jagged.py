@@ -77,7 +77,7 @@ def _to_padded(
             )
 
     if len(levels) == 1:
-        run_checked(bounds, total, pad, bounds)
+        run_checked(bounds, total, [out], pad, bounds)
     elif check_levels(levels, total).wait() and out.numel():
         pad(_bounds(bounds, _slot_sequences(levels, lengths)))
     return out
@@ -124,7 +124,8 @@ def _to_jagged(
     if values is not None:
         check_like(values, (total := values.shape[0], *row_shape), dense.dtype)
     if total is not None and depth == 1:
-        run_checked(levels[0], total, gather, total, out := empty(dense, (total, *row_shape)))
+        out = empty(dense, (total, *row_shape))
+        run_checked(levels[0], total, [out], gather, total, out)
         return out
     total = check_levels(levels, total).wait().totals[-1]
     return gather(total, empty(dense, (total, *row_shape)))

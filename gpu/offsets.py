@@ -5,9 +5,11 @@ bad offsets raise from the call that was given them.
 
 Waiting keeps the host from running ahead of the device, and a model passes one tensor to every layer, forward and
 backward. So a tensor that was good for the same rows, and has the same version, is not waited for again. It is still
-checked, because a collective or a replayed graph can rewrite it without a new version; a later call reports that.
+checked, because a collective or a replayed graph can rewrite it without a new version; the results are then
+NaN, and a later call raises.
 """
 
+import struct
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -58,7 +60,7 @@ class Check:
             self._refuse()
         self._report = Report(3 * len(expected), expected[0][0].device)
         for index, (offsets, (least, most)) in enumerate(expected):
-            kernels.check_offsets(offsets, least, most, long_rows, self._report.address + 24 * index)
+            kernels.check_offsets(offsets, least, most, long_rows, self._report.address + 24 * index, b"")
         self._report.seal()
         self.totals: list[int] = []
         self.any_long = False
@@ -101,8 +103,10 @@ class _Known:
 _known: defaultdict[torch.device, _Known] = defaultdict(_Known)
 
 
-def run_checked(offsets: Tensor, total: int, launch: Callable[..., object], *arguments: Any) -> None:
-    """Calls `launch`, and checks that the plain `offsets` divide `total` rows."""
+def run_checked(
+    offsets: Tensor, total: int, results: Sequence[Tensor], launch: Callable[..., object], *arguments: Any
+) -> None:
+    """Calls `launch`, which fills `results`, and checks that the plain `offsets` divide `total` rows."""
     known, key = _known[offsets.device], id(offsets)
     if known.verdict[0]:
         runtime().synchronize(offsets.device)  # or checks in flight would report it again
@@ -111,8 +115,9 @@ def run_checked(offsets: Tensor, total: int, launch: Callable[..., object], *arg
         raise ValueError("an earlier call was given bad offsets, in a tensor that was rewritten behind torch's back")
     state = None if offsets.is_inference() else (offsets._version, offsets.data_ptr(), offsets.numel(), total)
     if (earlier := known.tensors.get(key)) and earlier[0] == state:
-        kernels.check_offsets(offsets, total, total, ANY_TOTAL[1], known.address)
         launch(*arguments)
+        spans = b"".join([struct.pack("2q", result.data_ptr(), result.nbytes) for result in results])
+        kernels.check_offsets(offsets, total, total, ANY_TOTAL[1], known.address, spans)
         return
     with check_levels([offsets], total):
         launch(*arguments)

@@ -23,7 +23,7 @@ def jagged_dense_bmm(values: Tensor, offsets: Tensor, dense: Tensor) -> Tensor:
     check_like(dense, (count, depth, dense.shape[-1]), values.dtype)
     out = empty(values, (total, dense.shape[2]))
     dense = dense if 1 in dense.stride()[1:] and not dense.is_neg() else plain(dense)
-    run_checked(offsets, total, kernels.jagged_dense, by_rows(values), offsets, dense, out)
+    run_checked(offsets, total, [out], kernels.jagged_dense, by_rows(values), offsets, dense, out)
     return out
 
 
@@ -41,8 +41,9 @@ def jagged_jagged_bmm(x: Tensor, y: Tensor, offsets: Tensor) -> Tensor:
     x, y, offsets = by_rows(x), by_rows(y), plain(offsets)
     (total, m), count, n = x.shape, max(offsets.numel() - 1, 0), y.shape[1]
     if (parts := _parts(x, count, m * n)) == 1:
-        run_checked(offsets, total, kernels.jagged_jagged, x, y, offsets, out := empty(x, (count, m, n)), 1, None)
+        out = empty(x, (count, m, n))
+        run_checked(offsets, total, [out], kernels.jagged_jagged, x, y, offsets, out, 1, None)
         return out
     partials = empty(x, (parts, count, m, n), torch.float32)
-    run_checked(offsets, total, kernels.jagged_jagged, x, y, offsets, None, parts, partials)
+    run_checked(offsets, total, [partials], kernels.jagged_jagged, x, y, offsets, None, parts, partials)
     return partials.sum(0).to(x.dtype)

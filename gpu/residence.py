@@ -90,15 +90,22 @@ class Residence:
     def __enter__(self) -> Any:
         stream = current_stream(self.device)
         self._lock.acquire()
-        if stream is not self._stream:
-            if not self.works_aside:
-                self._ended.record(self._stream)
-            self._ended.wait(stream)
-            self._stream = stream
-            if stream not in self._streams:
-                self._streams.append(stream)
-                announce(stream, *(tensor() for tensor in self._lasting))
+        try:
+            if stream is not self._stream:
+                self._switch_to(stream)
+        except BaseException:
+            self._lock.release()
+            raise
         return stream
+
+    def _switch_to(self, stream: Any) -> None:
+        if not self.works_aside:
+            self._ended.record(self._stream)
+        self._ended.wait(stream)
+        self._stream = stream
+        if stream not in self._streams:
+            announce(stream, *(tensor() for tensor in self._lasting))
+            self._streams.append(stream)
 
     def __exit__(self, *_: object) -> None:
         try:

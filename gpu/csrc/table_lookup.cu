@@ -38,7 +38,7 @@ struct Pooled {
 };
 
 // One quad of one id's row.
-template <int FORMAT, bool WHOLE>
+template <int FORMAT>
 struct Item {
     static constexpr bool QUANTIZED = FORMAT >= ROW_INT8;
     int64_t place;
@@ -49,6 +49,7 @@ struct Item {
         place = exists ? places[position] : -1, weight = exists && weights ? weights[position] : 1;
     }
 
+    template <bool WHOLE>
     __device__ void fetch(const Read& job, int column) {
         stored = Stored<FORMAT>::template load<WHOLE>(job.rows.weights(place), column, job.dim, place >= 0);
         if (QUANTIZED)
@@ -72,22 +73,31 @@ struct Item {
     }
 };
 
-template <int FORMAT, bool WHOLE>
+template <int FORMAT>
+__device__ void fetch_all(Item<FORMAT> (&items)[IN_FLIGHT], const Read& job, int column) {
+    uintptr_t bits = 0;
+    UNROLLED(k, IN_FLIGHT) bits |= items[k].place < 0 ? 0 : uintptr_t(job.rows.weights(items[k].place));
+    if (Stored<FORMAT>::is_whole_in(bits, column, job.dim))
+        UNROLLED(k, IN_FLIGHT) items[k].template fetch<true>(job, column);
+    else UNROLLED(k, IN_FLIGHT) items[k].template fetch<false>(job, column);
+}
+
+template <int FORMAT>
 __device__ void pool(const Read& job, int64_t row, int column, const int64_t* offsets, const int64_t* places,
                      const float* weights) {
     const Bag bag = bag_of(job.feature, offsets, row);
     Pooled pooled{};
     for (int64_t position = bag.begin; position < bag.end; position += IN_FLIGHT) {
-        Item<FORMAT, WHOLE> items[IN_FLIGHT] = {};
+        Item<FORMAT> items[IN_FLIGHT] = {};
         UNROLLED(k, IN_FLIGHT) items[k].find(position + k < bag.end, position + k, places, weights);
-        UNROLLED(k, IN_FLIGHT) items[k].fetch(job, column);
+        fetch_all(items, job, column);
         UNROLLED(k, IN_FLIGHT) items[k].add_to(pooled, column);
     }
-    Item<FORMAT, WHOLE>::deliver(job, pooled, row, column);
+    Item<FORMAT>::deliver(job, pooled, row, column);
 }
 
 // The bags from `first` on, `apart` from each other. If any has more than one id, it does nothing and returns false.
-template <int FORMAT, bool WHOLE>
+template <int FORMAT>
 __device__ bool pool_singles(const Read& job, int64_t first, int64_t apart, int column, const int64_t* offsets,
                              const int64_t* places, const float* weights) {
     const int64_t rows = job.feature.output_rows();
@@ -96,13 +106,13 @@ __device__ bool pool_singles(const Read& job, int64_t first, int64_t apart, int 
     bool singles = true;
     UNROLLED(k, IN_FLIGHT) singles &= bags[k].end - bags[k].begin <= 1;
     if (!singles) return false;
-    Item<FORMAT, WHOLE> items[IN_FLIGHT] = {};
+    Item<FORMAT> items[IN_FLIGHT] = {};
     UNROLLED(k, IN_FLIGHT) items[k].find(bags[k].begin < bags[k].end, bags[k].begin, places, weights);
-    UNROLLED(k, IN_FLIGHT) items[k].fetch(job, column);
+    fetch_all(items, job, column);
     UNROLLED(k, IN_FLIGHT) {
         Pooled pooled{};
         items[k].add_to(pooled, column);
-        if (first + k * apart < rows) Item<FORMAT, WHOLE>::deliver(job, pooled, first + k * apart, column);
+        if (first + k * apart < rows) Item<FORMAT>::deliver(job, pooled, first + k * apart, column);
     }
     return true;
 }
@@ -118,17 +128,10 @@ __global__ void __launch_bounds__(TABLE_THREADS, 4)
     for (int64_t i = share.thread; i < groups * quads; i += share.threads) {
         const int64_t first = quotient(i, quads);
         const int column = QUAD * int(i - first * quads);
-        const auto run = [&](auto whole) {
-            constexpr bool WHOLE = decltype(whole)::value;
-            if (job.has_singles() && pool_singles<FORMAT, WHOLE>(job, first, groups, column, offsets, places, weights))
-                return;
+        if (job.has_singles() && pool_singles<FORMAT>(job, first, groups, column, offsets, places, weights)) continue;
 #pragma unroll 1
-            for (int64_t row = first; row < job.feature.output_rows(); row += groups)
-                pool<FORMAT, WHOLE>(job, row, column, offsets, places, weights);
-        };
-        if (Stored<FORMAT>::is_whole_in(job.rows.weight_base | job.rows.weight_stride, column, job.dim))
-            run(std::true_type{});
-        else run(std::false_type{});
+        for (int64_t row = first; row < job.feature.output_rows(); row += groups)
+            pool<FORMAT>(job, row, column, offsets, places, weights);
     }
 }
 

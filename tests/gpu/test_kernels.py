@@ -74,7 +74,7 @@ def test_offsets_are_waited_for_until_they_are_known(gpu, monkeypatch):
     offsets.data[1] = 1  # as a collective would, without a new version
     assert pad() == [2, 8]
     offsets.data[1] = 9
-    pad()
+    assert torch.tensor(pad()).isnan().all()
     with pytest.raises(ValueError, match="an earlier call was given bad offsets"):
         pad()
     offsets[1] = 2

@@ -94,16 +94,13 @@ def test_features_on_the_device_are_joined_as_on_the_host():
         batch("cuda", last_offset=4)
 
 
-@pytest.mark.parametrize("zero", [None, lambda grad: grad.zero_(), lambda grad: grad.data.zero_()])
-def test_a_step_asks_the_device_about_zero_grad_only_after_a_write(monkeypatch, zero):
+@pytest.mark.parametrize("foreach", [False, True])
+def test_a_gradient_zeroed_in_place_is_not_applied(foreach):
     emb = hr.nn.Embeddings([hr.Table("w", 4, 1, init_range=0)], hr.SGD(1), device="cuda")
     emb(singles([0])).sum().backward()
-    if zero:
-        zero(emb.anchor.grad)
-    else:
-        monkeypatch.setattr(torch.Tensor, "item", None)
+    torch.optim.SGD(emb.parameters(), foreach=foreach).zero_grad(set_to_none=False)
     emb.optimizer.step()
-    assert emb.read_rows("w", [0]).tolist() == [[0 if zero else -1]]
+    assert emb.read_rows("w", [0]).tolist() == [[0]]
 
 
 @pytest.mark.sanitized

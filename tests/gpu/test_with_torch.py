@@ -58,6 +58,18 @@ def test_mixed_precision_follows_the_cpu(dtype):
     torch.testing.assert_close(train("cuda", dtype=dtype), train("cpu"), rtol=0, atol=torch.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize("option", ["foreach", "fused"])
+def test_a_layer_optimized_for_inference_sees_the_optimizers_step(option):
+    layer = hr.optimize(torch.nn.Sequential(torch.nn.Linear(8, 8, device="cuda")), inference=True)
+    optimizer, x = torch.optim.Adam(layer.parameters(), **{option: True}), torch.ones(2, 8, device="cuda")
+    for parameter in layer.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    with torch.no_grad():
+        before = layer(x)
+        optimizer.step()
+        torch.testing.assert_close(layer(x), before - 9e-3)
+
+
 def test_sharded_tables_in_a_job_on_nccl(tmp_path):
     dist.init_process_group("nccl", f"file://{tmp_path}/rendezvous", rank=0, world_size=1)
     try:

@@ -5,7 +5,6 @@ new contiguous arrays of the same kind. The facade has checked dtypes and shapes
 on the contents (ids, offsets), and knows nothing of autograd.
 """
 
-import sys
 from collections.abc import Hashable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, Protocol
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 
 from hotrow import cpu
+from hotrow.arrays import loaded_torch
 from hotrow.backend.attention import AttentionBackend
 from hotrow.backend.dense import DenseBackend
 from hotrow.backend.embeddings import EmbeddingsBackend
@@ -34,7 +34,7 @@ if TYPE_CHECKING:  # hotrow.gpu is imported on first use, but mypy holds it to t
 
 def backend_for(arguments: Sequence[Any]) -> Backend:
     """The back end for the place where the arrays among `arguments` live."""
-    torch = sys.modules.get("torch")
+    torch = loaded_torch()
     kinds = (np.ndarray, torch.Tensor) if torch else np.ndarray
     arrays: list[Any] = [argument for argument in arguments if isinstance(argument, kinds)]
     places = {"NumPy" if isinstance(array, np.ndarray) else array.device for array in arrays}

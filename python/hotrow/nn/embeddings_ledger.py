@@ -153,9 +153,6 @@ class Ledger:
                 return  # no gradient reached the tables, or they were frozen after the lookup
             if not (grad.is_cpu and _is_negative_zero(grad) and self.mark == 0):  # looking is quicker than filling
                 grad.detach().fill_(self.mark)
-                # Reading it would wait for the GPU. Any write ends a copy-on-write, and copies nothing here.
-                if grad.is_cuda and grad.untyped_storage().nbytes() == grad.nbytes:
-                    torch._lazy_clone(grad.detach())
             staged = self._staged.get(torch._C._current_graph_task_id())
             while staged:
                 gradient, earlier = staged.pop(0), self._settled()
@@ -175,8 +172,6 @@ class Ledger:
         with self._lock:
             if self._pending is not None and self.anchor is not None:
                 grad = self.anchor.grad
-                if grad is not None and torch._C._is_cow_tensor(grad):  # type: ignore[attr-defined]
-                    return
                 if grad is None or ((mark := grad.item()) == 0 and math.copysign(1, mark) > 0):
                     self._drop()
 

@@ -37,7 +37,8 @@ _lock = threading.Lock()
 
 
 def _snapshot_of(weight: torch.Tensor, dtype: str) -> _Snapshot | None:
-    if weight.is_meta or (weight.is_cpu and weight.is_shared()):  # another process writes without clearing the mark
+    # The GPU's foreach and fused optimizers write without clearing the mark, and so does another process.
+    if not weight.is_cpu or weight.is_shared():
         return None
     with _lock, torch.inference_mode(weight.is_inference()):
         if not weight.untyped_storage().resizable():  # and so does NumPy, or whoever else lent or borrowed the memory
