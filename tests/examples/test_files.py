@@ -17,6 +17,9 @@ SAVED_AS = {
     "windows.csv": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "quoted.csv": "".join('"' + line.replace(",", '","') + '"\n' for line in CLEAN.splitlines()),
     "blank lines.csv": CLEAN.replace("\n", "\n\n") + ",,,\n  \n",
+    "blank first line.csv": "\n" + CLEAN,
+    "blank first lines.csv": "\ufeff" + ("\n \n" + CLEAN).replace("\n", "\r\n"),
+    "blank first line.csv.gz": "\n" + CLEAN,
     "capitals.csv": CLEAN.replace("label,price,item", "LABEL, Price ,Item"),
     "spaces.csv": CLEAN.replace(",", ", ").replace("|", " | "),
     "trailing separator.csv": CLEAN.replace("\n", ",\n"),
@@ -105,6 +108,12 @@ def test_what_cannot_be_read_is_named(tmp_path, text, message):
     (tmp_path / "log.csv").write_bytes(text.encode(errors="surrogateescape"))
     with pytest.raises(BadInput, match=message):
         click_log.read(tmp_path / "log.csv", "label", ["price"], criteo=False)
+
+
+def test_a_spreadsheets_unicode_text_is_named(tmp_path):
+    (tmp_path / "log.txt").write_text(CLEAN.replace(",", "\t"), "utf-16")
+    with pytest.raises(BadInput, match="UTF-8"):
+        click_log.read(tmp_path / "log.txt", "label", ["price"], criteo=False)
 
 
 def test_a_folder_is_not_called_missing(tmp_path):

@@ -1,6 +1,8 @@
 """Reads a CSV, TSV or Parquet file, and hands out its columns as arrays."""
 
 import glob
+import gzip
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,6 @@ _CSV_OPTIONS: dict[str, Any] = {
     "all_varchar": True,
     "ignore_errors": True,
     "store_rejects": True,
-    "skiprows": 0,
     "comment": "",
     "quotechar": '"',
     "escapechar": '"',
@@ -42,6 +43,12 @@ def _id(text: str) -> str:
     return f"regexp_replace(trim({text}), '^(-?[0-9]+)[.]0+$', '\\1')"
 
 
+def _blank_lines_on_top(path: Path) -> int:
+    """DuckDB would read the header as a row of data after them."""
+    with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
+        return next((number for number, line in enumerate(file) if line.strip()), 0)
+
+
 class Columns:
     """A file's cells, as plain text. Names match in any letter case; empty rows are dropped."""
 
@@ -59,7 +66,7 @@ class Columns:
             if parquet := path.suffix.lower() == ".parquet":
                 file = self._database.read_parquet(pattern, hive_partitioning=False)
             else:
-                file = self._database.read_csv(pattern, **_CSV_OPTIONS, **layout)
+                file = self._database.read_csv(pattern, skiprows=_blank_lines_on_top(path), **_CSV_OPTIONS, **layout)
             self.names = [name.strip().lower() for name in file.columns]
             cells = [
                 f"array_to_string({_quoted(name)}, '|')" if kind.id == "list" else f"{_quoted(name)}::VARCHAR"
@@ -67,7 +74,7 @@ class Columns:
             ]
             file = file.project(", ".join(f"{_plain(cell)} AS c{i}" for i, cell in enumerate(cells)))
             file.filter(f"coalesce({', '.join(file.columns)}) IS NOT NULL").create("cells")
-        except duckdb.Error as error:
+        except (duckdb.Error, OSError, EOFError, UnicodeError, zlib.error) as error:
             reason = " ".join(str(error).split("\nThe search space")[0].split())
             raise BadInput(f"{path} is not Parquet, or UTF-8 text with one kind of line ending: {reason}") from None
         if not parquet:
