@@ -43,15 +43,21 @@ ON_GPU := $(PYTHON) -m pytest -q --backend cuda
 SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
 	--kernel-name kns=hotrow
 gpu-check: export PYTHONPATH := $(CURDIR)/python
+gpu-check: export OMP_NUM_THREADS := 2
 gpu-check:
 	HOTROW_CUDA=1 $(PYTHON) setup.py -q build_ext --inplace
 	$(PYTHON) -c "from hotrow.gpu.device import resolve; print(resolve('cuda'))"
-	$(ON_GPU) tests/gpu tests/attention tests/dense tests/jagged tests/normalization \
-		tests/embeddings tests/cache tests/store/test_persistence.py tests/store/test_exchange.py \
-		tests/sharded/test_device.py
-	$(SANITIZE) --tool memcheck $(ON_GPU) -m sanitized tests/gpu
-	$(SANITIZE) --tool racecheck $(ON_GPU) -m sanitized tests/gpu
-	$(PYTHON) -m bench --seconds 0.1 $(basename $(notdir $(wildcard bench/suites/cuda*.py)))
+	$(MAKE) -j -O gpu-own gpu-operators gpu-tables gpu-memcheck gpu-racecheck
+	$(PYTHON) -m bench --seconds 0.1 --json build/gpu.json $(basename $(notdir $(wildcard bench/suites/cuda*.py)))
+
+gpu-own:
+	$(ON_GPU) tests/gpu tests/sharded/test_device.py
+gpu-operators:
+	$(ON_GPU) tests/attention tests/dense tests/jagged tests/normalization
+gpu-tables:
+	$(ON_GPU) tests/embeddings tests/cache tests/store/test_persistence.py tests/store/test_exchange.py
+gpu-memcheck gpu-racecheck:
+	$(SANITIZE) --tool $(@:gpu-%=%) $(ON_GPU) -m sanitized tests/gpu
 
 build: $(VENV)/installed
 	$(BIN)/python setup.py -q build_ext --inplace
