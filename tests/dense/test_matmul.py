@@ -71,12 +71,13 @@ def test_vectors(shapes):
 @pytest.mark.kernels
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES)
 @pytest.mark.parametrize("width", [2, 3, 4, 5, 7, 8, 15])
-def test_a_tall_narrow_matrix_by_a_vector(dtype, width):
+def test_a_tall_narrow_matrix_by_a_vector(request, dtype, width):
     vector = operand((width,), dtype=dtype, seed=2)
     for rows in 16, 67, 20_011:
         matrix = operand((rows, width), dtype=dtype, seed=1)
         check_with_gradients(matrix, vector)
-        assert_same_bits(hr.matmul(matrix[:3], vector), hr.matmul(matrix, vector)[:3])
+        if request.config.getoption("backend") == "cpu":  # cuBLAS picks its kernel by the number of rows
+            assert_same_bits(hr.matmul(matrix[:3], vector), hr.matmul(matrix, vector)[:3])
     weights = operand((rows,), dtype=dtype)
     assert_same_bits_on_any_thread_count(lambda: hr.matmul(weights, matrix))
     assert_same_bits_on_any_thread_count(lambda: hr.matmul(weights[:, None], vector[None]))

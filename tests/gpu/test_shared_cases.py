@@ -35,7 +35,7 @@ def test_the_benchmark_runs_under_emulation(gpu, capsys, monkeypatch):
     comparisons = importlib.import_module("bench.suites.cuda").COMPARISONS
     with operators_on(gpu):
         for comparison in comparisons:
-            assert harness.run(comparison, list(comparison.cases)[:2], seconds=0)
+            assert harness.run(comparison, list(comparison.cases)[1:3], seconds=0)
     printed = capsys.readouterr().out
     assert "32-thread blocks" in printed
     assert printed.count("of copy bandwidth") == 2 * len(comparisons) > 0
