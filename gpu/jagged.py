@@ -78,7 +78,9 @@ def _to_padded(
 
     if len(levels) == 1:
         run_checked(bounds, total, [out], pad, bounds)
-    elif check_levels(levels, total).wait() and out.numel():
+        return out
+    check_levels(levels, total).wait()
+    if out.numel():
         pad(_bounds(bounds, _slot_sequences(levels, lengths)))
     return out
 

@@ -46,7 +46,7 @@ def check_on_host(levels: Sequence[Any], total: int | None) -> None:
 class Check:
     """Checks in flight of several offsets, each with the range that it must end in. `explain` raises the exception.
 
-    As a context it waits on leaving, in any case: the kernels write to memory that it owns.
+    Call `wait` once, or use it as a context, which waits on leaving in any case: the kernels write to memory it owns.
     """
 
     def __init__(
@@ -70,11 +70,10 @@ class Check:
         raise ValueError("the offsets changed during the call")
 
     def wait(self) -> "Check":
-        if not self.totals:
-            words = self._report.read()
-            self.totals, self.any_long = words[1::3], any(words[2::3])
-            if any(words[::3]):
-                self._refuse()
+        words = self._report.read()
+        self.totals, self.any_long = words[1::3], any(words[2::3])
+        if any(words[::3]):
+            self._refuse()
         return self
 
     def __enter__(self) -> "Check":

@@ -25,7 +25,6 @@ class Staged:
     def __init__(self, features: Array, spans: Array) -> None:
         self.spans = spans
         self.features = np.concatenate([features, spans], axis=1)  # each a `Feature` of tables.cuh
-        self.ids = sum(end - begin for begin, end in spans.tolist())
         self.arrays: Shared | None = None
 
 
@@ -76,8 +75,9 @@ def _sort(query: "Query", stream: Any) -> Shared:
     if (total := query.indices.shape[0]) > MOST_IDS:
         raise ValueError(f"a batch to train on must have at most {MOST_IDS:,} ids, not {total:,}")
     ids, specs, staged = arrays_of(query, stream)[0], query.layout.specs, _staged(query)
-    row_ids, order = ids.new_empty(staged.ids), ids.new_empty((4, staged.ids), dtype=torch.int32)
-    if staged.ids:
+    entries = sum(end - begin for begin, end in staged.spans.tolist())
+    row_ids, order = ids.new_empty(entries), ids.new_empty((4, entries), dtype=torch.int32)
+    if entries:
         scratch = ids.new_empty(kernels.sorting_bytes(specs, staged.features, ids), dtype=torch.uint8)
         kernels.sort_ids(specs, staged.features, ids, row_ids, order, scratch)
     return Shared(residence_of(query.layout), row_ids, order, announced=True)
