@@ -70,11 +70,18 @@ class Lease:
         self._claim = None
 
     def write(self, changed_tables: bytes, work: Callable[..., Result], *arguments: Any) -> Result:
-        """Calls `work`, and ends the lease. However that goes, the rows of the tables with a nonzero byte are dirty."""
-        if self._claim is not None:
-            self._claim.changed_tables = changed_tables
+        """Calls `work`, and ends the lease. The rows of the tables with a nonzero byte are then dirty.
+
+        That holds whatever `work` raises, but for the FloatingPointError of an update that was refused.
+        """
+        if (claim := self._claim) is not None:
+            claim.changed_tables = changed_tables
         try:
             return work(*arguments)
+        except FloatingPointError:
+            if claim is not None:
+                claim.changed_tables = bytes(len(changed_tables))
+            raise
         finally:
             self.release()
 

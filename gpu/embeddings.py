@@ -1,7 +1,7 @@
 """The CUDA back end's embedding tables. `hotrow.backend.embeddings` says what each function computes.
 
-A lookup and an update only queue work. Whatever the kernels get by address is held here until they are queued, and
-belongs to the current stream or was announced to it.
+A lookup only queues work, and an update waits only for the check of its gradient. Whatever the kernels get by address
+is held here until they are queued, and belongs to the current stream or was announced to it.
 """
 
 from collections.abc import Sequence
@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from hotrow.arrays import Array
+from hotrow.cpu.embeddings.update import not_finite_error
 from hotrow.embeddings.layout import UNPOOLED, Layout
-from hotrow.gpu.device import by_rows, plain, resolve
+from hotrow.gpu.device import Report, by_rows, plain, resolve
 from hotrow.gpu.loader import kernels
 from hotrow.gpu.offsets import on_host
 from hotrow.gpu.queries import arrays_of, features_of, places_by_id
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from hotrow.embeddings.query import Groups, Query
 
 __all__ = [
+    "check_gradient",
     "device_name",
     "initialize_tables",
     "lookup_rows",
@@ -105,7 +107,7 @@ def lookup_rows(query: "Query", like: Array, joined: bool, rows: "Rows") -> Arra
     return _delivered(output, like) if joined else [_delivered(each, like) for each in output]
 
 
-def _terms(query: "Query", gradients: Array, stream: Any) -> tuple[Tensor, object]:
+def _terms(query: "Query", gradients: Array, stream: Any) -> tuple[Tensor, Tensor | list[Tensor]]:
     """A `Term` of tables.cuh for each id, and the gradients that they point into."""
     ids, offsets, weights = arrays_of(query, stream)
 
@@ -132,15 +134,45 @@ def _partials(query: "Query", terms: Tensor) -> Tensor:
     return terms.new_empty(kernels.partial_floats(query.layout.specs, features_of(query), terms), dtype=torch.float32)
 
 
-def update_rows(query: "Query", gradients: Array, scale: float, lr: float, steps: Array, rows: "Rows") -> None:
+def _screen(query: "Query", gradients: Tensor | list[Tensor], scale: float, stream: Any) -> Report:
+    """One flag: whether any value is so large that the rows have to be checked."""
+    ids, _, weights = arrays_of(query, stream)
+    report, described = Report(1, ids.device), (query.layout.specs, features_of(query), *_windows(gradients))
+    kernels.screen_gradients(*described, ids, weights, scale, report.address)
+    return report.seal()
+
+
+def _check_rows(query: "Query", order: Tensor, terms: Tensor, scale: float) -> None:
+    layout = query.layout
+    report = Report(len(layout.tables), terms.device)
+    flags = report.address + 8 * np.arange(len(layout.tables))
+    kernels.sum_rows(layout.specs, flags, features_of(query), order, terms, _partials(query, terms), scale, True)
+    if any(refused := report.seal().read()):
+        raise not_finite_error(layout.tables, refused)
+
+
+def check_gradient(query: "Query", gradients: Array, scale: float) -> None:
+    with residence_of(query.layout) as stream:
+        terms, held = _terms(query, gradients, stream)
+        if any(_screen(query, held, scale, stream).read()):
+            _check_rows(query, query.groups().starts.on(stream)[1], terms, scale)
+
+
+def update_rows(
+    query: "Query", gradients: Array, scale: float, lr: float, steps: Array, rows: "Rows", checked: bool
+) -> None:
     layout, optimizer = query.layout, query.layout.optimizer
     assert optimizer is not None
     with residence_of(layout) as stream:
-        ids, places, order = _grouped(query, rows, stream)
-        terms, _held = _terms(query, gradients, stream)
+        terms, held = _terms(query, gradients, stream)
+        suspect = None if checked else _screen(query, held, scale, stream)
+        ids, places, order = _grouped(query, rows, stream)  # the device sorts while the host waits
+        partials = _partials(query, terms)
+        if suspect is not None and any(suspect.read()):
+            _check_rows(query, order, terms, scale)
         described = layout.specs, rows.addressing, features_of(query), steps
         settings = optimizer.rule, lr, scale, *optimizer.settings()
-        kernels.update_rows(*described, order, terms, _partials(query, terms), ids, places, *settings)
+        kernels.update_rows(*described, order, terms, partials, ids, places, *settings)
 
 
 def sum_by_row(query: "Query", groups: "Groups", gradients: Array) -> dict[int, Tensor]:
@@ -155,7 +187,7 @@ def sum_by_row(query: "Query", groups: "Groups", gradients: Array) -> dict[int, 
         }
         outputs = np.zeros(len(layout.tables), np.int64)
         outputs[list(sums)] = [each.data_ptr() for each in sums.values()]
-        kernels.sum_rows(layout.specs, outputs, features_of(query), order, terms, _partials(query, terms))
+        kernels.sum_rows(layout.specs, outputs, features_of(query), order, terms, _partials(query, terms), 1.0, False)
     return sums
 
 

@@ -206,6 +206,46 @@ void locate_gradients(cudaStream_t stream, HostBytes specs, HostBytes features, 
 }
 HOTROW_EXPORT(locate_gradients);
 
+constexpr int SCREENED_PER_THREAD = 4;  // quads
+
+struct Screen {
+    Window window;
+    int64_t rows;
+    int dim;
+};
+
+__global__ void __launch_bounds__(TABLE_THREADS)
+    screen_kernel(const __grid_constant__ Jobs<Screen> jobs, float limit, int64_t* suspect) {
+    const Share share = jobs.share();
+    const Screen& job = jobs.at[share.job];
+    const int quads = quads_in(job.dim);
+    bool harmless = true;
+    for (int64_t at = share.thread; at < job.rows * quads; at += share.threads) {
+        const int64_t row = quotient(at, quads);
+        const Quad quad = load_floats(job.window.data + row * job.window.stride, QUAD * int(at - row * quads), job.dim);
+        FOR_QUAD(i) harmless &= fabsf(quad.at[i]) < limit;
+    }
+    if (!__all_sync(ALL_LANES, harmless) && threadIdx.x % WARP == 0) *suspect = 1;
+}
+
+// Sets `suspect`, in a `Report`, unless every gradient and per-sample weight of the training tables is harmless.
+void screen_gradients(cudaStream_t stream, HostBytes specs, HostBytes features, HostBytes listed, Strided joined,
+                      Array ids, float* weights, float scale, int64_t* suspect) {
+    const std::vector<Window> windows = windows_of(specs, features, listed, joined);
+    JobList<Screen> jobs;
+    const auto add = [&](Screen job) { jobs.add(job, ceil_div(job.rows * quads_in(job.dim), SCREENED_PER_THREAD)); };
+    int64_t number = 0, widest = 1;
+    for (const Feature& feature : HostRows<const Feature>(features)) {
+        const TableSpec& spec = HostRows<const TableSpec>(specs)[feature.table];
+        const Window window = windows.at(number++);
+        if (spec.trains) add({window, feature.output_rows(), int(spec.dim)});
+        widest = greater(widest, spec.dim);
+    }
+    if (weights) add({{weights, 1}, ids.size, 1});
+    jobs.run(screen_kernel, stream, harmless_magnitude(ids.size, widest, scale, weights != nullptr), suspect);
+}
+HOTROW_EXPORT(screen_gradients);
+
 __global__ void __launch_bounds__(TABLE_THREADS)
     weight_gradients_kernel(const __grid_constant__ Jobs<Read> jobs, const int64_t* places, const Term* terms,
                             float* dots) {

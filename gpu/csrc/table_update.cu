@@ -13,7 +13,7 @@ namespace {
 
 constexpr int PIECE = 64;  // results depend on this
 constexpr int IN_FLIGHT = 4;
-constexpr int NO_RULE = -1;
+constexpr int NO_RULE = -1, CHECK = -2;  // in place of a rule: to hand the sums back, or only to check them
 
 // A table's entries, and the slots for its partial sums.
 struct Summed {
@@ -31,7 +31,7 @@ struct Summed {
 
 struct Update {
     Summed table;
-    Addressing rows;  // without a rule, where the sums go
+    Addressing rows;  // without a rule, where the sums go; for a check, the table's flag
     StepSpec step;
     uint64_t noise_key;
     int format, rounds;  // rounds: the rows that a team takes in a row
@@ -187,7 +187,7 @@ template <int RULE_NUMBER>
 __device__ void prefetch_row(const Update& job, const Row& row, int column) {
     if (column >= job.table.dim) return;
     prefetch_to_l2(row.first.gradient + column);
-    if (RULE_NUMBER == NO_RULE) return;
+    if (RULE_NUMBER < 0) return;
     prefetch_to_l2(job.rows.weights(row.place) + (job.format == ROW_FLOAT32 ? column : column / 2));
     const float* state = job.rows.state(row.place);
     if (RULE_NUMBER == RULE_ROWWISE_ADAGRAD && column == 0) prefetch_to_l2(state);
@@ -201,7 +201,7 @@ __device__ void update_row(const Update& job, Team team, const Row& row, const T
     const uint64_t noise = job.format == ROW_FLOAT32 ? 0 : row_key(job.noise_key, *id);
     float rate = job.step.rate;
     Quad kept{};  // all of a lane's gradient, up to a dim of 128
-    if (RULE_NUMBER == RULE_ROWWISE_ADAGRAD) {
+    if (RULE_NUMBER == RULE_ROWWISE_ADAGRAD || RULE_NUMBER == CHECK) {
         float squares = 0;
         for (int column = own_column; column < dim; column += QUAD * team.size) {
             const Quad gradient = gradient_of(job, row, terms, column);
@@ -209,6 +209,10 @@ __device__ void update_row(const Update& job, Team team, const Row& row, const T
             FOR_QUAD(i) squares = fmaf(gradient.at[i], gradient.at[i], squares);
         }
         squares = team.sum(squares);
+        if (RULE_NUMBER == CHECK) {
+            if (team.lane() == 0 && !(squares <= FLT_MAX)) *reinterpret_cast<int64_t*>(job.rows.weight_base) = 1;
+            return;
+        }
         if (team.lane() == 0) rate = rowwise_rate(&job.step, squares * (1 / float(dim)), job.rows.state(row.place));
         rate = team.from_leader(rate);
     }
@@ -240,7 +244,7 @@ __global__ void __launch_bounds__(TABLE_THREADS, RULE_NUMBER == RULE_ROWWISE_ADA
         const int count = int(lesser(end_row - top, job.rounds));
         if (const int64_t row = top + team.lane(); team.lane() < count) {
             const int start = sorted.starts[row], end = sorted.ends[row];
-            const int64_t place = RULE_NUMBER == NO_RULE ? row - first_row : places[row];
+            const int64_t place = RULE_NUMBER < 0 ? row - first_row : places[row];
             rows[team.lane()] = {end - start > PIECE ? job.table.partial_term(start, true) : terms.at(start), place,
                                  start, end};
         }
@@ -310,17 +314,17 @@ void update_rows(cudaStream_t stream, HostBytes specs, HostBytes addressing, Hos
 }
 HOTROW_EXPORT(update_rows);
 
-// `outputs` has an address for each table.
+// `outputs` has an address for each table: that of its sums, or with `check` of a flag that is set if a row fails.
 void sum_rows(cudaStream_t stream, HostBytes specs, HostBytes outputs, HostBytes features, Array order,
-              const Term* terms, float* partials) {
+              const Term* terms, float* partials, float scale, bool check) {
     JobList<Update> jobs;
     for_training_tables(specs, features, partials, [&](int number, const Summed& table) {
         Update job{table, {HostRows<int64_t>(outputs)[number], 4 * int64_t(table.dim), 0, 0}, {}, 0, ROW_FLOAT32};
-        job.step.gradient_scale = 1;
+        job.step.gradient_scale = scale;
         add_job(jobs, job, table.count, order);
     });
     sum_heavy_rows(stream, specs, features, order, terms, partials);
-    jobs.run(update_kernel<NO_RULE>, stream, Sorted(order), terms, nullptr, nullptr);
+    jobs.run(check ? update_kernel<CHECK> : update_kernel<NO_RULE>, stream, Sorted(order), terms, nullptr, nullptr);
 }
 HOTROW_EXPORT(sum_rows);
 

@@ -50,10 +50,19 @@ class TablesBackend(Protocol):
     def weight_gradients(self, query: "Query", like: Array, gradients: Array, rows: "Rows", /) -> Array:
         """The gradient of `query.weights`."""
 
+    def check_gradient(self, query: "Query", gradients: Array, scale: float, /) -> None:
+        """Raises FloatingPointError if the squares of `scale` times some row's gradient have no finite sum in float32.
+
+        What reaches no row of a training table does not count. On a GPU the host waits for the answer.
+        """
+
     def update_rows(
-        self, query: "Query", gradients: Array, scale: float, lr: float, steps: Array, rows: "Rows", /
+        self, query: "Query", gradients: Array, scale: float, lr: float, steps: Array, rows: "Rows", checked: bool, /
     ) -> None:
-        """Steps each row once with `scale` times its gradient, and counts a step for each training table queried."""
+        """Steps each row once with `scale` times its gradient, and counts a step for each training table queried.
+
+        Unless the gradient is `checked` already, it first raises what `check_gradient` would, and changes nothing.
+        """
 
     def sum_by_row(self, query: "Query", groups: "Groups", gradients: Array, /) -> dict[int, Array]:
         """For each training table queried, its rows' gradients in the order of `groups.ids`."""

@@ -13,7 +13,7 @@ from hotrow.cpu.embeddings.lookup import lookup_into, lookup_rows, weight_gradie
 from hotrow.cpu.embeddings.placing import row_cache, table_arrays, turn
 from hotrow.cpu.embeddings.queries import places_by_id
 from hotrow.cpu.embeddings.rows import initial_records, initialize_tables, read_records, write_rows
-from hotrow.cpu.embeddings.update import sum_by_row, sum_into, update_rows
+from hotrow.cpu.embeddings.update import check_gradient, sum_by_row, sum_into, update_rows
 from hotrow.cpu.jagged.padded import (
     dense_to_jagged,
     jagged_dense_add,

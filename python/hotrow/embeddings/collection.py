@@ -188,7 +188,7 @@ class Embeddings(Persistence, Pipelining):
         work = partial(
             self._layout.backend.update_rows, query, gradient.values, gradient.scale, lr, self._placement.steps
         )
-        self._placement.visit(query, Access.WRITE, work)
+        self._placement.visit(query, Access.WRITE, lambda rows: work(rows, False))
         query.forget_groups()
 
     def _write(self, query: Query, values: Array) -> None:

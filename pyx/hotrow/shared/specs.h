@@ -2,6 +2,7 @@
 #ifndef HOTROW_SPECS_H
 #define HOTROW_SPECS_H
 
+#include <float.h>
 #include <math.h>
 #include <stdint.h>
 
@@ -37,6 +38,16 @@ static inline StepSpec plan_step(int rule, double lr, double scale, double weigh
         (float)scale, number,
     };
     return step;
+}
+
+/* An update is refused if, for any row, the squares of its summed and scaled gradient have no finite sum in float32.
+   That cannot be while all gradients and per-sample weights are below this in magnitude, even if all `entries` are one
+   row's. Rounding at most doubles a sum, and the margin covers two sums. For a scale that is not finite it is 0. */
+static inline float harmless_magnitude(int64_t entries, int64_t dim, float scale, int weighted) {
+    if (!(fabsf(scale) <= FLT_MAX)) return 0;
+    const double sum = fmin(FLT_MAX, sqrt(FLT_MAX / (double)dim) / fabsf(scale));
+    const double term = sum / (8 * ((double)entries + 1));
+    return (float)(weighted ? sqrt(term) : term);
 }
 
 #endif

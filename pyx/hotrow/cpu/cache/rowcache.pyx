@@ -165,12 +165,18 @@ cdef class Lease:
         self.end(NULL, team_size(len(self.places), IDS_PER_THREAD))
 
     def write(self, bytes changed_tables not None, work, *arguments):
-        """Calls `work`, and ends the lease. However that goes, the rows of the tables with a nonzero byte are dirty."""
+        """Calls `work`, and ends the lease. The rows of the tables with a nonzero byte are then dirty.
+
+        That holds whatever `work` raises, but for the FloatingPointError of an update that was refused.
+        """
         cdef int team = team_size(len(self.places), IDS_PER_THREAD)
         if len(changed_tables) != self.cache.directory.table_count:
             raise ValueError("there must be one flag for each table")
         try:
             return work(*arguments)
+        except FloatingPointError:
+            changed_tables = bytes(len(changed_tables))
+            raise
         finally:
             self.end(changed_tables, team)
 

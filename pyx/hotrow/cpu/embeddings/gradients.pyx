@@ -2,12 +2,15 @@
 
 A gradient is used where it lies, unless it needs converting or dividing for a mean, or will be read many times: one
 feature's columns of a wide matrix fall into few cache sets, while a packed copy stays in L2.
+
+The same pass screens the gradients for large values. It reads a joined one in the order of its memory, which is several
+times as fast as feature by feature.
 """
 
 from libc.stdint cimport int64_t
 
 from hotrow.cpu.embeddings.queries cimport (
-    Cut, QueryView, Slice, Window, id_count, output_rows, spec_of, split_window,
+    Cut, QueryView, Slice, Window, id_count, joined_shape, output_rows, spec_of, split_window,
 )
 from hotrow.cpu.embeddings.shares cimport for_each_in_shares
 from hotrow.cpu.embeddings.specs cimport POOL_MEAN
@@ -16,7 +19,7 @@ from hotrow.cpu.runtime.arrays cimport Matrix, rows
 from hotrow.cpu.runtime.dtypes cimport FLOAT32, dtype_bytes
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
-from hotrow.cpu.runtime.rounding cimport round_up
+from hotrow.cpu.runtime.rounding cimport round_up, share_start
 
 
 cdef extern from * nogil:
@@ -33,6 +36,10 @@ cdef struct Job:
     const Window* windows
     float** packed  # for each feature, or NULL
     const float** sources
+    float limit
+    bint joined
+    int64_t shape[2]  # if joined
+    bint harmless
 
 cdef const UpdateKernels* kernels = <const UpdateKernels*>load_kernels("update")
 
@@ -78,9 +85,32 @@ cdef void _locate_slice(const Job* job, Slice piece) noexcept nogil:
         position = stop
 
 
+cdef inline bint _rows_below(Window window, int64_t first, int64_t count, int64_t columns, float limit) noexcept nogil:
+    cdef const char* data = window.data + first * window.stride * dtype_bytes(window.dtype)
+    return kernels.all_below(data, window.dtype, count, columns, window.stride, limit)
+
+
+cdef bint _is_harmless(const Job* job, int64_t task) noexcept nogil:
+    cdef Window weights = Window(<char*>job.query.weights, 1, FLOAT32)
+    cdef int64_t number, dim, first = share_start(job.shape[0], job.cut.tasks, task)
+    cdef int64_t count = share_start(job.shape[0], job.cut.tasks, task + 1) - first
+    cdef bint harmless = not job.joined or _rows_below(job.windows[0], first, count, job.shape[1], job.limit)
+    cdef Slice piece
+    for number in range(job.cut.task_starts[task], job.cut.task_starts[task + 1]):
+        piece = job.cut.slices[number]
+        if not job.joined:
+            dim = spec_of(job.query, piece.feature).dim
+            harmless &= _rows_below(job.windows[piece.feature], piece.first, piece.count, dim, job.limit)
+        if weights.data:
+            harmless &= _rows_below(weights, piece.begin, piece.end - piece.begin, 1, job.limit)
+    return harmless
+
+
 cdef void _locate(void* given, int64_t task, int worker) noexcept nogil:
-    cdef const Job* job = <const Job*>given
+    cdef Job* job = <Job*>given
     cdef int64_t number
+    if job.limit > 0 and not _is_harmless(job, task):
+        job.harmless = False
     for number in range(job.cut.task_starts[task], job.cut.task_starts[task + 1]):
         _locate_slice(job, job.cut.slices[number])
 
@@ -99,7 +129,7 @@ cdef int64_t _packed_floats(const QueryView* query, int64_t feature, Window wind
     return 0
 
 
-cdef Sources locate_gradients(const QueryView* query, Cut cut, object gradients):
+cdef Sources locate_gradients(const QueryView* query, Cut cut, object gradients, float limit=0):
     cdef Sources found = Sources.__new__(Sources)
     cdef Block plan = new_block(query.feature_count * (sizeof(Window) + sizeof(float*)))
     cdef Window* windows = <Window*>plan.data
@@ -121,7 +151,11 @@ cdef Sources locate_gradients(const QueryView* query, Cut cut, object gradients)
         packed[feature] = unused if floats else NULL
         unused += floats
     found.rows = <const float**>unused
-    cdef Job job = Job(query, cut, windows, packed, found.rows)
+    cdef Job job
+    job.query, job.cut, job.windows, job.packed, job.sources = query, cut, windows, packed, found.rows
+    job.limit, job.harmless, job.joined = limit, limit > 0, not isinstance(gradients, list)
+    joined_shape(query, job.shape)
     with nogil:
         for_each_in_shares(_locate, &job, cut.tasks, cut.team if query.size > 1024 else 1)
+    found.harmless = job.harmless
     return found

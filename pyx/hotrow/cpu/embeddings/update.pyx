@@ -2,16 +2,19 @@
 
 Rows are dealt out in runs of at most PIECE entries. A *heavy* row, with more entries than that, is summed in pieces by
 any threads, and the pieces are then added in order. So the sum depends only on the order of the row's own entries.
+
+A gradient with a value that may be too large is summed twice: first to check each row, and then for the step.
 """
 
 from libc.stdint cimport int32_t, int64_t
+from libc.string cimport memset
 
 from hotrow.cpu.embeddings.gradients cimport Sources, locate_gradients
 from hotrow.cpu.embeddings.queries cimport (
-    GroupsView, QueryView, Slices, cut_into_slices, data_of, groups_of, view_groups, view_query,
+    GroupsView, QueryView, Slices, cut_into_slices, data_of, groups_of, spec_of, view_groups, view_query,
 )
 from hotrow.cpu.embeddings.shares cimport for_each_in_shares
-from hotrow.cpu.embeddings.specs cimport Addressing, StepSpec, plan_step
+from hotrow.cpu.embeddings.specs cimport Addressing, StepSpec, harmless_magnitude, plan_step
 from hotrow.cpu.kernels.update cimport RowRun, Terms, UpdateKernels
 from hotrow.cpu.runtime.arrays cimport empty
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
@@ -50,6 +53,8 @@ cdef struct Job:
     const int64_t* places
     const StepSpec* steps
     float** sums  # or, for each table, where its sums go
+    char* refused  # or, for each table, whether a row fails the check
+    float scale
 
 cdef const UpdateKernels* kernels = <const UpdateKernels*>load_kernels("update")
 
@@ -58,11 +63,15 @@ cdef void _finish_rows(const Job* job, const Item* item, const int32_t* starts, 
                        int worker) noexcept nogil:
     cdef RowRun run = RowRun(job.query.specs + item.table, NULL, job.groups.ids + item.row, NULL, starts, item.rows)
     cdef int64_t row_in_table = item.row - job.groups.table_starts[item.table]
-    if job.sums:
+    cdef float* scratch = job.scratch + worker * job.scratch_stride
+    if job.refused:
+        if not kernels.stays_finite(&run, terms, job.scale, scratch):
+            job.refused[item.table] = True
+    elif job.sums:
         kernels.add_up(&run, terms, job.sums[item.table] + row_in_table * run.spec.dim)
     else:
         run.addressing, run.places = job.addressing + item.table, job.places + item.row
-        kernels.apply(&run, terms, job.steps + item.table, job.scratch + worker * job.scratch_stride)
+        kernels.apply(&run, terms, job.steps + item.table, scratch)
 
 
 cdef void _run_task(void* given, int64_t task, int worker) noexcept nogil:
@@ -133,10 +142,20 @@ cdef void _plan(Job* job, int64_t run_entries, float* partials) noexcept nogil:
     job.task_starts[job.tasks] = job.item_count
 
 
-cdef int _run(Job* job, object gradients) except -1:
+cdef Sources _prepare(Job* job, object query, object gradients, bint screen=False, float scale=1):
+    memset(job, 0, sizeof(Job))
+    job.query, job.scale = view_query(query), scale
     cdef Slices slices = cut_into_slices(&job.query)
+    cdef int64_t feature, widest = 1
+    for feature in range(job.query.feature_count):
+        widest = max(widest, spec_of(&job.query, feature).dim)
+    cdef float limit = harmless_magnitude(job.query.size, widest, scale, job.query.weights != NULL) if screen else 0
     job.team = slices.cut.team
-    cdef Sources sources = locate_gradients(&job.query, slices.cut, gradients)
+    return locate_gradients(&job.query, slices.cut, gradients, limit)
+
+
+cdef int _run(Job* job, Sources sources, object groups) except -1:
+    job.groups = view_groups(groups)
     cdef const int32_t* starts = job.groups.starts
     cdef int64_t table, in_table, width, partial_floats = 0, entries = starts[job.groups.count]
     job.terms = Terms(job.groups.positions, sources.rows, job.query.weights)
@@ -162,12 +181,39 @@ cdef int _run(Job* job, object gradients) except -1:
     return 0
 
 
-def update_rows(query, gradients, double scale, double lr, steps, rows):
+def not_finite_error(tables, refused):
+    """What either back end raises for an update. `refused` has a flag for each table."""
+    first, *others = [table.name for table, flag in zip(tables, refused) if flag]
+    more = f" (and of {len(others)} more)" if others else ""
+    return FloatingPointError(
+        f"the gradient of table {first!r}{more} is NaN, infinite, or too large to square in float32; no row was updated"
+    )
+
+
+cdef int _check_rows(Job job, Sources sources, object groups, object layout) except -1:
+    cdef bytearray refused = bytearray(job.query.table_count)
+    job.refused = refused
+    _run(&job, sources, groups)
+    if any(refused):
+        raise not_finite_error(layout.tables, refused)
+    return 0
+
+
+def check_gradient(query, gradients, double scale):
     cdef Job job
+    cdef Sources sources = _prepare(&job, query, gradients, True, scale)
+    if not sources.harmless:
+        _check_rows(job, sources, query.groups(), query.layout)
+
+
+def update_rows(query, gradients, double scale, double lr, steps, rows, bint checked):
+    cdef Job job
+    cdef Sources sources = _prepare(&job, query, gradients, not checked, scale)
     groups = groups_of(query, rows)
-    job.query, job.groups, job.sums = view_query(query), view_groups(groups), NULL
+    if not (checked or sources.harmless):
+        _check_rows(job, sources, groups, query.layout)
     job.addressing = <Addressing*>data_of(rows.addressing)
-    job.places = job.groups.ids if rows.places is None else <int64_t*>data_of(rows.places)
+    job.places = <int64_t*>data_of(groups.ids if rows.places is None else rows.places)
     optimizer = query.layout.optimizer
     cdef double weight_decay, eps, beta1, beta2
     weight_decay, eps, beta1, beta2 = optimizer.settings()
@@ -178,7 +224,7 @@ def update_rows(query, gradients, double scale, double lr, steps, rows):
     job.steps = <StepSpec*>memory.data
     for table in range(job.query.table_count):
         (<StepSpec*>memory.data)[table] = plan_step(rule, lr, scale, weight_decay, eps, beta1, beta2, counts[table] + 1)
-    _run(&job, gradients)
+    _run(&job, sources, groups)
     for feature in range(job.query.feature_count):
         table = job.query.features[feature].table
         if feature == 0 or table != job.query.features[feature - 1].table:
@@ -187,7 +233,8 @@ def update_rows(query, gradients, double scale, double lr, steps, rows):
 
 def sum_by_row(query, groups, gradients):
     cdef Job job
-    job.query, job.groups = view_query(query), view_groups(groups)
+    cdef Sources sources = _prepare(&job, query, gradients)
+    cdef const int64_t* table_starts = view_groups(groups).table_starts
     cdef Block memory = new_block(job.query.table_count * sizeof(float*))
     cdef int64_t shape[2]
     cdef int64_t feature, table
@@ -196,16 +243,16 @@ def sum_by_row(query, groups, gradients):
     for feature in range(job.query.feature_count):
         table = job.query.features[feature].table
         if job.query.specs[table].trains and table not in sums:
-            shape[0] = job.groups.table_starts[table + 1] - job.groups.table_starts[table]
+            shape[0] = table_starts[table + 1] - table_starts[table]
             shape[1] = job.query.specs[table].dim
             sums[table] = empty(query.indices, 2, shape, FLOAT32, <char**>(job.sums + table))
-    _run(&job, gradients)
+    _run(&job, sources, groups)
     return sums
 
 
 def sum_into(query, groups, gradients, out, starts):
     cdef Job job
-    job.query, job.groups = view_query(query), view_groups(groups)
+    cdef Sources sources = _prepare(&job, query, gradients)
     addresses = starts * sizeof(float) + <int64_t>data_of(out)
     job.sums = <float**>data_of(addresses)
-    _run(&job, gradients)
+    _run(&job, sources, groups)

@@ -15,6 +15,16 @@ PRIMITIVE vec rule_from_signed(uvec x) { return __builtin_convertvector((ivec)x,
 
 PRIMITIVE uvec columns_from(int64_t first) { return (uvec)ilanes() + (uint32_t)first; }
 
+/* The larger of `most`, which has no sign, and |a|. They are compared as integers, so that a NaN beats everything. */
+PRIMITIVE vec vmax_magnitude(vec most, vec a) {
+#if LANES > 4
+    typedef long long words __attribute__((vector_size(LANES * 4)));
+    return (vec)NATIVE(max_epi32)((words)most, (words)vabs(a));
+#else
+    return vselect((ivec)most > (ivec)vabs(a), most, vabs(a));
+#endif
+}
+
 /* Asks for every cache line that the bytes touch. `most` is a constant at or just above `bytes`, to unroll the loop. */
 PRIMITIVE void prefetch_bytes(const char *p, int64_t bytes, int64_t most) {
     uintptr_t start = (uintptr_t)p; /* that of "no row" may wrap around, which a pointer must not */

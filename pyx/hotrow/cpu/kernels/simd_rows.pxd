@@ -11,6 +11,7 @@ cdef extern from "hotrow/cpu/kernels/simd_rows.h" nogil:
 
     bint rarely(bint condition)
     uvec columns_from(int64_t first)
+    vec vmax_magnitude(vec most, vec a)
     void prefetch_bytes(const char* p, int64_t size, int64_t most)
     vec vload_row(const char* row, int64_t column, int count, int format)
     void vstore_row(char* row, int64_t column, vec a, int count, int format)

@@ -21,6 +21,11 @@ cdef struct RowRun:
 cdef struct UpdateKernels:
     # Writes each row's gradient to `out`, one after another. It needs neither `addressing`, `ids` nor `places`.
     void (*add_up)(const RowRun* run, const Terms* terms, float* out) noexcept nogil
+    # Whether the squares of `scale` times each row's gradient have a finite sum. It needs no more than `add_up`.
+    bint (*stays_finite)(const RowRun* run, const Terms* terms, float scale, float* scratch) noexcept nogil
+    # Whether every magnitude in a matrix of any floating dtype is below `limit`, which a NaN's is not.
+    bint (*all_below)(const char* data, int dtype, int64_t rows, int64_t columns, int64_t stride,
+                      float limit) noexcept nogil
     # Steps each row. `scratch` holds a row of floats.
     void (*apply)(const RowRun* run, const Terms* terms, const StepSpec* step, float* scratch) noexcept nogil
     # out = scale * row, from any floating dtype.

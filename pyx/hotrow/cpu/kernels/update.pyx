@@ -5,17 +5,17 @@ the row and its state once. Rows and gradients are prefetched some way ahead.
 """
 
 from cpython.pycapsule cimport PyCapsule_New
-from libc.math cimport INFINITY
+from libc.math cimport INFINITY, isfinite
 from libc.stdint cimport int64_t, uint8_t, uint64_t
 from libc.string cimport memset
 
 from hotrow.cpu.kernels.simd cimport (
-    LANES, first_lanes, prefetch_l1, vdiv, vec, vfma, vlane, vlargest, vmax, vmin, vmul, vneg, vround, vselect, vsplat,
-    vsub, vsum, vzero,
+    LANES, first_lanes, prefetch_l1, vdiv, vec, vfma, vlane, vlargest, vload_as, vload_up_to, vmax, vmin, vmul, vneg,
+    vround, vselect, vsplat, vsub, vsum, vzero,
 )
 from hotrow.cpu.kernels.simd_rows cimport (
     adagrad_change, adam_change, column_bits, columns_from, initial_value, prefetch_bytes, round_stochastically,
-    row_key, rowwise_rate, step_key, stepped_weight, vload_row, vstore_row,
+    row_key, rowwise_rate, step_key, stepped_weight, vload_row, vmax_magnitude, vstore_row,
 )
 
 from hotrow.cpu.embeddings.specs cimport (
@@ -131,6 +131,45 @@ cdef inline float _sum_of_squares(const float* gradient, float scale, int64_t wh
         values = vmul(_load(gradient, whole, tail), vsplat(scale))
         total = vfma(values, values, total)
     return vsum(total)
+
+
+cdef bint stays_finite(const RowRun* run, const Terms* terms, float scale, float* scratch) noexcept nogil:
+    cdef int64_t row, dim = run.spec.dim
+    for row in range(run.count):
+        _sum(terms, run.starts[row], run.starts[row + 1], run.starts[run.count], dim, scratch)
+        if not isfinite(_sum_of_squares(scratch, scale, dim - dim % LANES, dim % LANES)):
+            return False
+    return True
+
+
+cdef inline vec _magnitudes(const char* data, int64_t start, int64_t end, vec most, int dtype) noexcept nogil:
+    cdef int v
+    while start + WIDEST * LANES <= end:
+        for v in range(WIDEST):
+            most = vmax_magnitude(most, vload_as(data, start + v * LANES, dtype))
+        start += WIDEST * LANES
+    while start < end:
+        most = vmax_magnitude(most, vload_up_to(data, start, end - start, dtype))
+        start += LANES
+    return most
+
+
+cdef bint all_below(const char* data, int dtype, int64_t rows, int64_t columns, int64_t stride,
+                    float limit) noexcept nogil:
+    cdef vec most = vzero()
+    cdef int64_t row
+    cdef int lane
+    cdef bint below = True
+    if stride == columns:
+        rows, columns = 1, rows * columns
+    for row in range(rows):
+        if dtype == ROW_FLOAT32:
+            most = _magnitudes(data, row * stride, row * stride + columns, most, ROW_FLOAT32)
+        else:
+            most = _magnitudes(data, row * stride, row * stride + columns, most, dtype)
+    for lane in range(LANES):
+        below &= vlane(most, lane) < limit
+    return below
 
 
 cdef inline void _prefetch_row(const Addressing* table, const TableSpec* spec, int64_t place, int rule) noexcept nogil:
@@ -280,5 +319,5 @@ cdef void encode(const TableSpec* spec, int64_t id, const float* values, char* w
         column += LANES
 
 
-cdef UpdateKernels kernels = UpdateKernels(add_up, apply, rescale, encode)
+cdef UpdateKernels kernels = UpdateKernels(add_up, stays_finite, all_below, apply, rescale, encode)
 table = PyCapsule_New(&kernels, NULL, NULL)
