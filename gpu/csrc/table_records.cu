@@ -48,12 +48,19 @@ void read_records(cudaStream_t stream, HostBytes spec, HostBytes addressing, Arr
 }
 HOTROW_EXPORT(read_records);
 
+__device__ void heal(Team team, float* state, int64_t bytes) {
+    int ruined = 0;
+    for (int64_t i = team.lane(); i < bytes / 4; i += team.size) ruined |= is_ruined(state[i]);
+    if (team.sum(ruined)) zero_words(team, state, bytes);
+}
+
 __global__ void write_kernel(Table table, Sorted sorted, int entries, const int64_t* places, Array given) {
     for (int64_t row = table.first(); row < sorted.rows_before(entries); row += table.stride()) {
         const int64_t last = sorted.positions[sorted.ends[row] - 1];
         uint32_t* weights = table.rows.weights(places[row]);
         float* state = table.rows.state(places[row]);
         if (given.element == Element::float32) {
+            if (table.spec.trains) heal(table.team, state, table.spec.state_bytes);
             encode_row(table.team, table.spec, 0, given.as<float>() + last * table.spec.dim, weights, state);
             continue;
         }

@@ -168,6 +168,7 @@ __device__ inline void encode_row(Team team, const TableSpec& spec, int64_t id, 
     for (int column = QUAD * team.lane(); column < spec.dim; column += QUAD * team.size) {
         Quad quad;
         FOR_QUAD(i) quad.at[i] = column + i < spec.dim ? value(column + i) : 0;
+        if (spec.format != ROW_FLOAT32) FOR_QUAD(i) quad.at[i] = saturated(quad.at[i], int(spec.format));
         store_weights(weights, int(spec.format), column, int(spec.dim), quad);
     }
 }

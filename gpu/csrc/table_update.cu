@@ -150,7 +150,7 @@ __device__ void step_quad(const Update& job, int64_t place, uint64_t noise, floa
         const float change = HAS_SECOND  ? adam_change(&job.step, gradient.at[i], &first.at[i], &second.at[i])
                              : HAS_FIRST ? adagrad_change(&job.step, gradient.at[i], &first.at[i])
                                          : rate * gradient.at[i];
-        weights.at[i] = stepped_weight(&job.step, weights.at[i], change);
+        weights.at[i] = stepped_weight(&job.step, weights.at[i], change, job.format);
         if (job.format != ROW_FLOAT32)
             weights.at[i] = round_stochastically(weights.at[i], column_bits(noise, column + i), job.format);
     }

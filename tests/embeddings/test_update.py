@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import hotrow as hr
+from hotrow.arrays import LARGEST_FLOATS
 from hotrow.embeddings.layout import Layout
 from hotrow.embeddings.resolver import Resolver
 from tests.embeddings.reference import OPTIMIZERS, Reference, all_rows, filled, random_features, values_of
@@ -126,7 +127,8 @@ def test_sixteen_bit_rows_keep_special_values(dtype):
     emb = hr.Embeddings([hr.Table("t", 1, 7, dtype=dtype)], hr.SGD(1))
     emb.write_rows("t", [0], values)
     emb.update(hr.Batch([0], [0, 1]), np.zeros((1, 7), np.float32))
-    np.testing.assert_array_equal(emb.read_rows("t", [0]), values.astype(dtype).astype(np.float32))
+    saturated = values.clip(-(most := LARGEST_FLOATS[emb.tables[0].dtype]), most)
+    np.testing.assert_array_equal(emb.read_rows("t", [0]), saturated.astype(dtype).astype(np.float32))
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS, ids=lambda optimizer: type(optimizer).__name__)

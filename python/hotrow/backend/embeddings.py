@@ -71,7 +71,10 @@ class TablesBackend(Protocol):
         """A uint8 ndarray [ids, record bytes], for a query of one feature."""
 
     def write_rows(self, query: "Query", values: Array, rows: "Rows", /) -> None:
-        """Stores float32 weights, or uint8 records, for a query of one feature. The last of a row's entries wins."""
+        """Stores float32 weights, or uint8 records, for a query of one feature. The last of a row's entries wins.
+
+        Weights saturate in a 16-bit table. Their row's optimizer state starts afresh if any of it is NaN or overflowed.
+        """
 
     def table_arrays(self, layout: "Layout", shapes: Sequence[tuple[int, int]], /) -> list[Array]:
         """uint8 arrays of zeros, each aligned to a cache line. Raises MemoryError if they do not fit."""

@@ -22,6 +22,9 @@ typedef float rule_real;
 typedef uint32_t rule_bits;
 RULE rule_real rule_sqrt(rule_real x) { return sqrtf(x); }
 RULE rule_real rule_from_signed(rule_bits x) { return (float)(int32_t)x; }
+/* Both leave a NaN as it is. */
+RULE rule_real rule_at_most(rule_real x, float most) { return x > most ? most : x; }
+RULE rule_real rule_at_least(rule_real x, float least) { return x < least ? least : x; }
 #endif
 
 RULE rule_bits bits_of(rule_real x) {
@@ -34,6 +37,12 @@ RULE rule_real real_of(rule_bits bits) {
     rule_real x;
     memcpy(&x, &bits, sizeof x);
     return x;
+}
+
+/* Within the finite numbers of a floating format, so that no rounding to it gives infinity. */
+RULE rule_real saturated(rule_real x, int format) {
+    const float largest = format == ROW_FLOAT16 ? 65504.0f : format == ROW_BFLOAT16 ? 0x1.fep127f : FLT_MAX;
+    return rule_at_least(rule_at_most(x, largest), -largest);
 }
 
 /* ---- Random numbers: part of the storage format, since a row never written is computed from them ---- */
@@ -79,14 +88,16 @@ RULE rule_real round_stochastically(rule_real x, rule_bits noise, int format) {
 /* ---- Optimizers: each gives the amount to take from a weight, and advances its state. ---- */
 
 RULE rule_real adagrad_change(const StepSpec *step, rule_real gradient, rule_real *squares) {
-    *squares += gradient * gradient;
+    *squares = rule_at_most(*squares + gradient * gradient, FLT_MAX);
     return step->rate * gradient / (rule_sqrt(*squares) + step->eps);
 }
 
 /* The rate for a whole row, which is then that of plain SGD. */
 RULE float rowwise_rate(const StepSpec *step, float mean_square, float *squares) {
-    *squares += mean_square;
-    return step->rate / (__builtin_sqrtf(*squares) + step->eps);
+    const float sum = *squares + mean_square;
+    *squares = sum > FLT_MAX ? FLT_MAX : sum;
+    const float rate = step->rate / (__builtin_sqrtf(*squares) + step->eps);
+    return rate > FLT_MAX ? FLT_MAX : rate;
 }
 
 RULE rule_real adam_change(const StepSpec *step, rule_real gradient, rule_real *first, rule_real *second) {
@@ -95,8 +106,8 @@ RULE rule_real adam_change(const StepSpec *step, rule_real gradient, rule_real *
     return step->rate * *first / (rule_sqrt(*second) * step->second_correction + step->eps);
 }
 
-RULE rule_real stepped_weight(const StepSpec *step, rule_real weight, rule_real change) {
-    return weight * step->shrink - change;
+RULE rule_real stepped_weight(const StepSpec *step, rule_real weight, rule_real change, int format) {
+    return saturated(weight * step->shrink - change, format);
 }
 
 #endif

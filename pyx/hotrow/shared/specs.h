@@ -32,13 +32,17 @@ typedef struct {
 static inline StepSpec plan_step(int rule, double lr, double scale, double weight_decay, double eps, double beta1,
                                  double beta2, int64_t number) {
     const int adam = rule == RULE_ADAM;
+    const double rate = adam ? lr / (1 - pow(beta1, (double)number)) : lr;
     const StepSpec step = {
-        rule, (float)(adam ? lr / (1 - pow(beta1, (double)number)) : lr), (float)(1 - lr * weight_decay), (float)eps,
+        rule, (float)fmin(rate, FLT_MAX), (float)fmax(1 - lr * weight_decay, -FLT_MAX), (float)eps,
         (float)(1 - beta1), (float)(1 - beta2), (float)(adam ? 1 / sqrt(1 - pow(beta2, (double)number)) : 1),
         (float)scale, number,
     };
     return step;
 }
+
+/* Whether a number of an optimizer's state is not finite, or has saturated, as infinity does at its next step. */
+#define is_ruined(state) (!(fabsf(state) < FLT_MAX))
 
 /* An update is refused if, for any row, the squares of its summed and scaled gradient have no finite sum in float32.
    That cannot be while all gradients and per-sample weights are below this in magnitude, even if all `entries` are one

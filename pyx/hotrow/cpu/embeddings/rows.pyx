@@ -5,7 +5,7 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy, memset
 
 from hotrow.cpu.embeddings.queries cimport QueryView, data_of, id_places_of, new_vector, spec_of, view_query
-from hotrow.cpu.embeddings.specs cimport ROW_FLOAT32, Addressing, TableSpec, state_at, weights_at
+from hotrow.cpu.embeddings.specs cimport ROW_FLOAT32, Addressing, TableSpec, is_ruined, state_at, weights_at
 from hotrow.cpu.kernels.update cimport UpdateKernels
 from hotrow.cpu.runtime.arrays cimport View, contiguous
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
@@ -151,10 +151,21 @@ def read_records(query, rows):
     return records
 
 
+cdef inline void _heal(float* state, int64_t size) noexcept nogil:
+    cdef int64_t i
+    cdef int ruined = False
+    for i in range(size // 4):
+        ruined |= is_ruined(state[i])
+    if ruined:
+        memset(state, 0, size)
+
+
 cdef inline void _write_row(const Job* job, int64_t position) noexcept nogil:
     cdef char* weights = weights_at(job.addressing, job.places[position])
     cdef float* state = state_at(job.addressing, job.places[position])
     cdef const float* values = <const float*>job.array + position * job.spec.dim
+    if job.encodes and job.spec.trains:
+        _heal(state, job.spec.state_bytes)
     if not job.encodes:
         memcpy(weights, _record(job, position), job.spec.weight_bytes)
         memcpy(state, _record(job, position) + job.spec.weight_bytes, job.spec.state_bytes)
@@ -185,6 +196,8 @@ cdef void _write_share(void* given, int64_t share, int worker) noexcept nogil:
                 for line in range(0, prefetched, 64):
                     __builtin_prefetch(weights_at(job.addressing, job.places[own[number + ROWS_AHEAD]]) + line)
                     __builtin_prefetch(job.array + own[number + ROWS_AHEAD] * job.given_bytes + line)
+                for line in range(0, min(job.spec.state_bytes, <int64_t>512), 64):
+                    __builtin_prefetch(<char*>state_at(job.addressing, job.places[own[number + ROWS_AHEAD]]) + line)
             if number >= 0:
                 _write_row(&job, own[number])
         first += POSITIONS_AT_ONCE

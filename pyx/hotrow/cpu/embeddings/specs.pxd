@@ -30,6 +30,7 @@ cdef extern from "hotrow/shared/specs.h" nogil:
 
     StepSpec plan_step(int rule, double lr, double scale, double weight_decay, double eps, double beta1, double beta2,
                        int64_t number)
+    bint is_ruined(float state)
     float harmless_magnitude(int64_t entries, int64_t dim, float scale, bint weighted)
 
 

@@ -9,6 +9,8 @@ typedef vec rule_real;
 typedef uvec rule_bits;
 PRIMITIVE vec rule_sqrt(vec x) { return vsqrt(x); }
 PRIMITIVE vec rule_from_signed(uvec x) { return __builtin_convertvector((ivec)x, vec); }
+PRIMITIVE vec rule_at_most(vec x, float most) { return vmin(vsplat(most), x); }
+PRIMITIVE vec rule_at_least(vec x, float least) { return vmax(vsplat(least), x); }
 #include "hotrow/shared/rules.h"
 
 #define rarely(condition) __builtin_expect(condition, 0)

@@ -16,6 +16,7 @@ cdef extern from "hotrow/cpu/kernels/simd_rows.h" nogil:
     vec vload_row(const char* row, int64_t column, int count, int format)
     void vstore_row(char* row, int64_t column, vec a, int count, int format)
 
+    vec saturated(vec x, int format)
     uint64_t row_key(uint64_t key, int64_t id)
     uint64_t step_key(uint64_t key, int64_t step)
     uvec column_bits(uint64_t row, uvec column)
@@ -24,4 +25,4 @@ cdef extern from "hotrow/cpu/kernels/simd_rows.h" nogil:
     vec adagrad_change(const void* step, vec gradient, vec* squares)
     float rowwise_rate(const void* step, float mean_square, float* squares)
     vec adam_change(const void* step, vec gradient, vec* first, vec* second)
-    vec stepped_weight(const void* step, vec weight, vec change)
+    vec stepped_weight(const void* step, vec weight, vec change, int format)

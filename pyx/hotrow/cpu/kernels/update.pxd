@@ -30,5 +30,5 @@ cdef struct UpdateKernels:
     void (*apply)(const RowRun* run, const Terms* terms, const StepSpec* step, float* scratch) noexcept nogil
     # out = scale * row, from any floating dtype.
     void (*rescale)(const char* row, int dtype, int64_t dim, float scale, float* out) noexcept nogil
-    # Stores `values` as a row, rounded to nearest; NULL stands for the first values of row `id`.
+    # Stores `values` as a row, rounded to nearest, and saturated in 16 bits; NULL stands for row `id`'s first values.
     void (*encode)(const TableSpec* spec, int64_t id, const float* values, char* weights, float* state) noexcept nogil

@@ -15,7 +15,7 @@ from hotrow.cpu.kernels.simd cimport (
 )
 from hotrow.cpu.kernels.simd_rows cimport (
     adagrad_change, adam_change, column_bits, columns_from, initial_value, prefetch_bytes, round_stochastically,
-    row_key, rowwise_rate, step_key, stepped_weight, vload_row, vmax_magnitude, vstore_row,
+    row_key, rowwise_rate, saturated, step_key, stepped_weight, vload_row, vmax_magnitude, vstore_row,
 )
 
 from hotrow.cpu.embeddings.specs cimport (
@@ -114,7 +114,7 @@ cdef inline void _step_vector(const StepSpec* step, float rate, const float* gra
         _store(state + dim, column, second, count)
     else:
         change = vmul(vsplat(rate), g)
-    weight = stepped_weight(step, vload_row(weights, column, count, format), change)
+    weight = stepped_weight(step, vload_row(weights, column, count, format), change, format)
     if format != ROW_FLOAT32:
         weight = round_stochastically(weight, column_bits(noise, columns_from(column)), format)
     vstore_row(weights, column, weight, count, format)
@@ -309,13 +309,16 @@ cdef void _quantize(const TableSpec* spec, uint64_t key, const float* values, ui
 cdef void encode(const TableSpec* spec, int64_t id, const float* values, char* weights, float* state) noexcept nogil:
     cdef uint64_t key = row_key(spec.key, id)
     cdef int64_t column = 0
+    cdef vec given
     if spec.format >= ROW_INT8:
         _quantize(spec, key, values, <uint8_t*>weights, state)
         return
     memset(weights + spec.weight_bytes - 2, 0, 2)  # the padding after an odd number of 16-bit weights
     while column < spec.dim:
-        vstore_row(weights, column, _given_or_initial(spec, key, values, column), _lanes_at(spec.dim, column),
-                   spec.format)
+        given = _given_or_initial(spec, key, values, column)
+        if spec.format != ROW_FLOAT32:
+            given = saturated(given, spec.format)
+        vstore_row(weights, column, given, _lanes_at(spec.dim, column), spec.format)
         column += LANES
 
 
