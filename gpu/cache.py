@@ -119,6 +119,13 @@ class RowCache:
         """Appends every dirty row to the store; the lines stay. The caller keeps updates out."""
         self._call(self._flush)
 
+    def dirty_rows(self) -> list[tuple[int, Array, Array]]:
+        """Copies on the host of the rows that are newer than the store's. It changes neither the cache nor the store.
+
+        Each table that has any gives its number, int64 ids and uint8 records. The caller keeps updates out.
+        """
+        return self._call(self._copy_dirty) or []
+
     def retire(self) -> None:
         """Waits for the calls in progress, and drops the lines."""
         if self._process == os.getpid():
@@ -269,6 +276,11 @@ class RowCache:
         self._write_back(locked_too=True)
         for bank in self._banks:
             bank.write_lines()
+
+    def _copy_dirty(self) -> list[tuple[int, Array, Array]]:
+        self._busy = True
+        self._settle(flushing=True)
+        return sorted((rows for bank in self._banks for rows in bank.dirty_rows()), key=lambda rows: rows[0])
 
 
 row_cache = RowCache

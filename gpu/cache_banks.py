@@ -5,6 +5,8 @@ the host, as sorted arrays: only misses look at it, and they are on their way to
 Everything here runs on the cache's own thread and stream.
 """
 
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -12,6 +14,7 @@ import torch
 from torch import Tensor
 
 from hotrow.arrays import Array
+from hotrow.cpu.runtime.pool import require_room
 from hotrow.gpu.device import pinned
 from hotrow.gpu.loader import kernels
 from hotrow.gpu.offsets import on_host
@@ -120,15 +123,19 @@ class Bank:
         members = np.searchsorted(self.first_keys, keys, side="right") - 1
         return self.tables[members], (keys - self.first_keys[members]).view(np.int64)
 
-    def _append(self, keys: Array, places: Array) -> None:
+    def _staged(self, places: Array) -> Iterator[tuple[slice, Array]]:
+        """The records at these addresses, on the host, a part at a time."""
         step = max(STAGED_BYTES // self.line_bytes, 1)
-        for start in range(0, len(keys), step):
+        for start in range(0, len(places), step):
             addresses = upload(places[start : start + step], torch.int64, self._residence.device)
             staging = pinned((len(addresses), self.line_bytes), torch.uint8)
             kernels.gather_records(addresses, self.line_bytes, staging)
-            tables, ids = self._tables_and_ids(keys[start : start + step])
             wait_for_stream(self._residence.device)
-            self._store.append(tables, ids, staging.numpy())
+            yield slice(start, start + step), staging.numpy()
+
+    def _append(self, keys: Array, places: Array) -> None:
+        for part, records in self._staged(places):
+            self._store.append(*self._tables_and_ids(keys[part]), records)
 
     def release(self, keys: Array, changed_tables: bytes, unlock: bool) -> None:
         """Of a lease's rows in the pad."""
@@ -148,12 +155,28 @@ class Bank:
         if not len(self.pad.keys):
             self._slabs, self._spare = [], self._spare[:0]
 
-    def write_lines(self) -> None:
+    def _dirty_lines(self) -> Iterator[tuple[Tensor, Array, Array]]:
+        """Some of the slots at a time, with the rising keys and the places of those among them that are dirty."""
         flag = kernels.dirty_flag(self._slots)
         for start in range(0, len(self._slots), SLOTS_FLUSHED_AT_ONCE):
             slots = self._slots[start : start + SLOTS_FLUSHED_AT_ONCE]
             dirty = (slots[:, 1] & flag).nonzero()[:, 0]
             keys, lines = on_host(slots[dirty, 0]).view(np.uint64), on_host(dirty) + start
             rising = np.argsort(keys)
-            self._append(keys[rising], self._lines.data_ptr() + lines[rising] * self.line_bytes)
-            slots[:, 1].bitwise_and_(~flag)
+            yield slots, keys[rising], self._lines.data_ptr() + lines[rising] * self.line_bytes
+
+    def write_lines(self) -> None:
+        for slots, keys, places in self._dirty_lines():
+            self._append(keys, places)
+            slots[:, 1].bitwise_and_(~kernels.dirty_flag(slots))
+
+    def dirty_rows(self) -> list[tuple[int, Array, Array]]:
+        in_pad = self.pad.keys[self.pad.dirty], self.pad.places[self.pad.dirty]
+        keys, places = map(np.concatenate, zip(in_pad, *(found[1:] for found in self._dirty_lines()), strict=True))
+        require_room(len(keys) * self.line_bytes, "a copy of the cache's changed rows")
+        rising, records = np.argsort(keys), np.empty((len(keys), self.line_bytes), np.uint8)
+        for part, staged in self._staged(places[rising]):
+            records[part] = staged
+        tables, ids = self._tables_and_ids(keys[rising])
+        bounds = np.flatnonzero(np.diff(tables, prepend=-1, append=-1))
+        return [(int(tables[start]), ids[start:end], records[start:end]) for start, end in pairwise(bounds)]

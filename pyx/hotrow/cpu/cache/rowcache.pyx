@@ -15,13 +15,16 @@ from posix.mman cimport MADV_DONTNEED, madvise
 from hotrow.cpu.cache.directory cimport Claim, Directory, count_misses
 from hotrow.cpu.cache.gate cimport RWLock, lock_exclusive, lock_shared, make_rwlock, unlock
 from hotrow.cpu.cache.slots cimport SPAN_IDS, Finding, Span
-from hotrow.cpu.cache.transfer cimport Mover
+from hotrow.cpu.cache.transfer cimport Copies, Mover
+from hotrow.cpu.embeddings.queries cimport new_vector
 from hotrow.cpu.runtime.arrays cimport View, contiguous, empty
-from hotrow.cpu.runtime.dtypes cimport INT64
-from hotrow.cpu.runtime.pool cimport allocate, give_back
+from hotrow.cpu.runtime.dtypes cimport INT32, INT64
+from hotrow.cpu.runtime.pool cimport Block, allocate, give_back, new_block
 from hotrow.cpu.runtime.rounding cimport ceil_div, clamp
 from hotrow.cpu.runtime.threads cimport team_size
 from hotrow.cpu.store.types cimport OUT_OF_MEMORY, Fault, fail
+
+import numpy as np
 
 
 cdef enum:
@@ -101,6 +104,39 @@ cdef class RowCache:
             unlock(&self.activity)
         if status:
             self.mover.log.raise_fault(&fault)
+
+    cdef void _copy_dirty(self, Copies* by_table) noexcept:
+        with nogil:
+            lock_exclusive(&self.activity)
+            if not self.retired:
+                self.mover.copy_dirty(by_table)
+            unlock(&self.activity)
+
+    def dirty_rows(self):
+        """Copies on the host of the rows that are newer than the store's. It changes neither the cache nor the store.
+
+        Each table that has any gives its number, int64 ids and uint8 records. The caller keeps updates out.
+        """
+        cdef Block memory = new_block(self.directory.table_count * sizeof(Copies))
+        cdef Copies* by_table = <Copies*>memory.data
+        cdef Copies* copies
+        cdef int64_t table, size
+        for table in range(self.directory.table_count):
+            by_table[table] = Copies(NULL, NULL, 0, 0)
+        self._copy_dirty(by_table)  # with no room, it counts
+        found = []
+        for table in range(self.directory.table_count):
+            copies, size = by_table + table, self.directory.record_bytes[table]
+            copies.capacity, copies.count = copies.count, 0
+            if copies.capacity:
+                ids = new_vector(copies.capacity, INT64, &copies.ids)
+                words = new_vector(copies.capacity * size // 4, INT32, &copies.records)
+                found.append((table, ids, words.view(np.uint8).reshape(-1, size)))
+        self._copy_dirty(by_table)  # a prefetch may have written some back meanwhile
+        return [
+            (table, ids[:by_table[table].count], records[:by_table[table].count])
+            for table, ids, records in found if by_table[table].count
+        ]
 
     def retire(self):
         """Waits for the calls in progress, and drops the lines, which nobody may be reading.

@@ -14,6 +14,14 @@ cdef extern from "<pthread.h>" nogil:
         pass
 
 
+cdef struct Copies:
+    # Room for `capacity` of one table's rows. `count` goes on past it.
+    int64_t* ids
+    char* records
+    int64_t capacity
+    int64_t count
+
+
 @cython.final
 cdef class Mover:
     cdef Directory directory
@@ -24,6 +32,8 @@ cdef class Mover:
     cdef pthread_mutex_t arrival_mutex
     cdef pthread_cond_t arrival
     cdef bint behind  # the last write-back failed
+
+    cdef void copy_dirty(self, Copies* by_table) noexcept nogil
 
     # Each returns 0, or -1 with a fault.
     cdef int load(self, const Claim* claim, int team, Fault* fault) noexcept nogil

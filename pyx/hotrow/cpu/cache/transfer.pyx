@@ -7,6 +7,7 @@ the store has taken it.
 
 cimport cython
 from libc.stdint cimport int64_t, uint64_t
+from libc.string cimport memcpy
 
 from hotrow.cpu.cache.directory cimport SHARDS, Member, Miss
 from hotrow.cpu.cache.gate cimport lock_exclusive, lock_shared, unlock
@@ -184,6 +185,27 @@ cdef int _flush_bank(Mover mover, const Bank* bank, Parcel* parcel, Fault* fault
     return _append(mover, parcel, fault)
 
 
+cdef inline void _copy_row(Copies* copies, int64_t row_id, const char* record, int64_t size) noexcept nogil:
+    if copies.count < copies.capacity:
+        copies.ids[copies.count] = row_id
+        memcpy(copies.records + copies.count * size, record, size)
+    copies.count += 1
+
+
+cdef void _copy_dirty_lines(Mover mover, const Bank* bank, Copies* by_table) noexcept nogil:
+    cdef const Member* owner
+    cdef Slot* slot
+    cdef int64_t set_number
+    cdef int way
+    for set_number in range(bank.sets):
+        for way in range(bank.ways):
+            slot = slots_of(bank, set_number) + way
+            if word_load(&slot.state) & SLOT_DIRTY:
+                owner = mover.directory.member_at(bank, slot.key)
+                _copy_row(by_table + owner.table, slot.key - owner.first_key, line_at(bank, set_number, way),
+                          bank.line_bytes)
+
+
 @cython.final
 cdef class Mover:
     def __cinit__(self, Directory directory not None, RowLog log not None, specs):
@@ -195,6 +217,18 @@ cdef class Mover:
         pthread_mutex_init(&self.writing_back, NULL)
         pthread_mutex_init(&self.arrival_mutex, NULL)
         pthread_cond_init(&self.arrival, NULL)
+
+    cdef void copy_dirty(self, Copies* by_table) noexcept nogil:
+        """Nothing else may be assigning, moving or changing rows."""
+        cdef PadRow* row
+        cdef int64_t number, i
+        for number in range(SHARDS):
+            for i in range(self.directory.pad[number].count):
+                row = self.directory.pad[number].rows[i]
+                if word_load(&row.slot.state) & SLOT_DIRTY:
+                    _copy_row(by_table + row.table, row.id, pad_record(row), self.directory.record_bytes[row.table])
+        for number in range(self.directory.bank_count):
+            _copy_dirty_lines(self, &self.directory.banks[number], by_table)
 
     cdef int load(self, const Claim* claim, int team, Fault* fault) noexcept nogil:
         """Returns when all of the claim's rows are ready."""

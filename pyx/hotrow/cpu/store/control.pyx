@@ -5,7 +5,7 @@ index; no record is read.
 """
 
 cimport cython
-from libc.stdint cimport int64_t, uint8_t, uint32_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memset
 from posix.unistd cimport close
@@ -16,7 +16,7 @@ from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport round_up
 cimport hotrow.cpu.store.types as types
 from hotrow.cpu.store.checksum cimport CHECKSUM_BYTES
-from hotrow.cpu.store.index cimport Index, clear, free_arena, prefetch_entry, reserve
+from hotrow.cpu.store.index cimport Entry, Index, clear, entry_at, free_arena, prefetch_entry, reserve
 from hotrow.cpu.store.log cimport KEYS_PER_STEP, LOOKAHEAD, MOST_SEGMENTS, RowLog
 from hotrow.cpu.store.segment cimport (
     IN_MEMORY,
@@ -44,6 +44,8 @@ from hotrow.cpu.store.tail cimport forget_segment
 from hotrow.cpu.store.types cimport Fault, Row, fail
 
 import numpy as np
+
+from hotrow.cpu.runtime.pool import require_room
 
 
 cdef enum:
@@ -191,6 +193,42 @@ cdef class Log(RowLog):
                 pthread_mutex_unlock(&self.writing)
         if status < 0:
             self.raise_fault(&fault)
+
+    cdef void _list_entries(self, const Index* index, int64_t* ids, uint64_t* places) noexcept nogil:
+        cdef const Entry* entry
+        cdef int64_t shard, position, count = 0
+        for shard in range(index.shard_count):
+            for position in range(index.shards[shard].capacity):
+                entry = entry_at(index.shards + shard, position)
+                if entry.key:
+                    ids[count] = entry.key - 1
+                    places[count] = <uint64_t>self.slots[entry.slot].number << 32 | entry.offset
+                    count += 1
+
+    def stored_ids(self, int64_t table):
+        """A table's ids, those of the tail too, in the order of their latest records. It reads and writes no file."""
+        if not 0 <= table < self.tables:
+            raise IndexError(f"the store has no table {table}")
+        if not self.indexed:
+            raise RuntimeError("a store without an index can only be scanned")
+        cdef View id_view, place_view
+        cdef int64_t count = 0, room = -1
+        cdef Fault fault
+        while room < count:  # the lock is not held while allocating, so rows may come meanwhile
+            room = count
+            require_room(32 * room, "a table's ids")  # with the sort's two arrays
+            ids = contiguous(np.empty(room, np.int64), &id_view)
+            places = contiguous(np.empty(room, np.uint64), &place_view)
+            with nogil:
+                pthread_rwlock_rdlock(&self.layout)
+                status = fail(&fault, self.refusal) if self.refusal else 0
+                count = 0 if status else self.indexes[table].rows
+                if 0 < count <= room:
+                    self._list_entries(self.indexes + table, <int64_t*>id_view.data, <uint64_t*>place_view.data)
+                pthread_rwlock_unlock(&self.layout)
+            if status < 0:
+                self.raise_fault(&fault)
+        return ids[places[:count].argsort()]
 
     def damaged_rows(self, Sealed sealed not None):
         """The (table, id) of each of a segment's live rows that does not match its checksum."""
