@@ -1,6 +1,7 @@
 """How drivers see their arguments and make their results: ndarrays and CPU tensors alike, as pointers and strides."""
 
 cimport numpy as cnp
+from cpython.object cimport PyObject_TypeCheck, PyTypeObject
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject
 from libc.stdint cimport int64_t
@@ -11,6 +12,8 @@ from hotrow.cpu.runtime.copying cimport copy_contiguously
 from hotrow.cpu.runtime.dtypes cimport BFLOAT16, INT32, OTHER_DTYPE, dtype_bytes
 from hotrow.cpu.runtime.pool cimport Block, allocate, give_back, new_block
 from hotrow.cpu.runtime.rounding cimport round_up
+
+import sys
 
 import numpy as np
 
@@ -36,12 +39,18 @@ cdef int64_t _NOWHERE[1]
 cdef dict _numpy_codes = {}
 cdef list _numpy_dtypes = [None] * len(_NAMES)
 cdef const dlpack.Exchange* _torch_exchange = NULL
+cdef object _tensor_type = None
 
 
 cdef const dlpack.Exchange* _exchange(object tensor) except NULL:
-    global _torch_exchange
+    """Other libraries have such a table too, and each one's functions crash on the objects of another."""
+    global _torch_exchange, _tensor_type
+    if _tensor_type is None:
+        _tensor_type = getattr(sys.modules.get("torch"), "Tensor", None)
+    if not (isinstance(_tensor_type, type) and PyObject_TypeCheck(tensor, <PyTypeObject*>_tensor_type)):
+        raise TypeError(f"expected a NumPy array or a torch tensor, not {type(tensor).__name__}")
     if _torch_exchange == NULL:
-        capsule = getattr(type(tensor), "__dlpack_c_exchange_api__", None)
+        capsule = getattr(_tensor_type, "__dlpack_c_exchange_api__", None)
         if capsule is None:
             raise TypeError(f"expected a NumPy array or a tensor of torch 2.11 or later, not {type(tensor).__name__}")
         _torch_exchange = <const dlpack.Exchange*>PyCapsule_GetPointer(capsule, "dlpack_exchange_api")
@@ -90,8 +99,6 @@ cdef object _view_ndarray(cnp.ndarray array, View* out):
 
 cdef int _refuse_unreadable(object given) except -1:
     """Raises if `given` is of a kind that has no elements at an address and strides."""
-    if not hasattr(given, "is_nested"):
-        raise TypeError(f"expected a NumPy array or a torch tensor, not {type(given).__name__}") from None
     if given.is_nested or str(given.layout) != "torch.strided":
         raise TypeError(f"expected a dense tensor, not a {'nested' if given.is_nested else given.layout} one") from None
     if not given.is_cpu:
@@ -108,7 +115,7 @@ cdef object _view_tensor(object tensor, View* out):
             _require_room_for_copy(tensor.numel(), tensor.itemsize)
             tensor = tensor.resolve_neg()
         exchange.describe(<PyObject*>tensor, &described)
-    except (AttributeError, RuntimeError):
+    except RuntimeError:
         _refuse_unreadable(tensor)
         raise
     if described.device_type != dlpack.DL_CPU and described.device_type != dlpack.DL_PINNED:
