@@ -102,9 +102,13 @@ def require_room_for_ids(name: str, count: int) -> None:
 
 
 def as_scalar(value: Any) -> Any:
-    """The element of an array that has just one; anything else as it is."""
-    holds_one = (isinstance(value, np.generic | np.ndarray) or is_tensor(value)) and math.prod(value.shape) == 1
-    return value.item() if holds_one else value
+    """The element of an array that has just one; anything else as it is. A traced number becomes a constant."""
+    # torch.compile cannot trace a union of NumPy's types.
+    if (isinstance(value, (np.generic, np.ndarray)) or is_tensor(value)) and math.prod(value.shape) == 1:
+        value = value.item()
+    if is_compiling() and isinstance(value, (int, float)):
+        return sys.modules["torch"].fx.experimental.symbolic_shapes.guard_scalar(value)
+    return value
 
 
 def as_number(name: str, value: Any) -> float:
@@ -127,7 +131,7 @@ def _from_list(name: str, values: Any) -> Array:
 
 def as_floats(name: str, values: Any) -> Array:
     """A list of numbers as a float32 ndarray; anything else as it is."""
-    if not isinstance(values, list | tuple):
+    if not isinstance(values, (list, tuple)):
         return values
     if (values := _from_list(name, values)).dtype.kind in "OUSc":  # NumPy would read None as NaN
         raise TypeError(f"{name} must hold real numbers only")
@@ -136,7 +140,11 @@ def as_floats(name: str, values: Any) -> Array:
 
 def as_indices(name: str, indices: Any, like: Array = None) -> Array:
     """Ids, offsets or lengths as a one-dimensional int32 or int64 array. Beside a tensor `like`, it is a tensor too."""
-    if isinstance(indices, list | tuple | range):
+    if isinstance(indices, (list, tuple, range, np.ndarray)) and is_compiling() and is_tensor(like):
+        # torch.compile cannot read an ndarray's dtype.
+        torch = sys.modules["torch"]
+        indices = torch.as_tensor(indices, dtype=None if len(indices) else torch.int64, device=like.device)
+    elif isinstance(indices, (list, tuple, range)):
         if isinstance(indices, range):
             require_room_for_ids(name, len(indices))
         indices = _from_list(name, indices) if len(indices) else np.empty(0, np.int64)

@@ -3,7 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-from hotrow.arrays import LARGEST_FLOATS, Array, as_indices, as_number, check_float, check_ndim, check_same_dtype
+from hotrow.arrays import (
+    LARGEST_FLOATS,
+    Array,
+    as_indices,
+    as_number,
+    as_scalar,
+    check_float,
+    check_ndim,
+    check_same_dtype,
+    is_tensor,
+)
 from hotrow.functional.operator import Operator, autocast
 
 ACTIVATIONS = ("softmax", "silu")
@@ -26,7 +36,7 @@ JAGGED_ATTENTION_BACKWARD = Operator("jagged_attention_backward")
 
 
 def _checked_scale(scale: float) -> float:
-    if getattr(scale, "requires_grad", False):
+    if is_tensor(scale) and scale.requires_grad:
         raise TypeError("scale is a constant, and would get no gradient; multiply q by it instead")
     if not abs(scale := as_number("scale", scale)) <= LARGEST_FLOATS["float32"]:
         raise ValueError(f"scale must be finite in float32, not {scale}")
@@ -52,11 +62,12 @@ def jagged_attention(
     q, k, v = autocast(q, k, v)
     if activation not in ACTIVATIONS:
         raise ValueError(f"activation must be 'softmax' or 'silu', not {activation!r}")
+    causal = causal if type(causal) is bool else bool(as_scalar(causal))
     if scale is not None:
         scale = _checked_scale(scale)
     elif isinstance(shape := getattr(q, "shape", None), tuple) and len(shape) == 3:
         scale = float(max(shape[2], 1) ** -0.5)
-    if (results := JAGGED_ATTENTION.attempt(q, k, v, offsets, bool(causal), activation, scale)) is not None:
+    if (results := JAGGED_ATTENTION.attempt(q, k, v, offsets, causal, activation, scale)) is not None:
         return results[0]
     check_float("q", q)
     check_same_dtype("q", q, "k", k)
@@ -68,4 +79,4 @@ def jagged_attention(
         raise ValueError(f"k must have the shape of q, {list(shape)}, not {list(k.shape)}")
     if v.shape[:2] != shape[:2]:
         raise ValueError(f"v must have the rows and heads of q, {list(shape[:2])}, not {list(v.shape[:2])}")
-    return JAGGED_ATTENTION(q, k, v, as_indices("offsets", offsets, q), bool(causal), activation, scale)[0]
+    return JAGGED_ATTENTION(q, k, v, as_indices("offsets", offsets, q), causal, activation, scale)[0]

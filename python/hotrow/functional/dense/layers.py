@@ -51,7 +51,7 @@ class PackedLayers:
         self.dtype = packed_dtype_name(dtype)
         self._layers, flat = [], []
         for layer in layers:
-            if not isinstance(layer, tuple | list) or len(layer) != 3:
+            if not isinstance(layer, (tuple, list)) or len(layer) != 3:
                 raise TypeError("each layer must be a tuple (weight, bias, activation), with None for what it lacks")
             weight, bias, activation = layer
             check_activation(activation)
