@@ -2,8 +2,6 @@
 
 import gc
 import os
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +9,7 @@ import torch
 
 import hotrow as hr
 from hotrow.cpu.runtime import pool
-from hotrow.cpu.runtime.memory import memory_bytes
+from hotrow.cpu.runtime.memory import memory_bytes, swap_bytes
 from tests.support import resident_bytes
 
 MIB = 2**20
@@ -25,8 +23,7 @@ def small_machine():
     hr.empty_cache()
     pool.set_memory_bytes(resident_bytes() + 256 * MIB, 0)
     yield
-    swap = 1024 * int(re.search(r"SwapTotal:\s*(\d+)", Path("/proc/meminfo").read_text())[1])
-    pool.set_memory_bytes(memory_bytes(), swap)
+    pool.set_memory_bytes(memory_bytes(), swap_bytes())
 
 
 def ones(*shape, dtype="f4"):

@@ -1,19 +1,19 @@
 """How much memory this process may use. In a container that is less than the machine has."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 
-def _group_limits(root: Path) -> Iterator[int]:
-    """Those of this process's control groups and their ancestors, in either version of the hierarchy."""
+def _group_limits(root: Path, version: int, name: str) -> Iterator[int]:
+    """Those of this process's control groups and their ancestors, in one version of the hierarchy."""
     with suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)
-            if controllers and "memory" not in controllers.split(","):
+            if ("memory" if version == 1 else "") not in controllers.split(","):
                 continue
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
             for ancestor in Path(group), *Path(group).parents:
                 with suppress(OSError, ValueError):  # not mounted here, or "max"
                     yield int((root / "sys/fs/cgroup" / controllers / ancestor.relative_to("/") / name).read_text())
@@ -21,4 +21,19 @@ def _group_limits(root: Path) -> Iterator[int]:
 
 def memory_bytes(root: Path = Path("/")) -> int:
     """The machine's memory, or the container's share of it."""
-    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE"), *_group_limits(root)])
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
+    return min([machine, *_group_limits(root, 1, "memory.limit_in_bytes"), *_group_limits(root, 2, "memory.max")])
+
+
+def _machine_swap(root: Path) -> int:
+    with suppress(OSError):
+        if found := re.search(r"^SwapTotal:\s*(\d+) kB", (root / "proc/meminfo").read_text(), re.MULTILINE):
+            return 1024 * int(found[1])
+    return 0
+
+
+def swap_bytes(root: Path = Path("/")) -> int:
+    """The machine's swap, or what the container may use of it beyond `memory_bytes`."""
+    # Version 1 limits memory and swap together.
+    beyond = [max(both - memory_bytes(root), 0) for both in _group_limits(root, 1, "memory.memsw.limit_in_bytes")]
+    return min([_machine_swap(root), *beyond, *_group_limits(root, 2, "memory.swap.max")])

@@ -15,7 +15,7 @@ from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_
 
 from hotrow.cpu.runtime.rounding cimport round_up, round_up_pow2
 
-from hotrow.cpu.runtime.memory import memory_bytes
+from hotrow.cpu.runtime.memory import memory_bytes, swap_bytes
 
 
 cdef extern from * nogil:
@@ -24,7 +24,6 @@ cdef extern from * nogil:
     #include <pthread.h>
     #include <stdio.h>
     #include <sys/mman.h>
-    #include <sys/sysinfo.h>
     #include <unistd.h>
     #ifndef MADV_HUGEPAGE
     #define MADV_HUGEPAGE MADV_NORMAL
@@ -35,10 +34,6 @@ cdef extern from * nogil:
     #define ASAN_POISON_MEMORY_REGION(start, size)
     #define ASAN_UNPOISON_MEMORY_REGION(start, size)
     #endif
-    static int64_t swap_bytes(void) {
-        struct sysinfo info;
-        return sysinfo(&info) ? 0 : (int64_t)info.totalswap * info.mem_unit;
-    }
     /* Resident pages that no file backs, and that the system therefore cannot drop. */
     static int64_t held_bytes(void) {
         char text[128] = "";
@@ -57,7 +52,6 @@ cdef extern from * nogil:
     # AddressSanitizer is told which bytes of a block are not the caller's. In other builds these do nothing.
     void forbid "ASAN_POISON_MEMORY_REGION" (const void* start, size_t size)
     void allow "ASAN_UNPOISON_MEMORY_REGION" (const void* start, size_t size)
-    int64_t swap_bytes()
     int64_t held_bytes()
     void lock_pool()
     void unlock_pool()
