@@ -313,7 +313,7 @@ def test_releasing_needs_no_free_space(filled, tmp_path, rng, monkeypatch, reope
     before, open_file = directory_bytes(tmp_path), os.open
 
     def open_on_a_full_disk(name, flags, *arguments, **options):
-        if flags & os.O_TRUNC or (flags & os.O_CREAT and not (tmp_path / name).exists()):
+        if flags & os.O_CREAT and directory_bytes(tmp_path) >= before:
             raise OSError(errno.ENOSPC, "No space left on device")
         return open_file(name, flags, *arguments, **options)
 

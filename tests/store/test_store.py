@@ -140,7 +140,7 @@ def test_releasing_a_checkpoint_frees_what_it_pinned(tmp_path):
     pinned = store.checkpoint({}, bytes(1 << 20), keep=True).id
     churn(store, {}, rng, rounds=60)
     store.commit({})
-    assert store.stats().bytes_held == directory_bytes(tmp_path) - sum(map(os.path.getsize, tmp_path.glob("manifest*")))
+    assert store.stats().bytes_held == sum(map(os.path.getsize, [*tmp_path.glob("*.rows"), *tmp_path.glob("*.extra")]))
     store.release(pinned)
     assert directory_bytes(tmp_path) <= 2.2 * store.stats().live_bytes
 

@@ -5,14 +5,15 @@ import fcntl
 import os
 import re
 import resource
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from hotrow.cpu.store.checksum import crc32c
 from hotrow.cpu.store.control import Log, Sealed
 from hotrow.cpu.store.segment import segment_name
+from hotrow.store import lock
 from hotrow.store.manifest import Checkpoint, Manifest, Snapshot, damage, decode, encode
 
 MANIFEST = "manifest"
@@ -20,7 +21,14 @@ _NEW_MANIFEST = "manifest.new"
 _OUR_FILES = re.compile(r"(?P<segment>[0-9]{8,18})\.rows|[0-9]{8,}-[0-9a-f]{16}\.extra")
 _FILES_OF_A_STORE = 300  # its segments, twice over during a restore
 _OTHER_FILES = 512
-_LOCK_PATIENCE = 0.5  # seconds; a child that was forked a moment ago has yet to let go of its copy
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")  # `pathlib` leaves it one slash
+
+
+def local_path(path: str | os.PathLike[str]) -> str:
+    """What a caller means by a path."""
+    if _URL.match(name := os.fsdecode(path)):
+        raise ValueError(f"{name!r} is a URL, and this needs a path on a file system; for such a folder write ./{name}")
+    return os.path.expanduser(name)
 
 
 def sync(fd: int) -> None:
@@ -58,7 +66,7 @@ def make_room_for_files(stores: int) -> None:
 
 
 class Directory:
-    """Files are reached through the directory's descriptor, which also carries the writer's lock."""
+    """Files are reached through the directory's descriptor."""
 
     def __init__(self, path: str, read_only: bool) -> None:
         self.path = path
@@ -67,21 +75,17 @@ class Directory:
         self._durable: set[int] = set()
         self._lost: set[int] = set()
         self._has_spare = False
+        self._lock_file: BinaryIO | None = None
 
     def lock(self) -> None:
-        deadline = time.monotonic() + _LOCK_PATIENCE
-        while True:
-            with suppress(BlockingIOError), self._naming(""):
-                fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                return
-            if time.monotonic() > deadline:
-                message = "the tables are already open for writing; close them first, or pass read_only=True"
-                raise OSError(errno.EBUSY, message, self.path)
-            time.sleep(0.01)
+        with self._naming(""):
+            self._lock_file = lock.acquire(self.fd)
 
     def after_fork(self) -> None:
-        """The lock lasts until every copy of the descriptor is closed, so a child must not keep its own."""
+        """The lock lasts until every copy of its descriptors is closed, so a child must not keep its own."""
         if not self._read_only and self.fd >= 0:
+            if self._lock_file:
+                self._lock_file.close()
             os.close(self.fd)
             self.fd = -1
 
@@ -92,8 +96,8 @@ class Directory:
             with suppress(OSError):
                 os.unlink(_NEW_MANIFEST, dir_fd=self.fd)
             self._has_spare = False
-        with suppress(OSError):
-            fcntl.flock(self.fd, fcntl.LOCK_UN)
+        if self._lock_file:
+            lock.release(self.fd, self._lock_file)
         fd, self.fd = self.fd, -1
         os.close(fd)
 
@@ -106,16 +110,19 @@ class Directory:
             raise OSError(error.errno, error.strerror, str(Path(self.path, name))) from None
 
     def _open(self, name: str, flags: int) -> int:
-        return os.open(name, flags & ~os.O_TRUNC, 0o666, dir_fd=self.fd)  # a spare manifest must keep its blocks
+        return os.open(name, flags, 0o666, dir_fd=self.fd)
 
     def _read(self, name: str) -> bytes:
         with self._naming(name), open(name, "rb", opener=self._open) as file:
             return file.read()
 
     def _write(self, name: str, data: bytes, durable: bool = True) -> None:
-        with self._naming(name), open(name, "wb", opener=self._open) as file:
+        """Always a new file: an old one may be linked into a copy of the directory."""
+        with self._naming(name), suppress(FileNotFoundError):
+            os.unlink(name, dir_fd=self.fd)
+        with self._naming(name), open(name, "xb", opener=self._open) as file:
             file.write(data)
-            file.truncate()
+            file.flush()
             if durable:
                 sync(file.fileno())
 
@@ -124,7 +131,7 @@ class Directory:
             sync(self.fd)
 
     def is_unused(self) -> bool:
-        return not set(os.listdir(self.fd)) - {_NEW_MANIFEST, "lost+found"}
+        return not set(os.listdir(self.fd)) - {_NEW_MANIFEST, lock.LOCK, "lost+found"}
 
     def read_manifest(self) -> Manifest:
         manifest = decode(self._read(MANIFEST), os.path.join(self.path, MANIFEST))
