@@ -42,7 +42,7 @@ def going_back(placement, directory):
     if placement == "disk":
         for read_only in True, False:
             with hr.nn.ShardedEmbeddings.open(directory, read_only=read_only) as emb:
-                assert_same_bits(used_rows(emb), rows[1])
+                assert_same_bits(used_rows(emb), rows[4])
                 assert emb.restore() == bytes([3, rank])
                 assert_same_bits(used_rows(emb), rows[4])
         with hr.Embeddings.open(directory / f"rank-{rank}", read_only=True) as share:

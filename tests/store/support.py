@@ -82,6 +82,23 @@ def failing_files(directory):
             os.close(original)
 
 
+@contextmanager
+def failing_writes(directory):
+    """This directory's open segments still read, but take no writes."""
+    links = {int(link.name): Path(os.path.realpath(link)) for link in Path("/proc/self/fd").iterdir()}
+    files = {fd: file for fd, file in links.items() if file.parent == directory.resolve() and file.suffix == ".rows"}
+    originals = {fd: os.dup(fd) for fd in files}
+    for fd, file in files.items():
+        os.dup2(reading := os.open(file, os.O_RDONLY), fd, inheritable=False)
+        os.close(reading)
+    try:
+        yield
+    finally:
+        for fd, original in originals.items():
+            os.dup2(original, fd, inheritable=False)
+            os.close(original)
+
+
 def start_child(work):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # forking beside threads is the point

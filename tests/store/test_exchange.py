@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import hotrow as hr
-from hotrow.embeddings import copies
+from hotrow.embeddings import records
 from tests.store.training import SMALL_CACHE, TABLES, contents, make, train
 
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(copies, "CHUNK_BYTES", 20_000)
+    monkeypatch.setattr(records, "CHUNK_BYTES", 20_000)
 
 
 @pytest.fixture(params=[None, SMALL_CACHE], ids=["arrays", "store"])

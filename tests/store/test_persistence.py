@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import hotrow as hr
-from hotrow.embeddings import copies, progress
+from hotrow.embeddings import progress, records
 from tests.store.support import failing_files, file_size_limit, in_child
 from tests.store.training import OPTIMIZER, SMALL_CACHE, TABLES, batch_at, contents, make, train
 
@@ -102,7 +102,7 @@ def test_closing_keeps_the_rows_and_the_checkpoint_apart(tmp_path):
     with hr.Embeddings.open(tmp_path / "a" / "b", cache_bytes=SMALL_CACHE) as emb:
         assert (emb.tables, emb.lr, contents(emb)) == (TABLES, 0.25, after(8))
         assert (emb.restore(), contents(emb)) == (b"five", after(5))
-    assert contents(train(make(tmp_path / "a" / "b"), 5, 35)) == after(35)
+    assert contents(train(make(tmp_path / "a" / "b"), 8, 35)) == after(35)
 
 
 def test_an_exception_in_a_with_block_leaves_the_last_checkpoint(tmp_path):
@@ -261,7 +261,7 @@ def test_hashed_tables_save_only_their_written_rows(tmp_path):
 
 
 def test_saving_and_loading_stream(tmp_path, monkeypatch):
-    monkeypatch.setattr(copies, "CHUNK_BYTES", 1 << 20)
+    monkeypatch.setattr(records, "CHUNK_BYTES", 1 << 20)
     emb = make(tables=[hr.Table("large", 250_000, 64)], optimizer=None)
     tracemalloc.start()
     emb.save(tmp_path)

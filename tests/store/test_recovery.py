@@ -68,7 +68,9 @@ def test_save_rescues_tables_whose_files_were_deleted_while_open(tmp_path):
     emb.checkpoint()
     for file in tmp_path.glob("live/*.rows"):
         file.unlink()
-    with pytest.raises(FileNotFoundError, match=r"\.rows"):
-        train(emb, 5, 6).checkpoint()
-    emb.save(tmp_path / "copy")
+    with pytest.raises(FileNotFoundError, match=r"\.rows"), emb:
+        try:
+            train(emb, 5, 6).checkpoint()
+        finally:
+            emb.save(tmp_path / "copy")
     assert contents(make(tmp_path / "copy")) == contents(train(make(), 0, 6))

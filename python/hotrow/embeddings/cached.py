@@ -24,8 +24,9 @@ from hotrow.cpu.cache.rowcache import Lease, RowCache
 from hotrow.embeddings.background import Background
 from hotrow.embeddings.cache_plan import affordable_plan, cache_budget
 from hotrow.embeddings.layout import Layout
-from hotrow.embeddings.placement import Access, Result, Rows, Stats
+from hotrow.embeddings.placement import Access, Result, Rows, Standing, Stats
 from hotrow.embeddings.query import Query
+from hotrow.embeddings.records import StoredRows
 from hotrow.store import Store
 
 # One prepares the next batch while the other waits for the disk.
@@ -66,6 +67,7 @@ class CachedPlacement:
         self._gate = Gate()
         self._background = Background(PREFETCH_THREADS)
         self.closed = False
+        self.standing = Standing.COMMITTED
         self._earlier_counts = dict.fromkeys(("hits", "misses", "conflict_misses", "evictions"), 0)
         self._cache = self._new_cache()
         _placements.add(self)
@@ -116,6 +118,21 @@ class CachedPlacement:
         """Gives the store every row that is newer in the cache."""
         with self._gate:
             self._current_cache().flush()
+
+    def stranded_rows(self) -> StoredRows | None:
+        """Flushes. If the disk takes nothing, gives all rows by a slower way that writes nothing."""
+        try:
+            self.flush()
+            self.store.row_counts()
+        except OSError:
+            return StoredRows(self._layout, self.store, self._cache.dirty_rows())
+        return None
+
+    def bypass(self) -> None:
+        """Leaves the store with the only copy of each row."""
+        if not self._cache.retired:
+            self.flush()
+            self.discard()
 
     def discard(self) -> None:
         """Forgets the cache, dirty rows too. Other threads start a new one only once the caller leaves `writing`."""
@@ -194,7 +211,12 @@ class CachedPlacement:
     def _write(self, query: Query, changed: bytes, work: Callable[[Rows], Result]) -> Result:
         located = self._reserved(query, grouped=True, reads=False)
         with self._gate:
-            return self._gate.read(located.lease.write, changed, _work_if_live, located, work)
+            before, self.standing = self.standing, Standing.CHANGED
+            try:
+                return self._gate.read(located.lease.write, changed, _work_if_live, located, work)
+            except Exception:
+                self.standing = before
+                raise
 
     def _after_fork(self) -> None:
         self._gate = Gate()

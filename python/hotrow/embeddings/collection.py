@@ -59,6 +59,7 @@ class Embeddings(Persistence, Pipelining):
         self.lr = optimizer.lr if optimizer else 0.0
         self.read_only = read_only
         self._placement = self._place(path, cache_bytes)
+        self._finish_unless_closed()
 
     @property
     def tables(self) -> tuple[Table, ...]:
@@ -148,9 +149,11 @@ class Embeddings(Persistence, Pipelining):
             else:
                 old.flush()
                 new = CachedPlacement(layout, old.store, old.cache_bytes)
+                new.standing = old.standing
                 old.close()
             new.steps[:] = old.steps
             self._layout, self._resolver, self._placement = layout, Resolver(layout, self._resolver.bounds_check), new
+            self._finish_unless_closed()
 
     def _set_optimizer(self, optimizer: Optimizer) -> None:
         """The same rule, with other settings."""

@@ -12,22 +12,13 @@ from hotrow.embeddings.kinds import beside, to_host
 from hotrow.embeddings.layout import Layout
 from hotrow.embeddings.memory import MemoryPlacement
 from hotrow.embeddings.progress import Progress
+from hotrow.embeddings.records import Chunk, row_ranges
 from hotrow.store import Store
-from hotrow.store.homes import MANIFEST
+from hotrow.store.homes import MANIFEST, local_path
 from hotrow.store.manifest import Json, damage
-from hotrow.store.store import SMALLEST_SEGMENT, Ids, Records
+from hotrow.store.store import SMALLEST_SEGMENT
 
-Chunk = tuple[int, Ids, Records]  # a table's number, ids, and their records
-
-CHUNK_BYTES = 4 << 20
 SEGMENTS_PER_COPY = 32
-
-
-def row_ranges(layout: Layout, table: int, rows: int | None = None) -> Iterator[tuple[int, int]]:
-    """Cuts all of a table's rows, or this many, into chunks."""
-    rows = layout.tables[table].rows if rows is None else rows
-    step = max(CHUNK_BYTES // max(layout.record_bytes[table], 64), 1)
-    return ((start, min(start + step, rows)) for start in range(0, rows, step))
 
 
 def total_bytes(layout: Layout, row_counts: Iterable[int]) -> int:
@@ -92,6 +83,6 @@ def new_copy(path: str | os.PathLike[str] | None, layout: Layout, state: Json, s
 
 def write_copy(path: str | os.PathLike[str], layout: Layout, state: Json, chunks: Iterable[Chunk], size: int) -> None:
     """Saves distinct rows, of about `size` bytes in all, atomically and durably."""
-    with new_copy(os.fspath(path), layout, state, size) as store, Progress(f"saving to {path}", size) as progress:
+    with new_copy(local_path(path), layout, state, size) as store, Progress(f"saving to {path}", size) as progress:
         store.refill(counted(chunks, progress))
         store.commit(state | {"copy": "finished"})

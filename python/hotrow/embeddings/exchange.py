@@ -17,7 +17,9 @@ from hotrow.embeddings.cached import CachedPlacement
 from hotrow.embeddings.kinds import beside, to_host
 from hotrow.embeddings.layout import Layout
 from hotrow.embeddings.memory import MemoryPlacement
+from hotrow.embeddings.placement import Standing
 from hotrow.embeddings.progress import Progress
+from hotrow.embeddings.records import Chunk, decode, encode, row_ranges
 from hotrow.embeddings.table import QUANTIZED_DTYPES, Table
 from hotrow.store.store import Ids, Records
 
@@ -50,12 +52,13 @@ class Exchange:
         number = self._layout.table_number(table)
         described = self._layout.tables[number]
         if out is None:
-            require_room(described.rows * described.dim * 4, f"table {described.name!r}", "export_safetensors streams")
+            advice = "export_safetensors streams, and with written_only=True leaves out the rows never written"
+            require_room(described.rows * described.dim * 4, f"table {described.name!r}", advice)
             out = np.empty((described.rows, described.dim), np.float32)
         target = self._checked_weights("out", number, out)
         _check_writable("out", target)
         with self._placement.writing(), Progress(f"exporting {described.name}", target.nbytes) as progress:
-            for start, end in copies.row_ranges(self._layout, number):
+            for start, end in row_ranges(self._layout, number):
                 rows = self.read_rows(number, np.arange(start, end))
                 target[start:end] = beside(rows, target)
                 progress.done += target[start:end].nbytes
@@ -70,7 +73,7 @@ class Exchange:
             self._placement.writing(),
             Progress(f"importing {self._layout.tables[number].name}", weights.nbytes) as bar,
         ):
-            for start, end in copies.row_ranges(self._layout, number):
+            for start, end in row_ranges(self._layout, number):
                 rows = weights[start:end]
                 self._set_afresh(number, np.arange(start, end), to_host(rows.float()) if is_tensor(rows) else rows)
                 bar.done += rows.nbytes
@@ -109,7 +112,7 @@ class Exchange:
             total = sum(math.prod(reader.shape(key)) * 4 for key in keys.values())
             with self._placement.writing(), Progress(f"importing {file}", total) as progress:
                 for number, key in keys.items():
-                    for start, end in copies.row_ranges(layout, number, reader.shape(key)[0]):
+                    for start, end in row_ranges(layout, number, reader.shape(key)[0]):
                         rows = reader.rows(key, start, end)
                         self._set_afresh(number, sources[number](start, end), rows)
                         progress.done += rows.nbytes
@@ -125,32 +128,36 @@ class Exchange:
         """How many rows of each table `_chunks` gives. Both need the placement's `writing`."""
         if isinstance(self._placement, MemoryPlacement):
             return [table.rows for table in self._layout.tables]
-        self._placement.flush()
-        return self._placement.store.row_counts()
+        stranded = self._placement.stranded_rows()
+        return stranded.counts() if stranded else self._placement.store.row_counts()
 
-    def _chunks(self) -> Iterator[copies.Chunk]:
+    def _chunks(self) -> Iterator[Chunk]:
         """Every row that may differ from its initial value, once."""
         if isinstance(self._placement, MemoryPlacement):
             return copies.memory_chunks(self._layout, self._placement)
-        self._placement.flush()
-        return self._placement.store.scan()
+        return (self._placement.stranded_rows() or self._placement.store).scan()
 
-    def _dense_chunks(self, tables: list[int]) -> Iterator[copies.Chunk]:
+    def _dense_chunks(self, tables: list[int]) -> Iterator[Chunk]:
+        stranded = self._placement.stranded_rows() if isinstance(self._placement, CachedPlacement) else None
         for table in tables:
-            for start, end in copies.row_ranges(self._layout, table):
+            for start, end in row_ranges(self._layout, table):
                 ids = np.arange(start, end)
-                yield table, ids, self._read_records(table, ids)
+                yield table, ids, stranded.read(table, ids) if stranded else self._read_records(table, ids)
 
     def _weights_of(self, number: int, ids: Ids, records: Records) -> Array:
         table = self._layout.tables[number]
         if table.dtype in QUANTIZED_DTYPES:
-            return self.read_rows(number, ids)
+            return decode(self._layout, number, records)
         return records[:, : table.dim * safetensors.item_bytes(table.dtype)]
 
     def _set_afresh(self, table: int, ids: Ids, rows: Array) -> None:
-        if self._layout.state_bytes[table]:
-            self._write_records(table, ids, np.zeros((len(ids), self._layout.record_bytes[table]), np.uint8))
-        self.write_rows(table, ids, rows)
+        records, placement = encode(self._layout, table, rows), self._placement
+        if isinstance(placement, MemoryPlacement):
+            self._write_records(table, ids, records)
+        else:  # past the cache, where each call costs something for every table
+            placement.bypass()
+            placement.standing = Standing.CHANGED
+            placement.store.append(table, ids, records)
 
     def _checked_weights(self, name: str, number: int, weights: Array) -> Array:
         table = self._layout.tables[number]
@@ -189,7 +196,7 @@ class Exchange:
             )
         if ids_key not in reader:
             return np.arange
-        for start, end in copies.row_ranges(self._layout, number, expected[0]):
+        for start, end in row_ranges(self._layout, number, expected[0]):
             ids = reader.rows(ids_key, start, end)
             if ids.min() < 0 or ids.max() >= table.rows:
                 raise IndexError(f"tensor {ids_key!r} has ids outside the {table.rows} rows of table {table.name!r}")

@@ -16,7 +16,7 @@ import numpy as np
 from hotrow.arrays import Array, is_tensor
 from hotrow.embeddings.kinds import beside, to_host
 from hotrow.embeddings.layout import Layout
-from hotrow.embeddings.placement import Access, Result, Rows, Stats
+from hotrow.embeddings.placement import Access, Result, Rows, Standing, Stats
 from hotrow.embeddings.query import Query
 from hotrow.embeddings.table import QUANTIZED_DTYPES
 
@@ -63,6 +63,7 @@ def _base_and_stride(array: Array) -> tuple[int, int]:
 
 class MemoryPlacement:
     store = None
+    standing = Standing.COMMITTED
 
     def __init__(self, layout: Layout) -> None:
         self.weights, self.state = _allocate(layout)  # for each table, uint8 [rows, bytes]
@@ -115,8 +116,8 @@ class MemoryPlacement:
         return *self.weights, *self.state, self.steps
 
     def __reduce__(self) -> tuple[Any, ...]:
-        with self.turn():
-            return MemoryPlacement, (self._layout,), tuple(map(to_host, self._arrays()))
+        with self._lock.mutex, self.turn():  # copies, since the pickler reads them later
+            return MemoryPlacement, (self._layout,), tuple(np.array(to_host(array)) for array in self._arrays())
 
     def __setstate__(self, arrays: tuple[Array, ...]) -> None:
         with self.turn():

@@ -17,13 +17,17 @@ from hotrow.backend import CPU
 from hotrow.embeddings import copies, schema
 from hotrow.embeddings.cache_plan import affordable_plan
 from hotrow.embeddings.cached import CachedPlacement
+from hotrow.embeddings.ending import finish_unless_closed, is_clean_end
 from hotrow.embeddings.exchange import Exchange, Path
 from hotrow.embeddings.layout import Layout
 from hotrow.embeddings.memory import MemoryPlacement
+from hotrow.embeddings.placement import Standing
 from hotrow.embeddings.progress import Progress
+from hotrow.embeddings.records import Chunk
 from hotrow.embeddings.resolver import Resolver
 from hotrow.embeddings.shards import open_source
 from hotrow.store import Checkpoint, Store
+from hotrow.store.homes import local_path
 from hotrow.store.manifest import Json
 from hotrow.store.store import UNNAMED, Ids
 
@@ -52,7 +56,7 @@ class Persistence(Exchange):
         Any number of processes may open them `read_only` beside one writer. Each keeps seeing the rows that it
         opened until it calls `restore`.
         """
-        with Store(os.fspath(path), None, read_only=True, indexed=False) as store:
+        with Store(local_path(path), None, read_only=True, indexed=False) as store:
             layout = schema.interpret(store).layout
         options |= {"path": path, "cache_bytes": cache_bytes, "read_only": read_only, "device": device}
         return cls(layout.tables, layout.optimizer, seed=layout.seed, **options)  # type: ignore[call-arg]
@@ -122,7 +126,7 @@ class Persistence(Exchange):
         placement = self._placement
         with self._alone():
             store = placement.store if isinstance(placement, CachedPlacement) and not placement.closed else None
-            if store and store.path and not store.read_only and not store.closed:
+            if store and store.commits and placement.standing is not Standing.RESTORED:
                 with self._writing_progress("closing"):
                     store.commit(self._flush())
             self._abandon()
@@ -130,9 +134,9 @@ class Persistence(Exchange):
     def __enter__(self: Self) -> Self:
         return self
 
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        """After an exception the rows may be from the middle of a step, so the last checkpoint stands."""
-        if error_type:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        """After an exception the rows may be from the middle of a step, so the last commit stands."""
+        if not is_clean_end(error):
             self._abandon()
         else:
             self.close()
@@ -152,7 +156,7 @@ class Persistence(Exchange):
             return MemoryPlacement(layout)
         affordable_plan(layout, cache_bytes)  # refuses a bad size before a directory is made
         store = Store(
-            None if path is None else os.fspath(path),
+            None if path is None else local_path(path),
             layout.record_bytes,
             schema.describe(layout),
             state=schema.describe_state(layout, [0] * len(layout.tables)),
@@ -175,7 +179,7 @@ class Persistence(Exchange):
         stored = shares[0]._replace(steps=np.max([share.steps for share in shares], axis=0).tolist())
         size, placement = sum(source.stats().bytes_held for source in sources), self._placement
 
-        def chunks(progress: Progress) -> Iterator[copies.Chunk]:
+        def chunks(progress: Progress) -> Iterator[Chunk]:
             for source in sources:
                 yield from self._rows_to_load(copies.counted(copies.stored_chunks(source, self._layout), progress))
 
@@ -191,9 +195,14 @@ class Persistence(Exchange):
             else:
                 placement.flush()
                 placement.discard()
-                placement.store.refill(chunks(progress), then=partial(self._adopt, stored))
 
-    def _rows_to_load(self, chunks: Iterator[copies.Chunk]) -> Iterator[copies.Chunk]:
+                def loaded() -> None:
+                    self._adopt(stored)
+                    placement.standing = Standing.CHANGED
+
+                placement.store.refill(chunks(progress), then=loaded)
+
+    def _rows_to_load(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         """All of them, unless these tables are one rank's share."""
         return chunks
 
@@ -215,7 +224,11 @@ class Persistence(Exchange):
             def switch(stored: schema.Stored) -> None:
                 placement.discard()
                 self._adopt(stored)
+                placement.standing = Standing.RESTORED
 
+            if self._has_training_to_keep() and id != UNNAMED and store.is_before_last(id, token):
+                store.commit(self._flush())
+                placement.standing = Standing.COMMITTED
             return store.restore(id, token, prepare=lambda state: partial(switch, schema.interpret(store, state)))
 
     def _alone(self) -> AbstractContextManager[None]:
@@ -250,7 +263,19 @@ class Persistence(Exchange):
     def _checkpoint(self, extra: bytes | None, keep: bool, automatic: bool) -> Checkpoint:
         self._require_writable()
         with self._alone(), self._writing_progress("checkpointing"):
-            return self._store().checkpoint(self._flush(), extra, keep=keep, automatic=automatic)
+            head = not automatic or self._placement.standing is not Standing.RESTORED
+            made = self._store().checkpoint(self._flush(), extra, keep=keep, automatic=automatic, head=head)
+            if head:
+                self._placement.standing = Standing.COMMITTED
+            return made
+
+    def _has_training_to_keep(self) -> bool:
+        return self._placement.standing is Standing.CHANGED and self._store().commits
+
+    def _finish_unless_closed(self) -> None:
+        if isinstance(self._placement, CachedPlacement):
+            finish = partial(_finish, self._layout, self._placement, vars(self), {})
+            finish_unless_closed(self, finish)
 
     def _adopt(self, stored: schema.Stored) -> None:
         """Rows never written, and the rounding of 16-bit ones, follow the seed: so it travels with the rows."""
@@ -261,7 +286,7 @@ class Persistence(Exchange):
         self._placement.steps[:] = [count * trains for count, trains in zip(stored.steps, layout.trains, strict=True)]
 
     def _refill(
-        self, placement: MemoryPlacement, stored: schema.Stored, row_counts: list[int], chunks: Iterator[copies.Chunk]
+        self, placement: MemoryPlacement, stored: schema.Stored, row_counts: list[int], chunks: Iterator[Chunk]
     ) -> None:
         if row_counts != self._row_counts():
             self._adopt(stored)
@@ -273,6 +298,14 @@ class Persistence(Exchange):
         if isinstance(self._placement, CachedPlacement):
             self._placement.close()
             self._placement.store.close()
+
+
+def _finish(layout: Layout, placement: CachedPlacement, fields: dict[str, Any], more: Json) -> None:
+    with placement.writing():
+        if placement.standing is Standing.CHANGED and placement.store.commits and not placement.closed:
+            placement.flush()
+            placement.store.commit(schema.describe_state(layout, placement.steps.tolist(), fields["lr"]) | more)
+            placement.standing = Standing.COMMITTED
 
 
 def _reopen(kind: type[Self], path: str, options: dict[str, Any], pinned: tuple[int, int]) -> Self:

@@ -18,6 +18,14 @@ class Access(enum.Enum):
     SET = enum.auto()  # likewise, but they change in any table
 
 
+class Standing(enum.Enum):
+    """How the current rows stand to those that a directory opens with."""
+
+    COMMITTED = enum.auto()
+    CHANGED = enum.auto()  # by training or another write, which the end of the program keeps
+    RESTORED = enum.auto()  # and not written since, so that only a checkpoint commits them
+
+
 class Rows(NamedTuple):
     """A row's weights are at base + place * stride, and so is its state, with a base and stride of its own.
 

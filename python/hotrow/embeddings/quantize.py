@@ -7,14 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hotrow.arrays import LARGEST_FLOATS, Array
+from hotrow.arrays import LARGEST_FLOATS
 from hotrow.backend import CPU
 from hotrow.embeddings import copies, schema
 from hotrow.embeddings.layout import Layout
 from hotrow.embeddings.memory import MemoryPlacement
-from hotrow.embeddings.placement import Rows
-from hotrow.embeddings.query import Query
-from hotrow.embeddings.resolver import Resolver
+from hotrow.embeddings.records import Chunk, decode, encode
 from hotrow.embeddings.table import QUANTIZED_DTYPES
 
 if TYPE_CHECKING:
@@ -26,29 +24,16 @@ _LARGEST = {dtype: LARGEST_FLOATS[dtype] for dtype in ("bfloat16", "float16")}
 _LARGEST |= dict.fromkeys(QUANTIZED_DTYPES, LARGEST_FLOATS["float32"] * 0.4999)
 
 
-def _on_records(resolver: Resolver, table: int, records: Array) -> tuple[Query, Rows]:
-    """A query for each of some records in turn, and their places."""
-    layout = resolver.layout
-    addressing = np.zeros((len(layout.tables), 4), np.int64)
-    start, stride = records.ctypes.data, records.strides[0]
-    addressing[table] = start, stride, start + layout.weight_bytes[table], stride
-    return resolver.rows_query(table, np.arange(len(records))), Rows(addressing)
-
-
-def _converted(source: Layout, target: Layout, chunks: Iterator[copies.Chunk]) -> Iterator[copies.Chunk]:
-    reader, writer = Resolver(source, "fatal"), Resolver(target, "fatal")
+def _converted(source: Layout, target: Layout, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
     for table, ids, records in chunks:
-        query, rows = _on_records(reader, table, records)
-        values = CPU.lookup_rows(query, records, True, rows)
+        values = decode(source, table, records)
         name, dtype = target.tables[table].name, target.tables[table].dtype
         if not (fits := (np.abs(values) <= _LARGEST[dtype]).all(axis=1)).all():
             raise ValueError(
                 f"row {ids[fits.argmin()]} of table {name!r} is not finite, or is past ±{_LARGEST[dtype]:g}, "
                 f"so it cannot be quantized to {dtype}"
             )
-        codes = np.empty((len(ids), target.record_bytes[table]), np.uint8)
-        query, rows = _on_records(writer, table, codes)
-        CPU.write_rows(query, values, rows)
+        codes = encode(target, table, values)
         if source.tables[table].dtype != "float32":
             # A store leaves out the rows never written, and the copy makes those from unrounded first values.
             # Arrays have them rounded, and must give the same bits.

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from hotrow.store.homes import sync, sync_path
+from hotrow.store.homes import local_path, sync, sync_path
 
 # The format's name for each dtype, and a NumPy type of the same size.
 _DTYPES = {"float32": ("F32", "<f4"), "bfloat16": ("BF16", "<u2"), "float16": ("F16", "<f2"), "int64": ("I64", "<i8")}
@@ -54,13 +54,14 @@ class Writer:
 @contextmanager
 def writing(path: str | os.PathLike[str], shapes: Shapes) -> Iterator[Writer]:
     """The file appears under its name only once it is whole."""
-    if (path := Path(path)).is_dir():
+    if (path := Path(local_path(path))).is_dir():
         raise IsADirectoryError(errno.EISDIR, "the export is one file, and this is a directory", str(path))
     unfinished = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         with open(unfinished, "xb") as file:
             writer = Writer(file, shapes)
-            if writer.size > shutil.disk_usage(path.parent).free:
+            space = shutil.disk_usage(path.parent)
+            if space.total and writer.size > space.free:  # one without a limit, such as ramfs, reports no size
                 message = f"the disk has no room for {writer.size:,} bytes; written_only=True leaves out unwritten rows"
                 raise OSError(errno.ENOSPC, message, str(path))
             yield writer
@@ -125,5 +126,5 @@ class Reader:
 
 @contextmanager
 def reading(path: str | os.PathLike[str]) -> Iterator[Reader]:
-    with open(path, "rb") as file:
+    with open(local_path(path), "rb") as file:
         yield Reader(file)

@@ -5,10 +5,11 @@ The field names are part of the storage format.
 
 import dataclasses
 import os
+from contextlib import suppress
 from typing import NamedTuple
 
 from hotrow.embeddings.layout import Layout
-from hotrow.embeddings.optimizers import OPTIMIZERS, Optimizer
+from hotrow.embeddings.optimizers import OPTIMIZERS, Optimizer, check_setting
 from hotrow.embeddings.table import Table
 from hotrow.store import Store
 from hotrow.store.homes import MANIFEST
@@ -49,7 +50,8 @@ def describe(layout: Layout) -> Json:
 def describe_state(layout: Layout, steps: list[int], lr: float | None = None) -> Json:
     settings = dataclasses.asdict(layout.optimizer) if layout.optimizer else {}
     if settings and lr is not None:
-        settings["lr"] = float(lr)
+        with suppress(TypeError, ValueError):  # no step takes such a rate, and the tables would not open with it
+            settings["lr"] = check_setting("lr", lr)
     return {"steps": steps, "seed": layout.seed, "settings": settings}
 
 
@@ -100,16 +102,25 @@ def _optimizer_difference(stored: Layout, given: Layout) -> list[str]:
     return [f"the optimizer is {theirs}, not {ours}"] if theirs != ours else []
 
 
+def _taking_the_weights(given: Layout) -> str:
+    return (
+        f"To go on from its weights with {_optimizer_name(given)}: load it into tables that have a new path and no "
+        "optimizer, close those, and load their path into tables that have a third path."
+    )
+
+
 def check_resumable(path: str | None, stored: Stored, given: Layout) -> None:
     """Only the optimizer's settings may change from one run to the next."""
-    differences = _table_differences(stored.layout, given, _TABLE_FIELDS) + _optimizer_difference(stored.layout, given)
+    differences = _table_differences(stored.layout, given, _TABLE_FIELDS)
     if given.seed not in (stored.first_seed, stored.layout.seed):
         differences.append(f"the seed is {stored.layout.seed}, not {given.seed}")
-    _refuse(path, differences, "Choose another path, or take them as they are with Embeddings.open(path).")
+    optimizer = _optimizer_difference(stored.layout, given)
+    advice = "Choose another path, or take them as they are with Embeddings.open(path)."
+    _refuse(path, differences + optimizer, advice if differences else f"{advice} {_taking_the_weights(given)}")
 
 
 def check_loadable(path: str | None, stored: Layout, given: Layout) -> None:
     """Optimizers may differ as long as no table would go on training with another's state."""
     _refuse(path, _table_differences(stored, given, _FIELDS_OF_ROWS), "Embeddings.open(path) takes them as they are.")
     if any(theirs and ours for theirs, ours in zip(stored.trains, given.trains, strict=True)):
-        _refuse(path, _optimizer_difference(stored, given), "export_weights and import_weights move the weights alone.")
+        _refuse(path, _optimizer_difference(stored, given), _taking_the_weights(given))

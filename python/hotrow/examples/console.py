@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 from tqdm import tqdm
 
@@ -24,6 +25,11 @@ class Progress:
 
     def __exit__(self, *exception: object) -> None:
         self._bar.close()
+
+
+def path(text: str) -> Path:
+    """The shell leaves the ~ of --path=~/run as it is."""
+    return Path(text).expanduser()
 
 
 def positive(text: str) -> int:

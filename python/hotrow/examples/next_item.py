@@ -1,7 +1,6 @@
 """Trains HSTU or SASRec to predict each user's next item, and ranks the held-out last item among all items."""
 
 import argparse
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -55,7 +54,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "file",
         nargs="?",
-        type=Path,
+        type=console.path,
         metavar="FILE",
         help="with the columns user, item and timestamp (default: generated)",
     )

@@ -5,7 +5,6 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -75,7 +74,7 @@ def parse_options() -> argparse.Namespace:
     add(
         "file",
         nargs="?",
-        type=Path,
+        type=console.path,
         metavar="FILE",
         help="CSV, TSV or Parquet, in time order (default: a generated log)",
     )
@@ -84,11 +83,11 @@ def parse_options() -> argparse.Namespace:
     add("--criteo", action="store_true", help="FILE has Criteo's layout: no header, a label, 13 numbers, 26 categories")
     add(
         "--path",
-        type=Path,
+        type=console.path,
         metavar="DIR",
         help="keep the tables here, and resume from them (default: a temporary folder)",
     )
-    add("--export", type=Path, metavar="DIR", help="write the model here for hotrow.examples.score")
+    add("--export", type=console.path, metavar="DIR", help="write the model here for hotrow.examples.score")
     add("--export-dtype", choices=["float32", "bfloat16", "int8", "int4"], default="float32")
     console.add_training_options(
         parser,

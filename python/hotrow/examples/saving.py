@@ -33,6 +33,7 @@ class Checkpoints:
     def resume(self) -> int:
         """Goes back to the last checkpoint, if there is one, and returns how many samples it had seen."""
         if not self._tables.checkpoints():
+            self.save(0)  # or a run that stops before its first would leave rows with no position in the data
             return 0
         state = safetensors.torch.load(self._tables.restore())
         if not torch.equal(state["fingerprint"], self._fingerprint):
@@ -43,7 +44,8 @@ class Checkpoints:
 
         self._model.load_state_dict(under("model."))
         moments = {number: under(f"optimizer.{number}.") for number, _ in enumerate(self._model.parameters())}
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
+        started = {number: its for number, its in moments.items() if its}
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": started})
         return int(state["samples_done"])
 
 
@@ -51,7 +53,6 @@ def export(
     directory: Path, model: torch.nn.Module, tables: hr.nn.Embeddings, dense_names: list[str], dtype: str
 ) -> None:
     """Writes what `hotrow.examples.score` reads."""
-    directory.mkdir(parents=True, exist_ok=True)
     if dtype == "float32":
         tables.save(directory / "tables")
     else:

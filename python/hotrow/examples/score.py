@@ -4,7 +4,6 @@ import argparse
 import json
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 import safetensors
@@ -34,8 +33,8 @@ class Scorer:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m hotrow.examples.score", description=__doc__)
-    parser.add_argument("model", type=Path, metavar="DIR", help="what --export wrote")
-    parser.add_argument("file", type=Path, metavar="FILE", help="with the model's columns; others are ignored")
+    parser.add_argument("model", type=console.path, metavar="DIR", help="what --export wrote")
+    parser.add_argument("file", type=console.path, metavar="FILE", help="with the model's columns; others are ignored")
     parser.add_argument("--label", metavar="COLUMN", help="print the AUC against this column, and not the scores")
     parser.add_argument("--criteo", action="store_true", help="FILE has Criteo's layout")
     parser.add_argument("--cache-mib", type=console.positive, default=256, metavar="N", help="memory for rows")

@@ -23,6 +23,7 @@ from hotrow.nn.embeddings_from_torch import copy_weights, describe
 from hotrow.nn.embeddings_graph import Handle
 from hotrow.nn.embeddings_ledger import Ledger, TableOptimizer, tensor_device
 from hotrow.nn.embeddings_state import load_tensors, saved_tensors, spare_keys
+from hotrow.store.homes import local_path
 
 __all__ = ["Embeddings", "clip_grad_norm_"]
 
@@ -96,7 +97,7 @@ class Embeddings(torch.nn.Module):
         feature of its own name, unless `features` lists others for it. Modules with a tied weight share one table.
         """
         weights = describe(modules, {} if features is None else features)
-        if (path := options.get("path")) is not None and os.path.isdir(path) and os.listdir(path):
+        if (path := options.get("path")) is not None and os.path.isdir(path := local_path(path)) and os.listdir(path):
             raise FileExistsError(f"{path} is not empty, and from_torch would overwrite its rows; use open(path)")
         if options.get("read_only"):
             raise ValueError("from_torch writes the rows, so the tables cannot be read_only; leave out the optimizer")

@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from hotrow.cpu.store.checksum import crc32c
@@ -35,6 +34,7 @@ Step = Callable[[], object]  # the owner's part of a change of rows; it is repea
 KEPT_CHECKPOINTS = 2
 UNNAMED = 0
 SMALLEST_SEGMENT = 256 << 10
+SCANNED_BYTES, SCANNED_BYTES_A_TABLE = 256 << 10, 8 << 10
 
 
 def _nothing() -> None:
@@ -136,6 +136,11 @@ class Store:
         return manifest, max(manifest.next_segment, home.last_segment() + 1)
 
     @property
+    def commits(self) -> bool:
+        """Whether a commit would outlast the process."""
+        return bool(self.path) and not self.read_only and not self.closed
+
+    @property
     def record_bytes(self) -> tuple[int, ...]:
         return self._manifest.record_bytes
 
@@ -156,14 +161,28 @@ class Store:
         self.log.append_records(table, ids, records)
 
     def scan(self) -> Iterator[tuple[int, Ids, Records]]:
-        """Every written row, a few at a time, in the order on disk. Nothing may be appended meanwhile."""
+        """Every written row, a few at a time, each table's in the order on disk. Nothing may be appended meanwhile."""
+        # Tables lie interleaved, so the more there are, the more must be read for each to have a chunk's worth.
+        enough = max(SCANNED_BYTES, SCANNED_BYTES_A_TABLE * len(self.record_bytes))
+        keys, parts, size = [], [], 0
         for segment in self._sealed()[0]:
             cursor = self.log.check_keys(segment)
             while step := self.log.read_next(segment, cursor):
-                keys, data = step[0], np.frombuffer(step[1], np.uint8)
-                for table in np.flatnonzero(np.bincount(keys[:, 0])).tolist():
-                    _, ids, starts = keys[keys[:, 0] == table].T
-                    yield table, ids.copy(), sliding_window_view(data, self.record_bytes[table])[starts]
+                keys.append(step[0] + np.array([0, 0, size]))
+                parts.append(step[1])
+                if (size := size + len(step[1])) >= enough:
+                    yield from self._by_table(keys, b"".join(parts))
+                    keys, parts, size = [], [], 0
+        yield from self._by_table(keys, b"".join(parts))
+
+    def _by_table(self, keys: list[Ids], data: bytes) -> Iterator[tuple[int, Ids, Records]]:
+        if data:
+            tables, ids, starts = np.concatenate(keys).T
+            order = np.argsort(tables, kind="stable")
+            for its in np.split(order, np.flatnonzero(np.diff(tables[order])) + 1):
+                size = self.record_bytes[table := tables.item(its[0])]
+                at_every_byte: Records = np.ndarray((len(data) - size + 1, size), np.uint8, data, 0, (1, 1))
+                yield table, ids[its], at_every_byte[starts[its]]
 
     def repair(self, records_for: Callable[[int, Ids], Records]) -> dict[int, Ids]:
         """Reads every row, gives the damaged ones new records, and returns their ids by table."""
@@ -193,11 +212,12 @@ class Store:
         return StoreStats(rows, read, written, live, index, held)
 
     def checkpoint(
-        self, state: Json, extra: bytes | None = None, *, keep: bool = False, automatic: bool = False
+        self, state: Json, extra: bytes | None = None, *, keep: bool = False, automatic: bool = False, head: bool = True
     ) -> Checkpoint:
         """Commits under a new id. Kept are the last two, and those marked `keep` until they are released.
 
         An `automatic` one is made on the caller's behalf: it is neither one of the two nor what `restore` prefers.
+        Without `head`, the store goes on opening with the rows that it did.
         """
         with self._lock:
             snapshot, sealed = self._snapshot(state)
@@ -208,8 +228,10 @@ class Store:
             checkpoints = [*manifest.checkpoints, made]
             recent = [each.id for each in checkpoints if not each.automatic][-KEPT_CHECKPOINTS:]
             kept = tuple(each for each in checkpoints if each.keep or each.id in recent)
-            manifest = replace(manifest, head=snapshot, checkpoints=kept, next_checkpoint=made.id + 1)
-            self._publish(manifest, sealed, {} if extra is None else {made.extra_name: extra})
+            manifest = replace(manifest, checkpoints=kept, next_checkpoint=made.id + 1)
+            extras = {} if extra is None else {made.extra_name: extra}
+            self._publish(replace(manifest, head=snapshot) if head else manifest, sealed, extras)
+            self.origin = snapshot
             return made
 
     def commit(self, state: Json) -> None:
@@ -218,6 +240,7 @@ class Store:
             snapshot, sealed = self._snapshot(state)
             if snapshot != self._manifest.head or self._maybe_published:
                 self._publish(replace(self._manifest, head=snapshot), sealed, {})
+            self.origin = snapshot
 
     def checkpoints(self) -> list[int]:
         with self._lock:
@@ -225,6 +248,12 @@ class Store:
                 log.check_usable(False)
             self._refresh()
             return [checkpoint.id for checkpoint in self._manifest.checkpoints]
+
+    def is_before_last(self, id: int | None, token: int | None = None) -> bool:
+        """Whether `restore` would go to another checkpoint than the caller's last. It refuses the same names."""
+        with self._lock:
+            found = self._find(id, token)
+            return id is not None and (found.automatic or found is not self._find(None))
 
     def release(self, id: int) -> None:
         with self._lock:
@@ -253,9 +282,7 @@ class Store:
             if token is not None and id == UNNAMED:
                 self._load(self._find_unnamed(token), prepare)
                 return None
-            checkpoint = self._find(None if id is None else operator.index(id))
-            if token not in (None, checkpoint.token):
-                raise ValueError(f"checkpoint {id} was made by other tables than these")
+            checkpoint = self._find(id, token)
             extra = self._home.read_extra(checkpoint) if checkpoint.extra else None
             self._load(checkpoint.snapshot, prepare)
             return extra
@@ -300,12 +327,14 @@ class Store:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _find(self, id: int | None) -> Checkpoint:
-        checkpoints = self._manifest.checkpoints
+    def _find(self, id: int | None, token: int | None = None) -> Checkpoint:
+        checkpoints, id = self._manifest.checkpoints, None if id is None else operator.index(id)
         if id is None and checkpoints:
             return max(checkpoints, key=lambda each: (not each.automatic, each.id))
         for checkpoint in checkpoints:
             if checkpoint.id == id:
+                if token not in (None, checkpoint.token):
+                    raise ValueError(f"checkpoint {id} was made by other tables than these")
                 return checkpoint
         if not checkpoints:
             raise ValueError("the tables have no checkpoint")
@@ -367,7 +396,7 @@ class Store:
                 self._maybe_published.clear()
                 self._sweep()
             raise
-        self._manifest, self.origin = manifest, manifest.head
+        self._manifest = manifest
         self._maybe_published.clear()
         self._sweep()
 

@@ -12,17 +12,21 @@ from hotrow.embeddings import schema
 from hotrow.embeddings.bounds import check_mode
 from hotrow.embeddings.cache_plan import cache_budget
 from hotrow.embeddings.collection import Embeddings
+from hotrow.embeddings.ending import finish_unless_closed
 from hotrow.embeddings.exchange import Path
 from hotrow.embeddings.layout import Layout, device_name
 from hotrow.embeddings.optimizers import Optimizer
-from hotrow.embeddings.shards import open_source, share_path
+from hotrow.embeddings.persistence import _finish
+from hotrow.embeddings.placement import Standing
+from hotrow.embeddings.shards import ended_together, open_source, share_path
 from hotrow.embeddings.table import Table
 from hotrow.nn.sharded.catalog import Catalog, Pin
 from hotrow.nn.sharded.channel import Channel
 from hotrow.nn.sharded.gathered import Gathered
 from hotrow.nn.sharded.share import OwnTables, Share, choose_homes
 from hotrow.nn.sharded.staging import StagingResolver
-from hotrow.store import Store
+from hotrow.store import Checkpoint, Store
+from hotrow.store.homes import local_path
 from hotrow.store.store import UNNAMED
 
 
@@ -35,6 +39,10 @@ def _check_options(
     cache_budget(cache_bytes)
     check_mode("bounds_check", bounds_check)
     device_name(device)
+
+
+def _pin_of(made: Checkpoint) -> Pin:
+    return Pin(made.id, made.token, made.snapshot.fingerprint())
 
 
 class DurableShards(Embeddings):
@@ -52,7 +60,7 @@ class DurableShards(Embeddings):
     ) -> None:
         self._channel, self.read_only = channel, options.get("read_only", False)
         with channel.failing_together():
-            layout, path = Layout(tables, optimizer, options.get("seed", 0)), None if path is None else os.fspath(path)
+            layout, path = Layout(tables, optimizer, options.get("seed", 0)), None if path is None else local_path(path)
             self._share = Share(choose_homes(layout, channel.ranks, sharding), channel.rank, channel.ranks)
             _check_options(**options)
         choices = {"sharding": sharding, "use of a path": path is not None, "read_only": bool(self.read_only)}
@@ -65,12 +73,8 @@ class DurableShards(Embeddings):
                 self._own = own = OwnTables(layout.tables, optimizer, self._share, path=own_path, **options)
                 self._resolver = own._resolver if own.device == "cpu" else StagingResolver(own._resolver)
                 self._layout, self._placement = self._resolver.layout, own._placement
-                if path:
-                    self._go_to_head(own._store())
-            if path and self._catalog.current:
-                self._catalog.release_unnamed(own._store())
-            elif path:
-                self._commit("the constructor", None, Store.commit)
+            if path:
+                self._resume(own._store())
         except BaseException:
             self._abandon()
             raise
@@ -80,7 +84,7 @@ class DurableShards(Embeddings):
         channel: Channel = options["channel"]
 
         def describe() -> list[Any]:
-            with Store(os.fspath(path), None, read_only=True, indexed=False) as catalog:
+            with Store(local_path(path), None, read_only=True, indexed=False) as catalog:
                 if "ranks" not in catalog.schema:
                     raise ValueError(f"{path} holds unsharded tables; make sharded ones and call load(path)")
                 return [catalog.schema["ranks"], catalog.schema["sharding"]]
@@ -89,7 +93,7 @@ class DurableShards(Embeddings):
         with channel.together("open()"):
             if ranks != channel.ranks:
                 raise ValueError(f"{path} holds tables for {ranks} ranks, not {channel.ranks}; see load(path)")
-            with Store(share_path(os.fspath(path), channel.rank), None, read_only=True, indexed=False) as store:
+            with Store(share_path(local_path(path), channel.rank), None, read_only=True, indexed=False) as store:
                 layout = schema.interpret(store).layout
         return cls(layout.tables, layout.optimizer, path=path, sharding=sharding, seed=layout.seed, **options)
 
@@ -165,7 +169,7 @@ class DurableShards(Embeddings):
     def close(self) -> None:
         """Collective. Makes all ranks' current rows durable together, and lets go of the files."""
         store = self._placement.store
-        if store and store.path and not store.read_only and not store.closed:
+        if store and store.commits and self._placement.standing is not Standing.RESTORED:
             self._commit("close()", None, Store.commit)
         self._abandon()
 
@@ -180,6 +184,24 @@ class DurableShards(Embeddings):
             if differences := [name for name in first if other[name] != first[name]]:
                 raise ValueError(f"ranks 0 and {rank} differ in their {', '.join(differences)}; these must be alike")
 
+    def _resume(self, store: Store) -> None:
+        ended = ended_together(self._channel.gather("the constructor", lambda: store.state.get("ended")))
+        with self._channel.together("the constructor"):
+            if not (ended and self._catalog.current):
+                self._go_to_head(store)
+        self._placement.standing = Standing.COMMITTED
+        if ended:
+            self._catalog.fingerprint = store.state["ended"]
+        if ended and not self.read_only:  # with the mark, which a crash before the catalog's commit still needs
+            made = partial(store.checkpoint, store.state, keep=True, automatic=True)
+            self._catalog.commit("the constructor", lambda: _pin_of(made()), Store.commit)
+        if self._catalog.current:
+            self._catalog.release_unnamed(store)
+        else:
+            self._commit("the constructor", None, Store.commit)
+        mark = {"ended": self._channel.from_first("the constructor", lambda: int.from_bytes(os.urandom(7), "little"))}
+        finish_unless_closed(self, partial(_finish, self._own._layout, self._placement, vars(self._own), mark))
+
     def _go_to_head(self, store: Store) -> None:
         """This rank may have been ahead of the catalog, with a checkpoint that another never finished."""
         pin = self._catalog.current
@@ -192,12 +214,16 @@ class DurableShards(Embeddings):
             except ValueError as error:
                 raise ValueError(f"{store.path} is not the share that the catalog names: {error}") from None
 
-    def _commit(self, call: str, extra: bytes | None, write: Callable[[Store, Any], Any]) -> Any:
+    def _commit(self, call: str, extra: bytes | None, write: Callable[[Store, Any], Any], head: bool = True) -> Any:
         def pin() -> Pin:
+            standing = self._placement.standing
             made = self._own._checkpoint(None if extra is None else bytes(extra), keep=True, automatic=True)
-            return Pin(made.id, made.token, made.snapshot.fingerprint())
+            self._placement.standing = standing
+            return _pin_of(made)
 
         result = self._catalog.commit(call, pin, write)
+        if head:
+            self._placement.standing = Standing.COMMITTED
         self._catalog.release_unnamed(self._own._store())
         return result
 
@@ -206,13 +232,19 @@ class DurableShards(Embeddings):
             return UNNAMED, self._catalog.fingerprint
 
         def write(store: Store, state: Any) -> tuple[int, int]:
-            made = store.checkpoint(state, keep=True, automatic=True)
+            made = store.checkpoint(state, keep=True, automatic=True, head=head)
             return made.id, made.token
 
-        id, token = self._commit("state_dict()", None, write)
+        head = self._placement.standing is not Standing.RESTORED
+        id, token = self._commit("state_dict()", None, write, head)
         return id, token
 
     def _restore_pinned(self, id: int | None, token: int | None) -> bytes | None:
+        if self.read_only and (id, token) == self._pin_checkpoint():
+            return None
+        unsaved = self._placement.standing is Standing.CHANGED and self._own._store().commits
+        if self._catalog.ask("restore()", lambda store: unsaved and id != UNNAMED and store.is_before_last(id, token)):
+            self._commit("restore()", None, Store.commit)
         self._catalog.ask(f"restore({id})", lambda store: store.restore(id, token))
         with self._channel.together("restore()"):
             pin = self._catalog.current

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from hotrow.arrays import Array
-from hotrow.embeddings import copies
 from hotrow.embeddings.collection import Embeddings
+from hotrow.embeddings.records import Chunk, row_ranges
 from hotrow.nn.sharded.channel import Channel
 from hotrow.nn.sharded.share import Share
 from hotrow.store.manifest import Json
@@ -33,7 +33,7 @@ class Gathered(Embeddings):
         self._call, self._own, self._share, self._channel = call, own, share, channel
         shares = np.array(channel.gather(call, lambda: [own._row_counts(), own._placement.steps.tolist()]))
         self._counts, self._steps = shares[:, 0].sum(0).tolist(), shares[:, 1].max(0).tolist()
-        self._unsent: Iterator[copies.Chunk] | None = None
+        self._unsent: Iterator[Chunk] | None = None
 
     @classmethod
     def open(cls, path: Any, **options: Any) -> Any:
@@ -55,6 +55,11 @@ class Gathered(Embeddings):
     def _read_records(self, table: int, ids: Array) -> Array:
         return self._collect(Order.RECORDS, table, ids, self._layout.record_bytes[table])
 
+    def _dense_chunks(self, tables: list[int]) -> Iterator[Chunk]:
+        for table in tables:
+            for start, end in row_ranges(self._layout, table):
+                yield table, np.arange(start, end), self._read_records(table, np.arange(start, end))
+
     def _row_counts(self) -> list[int]:
         return self._counts
 
@@ -62,7 +67,7 @@ class Gathered(Embeddings):
         """Only its home counts the steps of a whole table."""
         return super()._state() | {"steps": self._steps}
 
-    def _chunks(self) -> Iterator[copies.Chunk]:
+    def _chunks(self) -> Iterator[Chunk]:
         while answers := [answer for answer in self._order(Order.NEXT_CHUNK) if answer.size]:
             for answer in answers:
                 table, count = answer[:16].view(np.int64).tolist()

@@ -24,6 +24,7 @@ from hotrow.embeddings.memory import MemoryPlacement
 from hotrow.embeddings.optimizers import Optimizer
 from hotrow.embeddings.placement import Access, Result, Rows
 from hotrow.embeddings.query import Query
+from hotrow.embeddings.records import Chunk, row_ranges
 from hotrow.embeddings.table import Table
 
 SPREAD = -1
@@ -92,12 +93,12 @@ class MemoryShare(MemoryPlacement):
     def turn(self) -> AbstractContextManager[object]:
         return self._whole_layout.backend.turn(self._whole_layout)
 
-    def chunks(self) -> Iterator[copies.Chunk]:
+    def chunks(self) -> Iterator[Chunk]:
         for table, places, records in copies.memory_chunks(self._layout, self):
             if self.row_counts[table]:
                 yield table, self._ids(table, places[0], places[-1] + 1), records
 
-    def by_place(self, chunks: Iterable[copies.Chunk]) -> Iterator[copies.Chunk]:
+    def by_place(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         for table, ids, records in chunks:
             yield table, ids // self._share.ranks if table in self._spread else ids, records
 
@@ -122,7 +123,7 @@ class MemoryShare(MemoryPlacement):
     def _initialize(self, tables: Iterable[int]) -> None:
         for table in tables:
             weights, state, size = self.weights[table], self.state[table], self._layout.weight_bytes[table]
-            for begin, end in copies.row_ranges(self._layout, table):
+            for begin, end in row_ranges(self._layout, table):
                 records = CPU.initial_records(self._whole_layout, table, self._ids(table, begin, end))
                 with self.turn():
                     records = beside(records, weights)
@@ -141,6 +142,12 @@ class OwnTables(Embeddings):
             return MemoryShare(self._layout, self._share)
         return super()._place(path, cache_bytes)
 
+    def _finish_unless_closed(self) -> None:
+        """Only the sharded tables know when to commit."""
+
+    def _has_training_to_keep(self) -> bool:
+        return False
+
     def read_into(self, query: Query, out: Array, starts: Array, keep: bool) -> None:
         """Each feature's rows go to the flat float32 ndarray `out`, from its entry of `starts` on."""
         if self.device == "cpu":
@@ -153,17 +160,17 @@ class OwnTables(Embeddings):
     def _row_counts(self) -> list[int]:
         return self._placement.row_counts if isinstance(self._placement, MemoryShare) else super()._row_counts()
 
-    def _chunks(self) -> Iterator[copies.Chunk]:
+    def _chunks(self) -> Iterator[Chunk]:
         return self._placement.chunks() if isinstance(self._placement, MemoryShare) else super()._chunks()
 
     def _refill(
-        self, placement: MemoryPlacement, stored: schema.Stored, row_counts: list[int], chunks: Iterator[copies.Chunk]
+        self, placement: MemoryPlacement, stored: schema.Stored, row_counts: list[int], chunks: Iterator[Chunk]
     ) -> None:
         assert isinstance(placement, MemoryShare)
         # The counts do not say whether every row of this share is among them, so it is always reset first.
         super()._refill(placement, stored, [], placement.by_place(chunks))
 
-    def _rows_to_load(self, chunks: Iterator[copies.Chunk]) -> Iterator[copies.Chunk]:
+    def _rows_to_load(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         for table, ids, records in chunks:
             if (own := self._share.holds(table, ids)).any():
                 yield table, ids[own], records[own]

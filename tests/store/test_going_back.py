@@ -1,0 +1,75 @@
+"""Looking at an earlier state destroys nothing."""
+
+import numpy as np
+import pytest
+
+import hotrow as hr
+from tests.store.counting import BATCH, count, count_at, make, step
+
+
+def ten_steps(path):
+    """With a `state_dict` from after two."""
+    emb = step(make(path, hr.nn.Embeddings), 2)
+    early = emb.state_dict()
+    return step(emb, 8), early
+
+
+def refused_update(emb):
+    with pytest.raises(FloatingPointError):
+        emb.update(BATCH, np.full((1, 4), np.nan, np.float32))
+
+
+LOOKS = {
+    "look up": lambda emb: emb(BATCH),
+    "state_dict": lambda emb: emb.state_dict(),
+    "export": lambda emb: emb.quantize("int8", emb.directory / "int8").close(),
+    "save": lambda emb: emb.save(emb.directory / "copy"),
+    "release": lambda emb: emb.release(emb.checkpoints()[0]),
+    "set lr": lambda emb: setattr(emb, "lr", 0.5),
+    "refused update": refused_update,
+}
+
+
+@pytest.mark.parametrize("look", LOOKS)
+@pytest.mark.parametrize("closed_first", [True, False])
+def test_the_later_rows_outlast_a_look_at_earlier_ones(tmp_path, look, closed_first):
+    emb, early = ten_steps(tmp_path / "tables")
+    if closed_first:
+        emb.close()
+        emb = make(tmp_path / "tables", hr.nn.Embeddings)
+    emb.load_state_dict(early)
+    emb.directory = tmp_path
+    LOOKS[look](emb)
+    assert count(emb) == 2
+    emb.close()
+    assert count_at(tmp_path / "tables") == 10
+
+
+@pytest.mark.parametrize(("commit", "expected"), [(lambda emb: emb.checkpoint(), 2), (step, 3)])
+def test_a_checkpoint_or_a_write_commits_going_back(tmp_path, commit, expected):
+    emb, early = ten_steps(tmp_path)
+    emb.load_state_dict(early)
+    commit(emb)
+    emb.close()
+    assert count_at(tmp_path) == expected
+
+
+@pytest.mark.parametrize("by_id", [False, True])
+def test_going_back_to_the_last_checkpoint_undoes_the_steps_since(tmp_path, by_id):
+    with make(tmp_path) as emb:
+        last = step(emb, 2).checkpoint()
+        step(emb, 8).restore(last if by_id else None)
+    assert count_at(tmp_path) == 2
+
+
+def test_a_refused_restore_commits_nothing(tmp_path):
+    with pytest.raises(ValueError, match="no checkpoint 9"), make(tmp_path) as emb:
+        step(emb, 2).checkpoint()
+        step(emb, 8).restore(9)
+    assert count_at(tmp_path) == 2
+
+
+def test_a_rate_that_no_step_takes_does_not_keep_the_tables_from_opening(tmp_path):
+    with make(tmp_path) as emb:
+        step(emb).lr = float("nan")
+    assert count(hr.Embeddings.open(tmp_path)) == 1
