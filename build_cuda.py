@@ -68,19 +68,19 @@ def _make(command: list[str], target: Path, inputs: list[Path]) -> None:
     log.write_text(heading + done.stdout)
 
 
-def build_library(compiler: list[str], linker: list[str], sources: list[Path], directory: Path) -> Path:
-    """Brings a shared library in `directory` up to date. The tests' emulation is built this way too."""
+def build_library(compilers: dict[Path, list[str]], linker: list[str], directory: Path) -> Path:
+    """Brings a shared library in `directory` up to date, given each source's compiler. The emulation uses it too."""
 
     def compile_one(source: Path) -> Path:
         target, rule = directory / f"{source.stem}.o", directory / f"{source.stem}.d"
         headers = shlex.split(rule.read_text().replace("\\\n", " ").partition(":")[2]) if rule.exists() else []
-        command = [*compiler, "-MMD", "-MF", str(rule), "-c", str(source), "-o", str(target)]
+        command = [*compilers[source], "-MMD", "-MF", str(rule), "-c", str(source), "-o", str(target)]
         _make(command, target, [source, *map(Path, headers)])
         return target
 
     directory.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        objects = list(pool.map(compile_one, sources))
+        objects = list(pool.map(compile_one, compilers))
     library = directory / "libkernels.so"
     _make([*linker, "-shared", *map(str, objects), "-o", str(library)], library, objects)
     return library
@@ -91,8 +91,9 @@ def build_kernels(nvcc: str) -> Path:
     oldest = names[0].replace("sm", "compute")
     targets = [f"-gencode=arch={oldest},code={name}" for name in names]
     compiler = [nvcc, *FLAGS, *targets, f"-DHOTROW_ARCHITECTURES={'+'.join(names)}"]
+    linker = [nvcc, f"-arch={names[0]}", "-Xlinker=--exclude-libs=ALL"]
     try:
-        return build_library(compiler, [nvcc, f"-arch={names[0]}", "-Xlinker=--exclude-libs=ALL"], SOURCES, OBJECTS)
+        return build_library(dict.fromkeys(SOURCES, compiler), linker, OBJECTS)
     except CompileError as error:
         raise CompileError(f"{error}\nnvcc failed. HOTROW_CUDA=0 installs hotrow without its CUDA kernels.") from None
 

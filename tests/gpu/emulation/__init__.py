@@ -8,7 +8,6 @@ import shlex
 from pathlib import Path
 
 import build_cuda
-from hotrow.gpu.loader import kernels
 
 HERE = Path(__file__).resolve().parent
 OBJECTS = build_cuda.ROOT / "build/emulation"
@@ -29,10 +28,14 @@ def library():
     OBJECTS.mkdir(parents=True, exist_ok=True)
     with open(OBJECTS / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        sources = [*build_cuda.SOURCES, *sorted(HERE.glob("*.c*"))]
-        return build_cuda.build_library(COMPILER, COMPILER[: COMPILER.index("-x")], sources, OBJECTS)
+        compilers = dict.fromkeys([*build_cuda.SOURCES, *sorted(HERE.glob("*.cu"))], COMPILER)
+        # The scheduler takes most of a kernel's time, and its own accesses need no check.
+        compilers[HERE / "emulation.cpp"] = [*COMPILER, "-O2", "-fno-sanitize=alignment"]
+        return build_cuda.build_library(compilers, COMPILER[: COMPILER.index("-x")], OBJECTS)
 
 
 def install():
     """From now on, `hotrow.gpu` runs on the emulation."""
+    from hotrow.gpu.loader import kernels  # not above: `make` builds the library before the package can be imported
+
     kernels.load(library())

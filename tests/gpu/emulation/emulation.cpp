@@ -77,7 +77,15 @@ void run_threads();
 
 // swapcontext would make two system calls for every switch.
 [[gnu::noinline]] void switch_to(Fiber* to) {
-    if (!__builtin_setjmp(running->registers)) jump(to);
+    if (__builtin_setjmp(running->registers)) return;
+#ifdef __x86_64__
+    // __builtin_longjmp, which GCC allows only in another function. After that call every return is mispredicted.
+    if (to->started) {
+        running = to;
+        asm volatile("mov (%0), %%rbp; mov 16(%0), %%rsp; jmp *8(%0)" : : "a"(to->registers) : "memory");
+    }
+#endif
+    jump(to);
 }
 
 [[noreturn]] void fail(const char* what) {

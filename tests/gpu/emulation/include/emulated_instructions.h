@@ -44,6 +44,12 @@ void load_matrices(uint32_t (&to)[4], const void* row) {
     });
 }
 
+// Without `volatile`, a caller that wants a double converts in one step, which only libgcc can do, and slowly.
+[[gnu::always_inline]] inline float widened(uint16_t half) {
+    volatile float value = __builtin_bit_cast(_Float16, half);
+    return value;
+}
+
 // Sums are exact, and then rounded towards zero, which is about what tensor cores do.
 template <typename T>
 struct MatrixProduct {
@@ -53,7 +59,7 @@ struct MatrixProduct {
 
     [[gnu::always_inline]] static float element(uint32_t word, int i) {
         if constexpr (std::is_same_v<T, float>) return __builtin_bit_cast(float, word & 0xffffe000);
-        else if constexpr (std::is_same_v<T, __half>) return __builtin_bit_cast(_Float16, uint16_t(word >> 16 * i));
+        else if constexpr (std::is_same_v<T, __half>) return widened(uint16_t(word >> 16 * i));
         else return __builtin_bit_cast(float, word >> 16 * i << 16);
     }
 
