@@ -5,7 +5,6 @@ import subprocess
 import sys
 import textwrap
 
-import ml_dtypes
 import numpy as np
 import torch
 
@@ -19,16 +18,18 @@ WITHOUT_QUARANTINE = {"ASAN_OPTIONS": os.environ.get("ASAN_OPTIONS", "") + ":qua
 def to_numpy(tensor):
     """The same memory and strides as an ndarray."""
     tensor = tensor.detach()
-    return (
-        tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
-    )
+    if tensor.dtype != torch.bfloat16:
+        return tensor.numpy()
+    import ml_dtypes  # slow to import, and most of the tests' child processes never need it
+
+    return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
 
 
 def to_tensor(array):
     if isinstance(array, torch.Tensor):
         return array.detach()
     array = np.array(array)
-    if array.dtype == ml_dtypes.bfloat16:
+    if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
