@@ -1,3 +1,7 @@
+import gc
+import os
+from pathlib import Path
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -9,7 +13,16 @@ settings.register_profile("quick", max_examples=40, derandomize=True, **_relaxed
 settings.register_profile("thorough", max_examples=1000, derandomize=False, **_relaxed)
 settings.load_profile("quick")
 
+# What torch compiles for the tests stays in the checkout.
+_BUILD = Path(__file__).resolve().parents[1] / "build"
+os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(_BUILD / "torch_extensions"))
+os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(_BUILD / "torchinductor"))
+
 pytest_plugins = ["tests.gpu.plugin"]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk through all of torch
 
 
 @pytest.fixture(autouse=True)
