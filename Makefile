@@ -3,21 +3,27 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # torch looks for ninja there.
 export PATH := $(abspath $(BIN)):$(PATH)
+# Most of torch is never imported, so bytecode is written on first import instead of by pip.
+INSTALL := $(BIN)/pip install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-aarch64 sanitize lint bench gpu-check build
+.PHONY: run test test-aarch64 sanitize lint lint-source lint-stubs bench gpu-check build compile emulation
 
 run: build
 	$(BIN)/python -m hotrow.examples.ranking
 
-test: build
-	$(BIN)/python -m pytest -q
+test: build emulation $(VENV)/peers
+	$(BIN)/python -m tests
+
+emulation: $(VENV)/buildable
+	$(BIN)/python -c "from tests.gpu import emulation; emulation.library()"
 
 test-aarch64: $(VENV)/installed
 	PYTHON=$(BIN)/python .ci/aarch64
 
 # The CPU's tests, or `RUN="-m tests.store.fuzz"`, on a copy of the package built with AddressSanitizer and UBSan.
 # libstdc++ is preloaded for torch's exceptions. Python keeps memory until it exits, which would be reported as leaks.
-RUN ?= -m pytest -q --capture=sys --ignore=tests/gpu
+RUN ?= -m tests --cpu-only --capture=sys
 SANITIZED := build/sanitized
 sanitize: $(VENV)/installed
 	HOTROW_SANITIZE=1 HOTROW_CUDA=0 $(BIN)/python setup.py -q build --build-base $(SANITIZED) --build-lib $(SANITIZED)/lib
@@ -25,17 +31,20 @@ sanitize: $(VENV)/installed
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=8 UBSAN_OPTIONS=print_stacktrace=1 \
 		PYTHONPATH=$(CURDIR)/$(SANITIZED)/lib $(BIN)/python $(RUN)
 
-lint: build
+lint: lint-source lint-stubs
+
+lint-source: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/cython-lint $$(find pyx bench tests -name '*.pyx' -o -name '*.pxd' -o -name '*.pxi')
 	$(BIN)/mypy
-	$(BIN)/python -m mypy.stubtest --concise --ignore-missing-stub --ignore-disjoint-bases --mypy-config-file pyproject.toml \
+
+lint-stubs: build
+	$(BIN)/python -m mypy.stubtest --concise --ignore-missing-stub --ignore-disjoint-bases --mypy-config-file .ci/stubtest.ini \
 		$(subst /,.,$(patsubst python/%.pyi,%,$(shell find python -name '*.pyi')))
 
-bench: build
-	$(BIN)/pip install -q -r bench/requirements.txt
-	$(BIN)/pip install -q --no-deps torchrec==1.8.0  # its dependencies would bring the CUDA build of FBGEMM
+bench: build $(VENV)/peers
+	$(INSTALL) -r bench/requirements.txt
 	$(BIN)/python -m bench
 
 # It installs nothing, so it needs no network: $(PYTHON) must have requirements-dev.txt, with a CUDA build of torch.
@@ -43,6 +52,7 @@ ON_GPU := $(PYTHON) -m pytest -q --backend cuda
 SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
 	--kernel-name kns=hotrow
 gpu-check: export PYTHONPATH := $(CURDIR)/python
+gpu-check: export TORCH_EXTENSIONS_DIR ?= $(CURDIR)/build/torch_extensions
 gpu-check: export OMP_NUM_THREADS := 2
 gpu-check:
 	HOTROW_CUDA=1 $(PYTHON) setup.py -q build_ext --inplace
@@ -59,11 +69,23 @@ gpu-tables:
 gpu-memcheck gpu-racecheck:
 	$(SANITIZE) --tool $(@:gpu-%=%) $(ON_GPU) -m sanitized tests/gpu
 
-build: $(VENV)/installed
+# Compiling needs only the build's requirements, so `make -j` installs the rest meanwhile.
+build: $(VENV)/installed compile
+
+compile: $(VENV)/buildable
 	$(BIN)/python setup.py -q build_ext --inplace
 
-$(VENV)/installed: pyproject.toml requirements-dev.txt
+$(VENV)/buildable: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q -r requirements-dev.txt
-	$(BIN)/pip install -q --no-build-isolation -e '.[examples]'
+	$(INSTALL) -c requirements-dev.txt setuptools Cython numpy
+	touch $@
+
+$(VENV)/installed: $(VENV)/buildable
+	HOTROW_COMPILE=0 $(INSTALL) --no-build-isolation -r requirements-dev.txt -e '.[examples]'
+	$(BIN)/python -c "import hypothesis, pytest, torch._dynamo"  # writes their bytecode
+	touch $@
+
+$(VENV)/peers: $(VENV)/installed requirements-peers.txt
+	$(INSTALL) -r requirements-peers.txt
+	$(INSTALL) --no-deps torchrec==1.8.0  # its dependencies would bring the CUDA build of FBGEMM
 	touch $@

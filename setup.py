@@ -1,5 +1,6 @@
 """Builds every module under pyx/, each kernel module once per instruction set, and the CUDA kernels."""
 
+import gc
 import os
 import sys
 import sysconfig
@@ -85,12 +86,15 @@ def extensions() -> list[Extension]:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(100_000)  # Cython spends a sixth of its time in collections that free little
+    # pip compiles an editable install afresh in a temporary directory. The Makefile compiles in place instead.
+    compiles = os.environ.get("HOTROW_COMPILE") != "0"
     setup(
         package_dir={"": "python"},
         packages=find_packages("python"),
         package_data={"": ["py.typed", "*.pyi"], "hotrow.gpu": ["csrc/binding.cpp", "csrc/interface.h"]},
         include_package_data=False,  # or the wheel would hold the CUDA sources too
-        ext_modules=build_cuda.extensions() + extensions(),
+        ext_modules=build_cuda.extensions() + extensions() if compiles else [],
         cmdclass={"build_ext": build_cuda.BuildExtensions},
         options={"build_ext": {"parallel": JOBS}},
     )

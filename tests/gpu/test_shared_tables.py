@@ -1,4 +1,4 @@
-"""Runs the tables' own tests, their benchmark and the examples on the GPU back end, under emulation."""
+"""Runs the tables' benchmark and the examples on the GPU back end, under emulation."""
 
 import importlib
 import sys
@@ -14,16 +14,9 @@ from tests.support import run_python
 
 pytestmark = pytest.mark.cpu_only
 
-SHARED = "embeddings", "cache", "store/test_persistence.py", "store/test_exchange.py"
-
 
 def test_nothing_is_left_to_the_cpu():
     assert not [name for name in vars(TablesBackend) if not name.startswith("_") and not hasattr(backend, name)]
-
-
-def test_the_tables_tests_pass_under_emulation(request):
-    paths = [request.config.rootpath / "tests" / path for path in SHARED]
-    run_python("-m", "pytest", "-qx", "--backend", "emulated", *paths, timeout=900)
 
 
 def test_the_interpreter_exits_with_prefetches_in_flight_and_may_still_close(request, tmp_path):

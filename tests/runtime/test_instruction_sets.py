@@ -4,11 +4,6 @@ from hotrow.cpu.runtime.machine import instruction_sets
 from tests.support import run_python
 
 
-@pytest.mark.parametrize("name", instruction_sets[:-1])
-def test_kernel_tests_pass_on(name, request):
-    run_python("-m", "pytest", "-qx", "-m", "kernels", request.config.rootpath / "tests", HOTROW_ISA=name, timeout=900)
-
-
 @pytest.mark.parametrize("name", instruction_sets)
 def test_the_variable_caps_the_set(name):
     assert f"instruction set: {name}\n" in run_python("-m", "hotrow", HOTROW_ISA=name)
