@@ -32,6 +32,8 @@ AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
 if sysconfig.get_platform().endswith("x86_64"):  # the target's, when cross-compiling
     INSTRUCTION_SETS |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16", "-mavx512vnni"]}
+if os.environ.get("HOTROW_AVX512") == "0":  # see .ci/run
+    INSTRUCTION_SETS = {name: flags for name, flags in INSTRUCTION_SETS.items() if not name.startswith("avx512")}
 # The other kernel modules gain nothing from avx512_bf16, and run their avx512 build there.
 DOT_PRODUCT_KERNELS = {"gemm"}
 
