@@ -128,7 +128,7 @@ def _shapes(good):
 
 def _contents(name, good, random):
     if "float" in str(good.dtype):
-        values, refusals = [math.nan, math.inf, -math.inf], BAD_VALUE
+        values, refusals = [math.nan, math.inf, -math.inf], (FloatingPointError,) if name == "grad" else BAD_VALUE
     else:
         values = [-1, -2, 1000, HUGE + 1, 2**63 - 1, -(2**63)]
         refusals = BAD_ID if name in ("ids", "indices") else BAD_ID + TOO_LARGE
