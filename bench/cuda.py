@@ -9,8 +9,8 @@ import torch
 
 from bench.harness import Case, Contender
 from bench.limits import Limit
-from hotrow.backend.cuda_library import CudaUnavailableError
 from hotrow.gpu import device
+from hotrow.launch.cuda_library import CudaUnavailableError
 
 
 @cache

@@ -14,7 +14,7 @@ import numpy as np
 
 import hotrow as hr
 from bench.disk_workloads import LR, scratch_directory, zipf_ids
-from hotrow.embeddings.placement import Stats
+from hotrow.tables.storage.protocol import Stats
 
 ROWS = [40_000_000, 39060, 17295, 7424, 20265, 3, 7122, 1543, 63, 40_000_000, 3_067_956, 405_282, 10]
 ROWS += [2209, 11938, 155, 4, 976, 14, 40_000_000, 40_000_000, 40_000_000, 590_152, 12973, 108, 36]

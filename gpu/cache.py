@@ -11,24 +11,21 @@ import os
 import queue
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hotrow.arrays import Array
-from hotrow.embeddings.background import Background
+from hotrow.background import Background
+from hotrow.cpu.store.control import Log
 from hotrow.gpu.cache_banks import CONFLICT, EVICTED_CLEAN_ROW, Bank
 from hotrow.gpu.device import current_stream, plain
 from hotrow.gpu.loader import kernels
 from hotrow.gpu.offsets import on_host
 from hotrow.gpu.residence import Shared, residence_of, upload
-
-if TYPE_CHECKING:
-    from hotrow.embeddings.cache_plan import CachePlan
-    from hotrow.embeddings.layout import Layout
-    from hotrow.store import Store
+from hotrow.spec import CachePlan, Layout
 
 __all__ = ["row_cache"]
 
@@ -87,7 +84,7 @@ class Lease:
 
 
 class RowCache:
-    def __init__(self, layout: "Layout", plan: "CachePlan", store: "Store") -> None:
+    def __init__(self, layout: Layout, plan: CachePlan, log: Log) -> None:
         self.retired = False
         self._specs, self._residence = layout.specs, residence_of(layout)
         self._residence.works_aside = True
@@ -97,7 +94,7 @@ class RowCache:
         self._behind = False  # the last write-back failed
         self._busy = False
         self._process, self._thread = os.getpid(), Background(1, optional=False)
-        self._call(self._allocate, plan, store)
+        self._call(self._allocate, plan, log)
 
     def acquire(
         self,
@@ -174,8 +171,8 @@ class RowCache:
         finally:
             self._busy = False
 
-    def _allocate(self, plan: "CachePlan", store: "Store") -> None:
-        self._banks = [Bank(planned, self._residence, store) for planned in plan.banks]
+    def _allocate(self, plan: CachePlan, log: Log) -> None:
+        self._banks = [Bank(planned, self._residence, log) for planned in plan.banks]
         self._tally = torch.zeros(3, dtype=torch.int64, device=self._residence.device)
         # For each table, a `Run` of row_cache.cu that lacks only its ids.
         self._runs = np.zeros((len(self._specs), 10), np.int64)
@@ -283,4 +280,6 @@ class RowCache:
         return sorted((rows for bank in self._banks for rows in bank.dirty_rows()), key=lambda rows: rows[0])
 
 
-row_cache = RowCache
+def row_cache(layout: Layout, plan: CachePlan, log: Log, inherited: bool) -> RowCache:
+    """No forked child can use a GPU's."""
+    return RowCache(layout, plan, log)

@@ -7,7 +7,7 @@ Everything here runs on the cache's own thread and stream.
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,14 +15,12 @@ from torch import Tensor
 
 from hotrow.arrays import Array
 from hotrow.cpu.runtime.pool import require_room
+from hotrow.cpu.store.control import Log
 from hotrow.gpu.device import pinned
 from hotrow.gpu.loader import kernels
 from hotrow.gpu.offsets import on_host
 from hotrow.gpu.residence import Residence, upload, wait_for_stream
-
-if TYPE_CHECKING:
-    from hotrow.embeddings.cache_plan import BankPlan
-    from hotrow.store import Store
+from hotrow.spec import BankPlan
 
 # The outcomes of row_cache.cu.
 CONFLICT, EVICTED_CLEAN_ROW, EVICTED_DIRTY_ROW = 0, 2, 3
@@ -56,8 +54,8 @@ class Admitted(NamedTuple):
 
 
 class Bank:
-    def __init__(self, plan: "BankPlan", residence: Residence, store: "Store") -> None:
-        self._residence, self._store, self.line_bytes = residence, store, plan.line_bytes
+    def __init__(self, plan: BankPlan, residence: Residence, log: Log) -> None:
+        self._residence, self._log, self.line_bytes = residence, log, plan.line_bytes
         self.tables = np.array(list(plan.first_keys))
         self.first_keys = np.array(list(plan.first_keys.values()), np.uint64)
         remedy = "choose a smaller cache_bytes"
@@ -95,7 +93,7 @@ class Bank:
         """Reads the store and allocates first, since nothing can be undone once the slots are taken."""
         device, (tables, ids) = self._residence.device, self._tables_and_ids(keys)
         staging = pinned((len(keys), self.line_bytes), torch.uint8)
-        found = self._store.read(tables, ids, staging.numpy())
+        found = self._log.read_records(tables, ids, staging.numpy())
         records = staging.to(device, non_blocking=True) if found.any() else None
         keys, sets, spare = keys[turns], sets[turns], self._spare_rows(len(keys))
         columns = keys.view(np.int64), sets, tables[turns], ids[turns], np.where(found[turns], turns, -1), spare
@@ -135,7 +133,7 @@ class Bank:
 
     def _append(self, keys: Array, places: Array) -> None:
         for part, records in self._staged(places):
-            self._store.append(*self._tables_and_ids(keys[part]), records)
+            self._log.append_records(*self._tables_and_ids(keys[part]), records)
 
     def release(self, keys: Array, changed_tables: bytes, unlock: bool) -> None:
         """Of a lease's rows in the pad."""

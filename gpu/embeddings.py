@@ -5,7 +5,7 @@ is held here until they are queued, and belongs to the current stream or was ann
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,16 +13,12 @@ from torch import Tensor
 
 from hotrow.arrays import Array
 from hotrow.cpu.embeddings.update import not_finite_error
-from hotrow.embeddings.layout import UNPOOLED, Layout
 from hotrow.gpu.device import Report, by_rows, plain, resolve
 from hotrow.gpu.loader import kernels
 from hotrow.gpu.offsets import on_host
-from hotrow.gpu.queries import arrays_of, features_of, places_by_id
+from hotrow.gpu.queries import arrays_of, features_of, group_by_row, places_by_id
 from hotrow.gpu.residence import announce, residence_of, upload
-
-if TYPE_CHECKING:
-    from hotrow.embeddings.placement import Rows
-    from hotrow.embeddings.query import Groups, Query
+from hotrow.spec import UNPOOLED, Groups, Layout, Query, Rows
 
 __all__ = [
     "check_gradient",
@@ -64,18 +60,22 @@ def _delivered(tensor: Tensor, like: Array) -> Array:
     return on_host(tensor) if isinstance(like, np.ndarray) else tensor
 
 
-def _id_places(query: "Query", rows: "Rows", stream: Any) -> Tensor:
+def _groups(query: Query, rows: Rows) -> Groups:
+    return rows.groups or Groups(*group_by_row(query, False))
+
+
+def _id_places(query: Query, rows: Rows, stream: Any) -> Tensor:
     if rows.id_places is not None:
         announce(stream, rows.id_places)
         return rows.id_places
     if rows.places is None:
         return arrays_of(query, stream)[0]
-    return places_by_id(query, rows.groups or query.groups(), rows.places, False)
+    return places_by_id(query, _groups(query, rows), rows.places, False)
 
 
-def _grouped(query: "Query", rows: "Rows", stream: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _grouped(query: Query, rows: Rows, stream: Any) -> tuple[Tensor, Tensor, Tensor]:
     """The distinct rows' ids, their places, and the sorted order."""
-    ids, order = (rows.groups or query.groups()).starts.on(stream)
+    ids, order = _groups(query, rows).starts.on(stream)
     announce(stream, rows.places)
     return ids, ids if rows.places is None else rows.places, order
 
@@ -87,7 +87,7 @@ def _windows(arrays: Tensor | list[Tensor]) -> tuple[Any, Tensor | None]:
     return b"", arrays
 
 
-def _outputs(query: "Query", joined: bool, beside: Tensor) -> Any:
+def _outputs(query: Query, joined: bool, beside: Tensor) -> Any:
     features = features_of(query)
     dims = query.layout.specs[:, 1].take(features[:, 0]).tolist()
     if joined and features.item(1) != UNPOOLED:
@@ -98,7 +98,7 @@ def _outputs(query: "Query", joined: bool, beside: Tensor) -> Any:
     return [beside.new_empty(shape, dtype=torch.float32) for shape in zip(counts, dims, strict=True)]
 
 
-def lookup_rows(query: "Query", like: Array, joined: bool, rows: "Rows") -> Array:
+def lookup_rows(query: Query, like: Array, joined: bool, rows: Rows) -> Array:
     with residence_of(query.layout) as stream:
         _, offsets, weights = arrays_of(query, stream)
         output, places = _outputs(query, joined, offsets), _id_places(query, rows, stream)
@@ -107,7 +107,7 @@ def lookup_rows(query: "Query", like: Array, joined: bool, rows: "Rows") -> Arra
     return _delivered(output, like) if joined else [_delivered(each, like) for each in output]
 
 
-def _terms(query: "Query", gradients: Array, stream: Any) -> tuple[Tensor, Tensor | list[Tensor]]:
+def _terms(query: Query, gradients: Array, stream: Any) -> tuple[Tensor, Tensor | list[Tensor]]:
     """A `Term` of tables.cuh for each id, and the gradients that they point into."""
     ids, offsets, weights = arrays_of(query, stream)
 
@@ -122,7 +122,7 @@ def _terms(query: "Query", gradients: Array, stream: Any) -> tuple[Tensor, Tenso
     return terms, held
 
 
-def weight_gradients(query: "Query", like: Array, gradients: Array, rows: "Rows") -> Array:
+def weight_gradients(query: Query, like: Array, gradients: Array, rows: Rows) -> Array:
     with residence_of(query.layout) as stream:
         terms, _held = _terms(query, gradients, stream)
         dots, places = terms.new_zeros(len(terms), dtype=torch.float32), _id_places(query, rows, stream)
@@ -130,11 +130,11 @@ def weight_gradients(query: "Query", like: Array, gradients: Array, rows: "Rows"
     return _delivered(dots, like)
 
 
-def _partials(query: "Query", terms: Tensor) -> Tensor:
+def _partials(query: Query, terms: Tensor) -> Tensor:
     return terms.new_empty(kernels.partial_floats(query.layout.specs, features_of(query), terms), dtype=torch.float32)
 
 
-def _screen(query: "Query", gradients: Tensor | list[Tensor], scale: float, stream: Any) -> Report:
+def _screen(query: Query, gradients: Tensor | list[Tensor], scale: float, stream: Any) -> Report:
     """One flag: whether any value is so large that the rows have to be checked."""
     ids, _, weights = arrays_of(query, stream)
     report, described = Report(1, ids.device), (query.layout.specs, features_of(query), *_windows(gradients))
@@ -142,7 +142,7 @@ def _screen(query: "Query", gradients: Tensor | list[Tensor], scale: float, stre
     return report.seal()
 
 
-def _check_rows(query: "Query", order: Tensor, terms: Tensor, scale: float) -> None:
+def _check_rows(query: Query, order: Tensor, terms: Tensor, scale: float) -> None:
     layout = query.layout
     report = Report(len(layout.tables), terms.device)
     flags = report.address + 8 * np.arange(len(layout.tables))
@@ -151,15 +151,15 @@ def _check_rows(query: "Query", order: Tensor, terms: Tensor, scale: float) -> N
         raise not_finite_error(layout.tables, refused)
 
 
-def check_gradient(query: "Query", gradients: Array, scale: float) -> None:
+def check_gradient(query: Query, gradients: Array, scale: float) -> None:
     with residence_of(query.layout) as stream:
         terms, held = _terms(query, gradients, stream)
         if any(_screen(query, held, scale, stream).read()):
-            _check_rows(query, query.groups().starts.on(stream)[1], terms, scale)
+            _check_rows(query, group_by_row(query, False)[2].on(stream)[1], terms, scale)
 
 
 def update_rows(
-    query: "Query", gradients: Array, scale: float, lr: float, steps: Array, rows: "Rows", checked: bool
+    query: Query, gradients: Array, scale: float, lr: float, steps: Array, checked: bool, rows: Rows
 ) -> None:
     layout, optimizer = query.layout, query.layout.optimizer
     assert optimizer is not None
@@ -175,7 +175,7 @@ def update_rows(
         kernels.update_rows(*described, order, terms, partials, ids, places, *settings)
 
 
-def sum_by_row(query: "Query", groups: "Groups", gradients: Array) -> dict[int, Tensor]:
+def sum_by_row(query: Query, groups: Groups, gradients: Array) -> dict[int, Tensor]:
     layout, starts = query.layout, groups.table_starts.tolist()
     with residence_of(layout) as stream:
         _, order = groups.starts.on(stream)
@@ -191,7 +191,7 @@ def sum_by_row(query: "Query", groups: "Groups", gradients: Array) -> dict[int, 
     return sums
 
 
-def read_records(query: "Query", rows: "Rows") -> Array:
+def read_records(query: Query, rows: Rows) -> Array:
     layout, table = query.layout, query.features.item(0)
     with residence_of(layout) as stream:
         places = _id_places(query, rows, stream)
@@ -200,7 +200,7 @@ def read_records(query: "Query", rows: "Rows") -> Array:
     return on_host(records)
 
 
-def write_rows(query: "Query", values: Array, rows: "Rows") -> None:
+def write_rows(query: Query, values: Array, rows: Rows) -> None:
     table = query.features.item(0)
     with residence_of(query.layout) as stream:
         _, places, order = _grouped(query, rows, stream)

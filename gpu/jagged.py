@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotrow.backend.launch_plans import plan_strips
 from hotrow.gpu.device import aligned, check_like, empty, plain
 from hotrow.gpu.loader import kernels
 from hotrow.gpu.offsets import Selection, check_levels, lengths_to_offsets, run_checked
+from hotrow.launch.launch_plans import plan_strips
 
 __all__ = [
     "dense_to_jagged",

@@ -18,8 +18,8 @@ from typing import Any
 
 import torch
 
-from hotrow.backend import cuda_library
-from hotrow.backend.cuda_library import CudaUnavailableError
+from hotrow.launch import cuda_library
+from hotrow.launch.cuda_library import CudaUnavailableError
 
 _SOURCES = Path(__file__).parent / "csrc"
 _MODULE = "hotrow_binding"

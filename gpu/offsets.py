@@ -23,6 +23,7 @@ from hotrow import cpu
 from hotrow.arrays import as_indices
 from hotrow.gpu.device import Report, pinned, plain, runtime
 from hotrow.gpu.loader import kernels
+from hotrow.torch_compat import version_of
 
 LARGEST = {torch.int32: 2**31 - 1, torch.int64: 2**63 - 1}
 ANY_TOTAL = (0, LARGEST[torch.int64])
@@ -112,7 +113,7 @@ def run_checked(
         known.verdict[0] = 0
         known.tensors.clear()
         raise ValueError("an earlier call was given bad offsets, in a tensor that was rewritten behind torch's back")
-    state = None if offsets.is_inference() else (offsets._version, offsets.data_ptr(), offsets.numel(), total)
+    state = None if offsets.is_inference() else (version_of(offsets), offsets.data_ptr(), offsets.numel(), total)
     if (earlier := known.tensors.get(key)) and earlier[0] == state:
         launch(*arguments)
         spans = b"".join([struct.pack("2q", result.data_ptr(), result.nbytes) for result in results])

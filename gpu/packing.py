@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hotrow.arrays import flatten_rows
 from hotrow.gpu.dense import finish_linear, float32_product, linear
+from hotrow.torch_compat import int8_product
 
 __all__ = ["pack_weight", "packed_linear"]
 
@@ -56,7 +57,7 @@ def _int8_product(x: Tensor, packed: Tensor, n: int) -> Tensor:
     scale, code_sums = packed[-8 * n :].view(torch.float32).view(2, n)
     sums = (low + 128 * step) * code_sums
     for left, right in zip(x_codes.split(_DEEPEST_SUM, 1), codes.split(_DEEPEST_SUM, 1), strict=True):
-        sums.addcmul_(torch._int_mm(left.contiguous(), right.contiguous().T)[:m, :n], step)
+        sums.addcmul_(int8_product(left.contiguous(), right.contiguous().T)[:m, :n], step)
     return sums.mul_(scale)
 
 

@@ -1,6 +1,6 @@
 """A query on the device: its arrays, and its ids grouped by row. Neither makes the host wait."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,9 +10,7 @@ from hotrow.arrays import Array
 from hotrow.gpu.device import current_stream, plain
 from hotrow.gpu.loader import kernels
 from hotrow.gpu.residence import Shared, announce, residence_of, upload
-
-if TYPE_CHECKING:
-    from hotrow.embeddings.query import Groups, Query
+from hotrow.spec import Groups, Query
 
 __all__ = ["group_by_row", "places_by_id"]
 
@@ -20,7 +18,7 @@ MOST_IDS = 2**31 - 1
 
 
 class Staged:
-    """What `Query.staged` holds."""
+    """What `Query.on_device` holds."""
 
     def __init__(self, features: Array, spans: Array) -> None:
         self.spans = spans
@@ -28,18 +26,18 @@ class Staged:
         self.arrays: Shared | None = None
 
 
-def _staged(query: "Query") -> Staged:
+def _staged(query: Query) -> Staged:
     """Threads that share a batch may each make one, so callers keep to the one that they got."""
-    if (staged := query.staged) is None:
-        staged = query.staged = Staged(query.features, query.spans())
+    if (staged := query.on_device) is None:
+        staged = query.on_device = Staged(query.features, query.spans())
     return staged
 
 
-def features_of(query: "Query") -> Array:
+def features_of(query: Query) -> Array:
     return _staged(query).features
 
 
-def arrays_of(query: "Query", stream: Any) -> tuple[Any, ...]:
+def arrays_of(query: Query, stream: Any) -> tuple[Any, ...]:
     """The ids, offsets and weights, uploaded once if they are on the host. `stream` is the current one."""
     staged = _staged(query)
     if staged.arrays is None:
@@ -53,7 +51,7 @@ def arrays_of(query: "Query", stream: Any) -> tuple[Any, ...]:
 class TableStarts:
     """Where each table's distinct rows begin. Only a cache and a sum by row need that on the host, and wait for it."""
 
-    def __init__(self, query: "Query", sorted_ids: Shared) -> None:
+    def __init__(self, query: Query, sorted_ids: Shared) -> None:
         self._features, self._device = features_of(query), residence_of(query.layout).device
         self._tables = len(query.layout.tables)
         self._sorted_ids = sorted_ids
@@ -70,7 +68,7 @@ class TableStarts:
         return self._known
 
 
-def _sort(query: "Query", stream: Any) -> Shared:
+def _sort(query: Query, stream: Any) -> Shared:
     """The distinct rows' ids, with room to spare, and the four rows of `Sorted` in tables.cuh."""
     if (total := query.indices.shape[0]) > MOST_IDS:
         raise ValueError(f"a batch to train on must have at most {MOST_IDS:,} ids, not {total:,}")
@@ -83,7 +81,7 @@ def _sort(query: "Query", stream: Any) -> Shared:
     return Shared(residence_of(query.layout), row_ids, order, announced=True)
 
 
-def group_by_row(query: "Query", alone: bool) -> tuple[Any, Tensor, Shared, None]:
+def group_by_row(query: Query, alone: bool) -> tuple[Any, Tensor, Shared, None]:
     residence = residence_of(query.layout)
     if not alone:
         stream = current_stream(residence.device)
@@ -96,7 +94,7 @@ def group_by_row(query: "Query", alone: bool) -> tuple[Any, Tensor, Shared, None
         return starts, sorted_ids.on(stream)[0], sorted_ids, None
 
 
-def places_by_id(query: "Query", groups: "Groups", places: Tensor, alone: bool) -> Tensor:
+def places_by_id(query: Query, groups: Groups, places: Tensor, alone: bool) -> Tensor:
     residence = residence_of(query.layout)
     with residence.in_background() if alone else residence as stream:
         announce(stream, places)

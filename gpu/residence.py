@@ -13,7 +13,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,9 +21,7 @@ from torch import Tensor
 
 from hotrow.arrays import Array
 from hotrow.gpu.device import current_stream, pinned, resolve, runtime
-
-if TYPE_CHECKING:
-    from hotrow.embeddings.layout import Layout
+from hotrow.spec import Layout
 
 
 def announce(stream: Any, *tensors: Tensor | None) -> None:
@@ -147,5 +145,5 @@ class Residence:
 _residences: "weakref.WeakKeyDictionary[Layout, Residence]" = weakref.WeakKeyDictionary()
 
 
-def residence_of(layout: "Layout") -> Residence:
+def residence_of(layout: Layout) -> Residence:
     return _residences.get(layout) or _residences.setdefault(layout, Residence(layout.device))

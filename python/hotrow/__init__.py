@@ -3,11 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from hotrow import old_pickles as old_pickles
 from hotrow.cpu.runtime.pool import empty_cache
 from hotrow.cpu.runtime.threads import get_num_threads, set_num_threads
-from hotrow.embeddings import SGD, Adagrad, Adam, Batch, RowwiseAdagrad, Table, bounds_check_indices, hash_ids
-from hotrow.functional.attention import jagged_attention, jagged_dense_bmm, jagged_jagged_bmm
-from hotrow.functional.dense import (
+from hotrow.launch.reduction_plan import plan_reduction
+from hotrow.ops.attention import jagged_attention, jagged_dense_bmm, jagged_jagged_bmm
+from hotrow.ops.bounds import bounds_check_indices
+from hotrow.ops.dense import (
     GemmPlan,
     PackedLayers,
     PackedWeight,
@@ -17,7 +19,8 @@ from hotrow.functional.dense import (
     pack_weight,
     plan_gemm,
 )
-from hotrow.functional.jagged import (
+from hotrow.ops.hashing import hash_ids
+from hotrow.ops.jagged import (
     dense_to_jagged,
     jagged_dense_add,
     jagged_dense_mul,
@@ -26,13 +29,14 @@ from hotrow.functional.jagged import (
     jagged_to_padded_dense,
     lengths_to_offsets,
 )
-from hotrow.functional.normalization import layer_norm, rms_norm, softmax
-from hotrow.functional.reduction_plan import plan_reduction
+from hotrow.ops.normalization import layer_norm, rms_norm, softmax
+from hotrow.spec import SGD, Adagrad, Adam, RowwiseAdagrad, Table
+from hotrow.tables.batch import Batch
 
 if TYPE_CHECKING:
     from hotrow import nn as nn
-    from hotrow.embeddings.collection import Embeddings
     from hotrow.nn.optimize import optimize as optimize
+    from hotrow.tables.embeddings import Embeddings
 
 __version__ = "0.1.0"
 
@@ -74,7 +78,7 @@ __all__ = [
 ]
 
 # Imported on first use: hosts without torch must be able to import hotrow, and loaders' workers need no store.
-_ON_FIRST_USE = {"Embeddings": "hotrow.embeddings.collection", "nn": "hotrow.nn", "optimize": "hotrow.nn.optimize"}
+_ON_FIRST_USE = {"Embeddings": "hotrow.tables.embeddings", "nn": "hotrow.nn", "optimize": "hotrow.nn.optimize"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,8 +1,8 @@
 """`python -m hotrow` prints what this installation runs on."""
 
 import hotrow
-from hotrow.backend import cuda_library
 from hotrow.cpu.runtime import machine
+from hotrow.launch import cuda_library
 
 
 def main() -> None:

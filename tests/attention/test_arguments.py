@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import hotrow as hr
-import hotrow.nn.library
+import hotrow.ops.library
 
 HEADS, ROWS, DENSE, OFFSETS = torch.ones(5, 2, 4), torch.ones(5, 4), torch.ones(2, 4, 3), [0, 2, 5]
 BOUNDS = torch.tensor(OFFSETS)

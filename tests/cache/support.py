@@ -31,5 +31,5 @@ def wait_until(condition):
 
 def wait_for_prefetch(emb, batch):
     """Returns once a background thread has taken up the batch's prefetch and finished it."""
-    reservation = emb._query(batch).lease
+    reservation = emb._resolver.query(batch).reservation
     wait_until(lambda: reservation.located is not None or reservation.error is not None)

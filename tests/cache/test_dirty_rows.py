@@ -12,8 +12,8 @@ TABLES = [hr.Table("a", 300, 4), hr.Table("b", 300, 7, dtype="float16"), hr.Tabl
 
 
 def listed(emb):
-    with emb._placement.writing():
-        found = emb._placement._cache.dirty_rows()
+    with emb._storage.exclusive():
+        found = emb._storage._cache.dirty_rows()
     for table, ids, records in found:
         assert (type(table), ids.dtype, records.dtype) == (int, np.int64, np.uint8)
         assert records.shape == (len(set(ids.tolist())), emb._layout.record_bytes[table])
@@ -39,10 +39,10 @@ def test_changed_rows_are_copied_and_stay_dirty(cache_bytes):
         assert [table for table, _, _ in found] == [0, 1, 2]
         for table, its_ids, records in found:
             assert sorted(its_ids) == ids.tolist()
-            assert_same_bits(records, twin._read_records(table, its_ids))
+            assert_same_bits(records, twin._storage.reader()(table, its_ids))
             records[:] = 0
     assert emb.stats() == before
-    emb._placement.flush()
+    emb._storage.flush()
     assert (listed(emb), emb.stats().rows_stored) == ([], 300)
 
 
@@ -53,7 +53,7 @@ def test_locked_rows_count_and_a_discarded_cache_has_none():
     wait_for_prefetch(emb, batch)
     ((table, ids, records),) = listed(emb)
     assert (table, ids.tolist(), records.view(np.float32).tolist()) == (0, [5], [[1, 2, 3, 4]])
-    emb._placement.discard()
+    emb._storage._cache.discard()
     assert listed(emb) == []
 
 
@@ -74,9 +74,9 @@ def test_all_rows_can_be_read_while_the_disk_is_full(tmp_path):
                 for start in range(250, 19_000, 400):
                     write(np.arange(start, start + 500))
             with pytest.raises(OSError):
-                emb._placement.flush()
+                emb._storage.flush()
             ((_, dirty_ids, dirty),) = listed(emb)
-            log = emb._placement.store.log
+            log = emb._storage.store.log
             ids = log.stored_ids(0)
             assert log.read_records(0, ids, stored := np.empty((len(ids), 512), np.uint8)).all()
         assert dict(zip([*ids.tolist(), *dirty_ids.tolist()], map(bytes, [*stored, *dirty]), strict=True)) == expected

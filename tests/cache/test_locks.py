@@ -94,7 +94,7 @@ def test_rows_that_are_only_read_are_never_written(place):
         emb.update(batch, np.ones((50, 8), np.float32))
     assert emb.lookup(hr.Batch(np.zeros(0, np.int64), np.zeros(1, np.int64))).shape == (0, 8)
     emb.checkpoint()
-    assert emb._placement.store.stats().rows == 1
+    assert emb._storage.store.stats().rows == 1
 
 
 def test_a_restore_forgets_prefetched_and_dirty_rows(place):
@@ -143,7 +143,7 @@ def test_the_prefetch_threads_end_with_the_tables(ending, place):
         with pytest.raises(ValueError, match="closed"):
             emb.lookup(batch)
     else:
-        placement = weakref.ref(emb._placement)
+        placement = weakref.ref(emb._storage)
         del emb
         gc.collect()
         wait_until(lambda: placement() is None)

@@ -7,17 +7,18 @@ import numpy as np
 import pytest
 
 import hotrow as hr
+from hotrow.backend import backend_on
 from hotrow.cpu.cache.directory import SLOT_BYTES, WAYS, set_of
-from hotrow.embeddings.cache_plan import plan_cache
-from hotrow.embeddings.layout import Layout
+from hotrow.spec import Layout
 from hotrow.store import Store
+from hotrow.tables.storage.cache_planning import plan_cache
 from tests.cache.support import bytes_for
 
 
 def make_cache(tables, budget):
     layout = Layout(tables, hr.SGD(1), 0, hr.Embeddings([hr.Table("default", 1, 1)]).device)
     plan, store = plan_cache(layout, budget), Store(None, layout.record_bytes)
-    return layout.backend.row_cache(layout, plan, store), plan, store
+    return backend_on(layout.device).row_cache(layout, plan, store.log, True), plan, store
 
 
 def acquire(cache, ids_by_table, distinct=False, alone=False):

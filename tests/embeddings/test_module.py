@@ -274,7 +274,7 @@ def test_state_dict_is_checked_and_loads_without_an_optimizer():
 def test_tables_are_freed_with_their_module():
     model = Model()
     model(0).backward()
-    placement = weakref.ref(model.emb._embeddings._placement)
+    placement = weakref.ref(model.emb._embeddings._storage)
     del model
     gc.collect()
     assert placement() is None

@@ -1,11 +1,14 @@
 """An update whose gradient, or its square, is not finite for some row raises and changes nothing."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
 import hotrow as hr
-from hotrow.embeddings.gradient import Gradient
+from hotrow.tables.gradient import Gradient
+from hotrow.tables.storage.local import Access
 from tests.cache.support import bags, singles
 from tests.embeddings.reference import OPTIMIZERS, random_features
 from tests.support import FLOAT_DTYPES, assert_same_bits
@@ -16,8 +19,8 @@ RULES = pytest.mark.parametrize("optimizer", OPTIMIZERS, ids=lambda optimizer: t
 
 
 def contents(emb):
-    records = [emb._read_records(number, np.arange(table.rows)) for number, table in enumerate(emb.tables)]
-    return [*records, emb._placement.steps.copy()]
+    records = [emb._storage.reader()(number, np.arange(table.rows)) for number, table in enumerate(emb.tables)]
+    return [*records, emb._storage.steps.copy()]
 
 
 def one_table(dim=1, pooling="sum"):
@@ -29,20 +32,20 @@ def floats(*rows):
 
 
 def assert_refused(emb, batch, grad, scale=1.0, table="w"):
-    before, query = contents(emb), emb._query(batch)
+    before, query = contents(emb), emb._resolver.query(batch)
     with pytest.raises(FloatingPointError, match=f"table '{table}' is"):
-        emb._layout.backend.check_gradient(query, grad, scale)
+        emb._storage.backend.check_gradient(query, grad, scale)
     with pytest.raises(FloatingPointError, match=f"table '{table}' is"):
-        emb._apply(Gradient(query, grad, scale))
+        emb._storage.update(Gradient(query, grad, scale))
     assert_same_bits(contents(emb), before)
 
 
 def stepped(emb, batch, grad, scale=1.0):
     """The first table's rows afterwards."""
-    before, query = contents(emb), emb._query(batch)
-    emb._layout.backend.check_gradient(query, grad, scale)
+    before, query = contents(emb), emb._resolver.query(batch)
+    emb._storage.backend.check_gradient(query, grad, scale)
     assert_same_bits(contents(emb), before)
-    emb._apply(Gradient(query, grad, scale))
+    emb._storage.update(Gradient(query, grad, scale))
     return emb.read_rows(0, range(4))
 
 
@@ -79,7 +82,7 @@ def test_a_refused_update_leaves_nothing_to_store():
     emb = hr.Embeddings([hr.Table("w", 99, 1)], hr.SGD(1), cache_bytes=200)
     with pytest.raises(FloatingPointError):
         emb.update(singles(range(99)), np.full((99, 1), np.nan, np.float32))
-    emb._placement.flush()
+    emb._storage.flush()
     assert (emb.stats().rows_stored, emb.stats().locked_lines) == (0, 0)
 
 
@@ -160,6 +163,7 @@ def test_the_check_by_row_changes_no_bits(optimizer):
 
 def test_a_checked_gradient_is_not_checked_again():
     emb = one_table()
-    query, placement = emb._query(singles([0])), emb._placement
-    emb._layout.backend.update_rows(query, floats([2.0**70]), 1.0, 1.0, placement.steps, placement._rows, True)
+    query, storage = emb._resolver.query(singles([0])), emb._storage
+    update = partial(storage.backend.update_rows, query, floats([2.0**70]), 1.0, 1.0, storage.steps, True)
+    storage.visit(query, Access.UPDATE, update)
     assert emb.read_rows("w", [0]) == -(2.0**70)

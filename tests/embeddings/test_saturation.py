@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 import hotrow as hr
 from hotrow.arrays import LARGEST_FLOATS
@@ -21,7 +22,7 @@ def row_of(values, times=7):
 
 
 def state_of(emb, ids):
-    return emb._read_records(0, np.array(ids))[:, emb._layout.weight_bytes[0] :].view(np.float32)
+    return emb._storage.reader()(0, np.array(ids))[:, emb._layout.weight_bytes[0] :].view(np.float32)
 
 
 @PLACEMENTS
@@ -73,9 +74,10 @@ def test_writing_a_row_heals_its_state(options, optimizer, dtype, ruin):
     emb = hr.Embeddings([hr.Table("w", 3, 37, dtype=dtype)], optimizer, **options)
     ids, ones = np.arange(3), np.ones((3, 37), np.float32)
     emb.update(singles(ids), ones)
-    records = emb._read_records(0, ids)
+    records = emb._storage.reader()(0, ids)
     records.view(np.float32)[1:, -1] = ruin
-    emb._write_records(0, ids, records)
+    with emb._storage.exclusive():
+        emb._storage.overwrite(0, [(0, ids, records)], whole=False)
     expected = state_of(emb, ids)
     assert_same_bits(expected[1:, -1], np.full(2, ruin, np.float32))
     emb.write_rows("w", [0, 1], ones[:2])
@@ -83,3 +85,9 @@ def test_writing_a_row_heals_its_state(options, optimizer, dtype, ruin):
     assert_same_bits(state_of(emb, ids), expected)
     emb.update(singles([1]), ones[:1])
     assert (emb.read_rows("w", [1]) < 0.97).all()
+
+
+def test_a_state_dict_saturates_too():
+    emb = hr.nn.Embeddings([hr.Table("w", 1, 2, dtype="float16")])
+    emb.load_state_dict(emb.state_dict() | {"w.weight": torch.tensor([[7e4, -7e4]])})
+    assert emb.read_rows("w", [0]).tolist() == [[65504, -65504]]

@@ -5,8 +5,9 @@ import torch
 
 import hotrow as hr
 from hotrow.arrays import LARGEST_FLOATS
-from hotrow.embeddings.layout import Layout
-from hotrow.embeddings.resolver import Resolver
+from hotrow.backend import groups_of
+from hotrow.spec import Layout
+from hotrow.tables.resolver import Resolver
 from tests.embeddings.reference import OPTIMIZERS, Reference, all_rows, filled, random_features, values_of
 from tests.support import assert_near, assert_same_bits, assert_same_bits_on_any_thread_count
 
@@ -96,7 +97,7 @@ def test_groups_hold_each_row_once_with_its_positions_in_order(count, threads, d
     for values in ids.values():
         values[rng.random(len(values)) < share] = dominant
     query = Resolver(Layout(tables, None, 0), "fatal").query(hr.Batch.from_dict(ids))
-    groups = query.groups()
+    groups = groups_of(query)
     assert np.diff(groups.table_starts).tolist() == [len({*ids["a"]} - {-1}), 0, len({*ids["x"], *ids["y"]} - {-1})]
     assert np.array_equal(np.sort(groups.positions), np.flatnonzero(query.indices >= 0))
     assert np.array_equal(query.indices[groups.positions], groups.ids.repeat(np.diff(groups.starts)))

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from hotrow import cpu, gpu
-from hotrow.embeddings.collection import Embeddings
-from hotrow.functional.operator import OPERATORS, Operator
+from hotrow.ops.operator import Operator
+from hotrow.ops.registry import OPERATORS
+from hotrow.tables.embeddings import Embeddings
 from tests.support import to_numpy
 
 

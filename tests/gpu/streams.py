@@ -17,8 +17,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from hotrow.functional import operator
 from hotrow.gpu.loader import kernels
+from hotrow.ops import operator
 
 CUDA = torch.device("cuda", 0)
 FACTORIES = "empty", "zeros", "ones", "full", "arange", "tensor", "as_tensor", "rand", "randn", "randint"

@@ -7,8 +7,8 @@ import torch
 
 from hotrow import cpu
 from hotrow import gpu as backend
-from hotrow.functional.operator import OPERATORS
 from hotrow.nn import embeddings_graph, library  # noqa: F401  (they register the operators)
+from hotrow.ops.registry import OPERATORS
 from tests.gpu.routing import on_device
 
 ROWS, DENSE, HEADS, ROW = torch.ones(5, 4), torch.ones(2, 4, 4), torch.ones(5, 2, 4), torch.ones(4)

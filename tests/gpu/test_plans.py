@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hotrow.backend.launch_plans import plan_strips
-from hotrow.functional.reduction_plan import plan_reduction
+from hotrow.launch.launch_plans import plan_strips
+from hotrow.launch.reduction_plan import plan_reduction
 from tests.support import run_python
 
 
@@ -85,5 +85,5 @@ def test_bad_arguments(arguments, error):
 
 
 def test_it_needs_no_torch():
-    code = "import sys, hotrow.functional.reduction_plan as p; p.plan_reduction(8, 8); print('torch' in sys.modules)"
+    code = "import sys, hotrow.launch.reduction_plan as p; p.plan_reduction(8, 8); print('torch' in sys.modules)"
     assert run_python(code=code) == "False\n"

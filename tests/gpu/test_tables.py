@@ -193,7 +193,9 @@ def test_tables_saved_on_one_back_end_open_on_the_other(source, target, options,
     loaded.load(tmp_path / "copy")
     with hr.nn.Embeddings.open(tmp_path / "copy", device=target, cache_bytes=3000) as opened:
         for number, table in enumerate(TABLES):
-            records = [each._embeddings._read_records(number, np.arange(table.rows)) for each in (emb, loaded, opened)]
+            records = [
+                each._embeddings._storage.reader()(number, np.arange(table.rows)) for each in (emb, loaded, opened)
+            ]
             assert_same_bits(records[1:], records[:1] * 2)
 
 
@@ -204,7 +206,7 @@ def test_first_rows_have_the_cpus_bits(dtype):
     places = [{"device": "cpu"}, {"device": "cuda"}, {"device": "cuda", "cache_bytes": 900}]
     all_three = [hr.Embeddings(tables, hr.Adagrad(1), **place) for place in places]
     for number in range(len(tables)):
-        records = [emb._read_records(number, np.arange(20)) for emb in all_three]
+        records = [emb._storage.reader()(number, np.arange(20)) for emb in all_three]
         assert_same_bits(records[1:], records[:1] * 2)
 
 
@@ -256,7 +258,7 @@ def test_a_prefetch_waits_for_the_update_of_what_it_evicts_and_for_nothing_else(
     if gpu.type == "cuda":
         pytest.skip("it reads the emulated streams' clocks")
     emb = hr.Embeddings([hr.Table("w", 9, 4)], hr.SGD(1), device="cuda", cache_bytes=bytes_for(2, 16))
-    main, side = torch.cuda.current_stream(), emb._layout.backend.turn(emb._layout).side
+    main, side = torch.cuda.current_stream(), emb._storage.backend.turn(emb._layout).side
     emb.update(singles([0, 1]), torch.ones(2, 4, device="cuda"))
     updated = main.clock[main]
     torch.ones(3, device="cuda").sin()

@@ -134,7 +134,7 @@ def test_a_copy_shares_the_graph_but_not_the_rows_and_both_are_freed():
         each.emb.optimizer.step()
     assert_same_bits(all_rows(model.emb), before)
     assert not np.array_equal(all_rows(twin.emb)[0], before[0])
-    placements = [weakref.ref(each.emb._embeddings._placement) for each in (model, twin)]
+    placements = [weakref.ref(each.emb._embeddings._storage) for each in (model, twin)]
     del model, twin, each, kept
     gc.collect()
     assert [placement() for placement in placements] == [None, None]

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import hotrow as hr
 import hotrow.nn
-from hotrow.functional.operator import OPERATORS
+from hotrow.ops.registry import OPERATORS
 from tests.support import assert_near, assert_same_bits, run_python
 
 

@@ -175,11 +175,11 @@ def test_a_missing_or_foreign_share_is_refused_and_nothing_is_lost(two_ranks, tm
     first, second, other, new = (tmp_path / name for name in ("first", "second", "other", "new"))
     rows = two_ranks(opens_with, [first, second])[0][1]
     two_ranks(resumable_run, other)
-    two_ranks(opens_with, [first, new], FileNotFoundError, "share of the tables is missing")
+    two_ranks(opens_with, [first, new], FileNotFoundError, "shard of the tables is missing")
     two_ranks(opens_with, [new, second], ValueError, "found no catalog")
     shutil.rmtree(other / "rank-1")
     shutil.copytree(first / "rank-0", other / "rank-1")
-    two_ranks(opens_with, [first, other], ValueError, "not the share that the catalog names")
+    two_ranks(opens_with, [first, other], ValueError, "not the shard that the catalog names")
     start, found = two_ranks(opens_with, [first, second])[1]
     assert start == 6
     assert_same_bits(found, rows)

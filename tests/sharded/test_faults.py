@@ -1,5 +1,6 @@
 """Whatever goes wrong on one rank is raised on all, and leaves the tables usable."""
 
+import contextlib
 import copy
 import errno
 import gc
@@ -16,7 +17,9 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import hotrow as hr
+from hotrow.store.directory import Directory
 from tests.sharded.support import ADAM, assert_alike, features_of, mixed_tables, train, train_alone, used_rows
+from tests.store import counting
 from tests.store.support import failing_files
 from tests.support import assert_same_bits
 
@@ -218,3 +221,22 @@ def test_unsharded_tables_train_with_a_model_whose_wrapper_is_gone(two_ranks):
 def test_it_needs_a_process_group():
     with pytest.raises(RuntimeError, match="init_process_group"):
         hr.nn.ShardedEmbeddings([TABLE], ADAM)
+
+
+def restored_on_one_rank(directory):
+    emb = counting.step(counting.make(directory, hr.nn.ShardedEmbeddings), 2)
+    emb.checkpoint(b"extra")
+    counting.step(emb, 3)
+    fault = mock.patch.object(Directory, "read_extra", side_effect=OSError(errno.EIO, "Input/output error"))
+    with fault if dist.get_rank() else contextlib.nullcontext(), pytest.raises(OSError, match="Input/output"):
+        emb.restore()
+    for call in emb.checkpoint, emb.close, lambda: counting.step(emb):
+        with pytest.raises(RuntimeError, match="only some ranks"):
+            call()
+    emb.restore()
+    counting.step(emb).close()
+
+
+def test_rows_from_different_steps_are_never_committed_together(two_ranks, tmp_path):
+    two_ranks(restored_on_one_rank, tmp_path)
+    assert counting.count_at(tmp_path) == 3

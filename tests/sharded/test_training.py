@@ -320,10 +320,10 @@ def test_prefetched_batches_may_be_dropped(two_ranks, tmp_path):
 def bytes_sent(rows, bag, sharding):
     emb = hr.nn.ShardedEmbeddings([hr.Table(f"t{n}", 10**5, 32) for n in range(8)], ADAM, sharding=sharding)
     ids = np.random.default_rng(dist.get_rank()).integers(rows, size=8 * 1000 * bag)
-    with mock.patch.object(emb._embeddings._channel, "swap", wraps=emb._embeddings._channel.swap) as spy:
+    with mock.patch.object(emb._embeddings._storage.ranks, "swap", wraps=emb._embeddings._storage.ranks.swap) as spy:
         emb(hr.Batch(ids, np.arange(8 * 1000 + 1) * bag)).sum().backward()
         emb.optimizer.step()
-    assert spy.call_count == 5
+    assert spy.call_count == 6
     other = 1 - dist.get_rank()
     return sum(sent.itemsize * sizes[other] for (_, sent, _, sizes), _ in spy.call_args_list if sizes)
 

@@ -10,7 +10,7 @@ import pytest
 import torch.distributed as dist
 
 import hotrow as hr
-from hotrow.nn.sharded import channel, outboxes
+from hotrow.distributed import outboxes, transport
 from tests.sharded.support import ADAM, features_of, mixed_tables, train, used_rows
 from tests.support import assert_same_bits
 
@@ -25,7 +25,9 @@ def trained(directory, trouble):
     full = OSError(errno.ENOSPC, "full") if trouble == "no room" else os.posix_fallocate
     with (
         mock.patch("os.posix_fallocate", side_effect=full),
-        mock.patch.object(channel.Line, "_through_gloo", autospec=True, side_effect=channel.Line._through_gloo) as gloo,
+        mock.patch.object(
+            transport.Transport, "_through_gloo", autospec=True, side_effect=transport.Transport._through_gloo
+        ) as gloo,
     ):
         for step in range(4):
             time.sleep(0.02 * (trouble == "late"))
@@ -52,7 +54,7 @@ def swap(line, size):
 
 def new_line(directory):
     with mock.patch.object(outboxes, "DIRECTORY", str(directory)):
-        return channel.Lines(dist.new_group())._caller
+        return transport.Transports(dist.new_group()).caller
 
 
 def out_of_step(directory):

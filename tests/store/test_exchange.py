@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import hotrow as hr
-from hotrow.embeddings import records
+from hotrow.tables import records
 from tests.store.training import SMALL_CACHE, TABLES, contents, make, train
 
 

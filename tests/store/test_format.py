@@ -132,7 +132,7 @@ def test_the_other_optimizers_are_stored_as_documented(tmp_path, request, optimi
 @pytest.mark.parametrize(("dtype", "top"), [("int8", 255), ("int4", 15)])
 def test_quantized_rows_never_written_are_as_documented(dtype, top):
     table = hr.Table("codes", 50, 38, dtype=dtype)
-    records = hr.Embeddings([table], seed=SEED, cache_bytes=4096)._read_records(0, np.arange(50))
+    records = hr.Embeddings([table], seed=SEED, cache_bytes=4096)._storage.reader()(0, np.arange(50))
     for id, record in enumerate(records):
         weights = initial_row(hr.Table("codes", 50, 38), id)
         bias, scale = weights.min(), np.float32((float(weights.max()) - float(weights.min())) / top)

@@ -63,7 +63,7 @@ def test_ctrl_c_leaves_the_old_state_or_the_new(tmp_path, monkeypatch, method):
 @pytest.mark.parametrize("during", ["lookup_rows", "update_rows", "fsync"])
 def test_a_signal_handler_cannot_commit_in_the_middle_of_a_call(tmp_path, monkeypatch, during):
     emb = trained(4, tmp_path)
-    owner, refused = os if during == "fsync" else emb._layout.backend, []
+    owner, refused = os if during == "fsync" else emb._storage.backend, []
     original = getattr(owner, during)
 
     def followed_by_a_handler(*arguments):

@@ -15,7 +15,8 @@ import pytest
 import torch
 
 import hotrow as hr
-from hotrow.embeddings import progress, records
+from hotrow import progress
+from hotrow.tables import records
 from tests.store.support import failing_files, file_size_limit, in_child
 from tests.store.training import OPTIMIZER, SMALL_CACHE, TABLES, batch_at, contents, make, train
 
@@ -83,9 +84,9 @@ def test_releasing_the_last_checkpoint_gives_its_memory_back(placement):
     emb = train(place(placement, None), 0, 20)
     only = emb.checkpoint()
     train(emb, 20, 60)
-    before = emb._store().stats().bytes_held
+    before = emb._storage.store.stats().bytes_held
     emb.release(only)
-    assert emb._store().stats().bytes_held <= (0 if placement == "arrays" else before - 3000 * 32)
+    assert emb._storage.store.stats().bytes_held <= (0 if placement == "arrays" else before - 3000 * 32)
     emb.checkpoint()
     train(emb, 60, 61).restore()
     assert contents(emb) == after(60)
@@ -145,16 +146,16 @@ def test_bad_arguments_make_no_directory(tmp_path):
 
 def test_a_pinned_checkpoint_belongs_to_its_tables(tmp_path):
     emb, other = train(make(tmp_path / "a"), 0, 5), make(tmp_path / "b")
-    pinned = emb._pin_checkpoint()
-    assert other._pin_checkpoint()[0] == pinned[0]
+    pinned = emb._name_rows()
+    assert other._name_rows()[0] == pinned[0]
     with pytest.raises(ValueError, match="other tables"):
-        other._restore_pinned(*pinned)
+        other._restore(*pinned)
     reader = hr.Embeddings.open(tmp_path / "a", read_only=True, cache_bytes=SMALL_CACHE)
-    seen = reader._pin_checkpoint()
+    seen = reader._name_rows()
     train(emb, 5, 8).checkpoint()
     reader.restore()
     assert contents(reader) == after(8)
-    reader._restore_pinned(*seen)
+    reader._restore(*seen)
     assert contents(reader) == after(5)
 
 
@@ -215,8 +216,8 @@ def test_optimizer_state_is_dropped_only_where_nothing_trains(tmp_path):
     tuned.load(tmp_path / "weights")
     for emb in serving, tuned:
         assert all(np.array_equal(emb.export_weights(table), trained.export_weights(table)) for table in TABLES)
-    assert tuned._placement.steps.tolist() == [0, 0, 0]
-    assert not tuned._read_records(0, np.arange(3000))[:, 128:].any()
+    assert tuned._storage.steps.tolist() == [0, 0, 0]
+    assert not tuned._storage.reader()(0, np.arange(3000))[:, 128:].any()
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)

@@ -38,5 +38,8 @@ def train(emb, start, end):
 
 def contents(emb):
     """The bits of every row and all optimizer state, and the step counts."""
-    records = [emb._read_records(number, np.arange(table.rows)).tobytes() for number, table in enumerate(emb.tables)]
-    return records, emb._placement.steps.tolist()
+    storage = getattr(emb, "_embeddings", emb)._storage
+    with storage.exclusive():
+        read = storage.reader()
+        records = [read(number, np.arange(table.rows)).tobytes() for number, table in enumerate(emb.tables)]
+        return records, storage.count_steps()

@@ -5,6 +5,7 @@ new contiguous arrays of the same kind. The facade has checked dtypes and shapes
 on the contents (ids, offsets), and knows nothing of autograd.
 """
 
+import importlib
 from collections.abc import Hashable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, Protocol
@@ -18,6 +19,8 @@ from hotrow.backend.dense import DenseBackend
 from hotrow.backend.embeddings import EmbeddingsBackend
 from hotrow.backend.jagged import JaggedBackend
 from hotrow.backend.normalization import NormalizationBackend
+from hotrow.launch.cuda_library import CudaUnavailableError
+from hotrow.spec import Groups, Query
 
 
 class Backend(AttentionBackend, DenseBackend, EmbeddingsBackend, JaggedBackend, NormalizationBackend, Protocol):
@@ -51,7 +54,34 @@ def backend_on(place: Hashable) -> Backend:
     if (device := str(place)) in ("NumPy", "cpu"):
         return CPU
     if device.partition(":")[0] == "cuda":
-        from hotrow.backend import cuda_library
-
-        return cuda_library.backend()
+        return cuda_backend()
     raise ValueError(f"hotrow has no back end for the device {device!r}")
+
+
+@cache
+def cuda_backend() -> Any:
+    try:
+        return importlib.import_module("hotrow.gpu")
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        raise CudaUnavailableError("hotrow's CUDA back end needs torch; install a CUDA build of it") from None
+
+
+def device_name(device: Any) -> str:
+    """ "cpu", or "cuda:" and an index, so that tables stay where they are when the current device changes."""
+    name = str(device)
+    return "cpu" if backend_on(name) is CPU else cuda_backend().device_name(name)
+
+
+def tensor_device(name: str) -> Any:
+    """The torch device of the tensors that go with tables on the device of this name."""
+    return loaded_torch().device(name) if name == "cpu" else cuda_backend().tensor_device(name)
+
+
+def groups_of(query: Query, background: bool = False) -> Groups:
+    """Computed once, and kept in the query."""
+    if (groups := query.groups) is None:
+        group_by_row = backend_on(query.layout.device).group_by_row
+        groups = query.groups = Groups(*group_by_row(query.for_grouping(), background))
+    return groups

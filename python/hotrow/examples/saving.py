@@ -35,7 +35,7 @@ class Checkpoints:
         if not self._tables.checkpoints():
             self.save(0)  # or a run that stops before its first would leave rows with no position in the data
             return 0
-        state = safetensors.torch.load(self._tables.restore())
+        state = safetensors.torch.load(self._tables.restore() or b"")
         if not torch.equal(state["fingerprint"], self._fingerprint):
             raise BadInput("the tables at --path were trained on another log; give that one, or a new --path")
 

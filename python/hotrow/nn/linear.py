@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from hotrow.functional.dense.linear import check_activation, linear
 from hotrow.nn.inputs import needs_torch
+from hotrow.ops.dense.linear import check_activation, linear
 
 __all__ = ["Linear"]
 

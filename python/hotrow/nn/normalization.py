@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from hotrow.functional.normalization import layer_norm, rms_norm
 from hotrow.nn.inputs import needs_torch
+from hotrow.ops.normalization import layer_norm, rms_norm
 
 __all__ = ["LayerNorm", "RMSNorm"]
 

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from hotrow.functional.dense.packing import packed_dtype_name
 from hotrow.nn.linear import Linear
 from hotrow.nn.normalization import LayerNorm, RMSNorm
 from hotrow.nn.packed_linear import PackedLinear
 from hotrow.nn.sequential import FusedSequential
+from hotrow.ops.dense.packing import packed_dtype_name
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 

@@ -11,13 +11,12 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
-from hotrow.functional.dense.linear import linear
-from hotrow.functional.dense.packing import PackedWeight, pack_weight
-from hotrow.functional.operator import autocast
 from hotrow.nn.inputs import needs_torch
 from hotrow.nn.linear import Linear
-
-_is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+from hotrow.ops.dense.linear import linear
+from hotrow.ops.dense.packing import PackedWeight, pack_weight
+from hotrow.ops.operator import autocast
+from hotrow.torch_compat import is_memory_marked, mark_memory
 
 
 @dataclass(eq=False)
@@ -29,7 +28,9 @@ class _Snapshot:
     current: bool = True  # false once another layer has found the mark cleared, and set it again
 
     def describes(self, weight: torch.Tensor, dtype: str) -> bool:
-        return _is_marked(weight) and self.current and self.packed.dtype == dtype and weight.is_set_to(self.memory)
+        return (
+            is_memory_marked(weight) and self.current and self.packed.dtype == dtype and weight.is_set_to(self.memory)
+        )
 
 
 _snapshots: WeakKeyDictionary[torch.UntypedStorage, WeakSet[_Snapshot]] = WeakKeyDictionary()
@@ -44,10 +45,10 @@ def _snapshot_of(weight: torch.Tensor, dtype: str) -> _Snapshot | None:
         if not weight.untyped_storage().resizable():  # and so does NumPy, or whoever else lent or borrowed the memory
             weight.data = weight.detach().clone()
         snapshots = _snapshots.setdefault(weight.untyped_storage(), WeakSet())
-        if not _is_marked(weight):
+        if not is_memory_marked(weight):
             while snapshots:
                 snapshots.pop().current = False
-            torch._lazy_clone(weight.detach())  # the clone is dropped, so that a write copies nothing
+            mark_memory(weight.detach())
         for snapshot in snapshots:
             if snapshot.describes(weight, dtype):
                 return snapshot
@@ -64,8 +65,8 @@ class PackedLinear(Linear):
 
     def packed_weight(self) -> PackedWeight | None:
         """None for a weight that is being trained, or whose changes could not be noticed."""
-        # Pruning and parametrizations compute the weight anew for each call, and leave no parameter of that name.
-        weight, snapshot = self._parameters.get("weight"), self._snapshot
+        # Pruning and parametrizations compute the weight anew for each call, as a plain tensor.
+        weight, snapshot = self.weight, self._snapshot
         if type(weight) is not torch.nn.Parameter or (weight.requires_grad and torch.is_grad_enabled()):
             return None
         dtype = self.packed_dtype or ("bfloat16" if weight.dtype is torch.bfloat16 else "float32")
@@ -75,7 +76,7 @@ class PackedLinear(Linear):
 
     def with_activation(self, input: torch.Tensor, activation: str | None) -> torch.Tensor:
         # A graph cannot notice that the weight changed.
-        traced = torch.compiler.is_compiling() or torch._C._is_tracing()
+        traced = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
         if traced or needs_torch(input) or (packed := self.packed_weight()) is None:
             return super().with_activation(input, activation)
         return linear(autocast(input)[0], packed, self.bias, activation)

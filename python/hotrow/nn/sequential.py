@@ -7,18 +7,17 @@ hook that is added later all see what they would in torch.
 from typing import Any
 
 import torch
-from torch.nn.modules.module import _has_any_global_hook
 
 from hotrow.nn.linear import Linear
 from hotrow.nn.packed_linear import PackedLinear
+from hotrow.torch_compat import has_hooks
 
 _ACTIVATIONS = {torch.nn.ReLU: "relu", torch.nn.GELU: "gelu", torch.nn.SiLU: "silu", torch.nn.Sigmoid: "sigmoid"}
 
 
 def _is_observed(layer: torch.nn.Module) -> bool:
     """A hook or an override would see the difference that fusing makes."""
-    hooks = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
-    return bool(hooks) or "forward" in layer.__dict__
+    return has_hooks(layer) or "forward" in layer.__dict__
 
 
 def _fusable_activation(layer: Any, following: Any) -> str | None:
@@ -27,7 +26,7 @@ def _fusable_activation(layer: Any, following: Any) -> str | None:
     activation = _ACTIVATIONS.get(type(following))
     if activation is None or (activation == "gelu" and following.approximate != "none"):
         return None
-    return None if _is_observed(layer) or _is_observed(following) or _has_any_global_hook() else activation
+    return None if _is_observed(layer) or _is_observed(following) else activation
 
 
 class FusedSequential(torch.nn.Sequential):

@@ -1,6 +1,5 @@
 """The append-only row store, on disk or in host memory."""
 
-from hotrow.store.manifest import Checkpoint
-from hotrow.store.store import Store, StoreStats
-
-__all__ = ["Checkpoint", "Store", "StoreStats"]
+from hotrow.store.directory import MANIFEST, local_path, sync_path
+from hotrow.store.manifest import Checkpoint, Json, damage
+from hotrow.store.store import SMALLEST_SEGMENT, UNNAMED, Ids, Records, Store

@@ -5,7 +5,6 @@ are pinned: compaction may stop using them, but only the sweep after a later com
 holds its segments open, so they outlive even that.
 """
 
-import errno
 import json
 import operator
 import os
@@ -23,7 +22,8 @@ from numpy.typing import NDArray
 from hotrow.cpu.store.checksum import crc32c
 from hotrow.cpu.store.control import Log, Sealed
 from hotrow.cpu.store.segment import segment_name
-from hotrow.store.homes import MANIFEST, Directory, HostMemory, make_directory, make_room_for_files
+from hotrow.forking import renew_after_fork
+from hotrow.store.directory import Directory, HostMemory, make_directory, make_room_for_files
 from hotrow.store.manifest import LARGEST_RECORD, Checkpoint, ExtraEntry, Json, Manifest, SegmentEntry, Snapshot
 
 Ids = NDArray[np.int64]
@@ -35,6 +35,8 @@ KEPT_CHECKPOINTS = 2
 UNNAMED = 0
 SMALLEST_SEGMENT = 256 << 10
 SCANNED_BYTES, SCANNED_BYTES_A_TABLE = 256 << 10, 8 << 10
+
+_stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
 
 def _nothing() -> None:
@@ -87,18 +89,24 @@ class Store:
             make_directory(Path(self.path))
         if self.path:
             make_room_for_files(1 + sum(bool(store.path) and not store.closed for store in list(_stores)))
-        self._home = Directory(self.path, read_only) if self.path else HostMemory()
+        self._files = Directory(self.path, read_only) if self.path else HostMemory()
         self._logs: list[Log] = []
         # Not at exit, when the caller's own handler may still want to commit.
-        weakref.finalize(self, _shut, self._logs, self._home).atexit = False
+        weakref.finalize(self, _shut, self._logs, self._files).atexit = False
         _stores.add(self)
+        renew_after_fork(self)
         try:
-            self._manifest, next_segment = self._find_manifest(fresh, check)
+            self._manifest = self._files.open_manifest(fresh)
+            self.origin = self._manifest.head
+            if check and self.path:
+                check(self)
+            if fresh and fresh.record_bytes != self.record_bytes:
+                raise ValueError(f"{self.path} holds records of {self.record_bytes} bytes, not {fresh.record_bytes}")
+            next_segment = max(self._manifest.next_segment, self._files.last_segment() + 1)
             self.log = Log(
-                self.path, self._home.fd, self.record_bytes, next_segment, read_only, indexed, direct, smallest_segment
+                self.path, self._files.fd, self.record_bytes, next_segment, read_only, indexed, direct, smallest_segment
             )
             self._logs.append(self.log)
-            self.origin = self._manifest.head
             if at_head:
                 self._following_writer(lambda: self._load(self._manifest.head))
             self._sweep()
@@ -109,31 +117,6 @@ class Store:
     @classmethod
     def open(cls, path: str | os.PathLike[str], read_only: bool = False) -> "Store":
         return cls(path, None, read_only=read_only)
-
-    def _find_manifest(self, fresh: Manifest | None, check: Callable[["Store"], None] | None) -> tuple[Manifest, int]:
-        home = self._home
-        if isinstance(home, HostMemory):
-            if fresh is None:
-                raise ValueError("a store in host memory needs its record sizes")
-            return fresh, 1
-        if not self.read_only:
-            home.lock()
-            if fresh and home.is_unused():
-                home.publish(fresh, [], {})
-        try:
-            manifest = home.read_manifest()
-        except FileNotFoundError as error:
-            message = "the directory holds no hotrow tables, or has lost their manifest"
-            message += "; new tables need an empty one" if fresh and not self.read_only else ""
-            raise FileNotFoundError(errno.ENOENT, message, os.path.join(home.path, MANIFEST)) from error
-        if check:
-            self._manifest, self.origin = manifest, manifest.head
-            check(self)
-        if fresh and fresh.record_bytes != manifest.record_bytes:
-            raise ValueError(f"{home.path} holds records of {manifest.record_bytes} bytes, not {fresh.record_bytes}")
-        if not self.read_only:
-            home.sync()  # the last writer may have died before its rename was durable, and we are about to sweep
-        return manifest, max(manifest.next_segment, home.last_segment() + 1)
 
     @property
     def commits(self) -> bool:
@@ -165,7 +148,7 @@ class Store:
         # Tables lie interleaved, so the more there are, the more must be read for each to have a chunk's worth.
         enough = max(SCANNED_BYTES, SCANNED_BYTES_A_TABLE * len(self.record_bytes))
         keys, parts, size = [], [], 0
-        for segment in self._sealed()[0]:
+        for segment in self.seal()[0]:
             cursor = self.log.check_keys(segment)
             while step := self.log.read_next(segment, cursor):
                 keys.append(step[0] + np.array([0, 0, size]))
@@ -188,7 +171,7 @@ class Store:
         """Reads every row, gives the damaged ones new records, and returns their ids by table."""
         self.log.check_usable(True)
         damaged: dict[int, list[Ids]] = {}
-        for segment in self._sealed()[0]:
+        for segment in self.seal()[0]:
             keys = np.array(self.log.damaged_rows(segment), np.int64).reshape(-1, 2)
             for table in np.unique(keys[:, 0]).tolist():
                 ids = keys[keys[:, 0] == table, 1]
@@ -198,9 +181,10 @@ class Store:
 
     def row_counts(self) -> list[int]:
         """How many rows of each table were ever written."""
-        return self._sealed()[1]
+        return self.seal()[1]
 
-    def _sealed(self) -> tuple[list[Sealed], list[int]]:
+    def seal(self) -> tuple[list[Sealed], list[int]]:
+        """Writes out the last rows, and returns all segments and the row counts."""
         with self._lock:
             snapshot = self.log.snapshot()
             self._sweep()  # nothing needs to stay pinned
@@ -249,8 +233,14 @@ class Store:
             self._refresh()
             return [checkpoint.id for checkpoint in self._manifest.checkpoints]
 
+    def kept_states(self) -> list[Json]:
+        """Those of the head and of the checkpoints."""
+        return [snapshot.state for snapshot in self._manifest.snapshots()]
+
     def is_before_last(self, id: int | None, token: int | None = None) -> bool:
         """Whether `restore` would go to another checkpoint than the caller's last. It refuses the same names."""
+        if token is not None and id == UNNAMED:  # a commit could take its place
+            return False
         with self._lock:
             found = self._find(id, token)
             return id is not None and (found.automatic or found is not self._find(None))
@@ -283,7 +273,7 @@ class Store:
                 self._load(self._find_unnamed(token), prepare)
                 return None
             checkpoint = self._find(id, token)
-            extra = self._home.read_extra(checkpoint) if checkpoint.extra else None
+            extra = self._files.read_extra(checkpoint) if checkpoint.extra else None
             self._load(checkpoint.snapshot, prepare)
             return extra
 
@@ -319,7 +309,7 @@ class Store:
         """Lets go of the files and the lock. What was not committed is dropped."""
         with self._lock:
             self.closed = True
-            _shut(self._logs, self._home)  # not the finalizer, which would not run again after Ctrl-C
+            _shut(self._logs, self._files)  # not the finalizer, which would not run again after Ctrl-C
 
     def __enter__(self) -> "Store":
         return self
@@ -348,9 +338,9 @@ class Store:
 
     def _refresh(self) -> bool:
         """Catches a reader up with the writer's manifest. Returns whether that had changed."""
-        if not self.read_only or isinstance(self._home, HostMemory):
+        if not self.read_only:
             return False
-        before, self._manifest = self._manifest, self._home.read_manifest()
+        before, self._manifest = self._manifest, self._files.read_manifest()
         return self._manifest != before
 
     def _following_writer(self, attempt: Callable[[], Result]) -> Result:
@@ -363,7 +353,7 @@ class Store:
                     raise
 
     def _load(self, snapshot: Snapshot, prepare: Callable[[Json], Step] | None = None) -> None:
-        sealed = self._home.open_segments(self.log, snapshot)
+        sealed = self._files.open_segments(self.log, snapshot)
         for segment in sealed if prepare else ():
             self.log.check_keys(segment)
         step = prepare(snapshot.state) if prepare else _nothing
@@ -381,7 +371,7 @@ class Store:
         sealed, rows = self.log.snapshot()
         entries = tuple(SegmentEntry(*segment.describe()) for segment in sealed)
         snapshot = Snapshot(entries, tuple(rows), json.loads(json.dumps(state)))
-        self._home.require_segments(snapshot)
+        self._files.require_segments(snapshot)
         return snapshot, sealed
 
     def _publish(self, manifest: Manifest, sealed: Sequence[Sealed], extras: Mapping[str, bytes]) -> None:
@@ -389,10 +379,10 @@ class Store:
         # Should this fail or be interrupted, a crash could leave either manifest: both keep their files.
         self._maybe_published.append(manifest)
         try:
-            self._home.publish(manifest, sealed, extras)
+            self._files.publish(manifest, sealed, extras)
         except OSError:
             with suppress(OSError):  # going back frees the room that the attempt took, which a full disk needs
-                self._home.publish(self._manifest, [], {})
+                self._files.publish(self._manifest, [], {})
                 self._maybe_published.clear()
                 self._sweep()
             raise
@@ -407,12 +397,14 @@ class Store:
             return
         manifests = [self._manifest, *self._maybe_published]
         in_use, next_segment = self.log.pin_only({number for each in manifests for number in each.segments()})
-        self._home.sweep(set(map(segment_name, in_use)).union(*(each.file_names() for each in manifests)), next_segment)
+        self._files.sweep(
+            set(map(segment_name, in_use)).union(*(each.file_names() for each in manifests)), next_segment
+        )
 
-    def _after_fork(self) -> None:
+    def after_fork(self) -> None:
         self._lock = threading.RLock()
         self.closed |= bool(self.path) and not self.read_only
-        self._home.after_fork()
+        self._files.after_fork()
         for log in self._logs:
             log.after_fork()
 
@@ -425,16 +417,7 @@ def _new_manifest(record_bytes: Sequence[int], schema: Json, state: Json) -> Man
     return Manifest(sizes, json.loads(json.dumps(schema)), Snapshot((), (0,) * len(sizes), state))
 
 
-def _shut(logs: list[Log], home: Directory | HostMemory) -> None:
+def _shut(logs: list[Log], files: Directory | HostMemory) -> None:
     for log in logs:
         log.close()
-    home.close()
-
-
-def _after_fork() -> None:
-    for store in _stores:
-        store._after_fork()
-
-
-_stores: weakref.WeakSet[Store] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_after_fork)
+    files.close()

@@ -1,6 +1,6 @@
 from typing import final
 
-from hotrow.embeddings.cache_plan import CachePlan
+from hotrow.spec import CachePlan
 
 WAYS: int
 SLOT_BYTES: int

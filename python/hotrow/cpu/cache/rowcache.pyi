@@ -2,7 +2,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, final
 
 from hotrow.arrays import Array
-from hotrow.embeddings.cache_plan import CachePlan
+from hotrow.spec import CachePlan
 
 _Result = TypeVar("_Result")
 

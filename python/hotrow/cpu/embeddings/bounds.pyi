@@ -1,5 +1,5 @@
 from hotrow.arrays import Array
-from hotrow.embeddings.query import Query
+from hotrow.spec import Query
 
 def snapshot_ids(indices: Array, offsets: Array) -> tuple[Array, Array]: ...
 def check_bounds(

@@ -1,4 +1,4 @@
 from hotrow.arrays import Array
-from hotrow.embeddings.query import Query
+from hotrow.spec import Query
 
 def group_by_row(query: Query, alone: bool) -> tuple[Array, Array, Array, Array]: ...

@@ -1,6 +1,5 @@
 from hotrow.arrays import Array
-from hotrow.embeddings.placement import Rows
-from hotrow.embeddings.query import Query
+from hotrow.spec import Query, Rows
 
 def lookup_rows(query: Query, like: Array, joined: bool, rows: Rows) -> Array: ...
 def weight_gradients(query: Query, like: Array, gradients: Array, rows: Rows) -> Array: ...

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,26 +9,22 @@ from hotrow.arrays import Array
 from hotrow.cpu.cache.rowcache import RowCache
 from hotrow.cpu.embeddings.rows import table_memory
 from hotrow.cpu.runtime.pool import require_room
-
-if TYPE_CHECKING:
-    from hotrow.embeddings.cache_plan import CachePlan
-    from hotrow.embeddings.layout import Layout
-    from hotrow.store import Store
+from hotrow.cpu.store.control import Log
+from hotrow.spec import CachePlan, Layout
 
 CACHE_LINE = 64
 
 
-def table_arrays(layout: "Layout", shapes: Sequence[tuple[int, int]]) -> list[Array]:
+def table_arrays(layout: Layout, shapes: Sequence[tuple[int, int]]) -> list[Array]:
     spans = [-(-rows * size // CACHE_LINE) * CACHE_LINE for rows, size in shapes]
     require_room(sum(spans), "the tables", "give them a path on disk")
     pieces = np.split(table_memory(sum(spans)), np.cumsum(spans[:-1]))
     return [piece[: rows * size].reshape(rows, size) for piece, (rows, size) in zip(pieces, shapes, strict=True)]
 
 
-def row_cache(layout: "Layout", plan: "CachePlan", store: "Store") -> RowCache:
-    # A child may not use a store that its parent writes to.
-    return RowCache(plan, store.log, layout.specs, store.path is None or store.read_only)
+def row_cache(layout: Layout, plan: CachePlan, log: Log, inherited: bool) -> RowCache:
+    return RowCache(plan, log, layout.specs, inherited)
 
 
-def turn(layout: "Layout") -> AbstractContextManager[object]:
+def turn(layout: Layout) -> AbstractContextManager[object]:
     return nullcontext()

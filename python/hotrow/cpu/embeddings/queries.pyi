@@ -1,4 +1,4 @@
 from hotrow.arrays import Array
-from hotrow.embeddings.query import Groups, Query
+from hotrow.spec import Groups, Query
 
 def places_by_id(query: Query, groups: Groups, places: Array, alone: bool) -> Array: ...

@@ -1,7 +1,5 @@
 from hotrow.arrays import Array
-from hotrow.embeddings.layout import Layout
-from hotrow.embeddings.placement import Rows
-from hotrow.embeddings.query import Query
+from hotrow.spec import Layout, Query, Rows
 
 def table_memory(size: int) -> Array: ...
 def initialize_tables(layout: Layout, addressing: Array) -> None: ...

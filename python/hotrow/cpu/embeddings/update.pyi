@@ -1,14 +1,12 @@
 from collections.abc import Iterable
 
 from hotrow.arrays import Array
-from hotrow.embeddings.placement import Rows
-from hotrow.embeddings.query import Groups, Query
-from hotrow.embeddings.table import Table
+from hotrow.spec import Groups, Query, Rows, Table
 
 def not_finite_error(tables: Iterable[Table], refused: Iterable[int]) -> FloatingPointError: ...
 def check_gradient(query: Query, gradients: Array, scale: float) -> None: ...
 def update_rows(
-    query: Query, gradients: Array, scale: float, lr: float, steps: Array, rows: Rows, checked: bool
+    query: Query, gradients: Array, scale: float, lr: float, steps: Array, checked: bool, rows: Rows
 ) -> None: ...
 def sum_by_row(query: Query, groups: Groups, gradients: Array) -> dict[int, Array]: ...
 def sum_into(query: Query, groups: Groups, gradients: Array, out: Array, starts: Array) -> None: ...

@@ -1,4 +1,4 @@
 from hotrow.arrays import Array
-from hotrow.embeddings.query import Query
+from hotrow.spec import Query
 
 def choose_pooled(query: Query, homes: Array, ranks: int) -> Array: ...

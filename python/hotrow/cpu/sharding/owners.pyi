@@ -1,5 +1,5 @@
 from hotrow.arrays import Array
-from hotrow.embeddings.layout import Layout
+from hotrow.spec import Layout
 
 def new_floats(size: int) -> Array: ...
 def owners_of(ids: Array, ranks: int) -> Array: ...

@@ -1,5 +1,5 @@
 from hotrow.arrays import Array
-from hotrow.embeddings.query import Groups, Query
+from hotrow.spec import Groups, Query
 
 def split_query(
     query: Query, groups: Groups, pooled: Array, homes: Array, ranks: int, own: int, alone: bool

@@ -63,7 +63,6 @@ cdef object new_vector(int64_t size, int dtype, void* data)
 cdef Slices cut_into_slices(const QueryView* query, int64_t shared_width=*)
 cdef void joined_shape(const QueryView* query, int64_t* shape) noexcept
 cdef void split_window(const QueryView* query, Window joined, Window* windows) noexcept
-cdef object groups_of(object query, object rows)
 cdef object id_places_of(object query, object rows)
 
 

@@ -206,11 +206,7 @@ def places_by_id(query, groups, places, bint alone):
     return id_places
 
 
-cdef object groups_of(object query, object rows):
-    return query.groups() if rows.groups is None else rows.groups
-
-
 cdef object id_places_of(object query, object rows):
     if rows.id_places is not None:
         return rows.id_places
-    return query.indices if rows.places is None else places_by_id(query, groups_of(query, rows), rows.places, False)
+    return query.indices if rows.places is None else places_by_id(query, rows.groups, rows.places, False)

@@ -1,4 +1,4 @@
-"""The descriptions of tables that drivers and kernels share. See specs.h and `hotrow.embeddings.placement.Rows`."""
+"""The descriptions of tables that drivers and kernels share. See specs.h and `hotrow.spec.Rows`."""
 
 from libc.stdint cimport int64_t, uint64_t
 

@@ -11,7 +11,7 @@ from libc.string cimport memset
 
 from hotrow.cpu.embeddings.gradients cimport Sources, locate_gradients
 from hotrow.cpu.embeddings.queries cimport (
-    GroupsView, QueryView, Slices, cut_into_slices, data_of, groups_of, spec_of, view_groups, view_query,
+    GroupsView, QueryView, Slices, cut_into_slices, data_of, spec_of, view_groups, view_query,
 )
 from hotrow.cpu.embeddings.shares cimport for_each_in_shares
 from hotrow.cpu.embeddings.specs cimport Addressing, StepSpec, harmless_magnitude, plan_step
@@ -21,6 +21,8 @@ from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport ceil_div, clamp, round_up
+
+from hotrow.cpu.embeddings.grouping import group_by_row
 
 
 cdef enum:
@@ -203,13 +205,13 @@ def check_gradient(query, gradients, double scale):
     cdef Job job
     cdef Sources sources = _prepare(&job, query, gradients, True, scale)
     if not sources.harmless:
-        _check_rows(job, sources, query.groups(), query.layout)
+        _check_rows(job, sources, query.groups or group_by_row(query, False), query.layout)
 
 
-def update_rows(query, gradients, double scale, double lr, steps, rows, bint checked):
+def update_rows(query, gradients, double scale, double lr, steps, bint checked, rows):
     cdef Job job
     cdef Sources sources = _prepare(&job, query, gradients, not checked, scale)
-    groups = groups_of(query, rows)
+    groups = rows.groups
     if not (checked or sources.harmless):
         _check_rows(job, sources, groups, query.layout)
     job.addressing = <Addressing*>data_of(rows.addressing)

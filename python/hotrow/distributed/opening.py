@@ -1,0 +1,93 @@
+"""Makes or resumes sharded tables, on all ranks together."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any
+
+from hotrow.backend import device_name
+from hotrow.distributed.arrays import ShardArrays
+from hotrow.distributed.catalog import Catalog
+from hotrow.distributed.channel import Channel, new_channels
+from hotrow.distributed.partition import Partition, choose_table_owners
+from hotrow.distributed.router import Router
+from hotrow.distributed.storage import ShardedStorage
+from hotrow.distributed.transport import transports_of
+from hotrow.ops.bounds import check_mode
+from hotrow.spec import Layout, Optimizer, Table
+from hotrow.store import Store, local_path
+from hotrow.tables import schema
+from hotrow.tables.embeddings import Embeddings, Path, over_storage
+from hotrow.tables.io.copies import shard_path
+from hotrow.tables.storage.cache_planning import cache_budget
+from hotrow.tables.storage.cached import CachedStorage
+from hotrow.tables.storage.local import LocalStorage
+
+
+def _require_alike(channel: Channel, layout: Layout, choices: dict[str, Any]) -> None:
+    described = schema.describe(layout) | {"settings": schema.describe_state(layout, [])["settings"]}
+    described["tables"] = hashlib.sha256(json.dumps(described["tables"]).encode()).hexdigest()
+    first, *others = channel.gather("the constructor", lambda: described | choices)
+    for rank, other in enumerate(others, 1):
+        if differences := [name for name in first if other[name] != first[name]]:
+            raise ValueError(f"ranks 0 and {rank} differ in their {', '.join(differences)}; these must be alike")
+
+
+def sharded_embeddings(
+    tables: Iterable[Table],
+    optimizer: Optimizer | None,
+    group: Any,
+    *,
+    path: Path | None = None,
+    sharding: str = "auto",
+    cache_bytes: int | None = None,
+    seed: int = 0,
+    bounds_check: str = "fatal",
+    device: Any = "cpu",
+    read_only: bool = False,
+    **unknown: Any,
+) -> Embeddings:
+    transports = transports_of(group)
+    channel, channel_ahead = new_channels(transports)
+    with channel.failing_together():  # before the catalog makes a directory
+        if unknown:
+            raise TypeError(f"sharded tables have no options {sorted(unknown)}")
+        layout, path = Layout(tables, optimizer, seed, device_name(device)), None if path is None else local_path(path)
+        partition = Partition(choose_table_owners(layout, channel.count, sharding), channel.rank, channel.count)
+        cache_budget(cache_bytes)
+        check_mode("bounds_check", bounds_check)
+    cached = path is not None or cache_bytes is not None
+    choices = {"sharding": sharding, "use of a path": path is not None, "read_only": bool(read_only)}
+    _require_alike(channel, layout, choices | {"use of a cache": cached})
+    with ExitStack() as on_failure:
+        on_failure.callback((catalog := Catalog(channel, path, sharding, bool(path) and read_only)).close)
+        with channel.together("the constructor"):
+            shard: LocalStorage = (
+                CachedStorage.open(layout, path and shard_path(path, channel.rank), cache_bytes, read_only)
+                if cached
+                else ShardArrays(layout, read_only, partition)
+            )
+            on_failure.callback(shard.close)
+        router = Router(shard, partition, transports.prefetcher, channel, channel_ahead)
+        storage = ShardedStorage(shard, partition, router, catalog)
+        on_failure.pop_all()
+    return over_storage(storage, bounds_check)
+
+
+def read_description(path: Path, group: Any) -> tuple[Layout, str]:
+    """The tables that as many ranks left at `path`, and their `sharding`."""
+    channel, _ = new_channels(transports_of(group))
+
+    def describe() -> list[Any]:
+        with Store(local_path(path), None, read_only=True, indexed=False) as catalog:
+            if "ranks" not in catalog.schema:
+                raise ValueError(f"{path} holds unsharded tables; make sharded ones and call load(path)")
+            return [catalog.schema["ranks"], catalog.schema["sharding"]]
+
+    ranks, sharding = channel.from_first("open()", describe)
+    with channel.together("open()"):
+        if ranks != channel.count:
+            raise ValueError(f"{path} holds tables for {ranks} ranks, not {channel.count}; see load(path)")
+        layout = schema.read_layout(shard_path(local_path(path), channel.rank))
+    return layout, sharding

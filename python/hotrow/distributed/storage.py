@@ -1,0 +1,254 @@
+"""All ranks' rows as one `Storage`. Each rank keeps its *shard* in a local one, which only this module can reach.
+
+Whatever one rank raises is raised on all. The ranks meet just before rows change, so a step happens on all or on none.
+"""
+
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+
+from hotrow.arrays import Array, is_tensor
+from hotrow.backend import CPU, tensor_device
+from hotrow.devices import to_host
+from hotrow.distributed.catalog import Catalog, Pin
+from hotrow.distributed.channel import Channel
+from hotrow.distributed.partition import Partition
+from hotrow.distributed.router import Replies, Router, Served
+from hotrow.spec import Layout, Query
+from hotrow.store import UNNAMED, Ids, Json, Records, Store
+from hotrow.tables.gradient import Gradient
+from hotrow.tables.io.copies import ended_together
+from hotrow.tables.records import Chunk
+from hotrow.tables.resolver import rows_query
+from hotrow.tables.storage.local import LocalStorage, Result
+from hotrow.tables.storage.protocol import RowArrays, Source, Standing, Stats, Storage
+
+_NOTHING = np.empty(0, np.uint8)
+
+
+class ShardedStorage(Storage):
+    ranks: Channel
+
+    def __init__(self, shard: LocalStorage, partition: Partition, router: Router, catalog: Catalog) -> None:
+        self.layout, self.read_only, self.standing = shard.layout, shard.read_only, Standing.COMMITTED
+        self.ranks = catalog.channel
+        self._shard, self._partition, self._router, self._catalog = shard, partition, router, catalog
+        self._replies: weakref.WeakKeyDictionary[Query, Replies] = weakref.WeakKeyDictionary()
+        self._out_of_step = False  # this rank's rows were replaced, and another's were not
+        self._program = self.ranks.from_first("the constructor", lambda: int.from_bytes(os.urandom(7), "little"))
+        if catalog.path:
+            self._resume(shard.store)
+
+    def lookup(self, query: Query, like: Array, joined: bool, keep: bool) -> Array:
+        replies = self._router.lookup(query, keep)
+        if query.trains_weights:  # so that backward needs no other rank
+            self._replies[query] = replies
+        results = CPU.lookup_rows(replies.query, like, joined, replies.rows)
+        if self.layout.device == "cpu" or not is_tensor(like):
+            return results
+        device = tensor_device(self.layout.device)
+        return results.to(device) if joined else [each.to(device) for each in results]
+
+    def weight_gradients(self, query: Query, grads: Sequence[Array], joined: bool, keep: bool) -> Array:
+        return self._replies[query].weight_gradients(grads, joined)
+
+    def deliver(self, call: str, gradient: Gradient | None) -> Gradient | None:
+        return self._router.deliver(call, gradient)
+
+    def update(self, gradient: Gradient) -> None:
+        delivered = gradient if isinstance(gradient.query, Served) else self.deliver("update()", gradient)
+        assert delivered is not None
+        mean = delivered._replace(scale=delivered.scale / self.ranks.count)
+        with self.ranks.failing_together():
+            self._shard.update(mean, partial(self._agree_to_change, "an update"))
+
+    def write(self, query: Query, weights: Array) -> None:
+        """Where several ranks give one row, the lowest wins."""
+        table, ids, weights = query.features.item(0), to_host(query.indices), to_host(weights)
+        call, owned = f"write_rows({table})", self._partition.by_owner(table, ids)
+        own_ids, own_weights = (
+            np.concatenate(self.ranks.all_to_all(call, [array[mask] for mask in owned])[::-1]).view(array.dtype)
+            for array in (ids, weights)
+        )
+        own, agree = rows_query(self.layout, table, own_ids), partial(self._agree_to_change, call)
+        with self.ranks.failing_together():
+            self._shard.write(own, own_weights.reshape(-1, weights.shape[1]), agree)
+
+    def prefetch(self, query: Query) -> None:
+        self._router.prefetch(query)
+
+    def skip_prefetch(self, error: Exception) -> None:
+        self._router.prefetch(self._router.nothing())
+
+    def unlock(self, query: Query) -> None:
+        self._router.unlock(query)
+
+    def exclusive(self, afresh: bool = False) -> AbstractContextManager[object]:
+        return self._shard.exclusive(afresh)
+
+    def require_writable(self) -> None:
+        self._shard.require_writable()
+
+    def count_rows(self) -> list[int]:
+        return np.sum(self.ranks.gather("counting rows", self._shard.count_rows), axis=0).tolist()
+
+    def count_steps(self) -> list[int]:
+        """Only its owner counts the steps of a whole table."""
+        return np.max(self.ranks.gather("counting steps", self._shard.count_steps), axis=0).tolist()
+
+    def scan(self) -> Iterator[Chunk]:
+        chunks, going = self._shard.scan(), True
+        while going:
+            table, ids, records = next(chunks, (-1, _NOTHING, _NOTHING))
+            tables = self.ranks.meet("a scan", table).numbers
+            going, others = max(tables) >= 0, [_NOTHING] * (self.ranks.count - 1)
+            all_ids, all_records = (self.ranks.all_to_all("a scan", [part, *others]) for part in (ids, records))
+            for table, ids, records in zip(tables, all_ids, all_records, strict=True):
+                if ids.size:
+                    yield table, ids.view(np.int64), records.reshape(-1, self.layout.record_bytes[table])
+
+    def reader(self) -> Callable[[int, Ids], Records]:
+        read_own = self._shard.reader()
+
+        def read(table: int, ids: Ids) -> Records:
+            call, owned = f"reading table {table}", self._partition.by_owner(table, ids)
+            asked = self.ranks.all_to_all(call, [ids[mask] for mask in owned])
+            with self.ranks.failing_together():
+                answers = [read_own(table, each.view(np.int64)) for each in asked]
+            records = np.empty((len(ids), self.layout.record_bytes[table]), np.uint8)
+            for mask, answer in zip(owned, self.ranks.all_to_all(call, answers), strict=True):
+                records[mask] = answer.reshape(-1, records.shape[1])
+            return records
+
+        return read
+
+    def overwrite(self, table: int, chunks: Iterable[Chunk], whole: bool) -> None:
+        self._agree_to_change("an import")
+        self._shard.overwrite(table, self._partition.own_rows(chunks), whole)
+
+    def replace(self, source: Source) -> None:
+        self.ranks.meet("loading")  # no rank's rows change unless all have found the source
+        own = source._replace(chunks=lambda progress: self._partition.own_rows(source.chunks(progress)))
+        self._switch_rows("loading", partial(self._shard.replace, own), Standing.CHANGED)
+
+    def repair(self) -> dict[int, Ids]:
+        return self._shard.repair()
+
+    @property
+    def durable(self) -> bool:
+        return self._shard.durable
+
+    def checkpoint(self, extra: bytes | None, *, keep: bool, automatic: bool, head: bool) -> tuple[int, int]:
+        def write(catalog: Store, state: Json) -> tuple[int, int]:
+            made = catalog.checkpoint(state, keep=keep, automatic=automatic, head=head)
+            return made.id, made.token
+
+        id, token = self._commit("state_dict()" if automatic else "checkpoint()", extra, write, head)
+        return id, token
+
+    def commit(self) -> None:
+        self._commit("a commit", None, Store.commit, True)
+
+    def commit_at_end(self) -> None:
+        """The others may be gone, or busy for hours. So each marks its own head, and the next opening compares them."""
+        if not self._out_of_step:
+            self._shard.commit(ended=self._program)
+            self.standing = Standing.COMMITTED
+
+    def checkpoints(self) -> list[int]:
+        """As of the last collective call that concerned them."""
+        return list(self._catalog.ids)
+
+    def current_name(self) -> tuple[int, int]:
+        return UNNAMED, self._catalog.fingerprint
+
+    def is_before_last(self, id: int | None, token: int | None) -> bool:
+        return self._catalog.ask(f"restore({id})", lambda catalog: catalog.is_before_last(id, token))
+
+    def restore(self, id: int | None, token: int | None) -> bytes | None:
+        if self.read_only and (id, token) == self.current_name():  # which the catalog may not have yet
+            return None
+        self._catalog.ask(f"restore({id})", lambda catalog: catalog.restore(id, token))
+        pin = self._catalog.current
+        assert pin is not None
+        return self._switch_rows("restore()", partial(self._shard.restore, pin.id, pin.token), Standing.RESTORED)
+
+    def release(self, id: int) -> None:
+        self.require_writable()
+        self._catalog.ask(f"release({id})", lambda catalog: catalog.release(id))
+        self._catalog.release_unnamed(self._shard)
+
+    def stats(self) -> Stats:
+        return self._shard.stats()
+
+    def row_arrays(self) -> RowArrays | None:
+        return self._shard.row_arrays()
+
+    def moved_to(self, layout: Layout) -> NoReturn:
+        here, there = self.layout.device, layout.device
+        raise ValueError(f"sharded tables cannot move from {here} to {there}; pass device= when making them")
+
+    def close(self) -> None:
+        self._shard.close()
+        self._catalog.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("sharded tables cannot be copied or pickled; use save(directory) and load(directory)")
+
+    def _require_in_step(self) -> None:
+        if self._out_of_step:
+            raise RuntimeError("a restore or load succeeded on only some ranks; repeat it, or call restore()")
+
+    def _agree_to_change(self, call: str) -> None:
+        self._require_in_step()
+        self.ranks.meet(call)
+        self.standing = Standing.CHANGED
+
+    def _switch_rows(self, call: str, switch: Callable[[], Result], standing: Standing) -> Result:
+        with self.ranks.together(call):
+            result = switch()
+            self._out_of_step = True
+        self._out_of_step, self.standing = False, standing
+        return result
+
+    def _commit(self, call: str, extra: bytes | None, write: Callable[[Store, Json], Any], head: bool) -> Any:
+        def pin() -> Pin:
+            self._require_in_step()
+            return Pin.of(self._shard.pin(extra))
+
+        result = self._catalog.commit(call, pin, write)
+        if head:
+            self.standing = Standing.COMMITTED
+        self._catalog.release_unnamed(self._shard)
+        return result
+
+    def _resume(self, store: Store) -> None:
+        call = "the constructor"
+        if self._catalog.current and ended_together(self.ranks.gather(call, lambda: store.state.get("ended"))):
+            self._catalog.fingerprint = store.state["ended"]
+            if not self.read_only:  # the pin keeps the mark, which a crash before the catalog's commit still needs
+                pin = partial(store.checkpoint, store.state, keep=True, automatic=True)
+                self._catalog.commit(call, lambda: Pin.of(pin()), Store.commit)
+        else:
+            with self.ranks.together(call):
+                self._go_to_pin(store, self._catalog.current)
+        if self._catalog.current:
+            self._catalog.release_unnamed(self._shard)
+        else:
+            self.commit()
+
+    def _go_to_pin(self, store: Store, pin: Pin | None) -> None:
+        """This rank may have been ahead of the catalog, with a checkpoint that another never finished."""
+        if pin is None:
+            if store.stats().rows:
+                raise ValueError(f"{store.path} holds rows, but rank 0 found no catalog of them in its path")
+        elif pin.fingerprint != store.origin.fingerprint() or pin.id not in store.checkpoints():
+            try:
+                self._shard.restore(pin.id, pin.token)
+            except ValueError as error:
+                raise ValueError(f"{store.path} is not the shard that the catalog names: {error}") from None

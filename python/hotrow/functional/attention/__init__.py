@@ -1,6 +1,0 @@
-"""Attention and the batched products, over jagged sequences."""
-
-from hotrow.functional.attention.fused import jagged_attention
-from hotrow.functional.attention.products import jagged_dense_bmm, jagged_jagged_bmm
-
-__all__ = ["jagged_attention", "jagged_dense_bmm", "jagged_jagged_bmm"]

@@ -1,0 +1,69 @@
+"""Keeps unsharded tables from training with `DistributedDataParallel`, which would leave each rank its own rows."""
+
+import gc
+import weakref
+from functools import cache, partial
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from hotrow.torch_compat import active_ddp_wrapper, current_backward
+
+DRIFT = (
+    "DistributedDataParallel cannot average the gradient of hr.nn.Embeddings, so each rank's tables would drift apart; "
+    "use hr.nn.ShardedEmbeddings, or freeze them with requires_grad_(False)"
+)
+
+
+class _Watch:
+    """Notes the last backward pass that reached the parameters of a wrapper of several ranks.
+
+    Torch keeps no list of wrappers. So those that exist are searched for, once, and later ones are seen being made.
+    """
+
+    def __init__(self) -> None:
+        self.last_backward = -1
+        self._unhooked = weakref.WeakSet(
+            each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)
+        )
+        torch.nn.modules.module.register_module_module_registration_hook(self._notice_wrapper)
+
+    def _notice_wrapper(self, parent: torch.nn.Module, *_: object) -> None:
+        if isinstance(parent, DistributedDataParallel):
+            self._unhooked.add(parent)
+
+    def hook_new_wrappers(self) -> None:
+        for wrapper in list(self._unhooked):
+            if hasattr(wrapper, "reducer"):  # or it is still being made
+                self._unhooked.discard(wrapper)
+                hook = torch.utils.hooks.unserializable_hook(partial(_note_backward, weakref.ref(wrapper)))
+                for parameter in wrapper.parameters() if wrapper.process_group.size() > 1 else ():
+                    if parameter.requires_grad:
+                        parameter.register_hook(hook)
+
+
+_watch = cache(_Watch)
+
+
+def _note_backward(wrapper: "weakref.ref[DistributedDataParallel]", _: torch.Tensor) -> None:
+    if wrapper() is not None:  # its parameters may outlive it
+        _watch().last_backward = current_backward()
+
+
+def _has_other_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def check_lookup() -> None:
+    """Before a lookup that will give the tables a gradient."""
+    if _has_other_ranks():
+        wrapper = active_ddp_wrapper()
+        if wrapper is not None and wrapper.process_group.size() > 1:
+            raise RuntimeError(DRIFT)
+        _watch().hook_new_wrappers()
+
+
+def shared_this_backward() -> bool:
+    """At the end of a backward pass: whether a wrapper took part in it, or in a pass nested in it."""
+    return _has_other_ranks() and _watch().last_backward >= current_backward()

@@ -1,0 +1,294 @@
+"""`hotrow.Embeddings` as a torch module. Backward only records the gradient; rows change when the optimizer steps."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from hotrow import torch_compat
+from hotrow.arrays import Array
+from hotrow.backend import tensor_device
+from hotrow.devices import example_array
+from hotrow.nn.embeddings.from_torch import copy_weights, describe
+from hotrow.nn.embeddings.graph import Handle
+from hotrow.nn.embeddings.optimizer import TableOptimizer
+from hotrow.nn.embeddings.pending import PendingGradient
+from hotrow.nn.embeddings.state import load_tensors, saved_tensors
+from hotrow.spec import Optimizer, Query, Table, check_setting
+from hotrow.store import Ids, local_path
+from hotrow.tables import embeddings
+from hotrow.tables.batch import Batch
+from hotrow.tables.embeddings import Path, TableName
+from hotrow.tables.pipeline import Item
+from hotrow.tables.storage.protocol import Stats
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Any, weights: Any, pending: PendingGradient, query: Query, joined: bool) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.call = pending, query, joined
+        output = pending.embeddings._storage.lookup(query, example_array(True), joined, anchor is not None)
+        return output if joined else tuple(output)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        pending, query, joined = ctx.call
+        return *pending.backward(query, joined, grads, *ctx.needs_input_grad[:2]), None, None, None
+
+
+_recorded_lookup = torch_compat.native_apply(_Lookup)
+
+
+class Embeddings(torch.nn.Module):
+    """Takes the arguments of `hotrow.Embeddings`, or one to wrap, and has its methods. Lookups are differentiable.
+
+    `optimizer` is a `torch.optim.Optimizer` that must be stepped beside the model's other ones; it is None for tables
+    made without one. The only parameter, `anchor`, does nothing but tie the tables into autograd.
+    """
+
+    _pending_kind = PendingGradient
+
+    def __init__(
+        self, tables: Iterable[Table] | embeddings.Embeddings, optimizer: Optimizer | None = None, **options: Any
+    ) -> None:
+        super().__init__()
+        if not isinstance(tables, embeddings.Embeddings):
+            tables = embeddings.Embeddings(tables, optimizer, **options)
+        elif optimizer or options:
+            raise TypeError("tables that exist already keep their own optimizer and options")
+        self._embeddings = tables
+        self._pending = self._pending_kind(tables)
+        self._trains = any(tables._layout.trains) and not tables.read_only
+        anchor = torch.zeros(1, dtype=torch.float32, device=tensor_device(tables.device))
+        self.anchor = torch.nn.Parameter(anchor, self._trains)
+        self.optimizer: Any = TableOptimizer(self._pending) if tables._layout.optimizer else None
+        self._handle = Handle(self._pending)
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        super().__setstate__({name.replace("_ledger", "_pending"): value for name, value in fields.items()})  # 0.1.0
+        self._handle = Handle(self._pending)
+
+    @classmethod
+    def open(cls, path: Path, **options: Any) -> "Embeddings":
+        """See `hotrow.Embeddings.open`."""
+        return cls(embeddings.Embeddings.open(path, **options))
+
+    @classmethod
+    def from_torch(
+        cls,
+        modules: Any,
+        optimizer: Optimizer | None = None,
+        *,
+        features: Mapping[str, Sequence[str]] | None = None,
+        **options: Any,
+    ) -> "Embeddings":
+        """Tables with a copy of the weights of `nn.Embedding` and `nn.EmbeddingBag` modules.
+
+        `modules` is a mapping or ModuleDict; in a list, or alone, they are named "0", "1" and so on. Each reads the
+        feature of its own name, unless `features` lists others for it. Modules with a tied weight share one table.
+        """
+        weights = describe(modules, {} if features is None else features)
+        if (path := options.get("path")) is not None and os.path.isdir(path := local_path(path)) and os.listdir(path):
+            raise FileExistsError(f"{path} is not empty, and from_torch would overwrite its rows; use open(path)")
+        if options.get("read_only"):
+            raise ValueError("from_torch writes the rows, so the tables cannot be read_only; leave out the optimizer")
+        devices = {weight.device for weight in weights.values()}
+        module = cls(weights, optimizer, **({"device": devices.pop()} if len(devices) == 1 else {}) | options)
+        copy_weights(weights, module._embeddings)
+        return module
+
+    @property
+    def tables(self) -> tuple[Table, ...]:
+        return self._embeddings.tables
+
+    @property
+    def device(self) -> str:
+        return self._embeddings.device
+
+    @property
+    def read_only(self) -> bool:
+        return self._embeddings.read_only
+
+    @property
+    def lr(self) -> float:
+        return self.optimizer.param_groups[0]["lr"] if self.optimizer else self._embeddings.lr
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        self._embeddings.lr = check_setting("lr", value)
+        if self.optimizer:
+            self.optimizer.param_groups[0]["lr"] = value
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        """float32 [B, sum of dims], the features side by side; or [ids, dim] when every pooling is None."""
+        if is_dynamo_compiling():
+            return self._handle.lookup(self._recording_anchor(), self._embeddings._resolver.batch(batch), True)
+        batch, query = self._embeddings._resolve(batch, True)
+        return self._read(query, batch._weights, True)
+
+    lookup = forward
+
+    def lookup_features(self, batch: Batch) -> dict[str, Any]:
+        """For each feature of the batch, [B, dim], or (values, offsets) if it is unpooled. Each has its own B."""
+        if is_dynamo_compiling():
+            return self._handle.lookup(self._recording_anchor(), self._embeddings._resolver.batch(batch), False)
+        batch, query = self._embeddings._resolve(batch, False)
+        return self._embeddings._by_name(batch, query, self._read(query, batch._weights, False))
+
+    def rows(self, table: TableName, ids: Any = None) -> torch.Tensor:
+        """A differentiable copy of some rows, or of all. Their gradient joins that of the lookups in the same step."""
+        if is_dynamo_compiling():
+            return self._handle.rows(self._recording_anchor(), table, ids)
+        if ids is None:
+            with self._embeddings._storage.ranks.failing_together():
+                ids = range(self.tables[self._embeddings._layout.table_number(table)].rows)
+        if getattr(ids, "ndim", 1) == 1:
+            return self._read(self._embeddings._resolve_rows(table, ids), None, True)
+        flat = self.rows(table, ids.reshape(-1))
+        return flat.view(*ids.shape, flat.shape[1])
+
+    def read_rows(self, table: TableName, ids: Any) -> torch.Tensor:
+        """float32 [len(ids), dim], outside autograd."""
+        return torch.as_tensor(self._embeddings.read_rows(table, ids), device=tensor_device(self.device))
+
+    def stats(self) -> Stats:
+        pending_bytes = self._pending.pending_bytes()
+        return dataclasses.replace(self._embeddings.stats(), pending_bytes=pending_bytes)
+
+    # The rest of `hotrow.Embeddings`, which describes them.
+
+    def update(self, batch: Batch, grad: Array | Mapping[str, Array]) -> None:
+        self._at_current_rate().update(batch, grad)
+
+    def write_rows(self, table: TableName, ids: Any, values: Array) -> None:
+        self._embeddings.write_rows(table, ids, values)
+
+    def prefetch(self, batch: Batch) -> None:
+        self._embeddings.prefetch(batch)
+
+    def pipeline(
+        self, loader: Iterable[Item], key: Callable[[Item], Any] | None = None, depth: int = 2
+    ) -> Generator[Item, None, None]:
+        return self._embeddings.pipeline(loader, key, depth)
+
+    def checkpoint(self, extra: bytes | None = None, *, keep: bool = False) -> int:
+        return self._at_current_rate().checkpoint(extra, keep=keep)
+
+    def checkpoints(self) -> list[int]:
+        return self._embeddings.checkpoints()
+
+    def release(self, id: int) -> None:
+        self._embeddings.release(id)
+
+    def restore(self, id: int | None = None) -> bytes | None:
+        return self._without_gradient(self._at_current_rate().restore(id))
+
+    def restore_from(self, path: Path, id: int | None = None) -> bytes | None:
+        return self._without_gradient(self._embeddings.restore_from(path, id))
+
+    def save(self, directory: Path) -> None:
+        self._at_current_rate().save(directory)
+
+    def load(self, directory: Path) -> None:
+        self._embeddings.load(directory)
+        self._pending.clear()
+
+    def repair(self) -> dict[str, Ids]:
+        return self._embeddings.repair()
+
+    def quantize(self, dtype: str, path: Path | None = None) -> "Embeddings":
+        return Embeddings(self._embeddings.quantize(dtype, path))
+
+    def export_weights(self, table: TableName, out: Array = None) -> Array:
+        return self._embeddings.export_weights(table, out)
+
+    def import_weights(self, table: TableName, weights: Array) -> None:
+        self._embeddings.import_weights(table, weights)
+
+    def export_safetensors(
+        self, file: Path, names: Mapping[str, str] | None = None, *, written_only: bool = False
+    ) -> None:
+        self._embeddings.export_safetensors(file, names, written_only=written_only)
+
+    def import_safetensors(self, file: Path, names: Mapping[str, str] | None = None) -> None:
+        self._embeddings.import_safetensors(file, names)
+
+    def close(self) -> None:
+        self._at_current_rate().close()
+        self._pending.clear()
+
+    def __enter__(self) -> "Embeddings":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._pending.clear()
+        self._at_current_rate().__exit__(kind, error, traceback)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        self._pending.clear()
+
+    def extra_repr(self) -> str:
+        return "\n".join(f"{table.name}: {table.rows} x {table.dim}" for table in self.tables)
+
+    def _at_current_rate(self) -> embeddings.Embeddings:
+        """A scheduler sets the rate in the optimizer's group."""
+        self._embeddings.lr = float(self.lr)
+        return self._embeddings
+
+    def _without_gradient(self, extra: bytes | None) -> bytes | None:
+        """A gradient from before belongs to rows that are gone."""
+        self._pending.clear()
+        return extra
+
+    def _recording_anchor(self) -> torch.Tensor | None:
+        """The anchor, if a lookup now would give the tables a gradient."""
+        return anchor if self._trains and torch.is_grad_enabled() and (anchor := self.anchor).requires_grad else None
+
+    def _read(self, query: Query, weights: Array, joined: bool) -> Any:
+        if torch.jit.is_tracing():  # type: ignore[attr-defined]
+            raise RuntimeError("torch.jit.trace would record this lookup's result as a constant; use torch.compile")
+        if torch.is_grad_enabled():
+            if (anchor := self._recording_anchor()) is not None:
+                self._pending.expect(anchor)
+            if anchor is not None or query.trains_weights:
+                if torch_compat.is_transforming():
+                    raise RuntimeError("torch.func cannot transform a lookup with a gradient; look up outside it")
+                return _recorded_lookup(anchor, weights, self._pending, query, joined)
+        return self._embeddings._storage.lookup(query, example_array(True), joined, False)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "Embeddings":
+        """`to`, `cuda` and `cpu` take the tables along. A dtype leaves them as they are."""
+        here = tensor_device(self.device)
+        if (there := fn(torch.empty(0, device=here)).device) != here:
+            if self._pending.pending_bytes():
+                raise RuntimeError("the tables have a pending gradient; step or zero it before moving them")
+            self._embeddings._move(there)
+            self._handle.device = there
+        return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update((prefix + key, tensor) for key, tensor in saved_tensors(self._at_current_rate()).items())
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        metadata: Any,
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        needed, spare, refusals = load_tensors(self._at_current_rate(), state_dict, prefix)
+        missing += sorted(needed - state_dict.keys())
+        errors += refusals
+        if not refusals:
+            self._pending.clear()
+        others = {key: value for key, value in state_dict.items() if key not in needed and key not in spare}
+        super()._load_from_state_dict(others, prefix, metadata, strict, missing, unexpected, errors)

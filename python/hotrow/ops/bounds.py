@@ -1,0 +1,67 @@
+"""The bounds check as a function of its own, and the words in which every check reports a bad id."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from hotrow.arrays import Array, as_indices
+from hotrow.backend import CPU, backend_for
+from hotrow.cpu.embeddings.batches import are_host_indices
+from hotrow.devices import to_host
+
+MODES = ("fatal", "warning", "ignore")
+_LISTS = (list, tuple, range)
+
+
+def check_mode(name: str, mode: str) -> str:
+    if mode not in MODES:
+        raise ValueError(f"{name} must be 'fatal', 'warning' or 'ignore', not {mode!r}")
+    return mode
+
+
+def bag_at(offsets: Array, position: int) -> int:
+    return int(np.searchsorted(to_host(offsets), position, side="right")) - 1
+
+
+def describe_bad_ids(count: int, value: int, rows: int, table: str, where: str) -> str:
+    others = f"; {count - 1:,} more ids are bad" if count > 1 else ""
+    return f"id {int(value)} is out of range for table {table}, which has {rows} rows, in {where}{others}"
+
+
+def _check_repairable(name: str, array: Any) -> None:
+    if isinstance(array, _LISTS):
+        raise TypeError(f"{name} must be an array or a tensor to be repaired in place, not a {type(array).__name__}")
+    if isinstance(array, np.ndarray) and not array.flags.writeable:
+        raise ValueError(f"{name} is read-only, so it cannot be repaired in place")
+
+
+def bounds_check_indices(rows_per_table: Any, indices: Array, offsets: Array, mode: str = "fatal") -> int:
+    """Checks a feature-major batch with one feature for each table, and returns the number of faults.
+
+    "fatal" raises ValueError for a bad offset and IndexError for a bad id, and changes nothing. "warning" and "ignore"
+    repair the arrays in place: offsets are clamped until they rise from 0 to the number of ids, and a bad id becomes 0.
+    The id -1 is never a fault.
+    """
+    repair = check_mode("mode", mode) != "fatal"
+    if repair:
+        _check_repairable("indices", indices)
+        _check_repairable("offsets", offsets)
+    if not (on_host := are_host_indices(rows_per_table, indices, offsets)):
+        indices = as_indices("indices", indices)
+        offsets = as_indices("offsets", offsets, indices if isinstance(offsets, _LISTS) else None)
+        rows_per_table = as_indices("rows_per_table", rows_per_table)
+    tables, bags = rows_per_table.shape[0], offsets.shape[0] - 1
+    if bags < 0 or (bags % tables if tables else bags):
+        raise ValueError(f"offsets must have tables * batch size + 1 entries, not {bags + 1} for {tables} tables")
+    backend = CPU if on_host else backend_for((indices, offsets))
+    bad_offsets, bad_ids, table, position, value = backend.check_bounds(rows_per_table, indices, offsets, repair)
+    if mode != "ignore" and (bad_offsets or bad_ids):
+        faults = [f"{bad_offsets:,} offsets were out of order or out of range"] if bad_offsets else []
+        if bad_ids:
+            sample = f"sample {bag_at(offsets, position) % (bags // tables)}"
+            faults.append(describe_bad_ids(bad_ids, value, int(rows_per_table[table]), str(table), sample))
+        if not repair:
+            raise IndexError(faults[0])
+        warnings.warn("; ".join(faults), RuntimeWarning, stacklevel=2)
+    return bad_offsets + bad_ids

@@ -1,0 +1,82 @@
+"""The description of one table."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from hotrow.arrays import FLOAT_DTYPES, LARGEST_FLOATS
+from hotrow.spec.optimizers import check_setting
+
+POOLINGS = ("sum", "mean", None)
+QUANTIZED_DTYPES = ("int8", "int4")
+MOST_ROWS = 2**63 - 1
+WIDEST_ROW = 2**24
+
+
+def check_count(name: str, value: Any, most: int) -> int:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    if not 1 <= operator.index(value) <= most:
+        raise ValueError(f"{name} must be from 1 to {most:,}, not {value}")
+    return operator.index(value)
+
+
+@dataclass(frozen=True)
+class Table:
+    """`rows` vectors of `dim` numbers, which start uniform in [-init_range, init_range).
+
+    `pooling` is "sum", "mean" or None. `features` names the inputs that share the table, by default `[name]`; a mapping
+    gives each its own pooling. Either way, `poolings` maps each feature to its pooling.
+    `dtype` is "float32", "bfloat16" or "float16"; `Embeddings.quantize` makes tables of "int8" and "int4".
+    """
+
+    name: str
+    rows: int
+    dim: int
+    pooling: str | None = "sum"
+    features: Sequence[str] | Mapping[str, str | None] | None = field(default=None, compare=False)
+    _: KW_ONLY
+    dtype: str = "float32"
+    init_range: float = 0.01
+    trainable: bool = True
+    poolings: Mapping[str, str | None] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise TypeError(f"a table's name must be a string, not {type(self.name).__name__}")
+        of_table = f"of table {self.name!r}"
+        dtype = getattr(self.dtype, "__name__", str(self.dtype)).removeprefix("torch.")
+        if dtype not in FLOAT_DTYPES + QUANTIZED_DTYPES:
+            raise TypeError(f"the dtype {of_table} must be float32, bfloat16 or float16, not {dtype}")
+        largest = LARGEST_FLOATS.get(dtype, LARGEST_FLOATS["bfloat16"])
+        settled = {
+            "rows": check_count(f"rows {of_table}", self.rows, MOST_ROWS),
+            "dim": check_count(f"dim {of_table}", self.dim, WIDEST_ROW),
+            "poolings": (poolings := self._feature_poolings(of_table)),
+            "dtype": dtype,
+            "init_range": check_setting(f"init_range {of_table}", self.init_range, largest),
+            "trainable": bool(self.trainable) and dtype in FLOAT_DTYPES,
+        }
+        if self.features is not None:  # a copy of the same kind, so that `dataclasses.replace` means what it says
+            settled["features"] = dict(poolings) if isinstance(self.features, Mapping) else tuple(poolings)
+        for name, value in settled.items():
+            object.__setattr__(self, name, value)
+
+    def _feature_poolings(self, of_table: str) -> dict[str, str | None]:
+        features = [self.name] if self.features is None else self.features
+        # A set's order, and so that of a lookup's columns, would change from run to run.
+        if isinstance(features, str | set | frozenset) or not all(isinstance(feature, str) for feature in features):
+            raise TypeError(f"features {of_table} must be a list of names, or a mapping from names to poolings")
+        poolings: dict[str, Any] = (
+            dict(features) if isinstance(features, Mapping) else dict.fromkeys(features, self.pooling)
+        )
+        if len(poolings) != len(features):
+            raise ValueError(f"features {of_table} has a name twice: {list(features)}")
+        for pooling in (self.pooling, *poolings.values()):
+            if pooling not in POOLINGS:
+                raise ValueError(f"the pooling {of_table} must be 'sum', 'mean' or None, not {pooling!r}")
+        return poolings
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.rows, self.dim))

@@ -1,0 +1,248 @@
+"""A store's files, in a directory or in host memory. Everything that makes a checkpoint durable is here."""
+
+import errno
+import os
+import re
+import resource
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from hotrow.cpu.store.checksum import crc32c
+from hotrow.cpu.store.control import Log, Sealed
+from hotrow.cpu.store.segment import segment_name
+from hotrow.store import lock
+from hotrow.store.manifest import Checkpoint, Manifest, Snapshot, damage, decode, encode
+
+MANIFEST = "manifest"
+_NEW_MANIFEST = "manifest.new"
+_OUR_FILES = re.compile(r"(?P<segment>[0-9]{8,18})\.rows|[0-9]{8,}-[0-9a-f]{16}\.extra")
+_FILES_OF_A_STORE = 300  # its segments, twice over during a restore
+_OTHER_FILES = 512
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")  # `pathlib` leaves it one slash
+
+
+def local_path(path: str | os.PathLike[str]) -> str:
+    """What a caller means by a path."""
+    if not isinstance(name := os.fspath(path), str):
+        raise TypeError(f"a path must be a string or a pathlib.Path, not {type(name).__name__}")
+    if _URL.match(name):
+        raise ValueError(f"{name!r} is a URL, and this needs a path on a file system; for such a folder write ./{name}")
+    return os.path.expanduser(name)
+
+
+def sync_path(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def make_directory(path: Path) -> None:
+    """Like `mkdir -p`, and durable."""
+    if not path.exists():
+        make_directory(path.parent)
+        path.mkdir(exist_ok=True)
+        sync_path(path.parent)
+
+
+def make_room_for_files(stores: int) -> None:
+    """The usual soft limit of 1,024 open files is too few for several stores, so it rises towards the hard one."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = _OTHER_FILES + stores * _FILES_OF_A_STORE
+    if soft < needed:  # Linux never leaves these two unlimited
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(needed, hard), hard))
+
+
+class Directory:
+    """Files are reached through the directory's descriptor."""
+
+    def __init__(self, path: str, read_only: bool) -> None:
+        self.path = path
+        self.fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        self._read_only = read_only
+        self._durable: set[int] = set()
+        self._lost: set[int] = set()
+        self._has_spare = False
+        self._lock_file: BinaryIO | None = None
+
+    def open_manifest(self, fresh: Manifest | None) -> Manifest:
+        """A writer takes the lock, and gives an unused directory the `fresh` one."""
+        if not self._read_only:
+            with self._naming(""):
+                self._lock_file = lock.acquire(self.fd)
+            if fresh and not set(os.listdir(self.fd)) - {_NEW_MANIFEST, lock.LOCK, "lost+found"}:
+                self.publish(fresh, [], {})
+            self.sync()  # the last writer may have died before its rename was durable, and this one will sweep
+        try:
+            return self.read_manifest()
+        except FileNotFoundError as error:
+            message = "the directory holds no hotrow tables, or has lost their manifest"
+            message += "; new tables need an empty one" if fresh and not self._read_only else ""
+            raise FileNotFoundError(errno.ENOENT, message, os.path.join(self.path, MANIFEST)) from error
+
+    def after_fork(self) -> None:
+        """The lock lasts until every copy of its descriptors is closed, so a child must not keep its own."""
+        if not self._read_only and self.fd >= 0:
+            if self._lock_file:
+                self._lock_file.close()
+            os.close(self.fd)
+            self.fd = -1
+
+    def close(self) -> None:
+        if self.fd < 0:
+            return
+        if self._has_spare:
+            with suppress(OSError):
+                os.unlink(_NEW_MANIFEST, dir_fd=self.fd)
+            self._has_spare = False
+        if self._lock_file:
+            lock.release(self.fd, self._lock_file)
+        fd, self.fd = self.fd, -1
+        os.close(fd)
+
+    @contextmanager
+    def _naming(self, name: str) -> Iterator[str]:
+        """Makes an error name the file's whole path."""
+        try:
+            yield name
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(Path(self.path, name))) from None
+
+    def _open(self, name: str, flags: int) -> int:
+        return os.open(name, flags, 0o666, dir_fd=self.fd)
+
+    def _read(self, name: str) -> bytes:
+        with self._naming(name), open(name, "rb", opener=self._open) as file:
+            return file.read()
+
+    def _write(self, name: str, data: bytes, durable: bool = True) -> None:
+        """Always a new file: an old one may be linked into a copy of the directory."""
+        with self._naming(name), suppress(FileNotFoundError):
+            os.unlink(name, dir_fd=self.fd)
+        with self._naming(name), open(name, "xb", opener=self._open) as file:
+            file.write(data)
+            file.flush()
+            if durable:
+                os.fsync(file.fileno())
+
+    def sync(self) -> None:
+        with self._naming(""):
+            os.fsync(self.fd)
+
+    def read_manifest(self) -> Manifest:
+        manifest = decode(self._read(MANIFEST), os.path.join(self.path, MANIFEST))
+        self._durable = set(manifest.segments())
+        return manifest
+
+    def read_extra(self, checkpoint: Checkpoint) -> bytes:
+        extra = self._read(checkpoint.extra_name)
+        if (len(extra), crc32c(extra)) != checkpoint.extra:
+            raise damage("the checkpoint's extra bytes are damaged", os.path.join(self.path, checkpoint.extra_name))
+        return extra
+
+    def open_segments(self, log: Log, snapshot: Snapshot) -> list[Sealed]:
+        return [log.open_sealed(*entry) for entry in snapshot.segments]
+
+    def require_segments(self, snapshot: Snapshot) -> None:
+        """An open file still reads after someone has deleted it, and no checkpoint may be built on that."""
+        for entry in snapshot.segments:
+            with self._naming(segment_name(entry.number)) as name:
+                if os.stat(name, dir_fd=self.fd).st_size != entry.size:
+                    raise damage("the segment has been cut short or extended", name)
+
+    def _sync_segment(self, number: int) -> None:
+        with self._naming(segment_name(number)) as name:
+            if number in self._lost:
+                raise OSError(errno.EIO, "rows were lost when this file failed to reach the disk; call restore()")
+            fd = self._open(name, os.O_RDONLY)
+            try:
+                os.fsync(fd)
+            except OSError:
+                self._lost.add(number)  # a second attempt would succeed without having written anything
+                raise
+            finally:
+                os.close(fd)
+
+    def publish(self, manifest: Manifest, sealed: Sequence[Sealed], extras: Mapping[str, bytes]) -> None:
+        """Replaces the manifest, once all that the new one names is durable."""
+        needed = set(manifest.segments())
+        for number in sorted(needed - self._durable):
+            self._sync_segment(number)
+        self._durable = needed
+        for name, extra in extras.items():
+            self._write(name, extra)
+        self._has_spare = False
+        self._write(_NEW_MANIFEST, encode(manifest))
+        self.sync()
+        with self._naming(MANIFEST):
+            os.replace(_NEW_MANIFEST, MANIFEST, src_dir_fd=self.fd, dst_dir_fd=self.fd)
+        self.sync()
+
+    def _our_files(self) -> dict[str, int]:
+        """Each segment's number by its name, and 0 for the extras."""
+        matches = filter(None, map(_OUR_FILES.fullmatch, os.listdir(self.fd)))
+        return {match[0]: int(match["segment"] or 0) for match in matches}
+
+    def last_segment(self) -> int:
+        return max(self._our_files().values(), default=0)
+
+    def sweep(self, needed: set[str], next_segment: int) -> None:
+        """Deletes our other files, but for segments that were started since `needed` was listed."""
+        for name, number in self._our_files().items():
+            if name not in needed and number < next_segment:
+                with suppress(OSError):  # the checkpoint is complete, and the next sweep tries again
+                    os.unlink(name, dir_fd=self.fd)
+        if not self._has_spare:
+            # Releasing a checkpoint takes a new manifest, and must work when the disk is full: so hold room for one.
+            with suppress(OSError):
+                self._write(_NEW_MANIFEST, self._read(MANIFEST), durable=False)
+                self._has_spare = True
+
+
+class HostMemory:
+    """Holds what a directory would, for as long as the process lives."""
+
+    fd = None
+
+    def __init__(self) -> None:
+        self._segments: dict[str, Sealed] = {}
+        self._extras: dict[str, bytes] = {}
+
+    def open_manifest(self, fresh: Manifest | None) -> Manifest:
+        if fresh is None:
+            raise ValueError("a store in host memory needs its record sizes")
+        self._manifest = fresh
+        return fresh
+
+    def read_manifest(self) -> Manifest:
+        return self._manifest
+
+    def last_segment(self) -> int:
+        return 0
+
+    def after_fork(self) -> None:
+        """The child has a copy of its own."""
+
+    def close(self) -> None:
+        self.sweep(set(), 0)
+
+    def read_extra(self, checkpoint: Checkpoint) -> bytes:
+        return self._extras[checkpoint.extra_name]
+
+    def open_segments(self, log: Log, snapshot: Snapshot) -> list[Sealed]:
+        return [self._segments[segment_name(entry.number)] for entry in snapshot.segments]
+
+    def require_segments(self, snapshot: Snapshot) -> None:
+        """Nobody else can reach them."""
+
+    def publish(self, manifest: Manifest, sealed: Sequence[Sealed], extras: Mapping[str, bytes]) -> None:
+        self._segments |= {segment_name(segment.describe()[0]): segment for segment in sealed}
+        self._extras |= extras
+        self._manifest = manifest
+
+    def sweep(self, needed: set[str], next_segment: int) -> None:
+        self._segments = {name: segment for name, segment in self._segments.items() if name in needed}
+        self._extras = {name: extra for name, extra in self._extras.items() if name in needed}

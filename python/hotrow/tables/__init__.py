@@ -1,0 +1,1 @@
+"""The embedding tables: batches, `Embeddings`, and the storages behind it."""

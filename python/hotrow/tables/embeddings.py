@@ -1,0 +1,381 @@
+"""`hotrow.Embeddings`. Each method checks its arguments, and hands the work to a `Storage`."""
+
+import operator
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from hotrow.arrays import Array, as_floats, check_strided, is_tensor
+from hotrow.backend import device_name
+from hotrow.devices import beside, detached, example_array
+from hotrow.progress import Progress
+from hotrow.spec import UNPOOLED, Layout, Optimizer, Query, Table
+from hotrow.store import Ids, local_path
+from hotrow.tables import schema
+from hotrow.tables.batch import Batch
+from hotrow.tables.ending import commit_at_end, is_clean_end
+from hotrow.tables.gradient import Gradient
+from hotrow.tables.io import import_export
+from hotrow.tables.io.copies import open_source, write_copy
+from hotrow.tables.io.quantize import quantize
+from hotrow.tables.pipeline import Item, prefetched
+from hotrow.tables.resolver import Resolver, check_shape, feature_offsets, feature_shape
+from hotrow.tables.storage.arrays import ArrayStorage
+from hotrow.tables.storage.cached import CachedStorage
+from hotrow.tables.storage.protocol import Standing, Stats, Storage
+
+Path = str | os.PathLike[str]
+TableName = str | int | Table
+
+
+class Embeddings:
+    """Embedding tables that are looked up and updated together.
+
+    They are plain arrays by default. With `path` they live on disk behind a row cache of `cache_bytes`; with
+    `cache_bytes` alone, in a store in host memory. A row's first value depends on `seed`, its table's name and its id.
+    A bad id raises IndexError when `bounds_check` is "fatal", and counts as -1 when it is "warning" or "ignore".
+    With `device="cuda"` the arrays or the cache are on that GPU, and so are the tensors that lookups give.
+    """
+
+    def __init__(
+        self,
+        tables: Iterable[Table],
+        optimizer: Optimizer | None = None,
+        *,
+        path: Path | None = None,
+        cache_bytes: int | None = None,
+        seed: int = 0,
+        bounds_check: str = "fatal",
+        device: Any = "cpu",
+        read_only: bool = False,
+    ) -> None:
+        layout = Layout(tables, optimizer, seed, device_name(device))
+        resolver = Resolver(layout, bounds_check)
+        if path is None and cache_bytes is None:
+            self._use(ArrayStorage(layout, read_only), resolver)
+        else:
+            path = None if path is None else local_path(path)
+            self._use(CachedStorage.open(layout, path, cache_bytes, read_only), resolver)
+
+    @classmethod
+    def open(
+        cls, path: Path, *, cache_bytes: int | None = None, read_only: bool = False, device: Any = "cpu", **options: Any
+    ) -> "Embeddings":
+        """The tables at `path`, with their optimizer, as of their last commit.
+
+        Any number of processes may open them `read_only` beside one writer. Each keeps seeing the rows that it
+        opened until it calls `restore`.
+        """
+        layout = schema.read_layout(local_path(path))
+        options |= {"path": path, "cache_bytes": cache_bytes, "read_only": read_only, "device": device}
+        return cls(layout.tables, layout.optimizer, seed=layout.seed, **options)
+
+    @property
+    def tables(self) -> tuple[Table, ...]:
+        return self._layout.tables
+
+    @property
+    def device(self) -> str:
+        return self._layout.device
+
+    @property
+    def read_only(self) -> bool:
+        return self._storage.read_only
+
+    @property
+    def lr(self) -> float:
+        return self._layout.lr
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        self._layout.lr = value
+
+    def lookup(self, batch: Batch) -> Array:
+        """float32 [B, sum of dims], the features side by side; or [ids, dim] when every pooling is None."""
+        batch, query = self._resolve(batch, True)
+        return self._storage.lookup(query, example_array(batch._from_tensors), True, False)
+
+    def lookup_features(self, batch: Batch) -> dict[str, Array]:
+        """For each feature of the batch, [B, dim], or (values, offsets) if it is unpooled. Each has its own B."""
+        batch, query = self._resolve(batch, False)
+        outputs = self._storage.lookup(query, example_array(batch._from_tensors), False, False)
+        return self._by_name(batch, query, outputs)
+
+    def update(self, batch: Batch, grad: Array | Mapping[str, Array]) -> None:
+        """One step at `self.lr`: each row's gradients are summed, and then applied once.
+
+        `grad` is the gradient of what `lookup` returned, or a mapping with those of some of `lookup_features`' values.
+        """
+        try:
+            self._storage.require_writable()
+            if self._layout.optimizer is None:
+                raise RuntimeError("these tables have no optimizer; pass one, such as hotrow.RowwiseAdagrad(lr=0.05)")
+            query = self._resolver.query(batch := self._resolver.batch(batch))
+            if isinstance(grad, Mapping):
+                gradient = self._gradient_by_name(batch, query, grad)
+            else:
+                check_shape("grad", self._resolver.reachable("grad", grad), self._resolver.joined_shape(batch, query))
+                gradient = Gradient(query, grad)
+        except Exception as error:
+            self._storage.ranks.fail(error)
+            raise
+        self._storage.update(gradient)
+        if gradient.query is not query:
+            self._storage.unlock(query)
+
+    def prefetch(self, batch: Batch) -> None:
+        """Returns at once, and loads and locks the batch's rows in the background. In memory it only checks the ids."""
+        self._prefetch(batch)
+
+    def pipeline(
+        self, loader: Iterable[Item], key: Callable[[Item], Any] | None = None, depth: int = 2
+    ) -> Generator[Item, None, None]:
+        """Yields the loader's items while the rows of the next `depth` are being loaded.
+
+        `key` picks an item's `Batch`; by default the item is one. An item's locks end, at the latest, when the loop
+        moves on or ends in any way. An error from the loader or in a batch is raised after the items before it.
+        """
+        if operator.index(depth) < 0:
+            raise ValueError(f"depth must not be negative, and is {depth}")
+        if key is not None and not callable(key):
+            raise TypeError(f"key must be a function from an item to its batch, not {type(key).__name__}")
+        pick: Callable[[Item], Any] = key or (lambda item: item)
+        return prefetched(iter(loader), lambda item: self._prefetch(pick(item)), self._storage.unlock, depth)
+
+    def read_rows(self, table: TableName, ids: Any) -> Array:
+        """float32 [len(ids), dim]."""
+        return self._storage.lookup(self._resolve_rows(table, ids), example_array(is_tensor(ids)), True, False)
+
+    def write_rows(self, table: TableName, ids: Any, values: Array) -> None:
+        """Sets rows, rounding to the table's dtype; the last of a repeated id wins. The optimizer's state stays."""
+        try:
+            self._storage.require_writable()
+            query = self._resolver.rows_query(table, ids)
+            shape = len(query.indices), self._layout.tables[query.features.item(0)].dim
+            check_strided("values", values := as_floats("values", values))
+            check_shape("values", self._resolver.reachable("values", values), shape)
+        except Exception as error:
+            self._storage.ranks.fail(error)
+            raise
+        weights = detached(values.float()) if is_tensor(values) else values.astype(np.float32, copy=False)
+        self._storage.write(query, weights)
+
+    def stats(self) -> Stats:
+        return self._storage.stats()
+
+    def checkpoint(self, extra: bytes | None = None, *, keep: bool = False) -> int:
+        """Commits the rows, optimizer state, step counts and the caller's `extra` bytes together, and returns an id.
+
+        With a `path` it is atomic and durable; without, it lasts as long as this object. The last two checkpoints
+        are kept, and those made with `keep` until they are released.
+        """
+        with self._whole("checkpoint()", commits=True) as storage:
+            if not isinstance(extra, bytes | bytearray | memoryview | None):
+                raise TypeError(f"extra must be bytes, not {type(extra).__name__}; try torch.save to an io.BytesIO")
+            storage.require_writable()
+            extra = None if extra is None else bytes(extra)
+            with self._writing_progress("checkpointing"):
+                return storage.checkpoint(extra, keep=bool(keep), automatic=False, head=True)[0]
+
+    def restore(self, id: int | None = None) -> bytes | None:
+        """Goes back to a checkpoint, by default the last that `checkpoint` made, and returns its `extra`.
+
+        Only a checkpoint or a later write commits that. Until then the directory opens with the rows that it had.
+        """
+        return self._restore(id, None)
+
+    def checkpoints(self) -> list[int]:
+        """The ids of the kept checkpoints, oldest first."""
+        return self._storage.checkpoints()
+
+    def release(self, id: int) -> None:
+        """Forgets a checkpoint, and frees the space that only it needed."""
+        with self._whole("release()", commits=True) as storage:
+            storage.release(id)
+
+    def close(self) -> None:
+        """Commits the current rows and lets go of the files. If it raises, the tables are still open."""
+        with self._storage.exclusive(afresh=True):
+            if self._storage.durable and self._storage.standing is not Standing.RESTORED:
+                with self._writing_progress("closing"):
+                    self._storage.commit()
+            self._storage.close()
+
+    def __enter__(self) -> "Embeddings":
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        """After an exception the rows may be from the middle of a step, so the last commit stands."""
+        if is_clean_end(error):
+            self.close()
+        else:
+            self._storage.close()
+
+    def save(self, directory: Path) -> None:
+        """Writes a self-contained copy for `load` or `open`. It replaces only an earlier copy, atomically."""
+        with self._whole("save()") as storage:
+            write_copy(storage, local_path(directory), self._layout, storage.count_steps(), storage.scan())
+
+    def load(self, directory: Path) -> None:
+        """Takes the rows, optimizer state, step counts and seed of a saved copy, or of any tables' `path`."""
+        self._load("load()", directory, False, None)
+
+    def restore_from(self, path: Path, id: int | None = None) -> bytes | None:
+        """Loads a checkpoint of the tables at another path, by default their last, and returns its `extra`."""
+        return self._load("restore_from()", path, True, id)
+
+    def repair(self) -> dict[str, Ids]:
+        """Reads every stored row, and returns the ids of the damaged ones by table.
+
+        Those go back to their first values, unless the cache has newer ones. The next checkpoint makes that durable.
+        """
+        self._storage.require_writable()
+        with self._storage.exclusive(afresh=True):
+            return {self.tables[table].name: ids for table, ids in self._storage.repair().items()}
+
+    def quantize(self, dtype: str, path: Path | None = None) -> "Embeddings":
+        """A read-only copy for serving, with "int8" or "int4" codes and a scale and a bias for each row,
+        or rounded to "bfloat16" or "float16".
+
+        It is in memory, or with `path` on disk, where `open` finds it again and only rows ever written take space.
+        """
+        with self._storage.ranks.failing_together():
+            storage = quantize(self._storage, dtype, None if path is None else local_path(path))
+        return over_storage(storage, self._resolver.bounds_check)
+
+    def export_weights(self, table: TableName, out: Array = None) -> Array:
+        """All of a table's rows, as a new float32 array or in `out`, which may be an `nn.EmbeddingBag`'s weight."""
+        with self._whole("export_weights()") as storage:
+            return import_export.export_weights(storage, self._layout.table_number(table), out)
+
+    def import_weights(self, table: TableName, weights: Array) -> None:
+        """Sets all of a table's rows, say from an `nn.EmbeddingBag`'s weight, and starts its optimizer afresh."""
+        with self._whole("import_weights()") as storage:
+            import_export.import_weights(storage, self._layout.table_number(table), weights)
+
+    def export_safetensors(
+        self, file: Path, names: Mapping[str, str] | None = None, *, written_only: bool = False
+    ) -> None:
+        """Writes each table's weights as the tensor "<table>.weight", or those in `names` under the keys given there.
+
+        With `written_only`, rows that a store never had to write are left out, and the tensor "<key>.ids" says which
+        the others are. That is the way out for hashed tables.
+        """
+        with self._whole("export_safetensors()") as storage:
+            import_export.export_safetensors(storage, local_path(file), names, written_only)
+
+    def import_safetensors(self, file: Path, names: Mapping[str, str] | None = None) -> None:
+        """The reverse of `export_safetensors`. Its rows start their optimizer afresh; other tensors are ignored."""
+        with self._whole("import_safetensors()") as storage:
+            import_export.import_safetensors(storage, local_path(file), names)
+
+    def __getstate__(self) -> tuple[Storage, str]:
+        return self._storage, self._resolver.bounds_check
+
+    def __setstate__(self, state: tuple[Storage, str]) -> None:
+        self._use(state[0], Resolver(state[0].layout, state[1]))
+
+    def __repr__(self) -> str:
+        return f"Embeddings({[table.name for table in self.tables]}, {self._layout.optimizer})"
+
+    def _use(self, storage: Storage, resolver: Resolver) -> None:
+        self._storage, self._resolver, self._layout = storage, resolver, storage.layout
+        commit_at_end(self, storage)
+
+    def _resolve(self, given: Any, joined: bool) -> tuple[Batch, Query]:
+        try:
+            query = self._resolver.query(batch := self._resolver.batch(given))
+            if joined:
+                self._resolver.joined_shape(batch, query)
+        except Exception as error:
+            self._storage.ranks.fail(error)
+            raise
+        return batch, query
+
+    def _resolve_rows(self, table: TableName, ids: Any) -> Query:
+        try:
+            return self._resolver.rows_query(table, ids)
+        except Exception as error:
+            self._storage.ranks.fail(error)
+            raise
+
+    def _prefetch(self, batch: Batch) -> Query | None:
+        try:
+            query = self._resolver.query(batch)
+        except (IndexError, ValueError, TypeError) as error:
+            self._storage.skip_prefetch(error)
+            return None
+        self._storage.prefetch(query)
+        return query
+
+    def _by_name(self, batch: Batch, query: Query, outputs: Iterable[Array]) -> dict[str, Array]:
+        named = {}
+        for number, (feature, output) in enumerate(zip(self._resolver.features_of(batch), outputs, strict=True)):
+            if feature.pooling == UNPOOLED:
+                output = output, beside(feature_offsets(query, number), output)
+            named[feature.name] = output
+        return named
+
+    def _gradient_by_name(self, batch: Batch, query: Query, grads: Mapping[str, Array]) -> Gradient:
+        names = [feature.name for feature in self._resolver.features_of(batch)]
+        if unknown := grads.keys() - names:
+            raise ValueError(f"grad has the features {sorted(unknown, key=str)}, which the batch lacks")
+        values = [grad[0] if isinstance(grad, tuple) and grad else grad for grad in map(grads.get, names)]
+        for number, value in enumerate(values):
+            if value is not None:
+                name = f"grad[{names[number]!r}]"
+                check_shape(name, self._resolver.reachable(name, value), feature_shape(query, number))
+        return Gradient.of_features(query, values)
+
+    @contextmanager
+    def _whole(self, call: str, commits: bool = False) -> Iterator[Storage]:
+        """For a call on all rows: no other thread uses them meanwhile, and it succeeds on all ranks or on none.
+
+        One that `commits` or replaces them must not come in the middle of another, as from a signal handler.
+        """
+        with self._storage.exclusive(afresh=commits), self._storage.ranks.together(call):
+            yield self._storage
+
+    def _writing_progress(self, action: str) -> Progress:
+        return Progress(action, count=lambda: self._storage.stats().bytes_written)
+
+    def _name_rows(self) -> tuple[int, int]:
+        """The name of a checkpoint for a `state_dict`. A reader cannot make one, and names what it sees."""
+        if self.read_only:
+            return self._storage.current_name()
+        with self._whole("state_dict()", commits=True) as storage, self._writing_progress("checkpointing"):
+            storage.require_writable()
+            return storage.checkpoint(None, keep=True, automatic=True, head=storage.standing is not Standing.RESTORED)
+
+    def _restore(self, id: int | None, token: int | None) -> bytes | None:
+        """Going back to the last checkpoint undoes the steps since. A look at any other must not lose them."""
+        with self._whole("restore()", commits=True) as storage, Progress("restoring a checkpoint"):
+            uncommitted = storage.durable and storage.standing is Standing.CHANGED
+            if uncommitted and storage.is_before_last(id, token):
+                storage.commit()
+            return storage.restore(id, token)
+
+    def _load(self, call: str, directory: Path, restore: bool, id: int | None) -> bytes | None:
+        with self._whole(call, commits=True) as storage:
+            storage.require_writable()
+            with open_source(local_path(directory), self._layout, restore, id) as (source, extra):
+                storage.replace(source)
+        return extra
+
+    def _move(self, device: Any) -> None:
+        """Takes the arrays, or the cache, to another device. If there is no room, they stay where they are."""
+        if (name := device_name(device)) != self.device:
+            layout = Layout(self.tables, self._layout.optimizer, self._layout.seed, name)
+            layout.lr = self.lr
+            with self._storage.exclusive():
+                self._use(self._storage.moved_to(layout), Resolver(layout, self._resolver.bounds_check))
+
+
+def over_storage(storage: Storage, bounds_check: str) -> Embeddings:
+    """Tables whose storage exists already."""
+    embeddings = Embeddings.__new__(Embeddings)
+    embeddings.__setstate__((storage, bounds_check))
+    return embeddings

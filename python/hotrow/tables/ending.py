@@ -1,0 +1,54 @@
+"""Keeps the training of tables that nobody closed, as Python flushes a file: when they die, or the program ends."""
+
+import atexit
+import sys
+import threading
+import weakref
+from contextlib import ExitStack
+
+from hotrow.tables.storage.protocol import Standing, Storage
+
+_failed = threading.Event()
+_unfinished: "weakref.WeakKeyDictionary[object, Storage]" = weakref.WeakKeyDictionary()
+
+
+def is_clean_end(error: BaseException | None) -> bool:
+    """Whether code that was left with this exception, if any, has ended well."""
+    return not error.code if isinstance(error, SystemExit) else isinstance(error, GeneratorExit | None)
+
+
+def commit_at_end(owner: object, storage: Storage) -> None:
+    if not storage.durable:
+        return
+    _unfinished[owner] = storage
+    weakref.finalize(owner, _finish_after_death, storage).atexit = False
+    if (multiprocessing := sys.modules.get("multiprocessing")) and multiprocessing.parent_process():
+        # Its children may end without running `atexit`.
+        sys.modules["multiprocessing.util"].Finalize(None, _finish_all, exitpriority=0)
+
+
+def _finish(storage: Storage) -> None:
+    with storage.exclusive():
+        if storage.durable and storage.standing is Standing.CHANGED:
+            storage.commit_at_end()
+
+
+def _finish_after_death(storage: Storage) -> None:
+    if _failed.is_set():
+        return
+    if threading.current_thread().name.startswith("hotrow-"):  # collected on a thread that finishing may wait for
+        threading.Thread(target=_finish, args=[storage], daemon=False).start()
+    else:
+        _finish(storage)
+
+
+@atexit.register
+def _finish_all() -> None:
+    """The tables stay open, for the caller's own handlers."""
+    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)  # a prompt outlives its errors
+    if not is_clean_end(uncaught or sys.exc_info()[1]):
+        _failed.set()
+        return
+    with ExitStack() as stack:
+        for storage in list(_unfinished.values()):
+            stack.callback(_finish, storage)

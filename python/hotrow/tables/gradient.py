@@ -1,0 +1,61 @@
+"""A gradient of the tables, and the sum of several.
+
+A sum by row is again a query with gradients: one unpooled feature for each table, whose ids are its distinct rows. So
+one update serves both, and accumulated gradients take memory in proportion to the distinct rows.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from hotrow.arrays import Array
+from hotrow.backend import backend_on, groups_of
+from hotrow.devices import concatenate
+from hotrow.spec import UNPOOLED, Layout, Query
+
+
+class TableGradient(NamedTuple):
+    table: int
+    ids: Array
+    values: Array
+
+
+class Gradient(NamedTuple):
+    query: Query
+    values: Array  # in the shape of a joined lookup, or a list with an array for each feature
+    scale: float = 1.0
+
+    @classmethod
+    def of_features(cls, query: Query, values: Sequence[Array]) -> "Gradient":
+        """Features whose gradient is None are left out, so their rows stay untouched."""
+        present = [number for number, value in enumerate(values) if value is not None]
+        if len(present) < len(values):
+            query = Query(query.layout, query.features[present], query.indices, query.offsets, query.weights)
+        return cls(query, [values[number] for number in present])
+
+    @classmethod
+    def of_results(cls, query: Query, grads: Sequence[Array], joined: bool) -> "Gradient":
+        """From the gradient of each array that a lookup gave."""
+        return cls(query, grads[0]) if joined else cls.of_features(query, grads)
+
+    @classmethod
+    def of_tables(cls, layout: Layout, parts: Sequence[TableGradient]) -> "Gradient":
+        parts = sorted(parts, key=lambda part: part.table)
+        features = np.array([(part.table, UNPOOLED, bag, 1) for bag, part in enumerate(parts)], np.int64)
+        ids = [np.empty(0, np.int64), *(part.ids for part in parts)]
+        query = Query(layout, features.reshape(-1, 4), concatenate(ids), np.cumsum(list(map(len, ids))))
+        return cls(query, [part.values for part in parts])
+
+    def by_row(self) -> list[TableGradient]:
+        """For each table that trains, its distinct rows and their gradients."""
+        groups = groups_of(self.query)
+        sums = backend_on(self.query.layout.device).sum_by_row(self.query, groups, self.values)
+        for values in sums.values() if self.scale != 1 else ():
+            values *= self.scale
+        starts = groups.table_starts.tolist()
+        return [TableGradient(table, groups.ids[starts[table] : starts[table + 1]], sums[table]) for table in sums]
+
+    def plus(self, other: "Gradient") -> "Gradient":
+        layout = self.query.layout
+        return Gradient.of_tables(layout, Gradient.of_tables(layout, self.by_row() + other.by_row()).by_row())

@@ -1,0 +1,1 @@
+"""Whole tables in and out of any storage: saved copies, arrays, safetensors files and quantized copies."""

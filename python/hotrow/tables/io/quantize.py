@@ -1,0 +1,59 @@
+"""Row-wise quantized copies of tables. The rows pass through float32, a chunk at a time, on the host."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+
+from hotrow.arrays import LARGEST_FLOATS
+from hotrow.backend import CPU
+from hotrow.spec import QUANTIZED_DTYPES, Layout
+from hotrow.tables.io.copies import write_copy
+from hotrow.tables.records import Chunk, decode, encode
+from hotrow.tables.storage.arrays import ArrayStorage
+from hotrow.tables.storage.cached import CachedStorage
+from hotrow.tables.storage.protocol import Storage
+
+# Larger values would be read back as infinite. With codes, it is a row's range that has to fit in a float32,
+# with room for rounding.
+_LARGEST = {dtype: LARGEST_FLOATS[dtype] for dtype in ("bfloat16", "float16")}
+_LARGEST |= dict.fromkeys(QUANTIZED_DTYPES, LARGEST_FLOATS["float32"] * 0.4999)
+
+
+def _converted(source: Layout, target: Layout, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+    for table, ids, records in chunks:
+        values = decode(source, table, records)
+        name, dtype = target.tables[table].name, target.tables[table].dtype
+        if not (fits := (np.abs(values) <= _LARGEST[dtype]).all(axis=1)).all():
+            raise ValueError(
+                f"row {ids[fits.argmin()]} of table {name!r} is not finite, or is past ±{_LARGEST[dtype]:g}, "
+                f"so it cannot be quantized to {dtype}"
+            )
+        codes = encode(target, table, values)
+        if source.tables[table].dtype != "float32":
+            # A store leaves out the rows never written, and the copy makes those from unrounded first values.
+            # Arrays have them rounded, and must give the same bits.
+            size = source.weight_bytes[table]
+            untouched = (records[:, :size] == CPU.initial_records(source, table, ids)[:, :size]).all(axis=1)
+            codes[untouched] = CPU.initial_records(target, table, ids[untouched])
+        yield table, ids, codes
+
+
+def _quantized_layout(layout: Layout, dtype: str) -> Layout:
+    if not isinstance(dtype, str) or dtype not in _LARGEST:
+        raise ValueError(f"dtype must be 'bfloat16', 'float16', 'int8' or 'int4', not {dtype!r}")
+    tables = [dataclasses.replace(table, dtype=dtype) for table in layout.tables]
+    return Layout(tables, None, layout.seed, layout.device)
+
+
+def quantize(source: Storage, dtype: str, path: str | None) -> Storage:
+    with source.exclusive(), source.ranks.together("quantize()"):
+        layout = _quantized_layout(source.layout, dtype)
+        chunks = _converted(source.layout, layout, source.scan())
+        if path is not None:
+            write_copy(source, path, layout, [0] * len(layout.tables), chunks)
+        elif source.ranks.count > 1:
+            raise ValueError("sharded tables need a path for their quantized copy")
+        else:
+            (arrays := ArrayStorage(layout, read_only=True)).fill(chunks)
+    return arrays if path is None else CachedStorage.open(layout, path, None, read_only=True)

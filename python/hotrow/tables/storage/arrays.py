@@ -1,0 +1,222 @@
+"""Tables as plain arrays on their device, where a row's place is its id. Their checkpoints are copies in host memory.
+
+Writers take a lock. Readers take none: one that finds that a write began meanwhile reads again, under the lock.
+"""
+
+import copy
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import numpy as np
+
+from hotrow.arrays import Array, is_tensor
+from hotrow.backend import groups_of
+from hotrow.devices import beside, to_host
+from hotrow.forking import renew_after_fork
+from hotrow.progress import Progress
+from hotrow.spec import QUANTIZED_DTYPES, Layout, Query, Rows
+from hotrow.store import Ids, Store
+from hotrow.tables import schema
+from hotrow.tables.records import Chunk, row_ranges, total_bytes
+from hotrow.tables.storage.local import Access, LocalStorage, Result
+from hotrow.tables.storage.protocol import RowArrays, Source, Stats, Storage
+
+
+class WriteLock:
+    """A reentrant lock whose `version` is odd while it is held."""
+
+    def __init__(self) -> None:
+        self.mutex = threading.RLock()
+        self.version = 0
+        self._depth = 0
+
+    def __enter__(self) -> None:
+        self.mutex.acquire()
+        self._depth += 1
+        self.version |= 1
+
+    def __exit__(self, *exception: object) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self.version += 1
+        self.mutex.release()
+
+
+def _base_and_stride(array: Array) -> tuple[int, int]:
+    return (array.data_ptr(), array.shape[1]) if is_tensor(array) else (array.ctypes.data, array.strides[0])
+
+
+class ArrayStorage(LocalStorage):
+    def __init__(self, layout: Layout, read_only: bool = False, row_counts: Sequence[int] | None = None) -> None:
+        super().__init__(layout, read_only)
+        self._row_counts = list(row_counts or (table.rows for table in layout.tables))
+        self._weights, self._state = self._allocate()  # for each table, uint8 [rows, bytes]
+        self._lock = WriteLock()
+        self._store: Store | None = None
+        pairs = zip(map(_base_and_stride, self._weights), map(_base_and_stride, self._state), strict=True)
+        self._rows = Rows(np.array([weights + state for weights, state in pairs], np.int64))
+        self._initialize()
+        renew_after_fork(self)
+
+    def _allocate(self) -> tuple[list[Array], list[Array]]:
+        """A lookup of quantized rows reads their state too, so on the CPU it lies beside their weights."""
+        layout, row_counts = self.layout, [max(count, 1) for count in self._row_counts]
+        joined = [table.dtype in QUANTIZED_DTYPES and layout.device == "cpu" for table in layout.tables]
+        sizes = list(zip(row_counts, layout.weight_bytes, layout.state_bytes, joined, strict=True))
+        shapes = [(rows, weights + state * join) for rows, weights, state, join in sizes]
+        shapes += [(rows, 0 if join else state) for rows, _, state, join in sizes]
+        arrays = self.backend.table_arrays(layout, shapes)
+        weights, states = arrays[: len(sizes)], arrays[len(sizes) :]
+        for number in np.flatnonzero(joined):
+            weights[number], states[number] = np.hsplit(weights[number], [layout.weight_bytes[number]])
+        return weights, states
+
+    def visit(self, query: Query, access: Access, work: Callable[[Rows], Result]) -> Result:
+        lock, rows = self._lock, self._locate(query, access)
+        if access is Access.UPDATE or access is Access.WRITE:
+            with lock:
+                return work(rows)
+        version = lock.version
+        if not version & 1:
+            result = work(rows)
+            if lock.version == version:
+                return result
+        with lock.mutex:
+            return work(rows)
+
+    def prefetch(self, query: Query) -> None:
+        """The rows are always at hand."""
+
+    def unlock(self, query: Query) -> None:
+        """No row is ever locked."""
+
+    def exclusive(self, afresh: bool = False) -> AbstractContextManager[object]:
+        return self._lock
+
+    def count_rows(self) -> list[int]:
+        return self._row_counts
+
+    def scan(self) -> Iterator[Chunk]:
+        for table, (weights, state) in enumerate(zip(self._weights, self._state, strict=True)):
+            for start, end in row_ranges(self.layout, table, self._row_counts[table]):
+                with self._access():
+                    records = np.concatenate([to_host(weights[start:end]), to_host(state[start:end])], axis=1)
+                yield table, self._ids_at(table, start, end), records
+
+    def overwrite(self, table: int, chunks: Iterable[Chunk], whole: bool) -> None:
+        self.fill(chunks)
+        if whole:
+            self.steps[table] = 0
+
+    def fill(self, chunks: Iterable[Chunk]) -> None:
+        for table, ids, records in chunks:
+            weights, state, size = self._weights[table], self._state[table], self.layout.weight_bytes[table]
+            if is_tensor(weights):
+                # A log has a row once for each time that it was written. NumPy keeps the last of them, and torch any.
+                ids, from_end = np.unique(ids[::-1], return_index=True)
+                records = records[::-1][from_end]
+            with self._access():
+                places, given = beside(self._places_of(table, ids), weights), beside(records, weights)
+                weights[places], state[places] = given[:, :size], given[:, size:]
+
+    def replace(self, source: Source) -> None:
+        # Arrays cannot roll back, so damage must be found before the first row changes.
+        with Progress(f"checking {source.name}", source.size) as progress:
+            for _ in source.chunks(progress):
+                pass
+        with Progress(f"loading {source.name}", source.size) as progress:
+            self._refill(source.stored, source.row_counts, source.chunks(progress))
+
+    def repair(self) -> dict[int, Ids]:
+        return {}
+
+    @property
+    def durable(self) -> bool:
+        return False
+
+    @property
+    def store(self) -> Store:
+        with self._lock:
+            if self._store is None:
+                self._store = schema.new_copy(None, self.layout, total_bytes(self.layout, self._row_counts))
+            return self._store
+
+    def flush(self) -> None:
+        self.store.refill(self.scan())
+
+    def restore(self, id: int | None, token: int | None) -> bytes | None:
+        extra = self.store.restore(id, token)
+        self._refill(schema.interpret(self.store), self.store.row_counts(), self.store.scan())
+        return extra
+
+    def release(self, id: int) -> None:
+        super().release(id)
+        self.store.refill([])  # it still has the rows that were last checkpointed or restored
+
+    def stats(self) -> Stats:
+        return Stats(bytes_held=sum(array.nbytes for array in self._weights + self._state))
+
+    def row_arrays(self) -> RowArrays:
+        return RowArrays(self._weights, self._state, self.steps, [], self._access)
+
+    def moved_to(self, layout: Layout) -> Storage:
+        moved = ArrayStorage(layout, self.read_only)
+        moved.fill(self.scan())
+        moved.steps[:], moved._store = self.steps, self._store
+        return moved
+
+    def close(self) -> None:
+        """There are no files."""
+
+    # These four say which row is where. One rank's arrays say otherwise.
+
+    def _locate(self, query: Query, access: Access) -> Rows:
+        return Rows(self._rows.addressing, groups_of(query)) if access is Access.UPDATE else self._rows
+
+    def _places_of(self, table: int, ids: Ids) -> Ids:
+        return ids
+
+    def _ids_at(self, table: int, start: int, end: int) -> Ids:
+        return np.arange(start, end)
+
+    def _initialize(self) -> None:
+        self.backend.initialize_tables(self.layout, self._rows.addressing)
+
+    @contextmanager
+    def _access(self) -> Iterator[None]:
+        """For touching the arrays directly, which on a GPU may have kernels still to run."""
+        with self._lock, self.backend.turn(self.layout):
+            yield
+
+    def _refill(self, stored: schema.Stored, row_counts: list[int], chunks: Iterator[Chunk]) -> None:
+        self._adopt(stored)
+        if row_counts != [table.rows for table in self.layout.tables]:
+            with self._access():
+                for array in self._state:
+                    array[...] = 0
+                self._initialize()
+        self.fill(chunks)
+
+    def _arrays(self) -> tuple[Array, ...]:
+        return *self._weights, *self._state, self.steps
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        with self._access():  # copies, since the pickler reads them later
+            return ArrayStorage, (self.layout, self.read_only), tuple(np.array(to_host(a)) for a in self._arrays())
+
+    def __setstate__(self, arrays: tuple[Array, ...]) -> None:
+        with self._access():
+            for own, given in zip(self._arrays(), arrays, strict=True):
+                own[...] = beside(given, own)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ArrayStorage":
+        """Copies straight from these arrays, where the default would make a third set on the way."""
+        twin = ArrayStorage(copy.deepcopy(self.layout, memo), self.read_only)
+        with self._access():
+            twin.__setstate__(self._arrays())
+        return twin
+
+    def after_fork(self) -> None:
+        self._lock = WriteLock()

@@ -1,0 +1,192 @@
+"""When a query's rows are locked in the row cache, by which thread, and for how long.
+
+The back end's cache keeps the one live copy of each row and waits for the disk. The rules here:
+
+- Rows are located, which may wait for the store, before the gate is entered. The gate only orders updates and lookups.
+- A prefetch changes no row and needs no gate, so it overlaps with anything. It holds addresses, never values, and so
+  cannot go stale.
+- A lease that has ended, or whose cache was discarded, is simply made again.
+"""
+
+import os
+import threading
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+from hotrow.backend import backend_on, groups_of
+from hotrow.background import Background
+from hotrow.cpu.cache.gate import Gate
+from hotrow.cpu.cache.rowcache import Lease, RowCache
+from hotrow.forking import renew_after_fork
+from hotrow.spec import CachePlan, Layout, Query, Rows
+from hotrow.store import Store
+from hotrow.tables.records import Chunk
+from hotrow.tables.storage.local import Access, Result
+
+# One prepares the next batch while the other waits for the disk.
+PREFETCH_THREADS = 2
+
+
+class Located(NamedTuple):
+    lease: Lease
+    rows: Rows
+
+
+class Reservation:
+    """What `Query.reservation` holds. Whoever takes the lock first, a prefetch or the caller, locates the rows."""
+
+    __slots__ = ("error", "located", "lock", "process")
+
+    def __init__(self) -> None:
+        self.process = os.getpid()  # in a forked child, the lock may belong to a thread that is gone
+        self.lock = threading.Lock()
+        self.located: Located | None = None
+        self.error: Exception | None = None
+
+
+class LeaseEnded(Exception):
+    """Another thread updated the same batch, or restored a checkpoint, while this one waited at the gate."""
+
+
+class CacheAccess:
+    def __init__(self, layout: Layout, plan: CachePlan, store: Store) -> None:
+        self.gate = Gate()
+        self.closed = False
+        self._backend = backend_on(layout.device)
+        # A forked child may not use a store that its parent writes to.
+        self._new_cache = partial(self._backend.row_cache, layout, plan, store.log, not store.commits)
+        self._addressing = np.array([(0, 1, size, 1) for size in layout.weight_bytes], np.int64)
+        self._changed_by = {Access.UPDATE: bytes(layout.trains), Access.WRITE: bytes([1] * len(layout.tables))}
+        self._trains = any(layout.trains) and not store.read_only
+        self._background = Background(PREFETCH_THREADS)
+        self._earlier_counts = dict.fromkeys(("hits", "misses", "conflict_misses", "evictions"), 0)
+        self._cache: RowCache = self._new_cache()
+        renew_after_fork(self)
+
+    def visit(self, query: Query, access: Access, work: Callable[[Rows], Result]) -> Result:
+        try:
+            while True:
+                try:
+                    if access in self._changed_by:
+                        return self._write(query, self._changed_by[access], work)
+                    return self._read(query, access is Access.READ_AND_KEEP, work)
+                except LeaseEnded:
+                    continue
+        finally:
+            if access is not Access.READ_AND_KEEP:
+                self.unlock(query)
+
+    def prefetch(self, query: Query) -> None:
+        self._background.submit(partial(self._prefetch, self._current_cache(), query, self._reserve(query)))
+
+    def unlock(self, query: Query) -> None:
+        # The lease unlocks its rows as it dies, which is after any other thread has finished reading them.
+        reservation, query.reservation = query.reservation, None
+        if reservation is not None:
+            reservation.located = None
+
+    def counts(self) -> dict[str, int]:
+        counts = (cache := self._cache).counts()
+        now = {"locked_lines": 0 if cache.retired else counts["locked_lines"], "pad_bytes": counts["pad_bytes"]}
+        return now | {name: earlier + counts[name] for name, earlier in self._earlier_counts.items()}
+
+    # The caller holds the gate for these four.
+
+    def flush(self) -> None:
+        """Gives the store every row that is newer in the cache."""
+        self._require_open()
+        self._cache.flush()
+
+    def dirty_rows(self) -> list[Chunk]:
+        return self._cache.dirty_rows()
+
+    def discard(self) -> None:
+        """Forgets the cache, dirty rows too. Other threads start a new one only once the caller leaves the gate."""
+        if not self._cache.retired:
+            self._cache.retire()
+
+    def close(self) -> None:
+        """Frees the cache without flushing it."""
+        self.closed = True
+        self._cache.retire()
+        self._background.close()
+
+    def after_fork(self) -> None:
+        self.gate, self._background = Gate(), Background(PREFETCH_THREADS)
+
+    def _require_open(self) -> None:
+        if self.closed:
+            raise ValueError("the tables are closed")
+
+    def _current_cache(self) -> RowCache:
+        if self._cache.retired:
+            with self.gate:
+                self._require_open()
+                if self._cache.retired:
+                    counts = self._cache.counts()
+                    self._cache = self._new_cache()
+                    self._earlier_counts = {name: n + counts[name] for name, n in self._earlier_counts.items()}
+        return self._cache
+
+    def _reserve(self, query: Query) -> Reservation:
+        reservation = query.reservation
+        if reservation is None or reservation.process != os.getpid():
+            reservation = query.reservation = Reservation()
+        return reservation
+
+    def _locate(self, cache: RowCache, query: Query, grouped: bool, reads: bool, background: bool = False) -> Located:
+        """An update needs the query's distinct rows anyway, and they are fewer to probe; a lookup does without."""
+        if not grouped:
+            runs = sorted(zip(*query.spans().T.tolist(), query.features[:, 0].tolist(), strict=True))
+            lease = cache.acquire(query.indices, runs, False, reads, background)
+            return Located(lease, Rows(self._addressing, id_places=lease.places))
+        groups = groups_of(query, background)
+        starts = groups.table_starts.tolist()
+        lease = cache.acquire(groups.ids, list(zip(starts, starts[1:], count())), True, reads, background)
+        spread = self._backend.places_by_id
+        id_places = spread(query, groups, lease.places, background) if reads and lease.live else None
+        return Located(lease, Rows(self._addressing, groups, lease.places, id_places))
+
+    def _prefetch(self, cache: RowCache, query: Query, reservation: Reservation) -> None:
+        with reservation.lock:
+            if query.reservation is reservation and reservation.located is None and reservation.error is None:
+                try:
+                    reservation.located = self._locate(cache, query, self._trains, reads=True, background=True)
+                except Exception as error:
+                    reservation.error = error.with_traceback(None)
+
+    def _reserved(self, query: Query, grouped: bool, reads: bool) -> Located:
+        """The query's rows, kept locked. A prefetch that failed raises its error here, once."""
+        cache, reservation = self._current_cache(), self._reserve(query)
+        with reservation.lock:
+            if reservation.error is not None:
+                self.unlock(query)
+                raise reservation.error
+            located = reservation.located
+            if located is None or not located.lease.live or (grouped and located.rows.places is None):
+                located = reservation.located = self._locate(cache, query, grouped, reads)
+            return located
+
+    def _read(self, query: Query, keep: bool, work: Callable[[Rows], Result]) -> Result:
+        if keep or query.reservation is not None:
+            return self.gate.read(_work_if_live, self._reserved(query, keep and self._trains, reads=True), work)
+        located = self._locate(self._current_cache(), query, grouped=False, reads=True)
+        try:
+            return self.gate.read(_work_if_live, located, work)
+        finally:
+            located.lease.release()
+
+    def _write(self, query: Query, changed: bytes, work: Callable[[Rows], Result]) -> Result:
+        located = self._reserved(query, grouped=True, reads=False)
+        with self.gate:
+            return self.gate.read(located.lease.write, changed, _work_if_live, located, work)
+
+
+def _work_if_live(located: Located, work: Callable[[Rows], Result]) -> Result:
+    if not located.lease.live:
+        raise LeaseEnded
+    return work(located.rows)

@@ -1,0 +1,141 @@
+"""What plain arrays and the cache have in common: this process holds every row, and a store holds the checkpoints.
+
+Each says only where a query's rows are, in `visit`. The back end's drivers do all the arithmetic.
+"""
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from hotrow.arrays import Array
+from hotrow.backend import backend_on
+from hotrow.backend.embeddings import TablesBackend
+from hotrow.devices import example_array
+from hotrow.spec import Layout, Query, Rows, check_setting
+from hotrow.store import UNNAMED, Checkpoint, Ids, Json, Records, Store
+from hotrow.tables import schema
+from hotrow.tables.gradient import Gradient
+from hotrow.tables.resolver import rows_query
+from hotrow.tables.storage.protocol import Ranks, Standing, Storage
+
+Result = TypeVar("Result")
+
+
+class Access(enum.Enum):
+    READ = enum.auto()  # and then end the query's locks
+    READ_AND_KEEP = enum.auto()  # an update is expected
+    UPDATE = enum.auto()  # the rows change if their table trains; then the locks end
+    WRITE = enum.auto()  # likewise, but they change in any table
+
+
+def _after(agree: Callable[[], object], work: Callable[[Rows], None], rows: Rows) -> None:
+    agree()
+    work(rows)
+
+
+class LocalStorage(Storage, ABC):
+    def __init__(self, layout: Layout, read_only: bool) -> None:
+        self.layout, self.read_only, self.standing = layout, read_only, Standing.COMMITTED
+        self.ranks = Ranks()
+        self.backend: TablesBackend = backend_on(layout.device)
+        self.steps = np.zeros(len(layout.tables), np.int64)  # the back end counts them in place
+
+    @abstractmethod
+    def visit(self, query: Query, access: Access, work: Callable[[Rows], Result]) -> Result:
+        """Calls `work` while the query's rows stay where they are and nobody else writes them.
+
+        Any thread may call this. Work that only reads may be run more than once.
+        """
+
+    @property
+    @abstractmethod
+    def store(self) -> Store:
+        """The one that holds the checkpoints."""
+
+    @abstractmethod
+    def flush(self) -> None:
+        """Gives that store the current rows."""
+
+    def lookup(self, query: Query, like: Array, joined: bool, keep: bool) -> Array:
+        work = partial(self.backend.lookup_rows, query, like, joined)
+        return self.visit(query, Access.READ_AND_KEEP if keep else Access.READ, work)
+
+    def weight_gradients(self, query: Query, grads: Sequence[Array], joined: bool, keep: bool) -> Array:
+        query, values, _ = Gradient.of_results(query, grads, joined)
+        work = partial(self.backend.weight_gradients, query, example_array(True), values)
+        return self.visit(query, Access.READ_AND_KEEP if keep else Access.READ, work)
+
+    def deliver(self, call: str, gradient: Gradient | None) -> Gradient | None:
+        return gradient
+
+    def update(self, gradient: Gradient, agree: Callable[[], object] | None = None) -> None:
+        """`agree` is called once nothing else can fail, and may still refuse."""
+        (query, values, scale), lr = gradient, check_setting("lr", self.layout.lr)
+        work = partial(self.backend.update_rows, query, values, scale, lr, self.steps, agree is not None)
+        if agree is not None:
+            self.backend.check_gradient(query, values, scale)
+            work = partial(_after, agree, work)
+        self.visit(query, Access.UPDATE, work)
+        query.groups = None
+
+    def write(self, query: Query, weights: Array, agree: Callable[[], object] | None = None) -> None:
+        work = partial(self.backend.write_rows, query, weights)
+        self.visit(query, Access.WRITE, work if agree is None else partial(_after, agree, work))
+
+    def skip_prefetch(self, error: Exception) -> None:
+        raise error
+
+    def require_writable(self) -> None:
+        if self.read_only:
+            raise RuntimeError("these tables are read-only")
+
+    def count_steps(self) -> list[int]:
+        return self.steps.tolist()
+
+    def reader(self) -> Callable[[int, Ids], Records]:
+        return self._read_records
+
+    def checkpoint(self, extra: bytes | None, *, keep: bool, automatic: bool, head: bool) -> tuple[int, int]:
+        made = self.store.checkpoint(self._flushed_state(), extra, keep=keep, automatic=automatic, head=head)
+        if head:
+            self.standing = Standing.COMMITTED
+        return made.id, made.token
+
+    def pin(self, extra: bytes | None) -> Checkpoint:
+        """A checkpoint that stays until it is released."""
+        return self.store.checkpoint(self._flushed_state(), extra, keep=True, automatic=True)
+
+    def commit(self, **notes: Any) -> None:
+        self.store.commit(self._flushed_state() | notes)
+        self.standing = Standing.COMMITTED
+
+    commit_at_end = commit
+
+    def checkpoints(self) -> list[int]:
+        return self.store.checkpoints()
+
+    def current_name(self) -> tuple[int, int]:
+        return UNNAMED, self.store.origin.fingerprint()
+
+    def is_before_last(self, id: int | None, token: int | None) -> bool:
+        return self.store.is_before_last(id, token)
+
+    def release(self, id: int) -> None:
+        self.store.release(id)
+
+    def _read_records(self, table: int, ids: Ids) -> Records:
+        query = rows_query(self.layout, table, ids)
+        return self.visit(query, Access.READ, partial(self.backend.read_records, query))
+
+    def _flushed_state(self) -> Json:
+        self.flush()
+        return schema.describe_state(self.layout, self.count_steps())
+
+    def _adopt(self, stored: schema.Stored) -> None:
+        """Rows never written, and the rounding of 16-bit ones, follow the seed: so it travels with the rows."""
+        self.layout.set_seed(stored.layout.seed)
+        self.steps[:] = [count * trains for count, trains in zip(stored.steps, self.layout.trains, strict=True)]

@@ -1,0 +1,203 @@
+"""All that `Embeddings` asks of the place where its rows live. Its arguments have been checked.
+
+With several ranks, every method is collective and concerns all ranks' rows, unless it says otherwise.
+"""
+
+import enum
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from hotrow.arrays import Array
+from hotrow.progress import Progress
+from hotrow.spec import Layout, Query
+from hotrow.store import Ids, Records
+from hotrow.tables.gradient import Gradient
+from hotrow.tables.records import Chunk
+from hotrow.tables.schema import Stored
+
+
+class Standing(enum.Enum):
+    """How the current rows stand to those that a directory opens with."""
+
+    COMMITTED = enum.auto()
+    CHANGED = enum.auto()  # by training or another write, which the end of the program keeps
+    RESTORED = enum.auto()  # and not written since, so that only a checkpoint commits them
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Counts since the tables were opened, and sizes now. In memory, only `bytes_held` and `pending_bytes` apply."""
+
+    hits: int = 0
+    misses: int = 0
+    conflict_misses: int = 0
+    evictions: int = 0
+    locked_lines: int = 0
+    bytes_read: int = 0
+    bytes_written: int = 0
+    bytes_held: int = 0
+    pending_bytes: int = 0
+    lines: int = 0
+    cache_bytes: int = 0
+    pad_bytes: int = 0
+    index_bytes: int = 0
+    rows_stored: int = 0
+
+    @property
+    def hit_rate(self) -> float:
+        return self.hits / (self.hits + self.misses) if self.misses else 1.0
+
+
+class Source(NamedTuple):
+    """Rows to take the place of all others."""
+
+    name: str
+    stored: Stored
+    row_counts: list[int]
+    size: int  # about that of all chunks
+    chunks: Callable[[Progress], Iterator[Chunk]]  # a row may come several times, and the last counts
+
+
+class RowArrays(NamedTuple):
+    """The live memory of plain arrays."""
+
+    weights: list[Array]  # for each table, uint8 [rows, bytes]
+    state: list[Array]
+    steps: Array
+    shard: list[int]  # if they hold one rank's rows: that rank, the number of ranks, and each table's owner
+    access: Callable[[], AbstractContextManager[object]]  # for touching them
+
+
+class Ranks:
+    """The processes that hold a storage, here just one. `call` names what they do, so that a stray one finds out."""
+
+    def __init__(self, rank: int = 0, count: int = 1) -> None:
+        self.rank, self.count = rank, count
+
+    def fail(self, error: Exception) -> None:
+        """Has the other ranks raise the like of `error` when they next meet this one."""
+
+    def gather(self, call: str, compute: Callable[[], Any]) -> list[Any]:
+        """What each rank computes, which must suit JSON."""
+        return [compute()]
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """For work after which the ranks meet."""
+        try:
+            yield
+        except Exception as error:
+            self.fail(error)
+            raise
+
+    @contextmanager
+    def together(self, call: str) -> Iterator[None]:
+        """No rank goes on from here unless the work succeeded on all."""
+        with self.failing_together():
+            yield
+        self.gather(call, tuple)
+
+
+class Storage(Protocol):
+    layout: Layout
+    read_only: bool
+    ranks: Ranks
+    standing: Standing
+
+    # Some rows. Any thread may call these.
+
+    def lookup(self, query: Query, like: Array, joined: bool, keep: bool) -> Array:
+        """As the back end's `lookup_rows`. With `keep` an update is expected, and the rows stay locked for it."""
+
+    def weight_gradients(self, query: Query, grads: Sequence[Array], joined: bool, keep: bool) -> Array:
+        """Local. A tensor with the gradient of `query.weights`, from those of an earlier lookup's results."""
+
+    def deliver(self, call: str, gradient: Gradient | None) -> Gradient | None:
+        """All ranks' gradients of the rows that this rank holds. Their sum over the ranks is what it was."""
+
+    def update(self, gradient: Gradient) -> None:
+        """One step with the mean of the ranks' gradients, or after an error none."""
+
+    def write(self, query: Query, weights: Array) -> None:
+        """Sets the float32 weights of one table's rows."""
+
+    def prefetch(self, query: Query) -> None:
+        """Starts to load and lock the query's rows, and returns at once."""
+
+    def skip_prefetch(self, error: Exception) -> None:
+        """In place of `prefetch`, for a batch that was refused. The error is raised now, or by the batch's lookup."""
+
+    def unlock(self, query: Query) -> None:
+        """Local. Ends the query's locks, if it has any."""
+
+    # All rows. The caller holds `exclusive`.
+
+    def exclusive(self, afresh: bool = False) -> AbstractContextManager[object]:
+        """Local. Keeps other threads' updates and lookups out. Only with `afresh` may it refuse to nest."""
+
+    def require_writable(self) -> None:
+        """Local."""
+
+    def count_rows(self) -> list[int]:
+        """How many rows of each table `scan` gives."""
+
+    def count_steps(self) -> list[int]:
+        """How many updates each table has had."""
+
+    def scan(self) -> Iterator[Chunk]:
+        """Every row that may differ from its first value, once. Rank 0 gets them all."""
+
+    def reader(self) -> Callable[[int, Ids], Records]:
+        """What reads the records of a table's rows, on the host. Like `scan`, it needs no room on the disk."""
+
+    def overwrite(self, table: int, chunks: Iterable[Chunk], whole: bool) -> None:
+        """Takes records that every rank has. If they are the `whole` table, its steps count from 0 again."""
+
+    def replace(self, source: Source) -> None:
+        """If the source is damaged, nothing changes."""
+
+    def repair(self) -> dict[int, Ids]:
+        """Local. Gives damaged rows their first values, and returns their ids."""
+
+    # Checkpoints. The caller holds `exclusive`. A name is a checkpoint's id and its token, as in `Store`.
+
+    @property
+    def durable(self) -> bool:
+        """Local. Whether a commit is possible, and would outlast the process."""
+
+    def checkpoint(self, extra: bytes | None, *, keep: bool, automatic: bool, head: bool) -> tuple[int, int]:
+        """As `Store.checkpoint`. Returns its name."""
+
+    def commit(self) -> None:
+        """Makes the current rows those that the directory opens with."""
+
+    def commit_at_end(self) -> None:
+        """Local. The same once every rank has done it, and nothing may follow."""
+
+    def checkpoints(self) -> list[int]:
+        """Local."""
+
+    def current_name(self) -> tuple[int, int]:
+        """Local. What `restore` takes to give a reader the rows that it sees now."""
+
+    def is_before_last(self, id: int | None, token: int | None) -> bool:
+        """As `Store.is_before_last`."""
+
+    def restore(self, id: int | None, token: int | None) -> bytes | None: ...
+
+    def release(self, id: int) -> None: ...
+
+    # The storage itself. All of these are local. One that cannot be pickled raises TypeError.
+
+    def stats(self) -> Stats: ...
+
+    def row_arrays(self) -> RowArrays | None:
+        """None if a store holds the rows."""
+
+    def moved_to(self, layout: Layout) -> "Storage":
+        """The same rows on the layout's device, in place of this storage. If there is no room, nothing changes."""
+
+    def close(self) -> None:
+        """Lets go of the files, and commits nothing."""

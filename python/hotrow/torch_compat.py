@@ -1,0 +1,138 @@
+"""Every private name of torch that hotrow relies on, and why no public one will do.
+
+Other modules reach them only through the functions here, except `ops/routing.pyx`, which every call passes and so keeps
+its own references. Nothing here imports torch: whoever calls has a tensor or a module already.
+"""
+
+import sys
+from collections.abc import Callable, Iterable
+from functools import cache, reduce
+from typing import Any
+
+# By their path from `torch`, where "Module()" is an instance.
+PRIVATE_NAMES = {
+    "Tensor._version": "to notice that a tensor which is held, not copied, has changed in place",
+    "Tensor._base": "to tell a gradient's own views from other tensors on its memory",
+    "Tensor._cdata": "to count those views",
+    "UntypedStorage._cdata": "to name a gradient's memory",
+    "_C._storage_Use_Count": "to know whether a parameter's gradient shares that memory",
+    "_C._current_graph_task_id": "to keep the gradients of concurrent and nested backward passes apart",
+    "autograd.Variable._execution_engine.queue_callback": "to act at the end of a backward pass",
+    "autograd.function.InplaceFunction._backward_cls": "to skip autograd's Python layers, which outlast a small kernel",
+    "_C._are_functorch_transforms_active": "to keep torch.func from dropping a gradient",
+    "_C._is_any_autocast_enabled": "because asking for each device takes a tenth of a small product",
+    "_C._len_torch_dispatch_stack": "to send calls under a dispatch mode through the dispatcher",
+    "_C._is_tracing": "because the public wrapper is Python, which every call would pay for",
+    "_C._is_fwd_grad_enabled": "to refuse forward-mode derivatives, which would otherwise be dropped",
+    "autograd.forward_ad._current_level": "to know whether there can be any such derivatives",
+    "_lazy_clone": "to mark a packed weight's memory, since version counters miss writes through .data",
+    "_C._is_cow_tensor": "to read that mark",
+    "_int_mm": "for int8 products on a GPU",
+    "_disable_dynamo": "because the public one imports all of dynamo at once",
+    "nn.Module()._forward_hooks": "to leave alone a layer that a hook observes",
+    "nn.Module()._forward_pre_hooks": "likewise",
+    "nn.Module()._backward_hooks": "likewise",
+    "nn.Module()._backward_pre_hooks": "likewise",
+    "nn.modules.module._has_any_global_hook": "likewise",
+    "nn.Module._apply": "which the tables override, to follow to(), cuda() and cpu()",
+    "nn.Module._save_to_state_dict": "which they override, since a hook would not be pickled with them",
+    "nn.Module._load_from_state_dict": "likewise",
+    "nn.parallel.DistributedDataParallel._active_ddp_module": "to refuse tables that would drift apart between ranks",
+    "distributed.ProcessGroup._get_backend": "to give the tables' own groups the timeout of the caller's",
+    "distributed.ProcessGroup._device_types": "likewise",
+    "distributed.ProcessGroupGloo._Options._timeout": "likewise",
+}
+
+
+def _step(found: Any, name: str) -> Any:
+    return getattr(found, name[:-2])() if name.endswith("()") else getattr(found, name)
+
+
+@cache
+def require_private_names() -> None:
+    """Called once torch is loaded, before any of them is used."""
+    torch = sys.modules["torch"]
+    for name, reason in PRIVATE_NAMES.items():
+        try:
+            if torch.distributed.is_available() or not name.startswith("distributed."):
+                reduce(_step, name.split("."), torch)
+        except AttributeError:
+            raise ImportError(
+                f"torch {torch.__version__} has no torch.{name}, which hotrow uses ({reason}); "
+                "upgrade hotrow, or install torch 2.13"
+            ) from None
+
+
+def version_of(tensor: Any) -> int | None:
+    """None for an inference tensor, whose changes are not counted."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def share_memory_with_others(tensors: Iterable[Any]) -> bool:
+    """Whether a tensor that is neither one of these nor a base of one uses their memory."""
+    holders: dict[int, set[int]] = {}
+    for tensor in tensors:
+        base = tensor if tensor._base is None else tensor._base
+        holders.setdefault(tensor.untyped_storage()._cdata, set()).update((tensor._cdata, base._cdata))
+    count = sys.modules["torch"]._C._storage_Use_Count
+    return any(count(storage) > len(own) + 1 for storage, own in holders.items())  # its Python object is one more
+
+
+def current_backward() -> int:
+    """A number for the backward pass that this thread is in, higher for a later one; or -1."""
+    return sys.modules["torch"]._C._current_graph_task_id()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    sys.modules["torch"].autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def native_apply(function: Any) -> Callable[..., Any]:
+    """An autograd function's `apply`, without torch's Python layers around both passes. They serve options that we do
+    not use, and `torch.func`, whose calls go elsewhere."""
+    function._backward_cls.apply = function.backward
+    native: Any = super(sys.modules["torch"].autograd.Function, function)
+    return native.apply
+
+
+def is_transforming() -> bool:
+    return sys.modules["torch"]._C._are_functorch_transforms_active()
+
+
+def is_any_autocast_enabled(torch: Any) -> bool:
+    return torch._C._is_any_autocast_enabled()
+
+
+def mark_memory(tensor: Any) -> None:
+    """Torch clears the mark whenever it hands the memory out for writing."""
+    sys.modules["torch"]._lazy_clone(tensor)  # the clone is dropped, so that a write copies nothing
+
+
+def is_memory_marked(tensor: Any) -> bool:
+    return sys.modules["torch"]._C._is_cow_tensor(tensor)
+
+
+def int8_product(left: Any, right: Any) -> Any:
+    return sys.modules["torch"]._int_mm(left, right)
+
+
+def never_compiled(function: Any) -> Any:
+    return sys.modules["torch"]._disable_dynamo(function)
+
+
+def has_forward_hooks(module: Any) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_hooks(module: Any) -> bool:
+    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(own or sys.modules["torch"].nn.modules.module._has_any_global_hook())
+
+
+def active_ddp_wrapper() -> Any:
+    """The DistributedDataParallel whose forward is running, or None."""
+    return sys.modules["torch"].nn.parallel.DistributedDataParallel._active_ddp_module
+
+
+def timeout_of(group: Any) -> Any:
+    return group._get_backend(group._device_types[0]).options._timeout

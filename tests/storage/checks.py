@@ -1,0 +1,166 @@
+"""What every storage must do. Each check gets a way to make tables there, and a directory.
+
+With several ranks, all make the same calls, so that the mean of their gradients is each one's.
+"""
+
+import copy
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+
+import hotrow as hr
+
+TABLES = [hr.Table("large", 900, 4, init_range=1), hr.Table("small", 9, 2, "mean", dtype="float16", init_range=0)]
+BATCH = hr.Batch.from_dict({"large": [[1, 2, 2], [], [899, -1]], "small": [[3], [3, 4], []]})
+ONES = np.ones((3, 6), np.float32)
+FIRST = [hr.Embeddings(TABLES, device="cpu").export_weights(table) for table in TABLES]
+
+
+def after(steps):
+    """The weights after that many steps of SGD(1) on ONES."""
+    large, small = (weights.copy() for weights in FIRST)
+    for _ in range(steps):
+        large[[1, 2, 899]] -= np.float32([[1], [2], [1]])
+        small[[3, 4]] -= np.float32([[1.5], [0.5]])
+    return [large, small]
+
+
+def train(emb, steps=1):
+    for _ in range(steps):
+        emb.update(BATCH, ONES)
+    return emb
+
+
+def assert_holds(emb, expected):
+    np.testing.assert_equal([emb.export_weights(table) for table in TABLES], expected)
+    np.testing.assert_equal([np.asarray(emb.read_rows(table, range(table.rows))) for table in TABLES], expected)
+
+
+def lookups_pool_the_rows(make, directory):
+    large, small = after(1)
+    expected = np.zeros((3, 6), np.float32)
+    expected[0, :4], expected[2, :4] = large[1] + 2 * large[2], large[899]
+    expected[0, 4:], expected[1, 4:] = small[3], (small[3] + small[4]) / 2
+    emb = train(make())
+    np.testing.assert_allclose(emb(BATCH).detach(), expected, atol=1e-6)
+    np.testing.assert_equal(emb.lookup_features(BATCH)["small"].detach().numpy(), expected[:, 4:])
+
+
+def autograd_and_update_take_the_same_step(make, directory):
+    emb = make()
+    for batch in emb.pipeline([BATCH] * 2):
+        emb(batch).sum().backward()
+        emb.optimizer.step()
+    assert_holds(train(emb), after(3))
+    assert emb.stats().locked_lines == 0
+
+
+def sample_weights_get_their_gradient(make, directory):
+    weights = torch.ones(2, requires_grad=True)
+    make().lookup_features(hr.Batch.from_dict({"large": ([5, 6], [0, 2], weights)}))["large"].sum().backward()
+    np.testing.assert_allclose(weights.grad, FIRST[0][[5, 6]].sum(1), atol=1e-6)
+
+
+def clipping_sees_the_gradient_by_row(make, directory):
+    (emb := make())(BATCH).sum().backward()
+    assert hr.nn.clip_grad_norm_(emb, 1e9).item() == pytest.approx((4 * (1 + 4 + 1) + 2 * (2.25 + 0.25)) ** 0.5)
+
+
+def written_rows_saturate_and_the_last_wins(make, directory):
+    emb, expected = make(), after(0)
+    emb.write_rows("small", [2, -1, 2], [[1, 1], [2, 2], [7e4, -3]])
+    expected[1][2] = 65504, -3
+    assert_holds(emb, expected)
+
+
+def refused_calls_change_nothing(make, directory):
+    emb, only_one_row = train(make()), ONES.copy()
+    only_one_row[2, 0] = np.nan
+    refusals = [
+        (IndexError, lambda: emb.update(hr.Batch.from_dict({"large": [1, 2, 900], "small": [1, 1, 1]}), ONES)),
+        (ValueError, lambda: emb.update(BATCH, ONES[:2])),
+        (FloatingPointError, lambda: emb.update(BATCH, only_one_row)),
+        (FloatingPointError, lambda: ((1e20 * emb(BATCH)).sum().backward(), emb.optimizer.step())),
+        (IndexError, lambda: emb.write_rows("small", [1, 9], ONES[:2, :2])),
+        (ValueError, lambda: emb.import_weights("small", ONES)),
+        (ValueError, emb.restore),
+        (TypeError, lambda: emb.checkpoint("text")),
+        (FileNotFoundError, lambda: emb.load(directory / "nothing")),
+    ]
+    for error, call in refusals:
+        with pytest.raises(error):
+            call()
+    emb.optimizer.step()
+    assert_holds(train(emb), after(2))
+
+
+def checkpoints_go_back_and_forth(make, directory):
+    emb = make()
+    ids = [train(emb).checkpoint(b"%d" % steps, keep=steps == 1) for steps in range(1, 5)]
+    assert emb.checkpoints() == [ids[0], *ids[2:]]
+    for id, steps in (ids[0], 1), (None, 4), (ids[2], 3):
+        assert train(emb).restore(id) == b"%d" % steps
+        assert_holds(emb, after(steps))
+    emb.release(ids[0])
+    assert emb.checkpoints() == ids[2:]
+    assert emb.repair() == {}
+    assert_holds(emb, after(3))
+
+
+def a_state_dict_goes_back(make, directory):
+    emb = train(make())
+    state = copy.deepcopy(emb.state_dict())
+    train(emb).load_state_dict(state)
+    assert_holds(emb, after(1))
+
+
+def a_copy_has_every_row_and_the_state(make, directory):
+    expected = train(hr.Embeddings(TABLES, hr.Adam(1), seed=5), 2)
+    train(make(hr.Adam(1), seed=5)).save(directory / "copy")
+    (other := train(make(hr.Adam(1), "other"), 3)).load(directory / "copy")
+    assert_holds(train(other), [expected.export_weights(table) for table in TABLES])
+
+
+def exports_and_imports_have_every_row(make, directory):
+    emb, other = train(make()), make(name="other")
+    emb.export_safetensors(directory / "all")
+    exported = safetensors.numpy.load_file(directory / "all")
+    np.testing.assert_equal([exported[f"{table.name}.weight"] for table in TABLES], after(1))
+    train(emb).export_safetensors(directory / "written", written_only=True)
+    other.import_safetensors(directory / "written")
+    assert_holds(other, after(2))
+    for table, weights in zip(TABLES, after(5), strict=True):
+        other.import_weights(table, weights)
+    assert_holds(other, after(5))
+
+
+def a_quantized_copy_has_every_row(make, directory):
+    with train(make()).quantize("float16", directory / "half") as half:
+        assert_holds(half, [weights.astype(np.float16) for weights in after(1)])
+        with pytest.raises(RuntimeError, match="read-only"):
+            half.write_rows("small", [0], [[1, 1]])
+
+
+CHECKS = [
+    lookups_pool_the_rows,
+    autograd_and_update_take_the_same_step,
+    sample_weights_get_their_gradient,
+    clipping_sees_the_gradient_by_row,
+    written_rows_saturate_and_the_last_wins,
+    refused_calls_change_nothing,
+    checkpoints_go_back_and_forth,
+    a_state_dict_goes_back,
+    a_copy_has_every_row_and_the_state,
+    exports_and_imports_have_every_row,
+    a_quantized_copy_has_every_row,
+]
+
+
+def run(check, kind, placement, directory):
+    def make(optimizer=None, name="tables", **options):
+        options |= {} if placement == "arrays" else {"cache_bytes": 2000}
+        return kind(TABLES, optimizer or hr.SGD(1), path=directory / name if placement == "disk" else None, **options)
+
+    check(make, directory)
