@@ -17,7 +17,6 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     ["examples", "__main__"],
     ["__init__"],
-    ["old_pickles"],
     ["nn"],
     ["distributed"],
     ["tables.embeddings"],
@@ -31,7 +30,7 @@ LAYERS = [
     ["cpu.kernels"],
     # Descriptions of data, and helpers that call no back end.
     ["spec", "launch", "cpu.cache.slots", "cpu.embeddings.specs"],
-    ["cpu.runtime", "arrays", "devices", "background", "forking", "progress", "torch_compat"],
+    ["cpu.runtime", "arrays", "devices", "background", "forking", "progress", "torch_compat", "old_pickles"],
 ]
 
 

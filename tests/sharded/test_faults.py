@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import hotrow as hr
+from hotrow.store import Store
 from hotrow.store.directory import Directory
 from tests.sharded.support import ADAM, assert_alike, features_of, mixed_tables, train, train_alone, used_rows
 from tests.store import counting
@@ -230,7 +231,7 @@ def restored_on_one_rank(directory):
     fault = mock.patch.object(Directory, "read_extra", side_effect=OSError(errno.EIO, "Input/output error"))
     with fault if dist.get_rank() else contextlib.nullcontext(), pytest.raises(OSError, match="Input/output"):
         emb.restore()
-    for call in emb.checkpoint, emb.close, lambda: counting.step(emb):
+    for call in emb.checkpoint, emb.close, lambda: counting.count(emb), lambda: emb.save(directory / "copy"):
         with pytest.raises(RuntimeError, match="only some ranks"):
             call()
     emb.restore()
@@ -240,3 +241,21 @@ def restored_on_one_rank(directory):
 def test_rows_from_different_steps_are_never_committed_together(two_ranks, tmp_path):
     two_ranks(restored_on_one_rank, tmp_path)
     assert counting.count_at(tmp_path) == 3
+
+
+def interrupted_in_a_step(directory, closes):
+    emb = counting.step(counting.make(directory, hr.nn.ShardedEmbeddings), 2)
+    emb.checkpoint()
+    signal = mock.patch.object(hr.cpu, "update_rows", side_effect=SystemExit)
+    with signal if dist.get_rank() else contextlib.nullcontext(), contextlib.suppress(SystemExit):
+        counting.step(emb)
+    if closes:
+        with pytest.raises(RuntimeError, match="interrupted on only some ranks"):
+            emb.close()
+
+
+@pytest.mark.parametrize("closes", [False, True])
+def test_a_step_that_only_some_ranks_finished_is_not_kept(two_ranks, tmp_path, closes):
+    two_ranks(interrupted_in_a_step, tmp_path, closes)
+    marks = [Store.open(tmp_path / f"rank-{rank}", read_only=True).state.get("ended") for rank in (0, 1)]
+    assert (marks[0] is not None, marks[1], counting.count_at(tmp_path)) == (True, None, 2)

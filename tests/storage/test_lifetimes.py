@@ -53,7 +53,9 @@ class Model:
         elif name == "save":
             self.copy = self.count
         elif name == "load" and self.copy is not None:
-            self.write(self.copy)
+            if self.written:
+                self.commit()
+            self.count, self.looking_back = self.copy, False
         elif name == "load" or not ids:
             return None
         elif name == "release":
@@ -61,7 +63,7 @@ class Model:
             return ["release", id]
         else:
             id = None if name == "restore" else ids[choice % len(ids)]
-            if self.written and id not in (None, *self.own_ids()[-1:]):
+            if self.written and id is not None:
                 self.commit()
             self.count = self.checkpoints[id or (self.own_ids() or ids)[-1]][0]
             self.written, self.looking_back = False, True
@@ -75,7 +77,7 @@ class Model:
             if call := self.call(*step):
                 calls.append(call)
                 counts.append(self.count)
-        if self.written and ending in ("close", "drop", "exit"):
+        if (self.written and ending in ("drop", "exit")) or (ending == "close" and not self.looking_back):
             self.commit()
         return calls, [counts, list(self.checkpoints)]
 

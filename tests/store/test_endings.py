@@ -12,7 +12,7 @@ from tests.store.counting import count_at, make, step
 
 ROOT = Path(__file__).parents[2]
 PROGRAM = """
-import atexit, multiprocessing, sys
+import atexit, code, multiprocessing, sys, threading
 from tests.store.counting import make, step
 
 def train(kept=[]):
@@ -24,6 +24,15 @@ def train(kept=[]):
 def fail():
     emb = train([])
     1 / 0
+
+def fail_twice():
+    train()
+    multiprocessing.util.Finalize(None, threading.Timer(0.05, atexit._run_exitfuncs).start, exitpriority=-1)
+    1 / 0
+
+def show_an_error():
+    (console := code.InteractiveConsole()).write = len
+    console.push("1 / 0")
 
 def in_a_child(work):
     child = multiprocessing.get_context("fork").Process(target=work)
@@ -37,6 +46,9 @@ ENDINGS = {
     "by sys.exit in a with block": ("with train(): sys.exit(0)", 50),
     "in a handler of its own": ("atexit.register(step, train(), 5)", 55),
     "in a child process": ("in_a_child(train)", 50),
+    "by dropping tables that had a pipeline": ("list(train([]).pipeline([])); __import__('os')._exit(0)", 50),
+    "after an error that a console showed": ("train(); show_an_error()", 50),
+    "by an exception in a child that runs atexit too": ("in_a_child(fail_twice)", 20),
     "by an exception": ("fail()", 20),
     "by Ctrl-C": ("train(); raise KeyboardInterrupt", 20),
     "by a failure in a with block": ("with train(): sys.exit('failed')", 20),
@@ -55,6 +67,12 @@ def test_an_error_at_the_prompt_is_no_ending(tmp_path):
     lines = PROGRAM + "\nemb = train()\n1 / 0\n"
     subprocess.run([sys.executable, "-i", "-", tmp_path], cwd=ROOT, input=lines, capture_output=True, text=True)
     assert count_at(tmp_path) == 50
+
+
+def test_a_loop_that_would_start_again_on_trained_rows_is_told(tmp_path):
+    step(make(tmp_path)).close()
+    with pytest.warns(UserWarning, match="no checkpoint, but has rows from an earlier run"):
+        assert make(tmp_path).checkpoints() == []
 
 
 def test_a_copy_that_was_only_opened_may_still_be_replaced(tmp_path):

@@ -1,10 +1,13 @@
 """Looking at an earlier state destroys nothing."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 import hotrow as hr
 from tests.store.counting import BATCH, count, count_at, make, step
+from tests.store.support import file_size_limit
 
 
 def ten_steps(path):
@@ -54,12 +57,38 @@ def test_a_checkpoint_or_a_write_commits_going_back(tmp_path, commit, expected):
     assert count_at(tmp_path) == expected
 
 
-@pytest.mark.parametrize("by_id", [False, True])
-def test_going_back_to_the_last_checkpoint_undoes_the_steps_since(tmp_path, by_id):
+@pytest.mark.parametrize(("by_id", "expected"), [(False, 2), (True, 10)])
+@pytest.mark.parametrize("from_own_path", [False, True])
+def test_only_a_restore_without_an_id_undoes_the_steps_since(tmp_path, by_id, expected, from_own_path):
     with make(tmp_path) as emb:
         last = step(emb, 2).checkpoint()
-        step(emb, 8).restore(last if by_id else None)
-    assert count_at(tmp_path) == 2
+        step(emb, 8)
+        (partial(emb.restore_from, tmp_path) if from_own_path else emb.restore)(last if by_id else None)
+        assert count(emb) == 2
+    assert count_at(tmp_path) == expected
+
+
+@pytest.mark.parametrize(("closes", "expected"), [(False, 10), (True, 2)])
+def test_a_loaded_copy_replaces_the_rows_only_on_closing(tmp_path, closes, expected):
+    emb = step(make(tmp_path / "tables"), 2)
+    emb.save(tmp_path / "best")
+    step(emb, 8).load(tmp_path / "best")
+    if closes:
+        emb.close()
+    del emb
+    assert count_at(tmp_path / "tables") == expected
+
+
+def test_going_back_on_a_full_disk_says_how(tmp_path):
+    with make(tmp_path) as emb:
+        first = step(emb).checkpoint()
+        step(emb).checkpoint()
+        with file_size_limit(0):
+            with pytest.raises(OSError, match=r"restore\(\) without an id drops them"):
+                step(emb).restore(first)
+            emb.restore()
+            emb.restore(first)
+        assert count(emb) == 1
 
 
 def test_a_refused_restore_commits_nothing(tmp_path):

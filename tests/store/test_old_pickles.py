@@ -55,3 +55,13 @@ def test_read_only_tables_on_disk(tmp_path):
         step(writer, 3)
     call = "chotrow.embeddings.persistence\n_reopen\n(chotrow.embeddings.collection\nEmbeddings\n"
     assert count(pickle.loads(f"{call}V{tmp_path}\n(d(I{id}\nI{fingerprint}\nttR.".encode())) == 2
+
+
+def test_functions():
+    assert pickle.loads(b"chotrow.functional.normalization\nlayer_norm\n.") is hr.layer_norm
+    assert pickle.loads(b"chotrow.embeddings.hashing\nhash_ids\n.") is hr.hash_ids
+
+
+def test_a_callers_own_attributes_are_kept():
+    (emb := hr.Embeddings(TABLES)).vocabulary = ["ann"]
+    assert pickle.loads(pickle.dumps(emb)).vocabulary == ["ann"]

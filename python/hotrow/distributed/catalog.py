@@ -24,10 +24,6 @@ class Pin(NamedTuple):
     token: int
     fingerprint: int
 
-    @classmethod
-    def of(cls, made: Checkpoint) -> "Pin":
-        return cls(made.id, made.token, made.snapshot.fingerprint())
-
 
 class Catalog:
     """Only rank 0 has the store. Making it, `ask` and `commit` are collective."""
@@ -67,8 +63,8 @@ class Catalog:
         self._needed = {Pin(*each[self.channel.rank]).id for each in kept if each}
         return result
 
-    def commit(self, call: str, pin: Callable[[], Pin], write: Callable[[Store, Json], Result]) -> Result:
-        pins = self.channel.gather(call, pin)
+    def commit(self, call: str, pin: Callable[[], Checkpoint], write: Callable[[Store, Json], Result]) -> Result:
+        pins = self.channel.gather(call, lambda: Pin((made := pin()).id, made.token, made.snapshot.fingerprint()))
         return self.ask(call, lambda store: write(store, {"pins": pins}))
 
     def release_unnamed(self, shard: LocalStorage) -> None:

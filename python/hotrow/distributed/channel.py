@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from hotrow.arrays import Array
-from hotrow.distributed.transport import KNOWN_TO_ALL, Transport, Transports, known_to_all
+from hotrow.distributed.transport import KNOWN_TO_ALL, Transport, known_to_all
 from hotrow.tables.storage.protocol import Ranks
 
 _FAILED = -1  # in place of a call
@@ -102,9 +102,3 @@ class Channel(Ranks):
                 "every rank must make the collective calls, in the same order"
             )
         raise known_to_all(error)
-
-
-def new_channels(transports: Transports) -> tuple[Channel, Channel]:
-    """For one module: the caller's thread's, and the prefetching thread's."""
-    user = next(transports.users)
-    return Channel(transports.caller, user), Channel(transports.prefetch, user)

@@ -9,7 +9,7 @@ from typing import Any
 from hotrow.backend import device_name
 from hotrow.distributed.arrays import ShardArrays
 from hotrow.distributed.catalog import Catalog
-from hotrow.distributed.channel import Channel, new_channels
+from hotrow.distributed.channel import Channel
 from hotrow.distributed.partition import Partition, choose_table_owners
 from hotrow.distributed.router import Router
 from hotrow.distributed.storage import ShardedStorage
@@ -49,7 +49,7 @@ def sharded_embeddings(
     **unknown: Any,
 ) -> Embeddings:
     transports = transports_of(group)
-    channel, channel_ahead = new_channels(transports)
+    channel = Channel(transports.caller, user := next(transports.users))
     with channel.failing_together():  # before the catalog makes a directory
         if unknown:
             raise TypeError(f"sharded tables have no options {sorted(unknown)}")
@@ -69,7 +69,7 @@ def sharded_embeddings(
                 else ShardArrays(layout, read_only, partition)
             )
             on_failure.callback(shard.close)
-        router = Router(shard, partition, transports.prefetcher, channel, channel_ahead)
+        router = Router(shard, partition, transports.prefetcher, channel, Channel(transports.prefetch, user))
         storage = ShardedStorage(shard, partition, router, catalog)
         on_failure.pop_all()
     return over_storage(storage, bounds_check)
@@ -77,7 +77,7 @@ def sharded_embeddings(
 
 def read_description(path: Path, group: Any) -> tuple[Layout, str]:
     """The tables that as many ranks left at `path`, and their `sharding`."""
-    channel, _ = new_channels(transports_of(group))
+    channel = Channel(transports_of(group).caller, 0)
 
     def describe() -> list[Any]:
         with Store(local_path(path), None, read_only=True, indexed=False) as catalog:

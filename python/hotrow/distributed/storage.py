@@ -36,15 +36,17 @@ class ShardedStorage(Storage):
 
     def __init__(self, shard: LocalStorage, partition: Partition, router: Router, catalog: Catalog) -> None:
         self.layout, self.read_only, self.standing = shard.layout, shard.read_only, Standing.COMMITTED
-        self.ranks = catalog.channel
+        self.ranks, self.path = catalog.channel, catalog.path and os.path.realpath(catalog.path)
         self._shard, self._partition, self._router, self._catalog = shard, partition, router, catalog
         self._replies: weakref.WeakKeyDictionary[Query, Replies] = weakref.WeakKeyDictionary()
         self._out_of_step = False  # this rank's rows were replaced, and another's were not
+        self._changes = 0  # odd in the middle of one, where a signal may end the program on some ranks only
         self._program = self.ranks.from_first("the constructor", lambda: int.from_bytes(os.urandom(7), "little"))
         if catalog.path:
             self._resume(shard.store)
 
     def lookup(self, query: Query, like: Array, joined: bool, keep: bool) -> Array:
+        self._require_in_step()
         replies = self._router.lookup(query, keep)
         if query.trains_weights:  # so that backward needs no other rank
             self._replies[query] = replies
@@ -66,6 +68,7 @@ class ShardedStorage(Storage):
         mean = delivered._replace(scale=delivered.scale / self.ranks.count)
         with self.ranks.failing_together():
             self._shard.update(mean, partial(self._agree_to_change, "an update"))
+        self._changes += 1
 
     def write(self, query: Query, weights: Array) -> None:
         """Where several ranks give one row, the lowest wins."""
@@ -78,6 +81,7 @@ class ShardedStorage(Storage):
         own, agree = rows_query(self.layout, table, own_ids), partial(self._agree_to_change, call)
         with self.ranks.failing_together():
             self._shard.write(own, own_weights.reshape(-1, weights.shape[1]), agree)
+        self._changes += 1
 
     def prefetch(self, query: Query) -> None:
         self._router.prefetch(query)
@@ -102,6 +106,7 @@ class ShardedStorage(Storage):
         return np.max(self.ranks.gather("counting steps", self._shard.count_steps), axis=0).tolist()
 
     def scan(self) -> Iterator[Chunk]:
+        self._require_in_step()
         chunks, going = self._shard.scan(), True
         while going:
             table, ids, records = next(chunks, (-1, _NOTHING, _NOTHING))
@@ -113,6 +118,7 @@ class ShardedStorage(Storage):
                     yield table, ids.view(np.int64), records.reshape(-1, self.layout.record_bytes[table])
 
     def reader(self) -> Callable[[int, Ids], Records]:
+        self._require_in_step()
         read_own = self._shard.reader()
 
         def read(table: int, ids: Ids) -> Records:
@@ -129,12 +135,13 @@ class ShardedStorage(Storage):
 
     def overwrite(self, table: int, chunks: Iterable[Chunk], whole: bool) -> None:
         self._agree_to_change("an import")
+        self._changes += 1  # one that stops half way does so in a single process too
         self._shard.overwrite(table, self._partition.own_rows(chunks), whole)
 
     def replace(self, source: Source) -> None:
         self.ranks.meet("loading")  # no rank's rows change unless all have found the source
         own = source._replace(chunks=lambda progress: self._partition.own_rows(source.chunks(progress)))
-        self._switch_rows("loading", partial(self._shard.replace, own), Standing.CHANGED)
+        self._switch_rows("loading", partial(self._shard.replace, own), Standing.LOADED)
 
     def repair(self) -> dict[int, Ids]:
         return self._shard.repair()
@@ -156,8 +163,8 @@ class ShardedStorage(Storage):
 
     def commit_at_end(self) -> None:
         """The others may be gone, or busy for hours. So each marks its own head, and the next opening compares them."""
-        if not self._out_of_step:
-            self._shard.commit(ended=self._program)
+        if not self._out_of_step and self._changes % 2 == 0:
+            self._shard.commit(ended=self._program + self._changes)
             self.standing = Standing.COMMITTED
 
     def checkpoints(self) -> list[int]:
@@ -166,9 +173,6 @@ class ShardedStorage(Storage):
 
     def current_name(self) -> tuple[int, int]:
         return UNNAMED, self._catalog.fingerprint
-
-    def is_before_last(self, id: int | None, token: int | None) -> bool:
-        return self._catalog.ask(f"restore({id})", lambda catalog: catalog.is_before_last(id, token))
 
     def restore(self, id: int | None, token: int | None) -> bytes | None:
         if self.read_only and (id, token) == self.current_name():  # which the catalog may not have yet
@@ -202,26 +206,25 @@ class ShardedStorage(Storage):
 
     def _require_in_step(self) -> None:
         if self._out_of_step:
-            raise RuntimeError("a restore or load succeeded on only some ranks; repeat it, or call restore()")
+            self.ranks.fail(RuntimeError("a restore or load finished on only some ranks; call restore()"))
 
     def _agree_to_change(self, call: str) -> None:
         self._require_in_step()
         self.ranks.meet(call)
-        self.standing = Standing.CHANGED
+        self.standing, self._changes = Standing.CHANGED, self._changes + 1
 
     def _switch_rows(self, call: str, switch: Callable[[], Result], standing: Standing) -> Result:
         with self.ranks.together(call):
             result = switch()
             self._out_of_step = True
-        self._out_of_step, self.standing = False, standing
+        self._out_of_step, self._changes, self.standing = False, 0, standing
         return result
 
     def _commit(self, call: str, extra: bytes | None, write: Callable[[Store, Json], Any], head: bool) -> Any:
-        def pin() -> Pin:
-            self._require_in_step()
-            return Pin.of(self._shard.pin(extra))
-
-        result = self._catalog.commit(call, pin, write)
+        self._require_in_step()
+        if set(self.ranks.gather(call, lambda: self._changes)) != {self._changes // 2 * 2}:
+            raise RuntimeError("a step was interrupted on only some ranks; call restore()")
+        result = self._catalog.commit(call, partial(self._shard.pin, extra), write)
         if head:
             self.standing = Standing.COMMITTED
         self._catalog.release_unnamed(self._shard)
@@ -233,7 +236,7 @@ class ShardedStorage(Storage):
             self._catalog.fingerprint = store.state["ended"]
             if not self.read_only:  # the pin keeps the mark, which a crash before the catalog's commit still needs
                 pin = partial(store.checkpoint, store.state, keep=True, automatic=True)
-                self._catalog.commit(call, lambda: Pin.of(pin()), Store.commit)
+                self._catalog.commit(call, pin, Store.commit)
         else:
             with self.ranks.together(call):
                 self._go_to_pin(store, self._catalog.current)

@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import partial
 from typing import BinaryIO
 
-LOCK = "lock"
+LOCK = "hotrow.lock"
 PATIENCE = 0.5  # seconds; a child that was forked a moment ago has yet to let go of its copy
 
 

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from hotrow.cpu.store.checksum import crc32c
-from hotrow.cpu.store.segment import segment_name
 
 VERSION = 1
 LARGEST_RECORD = 1 << 28
@@ -78,9 +77,6 @@ class Manifest:
 
     def extras(self) -> dict[str, int]:
         return {checkpoint.extra_name: checkpoint.extra.size for checkpoint in self.checkpoints if checkpoint.extra}
-
-    def file_names(self) -> set[str]:
-        return {*map(segment_name, self.segments()), *self.extras()}
 
 
 def damage(what: str, path: str) -> OSError:

@@ -12,9 +12,9 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,8 +43,7 @@ def _nothing() -> None:
     pass
 
 
-@dataclass(frozen=True)
-class StoreStats:
+class StoreStats(NamedTuple):
     rows: int
     bytes_read: int
     bytes_written: int
@@ -234,16 +233,7 @@ class Store:
             return [checkpoint.id for checkpoint in self._manifest.checkpoints]
 
     def kept_states(self) -> list[Json]:
-        """Those of the head and of the checkpoints."""
         return [snapshot.state for snapshot in self._manifest.snapshots()]
-
-    def is_before_last(self, id: int | None, token: int | None = None) -> bool:
-        """Whether `restore` would go to another checkpoint than the caller's last. It refuses the same names."""
-        if token is not None and id == UNNAMED:  # a commit could take its place
-            return False
-        with self._lock:
-            found = self._find(id, token)
-            return id is not None and (found.automatic or found is not self._find(None))
 
     def release(self, id: int) -> None:
         with self._lock:
@@ -396,10 +386,10 @@ class Store:
         if self.read_only:
             return
         manifests = [self._manifest, *self._maybe_published]
-        in_use, next_segment = self.log.pin_only({number for each in manifests for number in each.segments()})
-        self._files.sweep(
-            set(map(segment_name, in_use)).union(*(each.file_names() for each in manifests)), next_segment
-        )
+        named = {number for each in manifests for number in each.segments()}
+        in_use, next_segment = self.log.pin_only(named)
+        extras = (each.extras() for each in manifests)
+        self._files.sweep(set(map(segment_name, named | in_use)).union(*extras), next_segment)
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from hotrow.arrays import Array, as_floats, check_strided, is_tensor
 from hotrow.backend import device_name
 from hotrow.devices import beside, detached, example_array
+from hotrow.old_pickles import upgraded
 from hotrow.progress import Progress
 from hotrow.spec import UNPOOLED, Layout, Optimizer, Query, Table
 from hotrow.store import Ids, local_path
@@ -114,7 +116,7 @@ class Embeddings:
             if self._layout.optimizer is None:
                 raise RuntimeError("these tables have no optimizer; pass one, such as hotrow.RowwiseAdagrad(lr=0.05)")
             query = self._resolver.query(batch := self._resolver.batch(batch))
-            if isinstance(grad, Mapping):
+            if type(grad) is not np.ndarray and isinstance(grad, Mapping):
                 gradient = self._gradient_by_name(batch, query, grad)
             else:
                 check_shape("grad", self._resolver.reachable("grad", grad), self._resolver.joined_shape(batch, query))
@@ -189,7 +191,10 @@ class Embeddings:
 
     def checkpoints(self) -> list[int]:
         """The ids of the kept checkpoints, oldest first."""
-        return self._storage.checkpoints()
+        ids, storage = self._storage.checkpoints(), self._storage
+        if not ids and storage.durable and storage.standing is Standing.COMMITTED and storage.stats().rows_stored:
+            warnings.warn(f"{storage.path} has no checkpoint, but has rows from an earlier run", stacklevel=2)
+        return ids
 
     def release(self, id: int) -> None:
         """Forgets a checkpoint, and frees the space that only it needed."""
@@ -225,7 +230,9 @@ class Embeddings:
 
     def restore_from(self, path: Path, id: int | None = None) -> bytes | None:
         """Loads a checkpoint of the tables at another path, by default their last, and returns its `extra`."""
-        return self._load("restore_from()", path, True, id)
+        with self._storage.ranks.failing_together():
+            is_own = os.path.realpath(local_path(path)) == self._storage.path
+        return self.restore(id) if is_own else self._load("restore_from()", path, True, id)
 
     def repair(self) -> dict[str, Ids]:
         """Reads every stored row, and returns the ids of the damaged ones by table.
@@ -242,9 +249,9 @@ class Embeddings:
 
         It is in memory, or with `path` on disk, where `open` finds it again and only rows ever written take space.
         """
-        with self._storage.ranks.failing_together():
-            storage = quantize(self._storage, dtype, None if path is None else local_path(path))
-        return over_storage(storage, self._resolver.bounds_check)
+        with self._whole("quantize()") as storage:
+            copy = quantize(storage, dtype, None if path is None else local_path(path))
+        return over_storage(copy, self._resolver.bounds_check)
 
     def export_weights(self, table: TableName, out: Array = None) -> Array:
         """All of a table's rows, as a new float32 array or in `out`, which may be an `nn.EmbeddingBag`'s weight."""
@@ -272,11 +279,9 @@ class Embeddings:
         with self._whole("import_safetensors()") as storage:
             import_export.import_safetensors(storage, local_path(file), names)
 
-    def __getstate__(self) -> tuple[Storage, str]:
-        return self._storage, self._resolver.bounds_check
-
-    def __setstate__(self, state: tuple[Storage, str]) -> None:
-        self._use(state[0], Resolver(state[0].layout, state[1]))
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(upgraded(fields))
+        commit_at_end(self, self._storage)
 
     def __repr__(self) -> str:
         return f"Embeddings({[table.name for table in self.tables]}, {self._layout.optimizer})"
@@ -351,19 +356,27 @@ class Embeddings:
             return storage.checkpoint(None, keep=True, automatic=True, head=storage.standing is not Standing.RESTORED)
 
     def _restore(self, id: int | None, token: int | None) -> bytes | None:
-        """Going back to the last checkpoint undoes the steps since. A look at any other must not lose them."""
+        """Without an id it undoes the steps since the last checkpoint. A look at a given one must not lose them."""
         with self._whole("restore()", commits=True) as storage, Progress("restoring a checkpoint"):
-            uncommitted = storage.durable and storage.standing is Standing.CHANGED
-            if uncommitted and storage.is_before_last(id, token):
-                storage.commit()
+            if id is not None and operator.index(id) in storage.checkpoints():
+                self._keep_training()
             return storage.restore(id, token)
 
     def _load(self, call: str, directory: Path, restore: bool, id: int | None) -> bytes | None:
         with self._whole(call, commits=True) as storage:
             storage.require_writable()
             with open_source(local_path(directory), self._layout, restore, id) as (source, extra):
+                self._keep_training()
                 storage.replace(source)
         return extra
+
+    def _keep_training(self) -> None:
+        if self._storage.durable and self._storage.standing is Standing.CHANGED:
+            try:
+                self._storage.commit()
+            except OSError as error:
+                error.strerror = f"{error.strerror} (in keeping the last steps; restore() without an id drops them)"
+                raise
 
     def _move(self, device: Any) -> None:
         """Takes the arrays, or the cache, to another device. If there is no room, they stay where they are."""
@@ -377,5 +390,5 @@ class Embeddings:
 def over_storage(storage: Storage, bounds_check: str) -> Embeddings:
     """Tables whose storage exists already."""
     embeddings = Embeddings.__new__(Embeddings)
-    embeddings.__setstate__((storage, bounds_check))
+    embeddings._use(storage, Resolver(storage.layout, bounds_check))
     return embeddings

@@ -45,8 +45,9 @@ def _finish_after_death(storage: Storage) -> None:
 @atexit.register
 def _finish_all() -> None:
     """The tables stay open, for the caller's own handlers."""
-    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)  # a prompt outlives its errors
-    if not is_clean_end(uncaught or sys.exc_info()[1]):
+    uncaught = getattr(sys, "last_traceback", None)  # a prompt, or a debugger, sets it too and goes on
+    crashed = uncaught is not None and uncaught.tb_frame.f_back is None and not hasattr(sys, "ps1")
+    if crashed or _failed.is_set() or not is_clean_end(sys.exc_info()[1]):
         _failed.set()
         return
     with ExitStack() as stack:

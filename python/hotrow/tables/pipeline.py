@@ -30,6 +30,7 @@ def prefetched(
         if failure is not None and not isinstance(failure, StopIteration):
             raise failure
     finally:
+        failure = None  # its traceback holds this frame, and so the tables
         for _, query in window:
             if query:
                 unlock(query)

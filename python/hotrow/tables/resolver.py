@@ -53,6 +53,9 @@ class Resolver:
         self._last_located: tuple[Any, Array] = None, None
         self._last_joined: Array = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Resolver, (self.layout, self.bounds_check)
+
     def features_of(self, batch: Batch) -> tuple[Feature, ...]:
         """The batch's features in table order, which is that of its query."""
         if batch._bags is None:

@@ -115,9 +115,7 @@ def _lookup(key: Tensor, anchor: Any, weights: Any, indices: Tensor, offsets: Te
             batch._bags = dict(zip(names, zip(runs[::2], runs[1::2], strict=True), strict=True))
             if any(not 0 <= first <= first + count < len(offsets) for first, count in batch._bags.values()):
                 raise ValueError("a feature's bags lie outside the offsets")
-    query = resolver.query(batch)
-    if joined:
-        resolver.joined_shape(batch, query)
+    _, query = pending.embeddings._resolve(batch, joined)
     results = _read(pending, anchor, query, joined)
     if not joined:
         unpooled = [n for n, feature in enumerate(resolver.features_of(batch)) if feature.pooling == UNPOOLED]

@@ -17,6 +17,7 @@ from hotrow.nn.embeddings.graph import Handle
 from hotrow.nn.embeddings.optimizer import TableOptimizer
 from hotrow.nn.embeddings.pending import PendingGradient
 from hotrow.nn.embeddings.state import load_tensors, saved_tensors
+from hotrow.old_pickles import upgraded
 from hotrow.spec import Optimizer, Query, Table, check_setting
 from hotrow.store import Ids, local_path
 from hotrow.tables import embeddings
@@ -69,7 +70,7 @@ class Embeddings(torch.nn.Module):
         self._handle = Handle(self._pending)
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        super().__setstate__({name.replace("_ledger", "_pending"): value for name, value in fields.items()})  # 0.1.0
+        super().__setstate__(upgraded(fields))
         self._handle = Handle(self._pending)
 
     @classmethod
@@ -185,10 +186,14 @@ class Embeddings(torch.nn.Module):
         self._embeddings.release(id)
 
     def restore(self, id: int | None = None) -> bytes | None:
-        return self._without_gradient(self._at_current_rate().restore(id))
+        extra = self._at_current_rate().restore(id)
+        self._pending.clear()  # a gradient from before belongs to rows that are gone
+        return extra
 
     def restore_from(self, path: Path, id: int | None = None) -> bytes | None:
-        return self._without_gradient(self._embeddings.restore_from(path, id))
+        extra = self._embeddings.restore_from(path, id)
+        self._pending.clear()
+        return extra
 
     def save(self, directory: Path) -> None:
         self._at_current_rate().save(directory)
@@ -239,11 +244,6 @@ class Embeddings(torch.nn.Module):
         """A scheduler sets the rate in the optimizer's group."""
         self._embeddings.lr = float(self.lr)
         return self._embeddings
-
-    def _without_gradient(self, extra: bytes | None) -> bytes | None:
-        """A gradient from before belongs to rows that are gone."""
-        self._pending.clear()
-        return extra
 
     def _recording_anchor(self) -> torch.Tensor | None:
         """The anchor, if a lookup now would give the tables a gradient."""

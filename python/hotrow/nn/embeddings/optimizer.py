@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from hotrow.nn.embeddings.pending import PendingGradient
+from hotrow.old_pickles import upgraded
 from hotrow.spec import Adam
 from hotrow.tables.embeddings import Embeddings
 
@@ -64,5 +65,5 @@ class TableOptimizer(torch.optim.Optimizer):
         return super().__getstate__() | {"param_groups": groups, "_pending": self._pending}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({name.replace("_ledger", "_pending"): value for name, value in state.items()})  # 0.1.0
+        super().__setstate__(upgraded(state))
         self.param_groups[0]["params"] = [self._stand_in()]

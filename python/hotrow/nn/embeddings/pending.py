@@ -61,6 +61,7 @@ def _call_if_alive(pending: "weakref.ref[PendingGradient]", method: str, _: torc
 
 class PendingGradient:
     mark = -0.0  # the anchor's gradient while the tables' is pending
+    averaged = False  # over the ranks
 
     def __init__(self, embeddings: Embeddings) -> None:
         self.embeddings = embeddings
@@ -80,7 +81,8 @@ class PendingGradient:
 
     def expect(self, anchor: torch.Tensor) -> None:
         """Called before each lookup that will give the tables a gradient."""
-        check_lookup()
+        if not self.averaged:
+            check_lookup()
         self.follow(anchor)
 
     def follow(self, anchor: torch.Tensor) -> None:
@@ -125,7 +127,7 @@ class PendingGradient:
     def _end_backward(self, recorded: _Recorded) -> None:
         recorded.clear()
         with self._lock:
-            if self._gradient is not None and self._would_drift():
+            if self._gradient is not None and not self.averaged and shared_this_backward():
                 self._drop()
                 raise RuntimeError(DRIFT)
             pending = self._gradient
@@ -135,9 +137,6 @@ class PendingGradient:
                 copy = [value.clone() for value in values] if isinstance(values, list) else values.clone()
                 self._gradient = pending._replace(values=copy)
                 self._versions = _versions(self._gradient)
-
-    def _would_drift(self) -> bool:
-        return shared_this_backward()
 
     def _commit(self) -> None:
         with self._lock:
@@ -299,15 +298,10 @@ class AveragedGradient(PendingGradient):
 
     # DistributedDataParallel may average it with the +0.0 of a rank that has no gradient, which -0.0 would not survive.
     mark = -(2.0**-100)
-
-    def expect(self, anchor: torch.Tensor) -> None:
-        self.follow(anchor)
+    averaged = True
 
     def _record(self, gradient: Gradient) -> None:
         # A callback's callback runs after DistributedDataParallel has written its averages, perhaps through float16.
         backwards = self._backwards
         after_backward(lambda: after_backward(lambda: self._mark() if self._backwards > backwards else None))
         super()._record(gradient)
-
-    def _would_drift(self) -> bool:
-        return False

@@ -46,7 +46,7 @@ def export_weights(storage: Storage, number: int, out: Array) -> Array:
             require_room(table.rows * table.dim * 4, f"table {table.name!r}", advice)
             out = np.empty((table.rows, table.dim), np.float32)
         _check_writable("out", target := _checked_weights("out", table, out))
-    with storage.exclusive(), Progress(f"exporting {table.name}", target.nbytes) as progress:
+    with Progress(f"exporting {table.name}", target.nbytes) as progress:
         read = storage.reader()
         for start, end in row_ranges(layout, number):
             target[start:end] = beside(decode(layout, number, read(number, np.arange(start, end))), target)
@@ -64,16 +64,15 @@ def _import(storage: Storage, table: int, count: int, ids: Between, weights: Bet
 
 
 def import_weights(storage: Storage, number: int, weights: Array) -> None:
-    table, call = storage.layout.tables[number], f"import_weights({number})"
-    with storage.ranks.together(call):
+    table = storage.layout.tables[number]
+    with storage.ranks.together(f"import_weights({number})"):
         storage.require_writable()
         weights = _checked_weights("weights", table, weights)
 
     def between(start: int, end: int) -> Array:
         return to_host(weights[start:end].float()) if is_tensor(weights) else weights[start:end]
 
-    progress = Progress(f"importing {table.name}", 4 * table.rows * table.dim)
-    with storage.exclusive(), storage.ranks.together(call), progress:
+    with Progress(f"importing {table.name}", 4 * table.rows * table.dim) as progress:
         _import(storage, number, table.rows, np.arange, between, progress)
 
 

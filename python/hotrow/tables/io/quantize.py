@@ -39,21 +39,17 @@ def _converted(source: Layout, target: Layout, chunks: Iterator[Chunk]) -> Itera
         yield table, ids, codes
 
 
-def _quantized_layout(layout: Layout, dtype: str) -> Layout:
+def quantize(source: Storage, dtype: str, path: str | None) -> Storage:
     if not isinstance(dtype, str) or dtype not in _LARGEST:
         raise ValueError(f"dtype must be 'bfloat16', 'float16', 'int8' or 'int4', not {dtype!r}")
-    tables = [dataclasses.replace(table, dtype=dtype) for table in layout.tables]
-    return Layout(tables, None, layout.seed, layout.device)
-
-
-def quantize(source: Storage, dtype: str, path: str | None) -> Storage:
-    with source.exclusive(), source.ranks.together("quantize()"):
-        layout = _quantized_layout(source.layout, dtype)
-        chunks = _converted(source.layout, layout, source.scan())
-        if path is not None:
-            write_copy(source, path, layout, [0] * len(layout.tables), chunks)
-        elif source.ranks.count > 1:
-            raise ValueError("sharded tables need a path for their quantized copy")
-        else:
-            (arrays := ArrayStorage(layout, read_only=True)).fill(chunks)
-    return arrays if path is None else CachedStorage.open(layout, path, None, read_only=True)
+    tables = [dataclasses.replace(table, dtype=dtype) for table in source.layout.tables]
+    layout = Layout(tables, None, source.layout.seed, source.layout.device)
+    chunks = _converted(source.layout, layout, source.scan())
+    if path is not None:
+        with source.ranks.together("quantize()"):
+            write_copy(source, path, layout, [0] * len(tables), chunks)
+        return CachedStorage.open(layout, path, None, read_only=True)
+    if source.ranks.count > 1:
+        raise ValueError("sharded tables need a path for their quantized copy")
+    (arrays := ArrayStorage(layout, read_only=True)).fill(chunks)
+    return arrays

@@ -55,7 +55,7 @@ class StrandedRows:
 
 class CachedStorage(LocalStorage):
     def __init__(self, layout: Layout, store: Store, cache_bytes: int | None) -> None:
-        super().__init__(layout, store.read_only)
+        super().__init__(layout, store.read_only, store.path)
         self._store, self._cache_bytes = store, cache_bytes
         self._plan = affordable_plan(layout, cache_bytes)
         self._cache = CacheAccess(layout, self._plan, store)
@@ -120,7 +120,7 @@ class CachedStorage(LocalStorage):
     def replace(self, source: Source) -> None:
         with Progress(f"loading {source.name}", source.size) as progress:
             self._empty_cache()
-            self._store.refill(source.chunks(progress), then=partial(self._switch, source.stored, Standing.CHANGED))
+            self._store.refill(source.chunks(progress), then=partial(self._switch, source.stored, Standing.LOADED))
 
     def repair(self) -> dict[int, Ids]:
         with Progress("checking the rows", count=lambda: self._store.stats().bytes_read):
@@ -174,9 +174,9 @@ class CachedStorage(LocalStorage):
         self._store.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if not (self.read_only and self._store.path):
+        if not (self.read_only and self.path):
             raise TypeError("tables in a store cannot be copied or pickled; use save(directory) and load(directory)")
-        return reopen, (self.layout, self._store.path, self._cache_bytes, self.current_name())
+        return reopen, (self.layout, self.path, self._cache_bytes, self.current_name())
 
     def _change(self, work: Callable[[Rows], Result], rows: Rows) -> Result:
         """Ctrl-C may come just after the rows have changed, and an error only before."""

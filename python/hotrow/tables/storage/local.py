@@ -38,8 +38,8 @@ def _after(agree: Callable[[], object], work: Callable[[Rows], None], rows: Rows
 
 
 class LocalStorage(Storage, ABC):
-    def __init__(self, layout: Layout, read_only: bool) -> None:
-        self.layout, self.read_only, self.standing = layout, read_only, Standing.COMMITTED
+    def __init__(self, layout: Layout, read_only: bool, path: str | None = None) -> None:
+        self.layout, self.path, self.read_only, self.standing = layout, path, read_only, Standing.COMMITTED
         self.ranks = Ranks()
         self.backend: TablesBackend = backend_on(layout.device)
         self.steps = np.zeros(len(layout.tables), np.int64)  # the back end counts them in place
@@ -120,9 +120,6 @@ class LocalStorage(Storage, ABC):
 
     def current_name(self) -> tuple[int, int]:
         return UNNAMED, self.store.origin.fingerprint()
-
-    def is_before_last(self, id: int | None, token: int | None) -> bool:
-        return self.store.is_before_last(id, token)
 
     def release(self, id: int) -> None:
         self.store.release(id)

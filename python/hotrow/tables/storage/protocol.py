@@ -23,6 +23,7 @@ class Standing(enum.Enum):
 
     COMMITTED = enum.auto()
     CHANGED = enum.auto()  # by training or another write, which the end of the program keeps
+    LOADED = enum.auto()  # from elsewhere and not written since, so that only a checkpoint or `close` commits them
     RESTORED = enum.auto()  # and not written since, so that only a checkpoint commits them
 
 
@@ -102,6 +103,7 @@ class Ranks:
 
 class Storage(Protocol):
     layout: Layout
+    path: str | None  # with links resolved
     read_only: bool
     ranks: Ranks
     standing: Standing
@@ -181,9 +183,6 @@ class Storage(Protocol):
 
     def current_name(self) -> tuple[int, int]:
         """Local. What `restore` takes to give a reader the rows that it sees now."""
-
-    def is_before_last(self, id: int | None, token: int | None) -> bool:
-        """As `Store.is_before_last`."""
 
     def restore(self, id: int | None, token: int | None) -> bytes | None: ...
 
