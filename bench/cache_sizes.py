@@ -13,7 +13,7 @@ from matplotlib.ticker import EngFormatter, PercentFormatter
 import hotrow as hr
 from bench.disk_workloads import LR, Workload, train_step
 
-SHARES = [0.01, 0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.4]
+FRACTIONS = [0.01, 0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.4]
 EXPONENTS = [1.3, 1.1, 0.8]
 TABLES, ROWS, DIM, BATCH, BAG = 8, 125_000, 64, 2048, 2
 MOST_WARM_UP_STEPS, TIMED_STEPS = 250, 30
@@ -51,24 +51,24 @@ def main() -> None:
     for workload in workloads:
         # No batch comes twice: its rows would lie side by side on disk, and be read together.
         batches, results = map(hr.Batch, workload.ids(), repeat(workload.offsets)), []
-        for share in SHARES:
-            size = int(share * workload.written_bytes)
+        for fraction in FRACTIONS:
+            size = int(fraction * workload.written_bytes)
             with hr.nn.Embeddings(
                 workload.describe(), hr.RowwiseAdagrad(LR), path=owner.directory, cache_bytes=size
             ) as emb:
                 results.append(measure(emb, workload, batches))
-            print(f"{workload}, cache {share:4.0%}: {results[-1][0]:9,.0f} samples/s, hit rate {results[-1][1]:.1%}")
+            print(f"{workload}, cache {fraction:4.0%}: {results[-1][0]:9,.0f} samples/s, hit rate {results[-1][1]:.1%}")
         for axes, values in zip((speed, hit_rate), zip(*results, strict=True), strict=True):
-            axes.plot(SHARES, values, marker="o", markersize=4, label=f"Zipf {workload.exponent}")
+            axes.plot(FRACTIONS, values, marker="o", markersize=4, label=f"Zipf {workload.exponent}")
     speed.set(title="Samples a second, lookup and update", xscale="log", yscale="log")
     hit_rate.set(title="Hit rate, of each batch's distinct rows", ylim=(0, 1.03))
-    speed.set_xticks(SHARES, [f"{share:.0%}" for share in SHARES])
+    speed.set_xticks(FRACTIONS, [f"{fraction:.0%}" for fraction in FRACTIONS])
     speed.yaxis.set_major_formatter(EngFormatter(sep=""))
     hit_rate.yaxis.set_major_formatter(PercentFormatter(1))
     for axes in (speed, hit_rate):
         axes.tick_params(axis="x", which="minor", bottom=False)
     hit_rate.legend()
-    figure.supxlabel("cache_bytes, as a share of the written rows", fontsize="medium")
+    figure.supxlabel("cache_bytes, as a fraction of the written rows", fontsize="medium")
     figure.savefig(output, dpi=100)
 
 

@@ -85,9 +85,9 @@ class Workload:
         while True:
             yield torch.from_numpy(zipf_ids(random, self.rows, self.tables * self.batch * self.bag, self.exponent))
 
-    def written(self, cache_share: float) -> Any:
-        """Tables on disk whose every row has been written, with a cache of that share of their bytes."""
-        module = on_disk(self.describe(), int(cache_share * self.written_bytes))
+    def written(self, cache_fraction: float) -> Any:
+        """Tables on disk whose every row has been written, with a cache of that fraction of their bytes."""
+        module = on_disk(self.describe(), int(cache_fraction * self.written_bytes))
         for table in self.describe():
             for ids in torch.arange(self.rows).split(1 << 15):
                 module.write_rows(table.name, ids, module.read_rows(table.name, ids))

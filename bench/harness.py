@@ -68,7 +68,7 @@ class Comparison:
 
     With `latency`, calls are timed one by one, and each case gives a result for each of `QUANTILES`.
     Where the peers are only a yardstick, and do other work than hotrow, the results are not `ranked` among the worst.
-    Each contender gets `time_share` of the usual seconds.
+    Each contender gets `time_fraction` of the usual seconds.
     """
 
     title: str
@@ -76,7 +76,7 @@ class Comparison:
     mean_over_each_peer: bool = False
     latency: bool = False
     ranked: bool = True
-    time_share: float = 1.0
+    time_fraction: float = 1.0
 
 
 @dataclass
@@ -152,7 +152,7 @@ def run(comparison: Comparison, labels: Sequence[str], seconds: float) -> list[R
     print(f"\n{comparison.title}")
     results = []
     width = max(map(len, labels))
-    seconds *= comparison.time_share
+    seconds *= comparison.time_fraction
     for label in labels:
         torch.manual_seed(0)
         np.random.seed(0)

@@ -62,18 +62,18 @@ cdef float _read(const float* memory, int64_t count) noexcept nogil:
 
 def read(float[::1] memory, int threads):
     global sink
-    cdef int64_t share = memory.shape[0] // threads
+    cdef int64_t portion = memory.shape[0] // threads
     cdef int thread
     cdef float total = 0
     for thread in prange(threads, num_threads=threads, nogil=True):
-        total += _read(&memory[thread * share], share)
+        total += _read(&memory[thread * portion], portion)
     sink = total
-    return 4.0 * share * threads
+    return 4.0 * portion * threads
 
 
 def copy(float[::1] memory, int threads):
-    cdef int64_t share = memory.shape[0] // (2 * threads)
+    cdef int64_t portion = memory.shape[0] // (2 * threads)
     cdef int thread
     for thread in prange(threads, num_threads=threads, nogil=True):
-        memcpy(&memory[(threads + thread) * share], &memory[thread * share], 4 * share)
-    return 8.0 * share * threads
+        memcpy(&memory[(threads + thread) * portion], &memory[thread * portion], 4 * portion)
+    return 8.0 * portion * threads

@@ -12,7 +12,7 @@ from hotrow.gpu.bounds import refuse_arguments
 from hotrow.gpu.device import Report, plain
 from hotrow.gpu.loader import kernels
 from hotrow.gpu.offsets import LARGEST
-from hotrow.gpu.residence import upload
+from hotrow.gpu.table_streams import upload
 
 __all__ = ["join_features", "snapshot_ids"]
 

@@ -14,8 +14,8 @@ from hotrow.cpu.embeddings import bounds as on_cpu
 from hotrow.gpu.device import Report, plain
 from hotrow.gpu.loader import kernels
 from hotrow.gpu.offsets import LARGEST, on_host
-from hotrow.gpu.queries import Staged
-from hotrow.gpu.residence import upload
+from hotrow.gpu.queries import DeviceQuery
+from hotrow.gpu.table_streams import upload
 from hotrow.spec import Query
 
 __all__ = ["check_bounds", "find_bad_ids"]
@@ -44,7 +44,7 @@ def find_bad_ids(query: Query, repaired: Array) -> tuple[int, int, int]:
     report = Report(VERDICT_WORDS + 2 * len(query.features), device)
     kernels.check_query(*described, ids, offsets, NOTICE, report.address)
     words = report.seal().read()
-    query.on_device = Staged(query.features, np.array(words[VERDICT_WORDS:], np.int64).reshape(-1, 2))
+    query.on_device = DeviceQuery(query.features, np.array(words[VERDICT_WORDS:], np.int64).reshape(-1, 2))
     if not words[1]:
         return 0, 0, 0
     kernels.check_query(*described, ids, offsets, FIND, verdict := _new_verdict(ids))

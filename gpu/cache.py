@@ -24,7 +24,7 @@ from hotrow.gpu.cache_banks import CONFLICT, EVICTED_CLEAN_ROW, Bank
 from hotrow.gpu.device import current_stream, plain
 from hotrow.gpu.loader import kernels
 from hotrow.gpu.offsets import on_host
-from hotrow.gpu.residence import Shared, residence_of, upload
+from hotrow.gpu.table_streams import CrossStream, streams_of, upload
 from hotrow.spec import CachePlan, Layout
 
 __all__ = ["row_cache"]
@@ -86,8 +86,8 @@ class Lease:
 class RowCache:
     def __init__(self, layout: Layout, plan: CachePlan, log: Log) -> None:
         self.retired = False
-        self._specs, self._residence = layout.specs, residence_of(layout)
-        self._residence.works_aside = True
+        self._specs, self._streams = layout.specs, streams_of(layout)
+        self._streams.works_aside = True
         self._counts = dict.fromkeys(COUNTS, 0)
         self._claims: list[Claim] = []
         self._clock = 0
@@ -102,14 +102,14 @@ class RowCache:
         runs: list[tuple[int, int, int]],
         distinct: bool = False,
         counts_hits: bool = True,
-        alone: bool = False,
+        background: bool = False,
     ) -> Lease:
         """Locks the rows of int64 `ids`, and loads those that are missing. Ids may repeat, and -1 has no row.
 
-        `runs` lists (start, stop, table) for runs of ids. With `alone` the ids are complete, and otherwise the current
-        stream may still be making them. A retired cache gives a lease that is not live.
+        `runs` lists (start, stop, table) for runs of ids. A `background` caller has waited for its ids; otherwise the
+        current stream may still be making them. A retired cache gives a lease that is not live.
         """
-        given = Shared(self._residence, ids) if isinstance(ids, Tensor) and not alone else ids
+        given = CrossStream(self._streams, ids) if isinstance(ids, Tensor) and not background else ids
         return self._call(self._acquire, given, runs, counts_hits) or Lease(self, None, None)
 
     def flush(self) -> None:
@@ -164,7 +164,7 @@ class RowCache:
         if self.retired:
             return None, None
         try:
-            with self._residence.in_background():
+            with self._streams.in_background():
                 return work(*arguments), None
         except Exception as error:
             return None, error
@@ -172,8 +172,8 @@ class RowCache:
             self._busy = False
 
     def _allocate(self, plan: CachePlan, log: Log) -> None:
-        self._banks = [Bank(planned, self._residence, log) for planned in plan.banks]
-        self._tally = torch.zeros(3, dtype=torch.int64, device=self._residence.device)
+        self._banks = [Bank(planned, self._streams, log) for planned in plan.banks]
+        self._tally = torch.zeros(3, dtype=torch.int64, device=self._streams.device)
         # For each table, a `Run` of row_cache.cu that lacks only its ids.
         self._runs = np.zeros((len(self._specs), 10), np.int64)
         self._bank_numbers = np.zeros(len(self._specs), np.int64)
@@ -189,7 +189,7 @@ class RowCache:
         """Unlocks the rows of the leases that have ended. For a flush, the others' changes count already."""
         ended = [(lease := claim.lease()) is None or not lease.live for claim in self._claims]
         if flushing or any(ended):
-            self._residence.follow_turns()
+            self._streams.follow_turns()
         for claim, unlock in zip(self._claims, ended, strict=True):
             if unlock or (flushing and any(claim.changed_tables)):
                 kernels.release_lines(claim.runs, claim.changed_tables, claim.held, unlock, self._tally)
@@ -211,9 +211,9 @@ class RowCache:
     def _acquire(self, given: Any, runs: list[tuple[int, int, int]], counts_hits: bool) -> Lease:
         self._busy = True
         self._settle()
-        if isinstance(given, Shared):
-            (given,) = given.on(current_stream(self._residence.device))
-        ids = plain(upload(given, torch.int64, self._residence.device))
+        if isinstance(given, CrossStream):
+            (given,) = given.on(current_stream(self._streams.device))
+        ids = plain(upload(given, torch.int64, self._streams.device))
         listed = np.array(runs, np.int64).reshape(-1, 3)
         described = self._runs[listed[:, 2]]
         described[:, 7:] = listed

@@ -1,4 +1,4 @@
-"""One bank of the GPU's row cache: its lines, its share of the pad, and the rows' way to and from the store.
+"""One bank of the GPU's row cache: its lines, its part of the pad, and the rows' way to and from the store.
 
 The lines' directory is on the device, where every id probes it. The pad's rows are there too, but its directory is on
 the host, as sorted arrays: only misses look at it, and they are on their way to the store anyway.
@@ -19,13 +19,13 @@ from hotrow.cpu.store.control import Log
 from hotrow.gpu.device import pinned
 from hotrow.gpu.loader import kernels
 from hotrow.gpu.offsets import on_host
-from hotrow.gpu.residence import Residence, upload, wait_for_stream
+from hotrow.gpu.table_streams import TableStreams, upload, wait_for_stream
 from hotrow.spec import BankPlan
 
 # The outcomes of row_cache.cu.
 CONFLICT, EVICTED_CLEAN_ROW, EVICTED_DIRTY_ROW = 0, 2, 3
 
-STAGED_BYTES = 32 << 20
+DOWNLOAD_BYTES = 32 << 20
 SLOTS_FLUSHED_AT_ONCE = 1 << 22
 
 
@@ -54,14 +54,14 @@ class Admitted(NamedTuple):
 
 
 class Bank:
-    def __init__(self, plan: BankPlan, residence: Residence, log: Log) -> None:
-        self._residence, self._log, self.line_bytes = residence, log, plan.line_bytes
+    def __init__(self, plan: BankPlan, streams: TableStreams, log: Log) -> None:
+        self._streams, self._log, self.line_bytes = streams, log, plan.line_bytes
         self.tables = np.array(list(plan.first_keys))
         self.first_keys = np.array(list(plan.first_keys.values()), np.uint64)
         remedy = "choose a smaller cache_bytes"
-        self._lines = residence.allocate((plan.lines, plan.line_bytes), torch.uint8, remedy)
-        self._slots = residence.allocate((plan.lines, 2), torch.int64, remedy)
-        self._tags = residence.allocate((plan.lines,), torch.int16, remedy)
+        self._lines = streams.allocate((plan.lines, plan.line_bytes), torch.uint8, remedy)
+        self._slots = streams.allocate((plan.lines, 2), torch.int64, remedy)
+        self._tags = streams.allocate((plan.lines,), torch.int16, remedy)
         addresses = [each.data_ptr() for each in (self._tags, self._slots, self._lines)]
         self.described = np.array([*addresses, plan.sets, plan.ways, plan.line_bytes], np.int64)
         self.pad = Pad(*(np.empty(0, dtype) for dtype in (np.uint64, np.int64, np.int32, bool)))
@@ -91,7 +91,7 @@ class Bank:
         self, keys: Array, sets: Array, turns: Array, specs: Array, now: int, tally: Tensor
     ) -> tuple[Array, Array, Array]:
         """Reads the store and allocates first, since nothing can be undone once the slots are taken."""
-        device, (tables, ids) = self._residence.device, self._tables_and_ids(keys)
+        device, (tables, ids) = self._streams.device, self._tables_and_ids(keys)
         staging = pinned((len(keys), self.line_bytes), torch.uint8)
         found = self._log.read_records(tables, ids, staging.numpy())
         records = staging.to(device, non_blocking=True) if found.any() else None
@@ -112,7 +112,7 @@ class Bank:
     def _spare_rows(self, count: int) -> Array:
         if count > len(self._spare):
             rows = max(count - len(self._spare), len(self.pad.keys) // 2)
-            slab = self._residence.allocate((rows, self.line_bytes), torch.uint8, "use smaller batches")
+            slab = self._streams.allocate((rows, self.line_bytes), torch.uint8, "use smaller batches")
             self._slabs.append(slab)
             self._spare = np.concatenate([self._spare, slab.data_ptr() + self.line_bytes * np.arange(rows)])
         return self._spare[:count]
@@ -121,18 +121,18 @@ class Bank:
         members = np.searchsorted(self.first_keys, keys, side="right") - 1
         return self.tables[members], (keys - self.first_keys[members]).view(np.int64)
 
-    def _staged(self, places: Array) -> Iterator[tuple[slice, Array]]:
+    def _download(self, places: Array) -> Iterator[tuple[slice, Array]]:
         """The records at these addresses, on the host, a part at a time."""
-        step = max(STAGED_BYTES // self.line_bytes, 1)
+        step = max(DOWNLOAD_BYTES // self.line_bytes, 1)
         for start in range(0, len(places), step):
-            addresses = upload(places[start : start + step], torch.int64, self._residence.device)
-            staging = pinned((len(addresses), self.line_bytes), torch.uint8)
-            kernels.gather_records(addresses, self.line_bytes, staging)
-            wait_for_stream(self._residence.device)
-            yield slice(start, start + step), staging.numpy()
+            addresses = upload(places[start : start + step], torch.int64, self._streams.device)
+            records = pinned((len(addresses), self.line_bytes), torch.uint8)
+            kernels.gather_records(addresses, self.line_bytes, records)
+            wait_for_stream(self._streams.device)
+            yield slice(start, start + step), records.numpy()
 
     def _append(self, keys: Array, places: Array) -> None:
-        for part, records in self._staged(places):
+        for part, records in self._download(places):
             self._log.append_records(*self._tables_and_ids(keys[part]), records)
 
     def release(self, keys: Array, changed_tables: bytes, unlock: bool) -> None:
@@ -173,8 +173,8 @@ class Bank:
         keys, places = map(np.concatenate, zip(in_pad, *(found[1:] for found in self._dirty_lines()), strict=True))
         require_room(len(keys) * self.line_bytes, "a copy of the cache's changed rows")
         rising, records = np.argsort(keys), np.empty((len(keys), self.line_bytes), np.uint8)
-        for part, staged in self._staged(places[rising]):
-            records[part] = staged
+        for part, downloaded in self._download(places[rising]):
+            records[part] = downloaded
         tables, ids = self._tables_and_ids(keys[rising])
         bounds = np.flatnonzero(np.diff(tables, prepend=-1, append=-1))
         return [(int(tables[start]), ids[start:end], records[start:end]) for start, end in pairwise(bounds)]

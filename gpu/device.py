@@ -89,7 +89,7 @@ class Report:
     """A few integers, at first zero, that kernels store straight into host memory, from `address` on.
 
     Launch the kernels that fill it, `seal`, launch whatever else is safe, and only then `read`, once. The host so waits
-    for the first kernels alone, and the device has work in the meantime.
+    only for the first kernels, and the device has work in the meantime.
     """
 
     def __init__(self, size: int, device: torch.device) -> None:

@@ -17,7 +17,7 @@ from hotrow.gpu.device import Report, by_rows, plain, resolve
 from hotrow.gpu.loader import kernels
 from hotrow.gpu.offsets import on_host
 from hotrow.gpu.queries import arrays_of, features_of, group_by_row, places_by_id
-from hotrow.gpu.residence import announce, residence_of, upload
+from hotrow.gpu.table_streams import announce, streams_of, upload
 from hotrow.spec import UNPOOLED, Groups, Layout, Query, Rows
 
 __all__ = [
@@ -36,7 +36,7 @@ __all__ = [
 ]
 
 tensor_device = resolve
-turn = residence_of
+turn = streams_of
 
 
 def device_name(name: str) -> str:
@@ -45,13 +45,13 @@ def device_name(name: str) -> str:
 
 def table_arrays(layout: Layout, shapes: Sequence[tuple[int, int]]) -> list[Tensor]:
     # Each by itself, because torch.save refuses tensors of several dtypes in one storage.
-    with (residence := residence_of(layout)):
-        return [residence.allocate(shape, torch.uint8, "give the tables a path or cache_bytes") for shape in shapes]
+    with (streams := streams_of(layout)):
+        return [streams.allocate(shape, torch.uint8, "give the tables a path or cache_bytes") for shape in shapes]
 
 
 def initialize_tables(layout: Layout, addressing: Array) -> None:
-    with (residence := residence_of(layout)):
-        on_device = torch.empty(0, device=residence.device)
+    with (streams := streams_of(layout)):
+        on_device = torch.empty(0, device=streams.device)
         for spec, rows in zip(layout.specs, addressing, strict=True):
             kernels.initialize_table(spec, rows, on_device)
 
@@ -99,7 +99,7 @@ def _outputs(query: Query, joined: bool, beside: Tensor) -> Any:
 
 
 def lookup_rows(query: Query, like: Array, joined: bool, rows: Rows) -> Array:
-    with residence_of(query.layout) as stream:
+    with streams_of(query.layout) as stream:
         _, offsets, weights = arrays_of(query, stream)
         output, places = _outputs(query, joined, offsets), _id_places(query, rows, stream)
         described = query.layout.specs, rows.addressing, features_of(query)
@@ -123,7 +123,7 @@ def _terms(query: Query, gradients: Array, stream: Any) -> tuple[Tensor, Tensor 
 
 
 def weight_gradients(query: Query, like: Array, gradients: Array, rows: Rows) -> Array:
-    with residence_of(query.layout) as stream:
+    with streams_of(query.layout) as stream:
         terms, _held = _terms(query, gradients, stream)
         dots, places = terms.new_zeros(len(terms), dtype=torch.float32), _id_places(query, rows, stream)
         kernels.weight_gradients(query.layout.specs, rows.addressing, features_of(query), places, terms, dots)
@@ -152,7 +152,7 @@ def _check_rows(query: Query, order: Tensor, terms: Tensor, scale: float) -> Non
 
 
 def check_gradient(query: Query, gradients: Array, scale: float) -> None:
-    with residence_of(query.layout) as stream:
+    with streams_of(query.layout) as stream:
         terms, held = _terms(query, gradients, stream)
         if any(_screen(query, held, scale, stream).read()):
             _check_rows(query, group_by_row(query, False)[2].on(stream)[1], terms, scale)
@@ -163,7 +163,7 @@ def update_rows(
 ) -> None:
     layout, optimizer = query.layout, query.layout.optimizer
     assert optimizer is not None
-    with residence_of(layout) as stream:
+    with streams_of(layout) as stream:
         terms, held = _terms(query, gradients, stream)
         suspect = None if checked else _screen(query, held, scale, stream)
         ids, places, order = _grouped(query, rows, stream)  # the device sorts while the host waits
@@ -177,7 +177,7 @@ def update_rows(
 
 def sum_by_row(query: Query, groups: Groups, gradients: Array) -> dict[int, Tensor]:
     layout, starts = query.layout, groups.table_starts.tolist()
-    with residence_of(layout) as stream:
+    with streams_of(layout) as stream:
         _, order = groups.starts.on(stream)
         terms, _held = _terms(query, gradients, stream)
         sums = {
@@ -193,7 +193,7 @@ def sum_by_row(query: Query, groups: Groups, gradients: Array) -> dict[int, Tens
 
 def read_records(query: Query, rows: Rows) -> Array:
     layout, table = query.layout, query.features.item(0)
-    with residence_of(layout) as stream:
+    with streams_of(layout) as stream:
         places = _id_places(query, rows, stream)
         records = places.new_empty((len(places), layout.record_bytes[table]), dtype=torch.uint8)
         kernels.read_records(layout.specs[table], rows.addressing[table], places, records)
@@ -202,7 +202,7 @@ def read_records(query: Query, rows: Rows) -> Array:
 
 def write_rows(query: Query, values: Array, rows: Rows) -> None:
     table = query.features.item(0)
-    with residence_of(query.layout) as stream:
+    with streams_of(query.layout) as stream:
         _, places, order = _grouped(query, rows, stream)
         given = plain(upload(values, torch.uint8 if values.itemsize == 1 else torch.float32, order.device))
         announce(stream, values if isinstance(values, Tensor) else None)

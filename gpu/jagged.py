@@ -68,7 +68,7 @@ def _to_padded(
     total, bounds = values.shape[0], levels[-1]
     out = empty(values, (max(levels[0].numel() - 1, 0), *lengths, *values.shape[1:]))
 
-    def pad(bounds: Tensor) -> None:
+    def write_padded(bounds: Tensor) -> None:
         """`bounds` are offsets, or pairs as [runs, 2]."""
         if out.numel():
             row_bytes, length = _row_bytes(values), lengths[-1]
@@ -77,11 +77,11 @@ def _to_padded(
             )
 
     if len(levels) == 1:
-        run_checked(bounds, total, [out], pad, bounds)
+        run_checked(bounds, total, [out], write_padded, bounds)
         return out
     check_levels(levels, total).wait()
     if out.numel():
-        pad(_bounds(bounds, _slot_sequences(levels, lengths)))
+        write_padded(_bounds(bounds, _slot_sequences(levels, lengths)))
     return out
 
 

@@ -22,7 +22,7 @@ SHAPES = [
     Shape(26, 500_000, 64, 2048, 1, zipf=1.1),
     Shape(26, 500_000, 128, 16_384, 1),
     Shape(26, 500_000, 64, 8192, 10, zipf=1.1, ragged=True),
-    Shape(26, 500_000, 16, 8192, 10, hot_share=0.8),
+    Shape(26, 500_000, 16, 8192, 10, hot_fraction=0.8),
 ]
 MODELS = {
     "dim 16, one id a bag, batch 2,048": dlrm.ONE_ID,

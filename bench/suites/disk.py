@@ -18,15 +18,15 @@ from bench.suites import dlrm, embeddings, store
 
 Sample = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # dense features, ids, labels
 
-CACHE_SHARE = 0.1
+CACHE_FRACTION = 0.1
 BATCHES = 400  # none should come twice: its rows would lie side by side on disk, and be read together
 WARM_UP = 30
 
 
 def against_other_stores(workload: Workload) -> Case:
-    ours = workload.written(CACHE_SHARE)
+    ours = workload.written(CACHE_FRACTION)
     source = hr.nn.Embeddings(workload.describe())
-    memory = int(CACHE_SHARE * workload.written_bytes)
+    memory = int(CACHE_FRACTION * workload.written_bytes)
     peers = {"np.memmap": Memmap(workload, source, memory), "RocksDB": Rocks(workload, source, memory)}
     stream = workload.ids()
 
@@ -76,7 +76,7 @@ def _train_fbgemm(layers: dlrm.DenseLayers, tables: Any, offsets: torch.Tensor, 
 def pipelined_dlrm(shape: dlrm.Shape, steps: int, against_fbgemm: bool) -> Case:
     """Each call trains for `steps`, on ids that the cache has not met before."""
     workload = Workload(shape.tables, shape.rows, shape.dim, shape.batch, shape.bag)
-    tables, memory = workload.written(CACHE_SHARE), hr.nn.Embeddings(workload.describe(), hr.RowwiseAdagrad(LR))
+    tables, memory = workload.written(CACHE_FRACTION), hr.nn.Embeddings(workload.describe(), hr.RowwiseAdagrad(LR))
     offsets, stream = workload.offsets.int(), workload.ids()
     ours = partial(_train_dlrm, dlrm.DenseLayers(shape, ours=True), tables, offsets)
     if against_fbgemm:

@@ -31,10 +31,12 @@ class Shape:
     bag: int
     zipf: float = 0.0  # uniform ids if 0
     ragged: bool = False  # bags of 0 to 2 * bag ids
-    hot_share: float = 0.0  # of the ids, for one row
+    hot_fraction: float = 0.0  # of the ids, for one row
 
     def __str__(self) -> str:
-        ids = f"one row {self.hot_share:.0%}" if self.hot_share else f"Zipf {self.zipf}" if self.zipf else "uniform"
+        ids = (
+            f"one row {self.hot_fraction:.0%}" if self.hot_fraction else f"Zipf {self.zipf}" if self.zipf else "uniform"
+        )
         rows = self.rows if self.rows % 1000 else f"{self.rows // 1000}k"
         return f"{self.tables}x{rows}x{self.dim} {self.batch}x{'~' * self.ragged}{self.bag} {ids}"
 
@@ -51,8 +53,8 @@ class Shape:
             ids = ranks.astype(np.int64) * 2654435761 % self.rows
         else:
             ids = (chance * self.rows).astype(np.int64)
-        if self.hot_share:
-            ids[np.random.random(ids.size) < self.hot_share] = 7
+        if self.hot_fraction:
+            ids[np.random.random(ids.size) < self.hot_fraction] = 7
         return torch.from_numpy(ids), torch.from_numpy(np.concatenate([[0], lengths.cumsum()]))
 
     def inputs(self) -> list[Ids]:
@@ -71,7 +73,7 @@ SHAPES = [
     Shape(8, 500_000, 128, 512, 40, zipf=1.1),
     Shape(16, 100_000, 128, 512, 20, zipf=1.15),
     Shape(1, 4_000_000, 32, 8192, 30, ragged=True),
-    Shape(1, 1_000_000, 64, 4096, 50, hot_share=0.8),
+    Shape(1, 1_000_000, 64, 4096, 50, hot_fraction=0.8),
     Shape(12, 300_000, 36, 1000, 5, zipf=1.05, ragged=True),
     Shape(800, 10_000, 16, 64, 2),
     Shape(26, 100_000, 32, 1, 3),
@@ -130,7 +132,7 @@ def lookup(shape: Shape) -> Case:
         tables = fbgemm_tables(shape, module)
         peers["FBGEMM"] = torch.no_grad()(lambda ids: tables(*ids))
     moved = 4 * shape.dim * (shape.ids + shape.tables * shape.batch)
-    skewed = shape.zipf or shape.hot_share
+    skewed = shape.zipf or shape.hot_fraction
     return Case(inputs, partial(_look_up, module), peers, limit=None if skewed else limits.READ, work=moved)
 
 

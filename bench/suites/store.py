@@ -1,7 +1,7 @@
 """The row store alone: rows that no cache holds, against `np.memmap` and against what fio gets from the same disk.
 
-Files go under TMPDIR, which should be on the disk to be measured. A batch is a small share of the rows, so that reads
-of neighbours seldom merge, except in the case that says so.
+Files go under TMPDIR, which should be on the disk to be measured. A batch is a small fraction of the rows, so that
+reads of neighbours seldom merge, except in the case that says so.
 """
 
 import json

@@ -14,7 +14,7 @@ from bench.harness import Case, Comparison
 from bench.suites import attention, dense
 from bench.sweep_operations import OPERATIONS, Operation
 
-TIME_SHARE = 0.16
+TIME_FRACTION = 0.16
 
 
 def _transposed(tensor: torch.Tensor) -> torch.Tensor:
@@ -111,7 +111,7 @@ def _label(name: str, shape: Sequence[Any]) -> str:
 
 
 def _comparison(title: str, cases: dict[str, Callable[[], Case]]) -> Comparison:
-    return Comparison(f"Sweep, {title}", cases, time_share=TIME_SHARE)
+    return Comparison(f"Sweep, {title}", cases, time_fraction=TIME_FRACTION)
 
 
 def _cases(way: Way) -> dict[str, Callable[[], Case]]:

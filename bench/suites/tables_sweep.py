@@ -250,7 +250,7 @@ def hash_ids(count: int, text: bool, rows: int = 1_000_003) -> Case:
 
 
 def _sweep(title: str, build: Callable[..., Case], label: str, cases: list[tuple[Any, ...]]) -> Comparison:
-    return Comparison(title, {label.format(*case): partial(build, *case) for case in cases}, time_share=0.4)
+    return Comparison(title, {label.format(*case): partial(build, *case) for case in cases}, time_fraction=0.4)
 
 
 CALLS = [(shape, Form()) for shape in SHAPES] + [(shape, form) for shape in (SMALL, USUAL) for form in FORMS]

@@ -22,7 +22,7 @@ constexpr int THREADS = 128, OWN = THREADS / WARP * SQUARE, WIDEST_HEAD = 128;
 
 // What the backward pass of a softmax needs of one query.
 struct alignas(16) Terms {
-    float shift, share, mean_slope, unused;  // W = exp(S - shift) * share; mean_slope = sum(grad * out)
+    float shift, inverse_sum, mean_slope, unused;  // W = exp(S - shift) * inverse_sum; mean_slope = sum(grad * out)
 };
 
 struct Job {
@@ -134,7 +134,8 @@ struct Block {
     }
 
     // Turns scaled scores into weights, and moves the sums so far to the new largest score.
-    __device__ __forceinline__ static void soften(Scores& scores, Sums& sums, float (&largest)[2], float (&weight)[2]) {
+    __device__ __forceinline__ static void online_softmax(Scores& scores, Sums& sums, float (&largest)[2],
+                                                          float (&weight)[2]) {
         float most[2] = {largest[0], largest[1]}, shift[2], fading[2];
         UNROLLED(n, OTHER / SQUARE) UNROLLED(i, 8) most[i / 2 % 2] = fmaxf(most[i / 2 % 2], scores[n][i]);
         UNROLLED(half, 2) {
@@ -153,7 +154,7 @@ struct Block {
         if (is_softmax()) {
             UNROLLED(n, OTHER / SQUARE) UNROLLED(i, 8) {
                 const Terms terms = ROLE == KEYS ? *terms_of(stage, n * SQUARE + square_col(i)) : own[i / 2 % 2];
-                scores[n][i] = exponential(scores[n][i] - terms.shift) * terms.share;
+                scores[n][i] = exponential(scores[n][i] - terms.shift) * terms.inverse_sum;
                 slopes[n][i] = (slopes[n][i] - terms.mean_slope) * scores[n][i];
             }
         } else {
@@ -186,7 +187,7 @@ struct Block {
             UNROLLED(n, OTHER / SQUARE) UNROLLED(i, 8) scores[n][i] *= job.scale;
             if constexpr (ROLE == FORWARD) {
                 if (partly) hide(scores, at, is_softmax() ? -INFINITY : 0);
-                if (is_softmax()) soften(scores, sums[1], largest, weight);
+                if (is_softmax()) online_softmax(scores, sums[1], largest, weight);
                 else UNROLLED(n, OTHER / SQUARE) UNROLLED(i, 8) scores[n][i] *= sigmoid(scores[n][i]);
             } else {
                 Scores slopes = {};

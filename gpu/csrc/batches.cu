@@ -17,11 +17,11 @@ struct Copy {
 __global__ void __launch_bounds__(TABLE_THREADS)
     join_kernel(const __grid_constant__ Jobs<Copy> jobs, int64_t* __restrict__ ids, int64_t* __restrict__ offsets,
                 int64_t* bad) {
-    const Share share = jobs.share();
-    const Copy& job = jobs.at[share.job];
+    const Worker worker = jobs.worker();
+    const Copy& job = jobs.at[worker.job];
 #pragma unroll 4
-    for (int64_t i = share.thread; i < job.ids.size; i += share.threads) ids[job.first_position + i] = job.ids[i];
-    for (int64_t i = share.thread; i <= job.bags; i += share.threads) {
+    for (int64_t i = worker.thread; i < job.ids.size; i += worker.threads) ids[job.first_position + i] = job.ids[i];
+    for (int64_t i = worker.thread; i <= job.bags; i += worker.threads) {
         const int64_t offset = job.offsets.data ? job.offsets[i] : i * (job.ids.size / greater(job.bags, 1));
         if (i || !job.first_bag) offsets[job.first_bag + i] = job.first_position + offset;
         if (!job.offsets.data) continue;

@@ -110,14 +110,14 @@ __global__ void __launch_bounds__(TABLE_THREADS, 8)
     bounds_query_kernel(const __grid_constant__ Jobs<Checked> jobs, int64_t* ids, const int64_t* offsets,
                         Verdict* verdict) {
     constexpr int SMALL_TILE = TILE / 8;
-    const Share share = jobs.share();
-    const Checked& job = jobs.at[share.job];
+    const Worker worker = jobs.worker();
+    const Checked& job = jobs.at[worker.job];
     const int64_t begin = offsets[job.first_bag], end = offsets[job.first_bag + job.bags];
     int64_t* span = reinterpret_cast<int64_t*>(verdict + 1) + 2 * job.number;
-    if (MODE == Mode::notice && share.thread == 0) span[0] = begin, span[1] = end;
-    const unsigned stride = unsigned(share.threads / TABLE_THREADS * SMALL_TILE);
+    if (MODE == Mode::notice && worker.thread == 0) span[0] = begin, span[1] = end;
+    const unsigned stride = unsigned(worker.threads / TABLE_THREADS * SMALL_TILE);
 #pragma unroll 1
-    for (int64_t tile = begin + share.thread / TABLE_THREADS * SMALL_TILE; tile < end; tile += stride)
+    for (int64_t tile = begin + worker.thread / TABLE_THREADS * SMALL_TILE; tile < end; tile += stride)
         check_tile<MODE>(ids, tile, int(lesser(end - tile, SMALL_TILE)), job.rows, job.number, verdict);
 }
 

@@ -124,7 +124,7 @@ void to_padded(cudaStream_t stream, Array values, Array factors, int64_t total, 
 }
 HOTROW_EXPORT(to_padded);
 
-// ---- Jagged output. Work is dealt out by units of the output, so one long sequence is spread like many short. ----
+// ---- Jagged output. Work is divided by units of the output, so one long sequence is spread like many short. ----
 
 struct Runs {
     Sequences sequences;

@@ -14,11 +14,11 @@ struct Norm {
     RowPlan plan;
     const void *weight, *bias;  // null, or float, or of the rows' type
     bool float_parameters, centered;
-    float eps, share_of_row;  // 1 / cols
+    float eps, inverse_cols;
 
     // Squares that overflow would otherwise pass for a row of zeros.
     __device__ float inverse_spread(float squares) const {
-        return squares < INFINITY ? rsqrtf(fmaf(squares, share_of_row, eps)) : NAN;
+        return squares < INFINITY ? rsqrtf(fmaf(squares, inverse_cols, eps)) : NAN;
     }
 };
 
@@ -27,54 +27,55 @@ struct alignas(16) Moments {
 };
 
 template <typename S>
-__device__ __forceinline__ Pack<float, S::GROUP> parameter(const S& share, const Norm& norm, const void* data, int i,
+__device__ __forceinline__ Pack<float, S::GROUP> parameter(const S& portion, const Norm& norm, const void* data, int i,
                                                            float absent) {
     Pack<float, S::GROUP> values;
     if (!data) UNROLLED(j, S::GROUP) values.at[j] = absent;
     else if (sizeof(typename S::T) == 4 || norm.float_parameters)
-        values = share.group_of(static_cast<const float*>(data), i);
-    else values = share.group_of(static_cast<const typename S::T*>(data), i);
+        values = portion.group_of(static_cast<const float*>(data), i);
+    else values = portion.group_of(static_cast<const typename S::T*>(data), i);
     return values;
 }
 
 // Takes the mean off `values`: that of the block's slice, or, to finish, the one that `moments` has for the row.
 template <typename S, int HELD>
-__device__ __forceinline__ void center(const S& share, Pass pass, float origin, float (&values)[HELD],
+__device__ __forceinline__ void center(const S& portion, Pass pass, float origin, float (&values)[HELD],
                                        Moments& moments) {
     float sum = 0;
-    share.for_elements([&](int i) { sum += values[i] -= origin; });
-    if (pass != Pass::finish) moments.mean = reduce_along_x(sum, Sum{}) * (1.0f / share.slice_cols);
-    share.for_elements([&](int i) { values[i] -= moments.mean; });
+    portion.for_elements([&](int i) { sum += values[i] -= origin; });
+    if (pass != Pass::finish) moments.mean = reduce_along_x(sum, Sum{}) * (1.0f / portion.slice_cols);
+    portion.for_elements([&](int i) { values[i] -= moments.mean; });
 }
 
 template <typename P, typename T = typename P::Scalar>
 __global__ void __launch_bounds__(FORWARD_THREADS, 1)
     norm_kernel(Norm norm, Pass pass, const T* __restrict__ x, T* __restrict__ out, Moments* statistics) {
-    Share<P, FORWARD_HELD<P>> share(norm.plan);
-    const int64_t at = share.move_to(norm.plan, share.row_block);
-    typename decltype(share)::Raw raw;
+    RowPortion<P, FORWARD_HELD<P>> portion(norm.plan);
+    const int64_t at = portion.move_to(norm.plan, portion.row_block);
+    typename decltype(portion)::Raw raw;
     float c[FORWARD_HELD<P>];
-    share.prefetch(norm.plan, x, share.row_block, LOOK_AHEAD_BYTES);
-    share.fetch(x + at, raw);
-    const T origin = x[at - share.first_col];
-    share.unpack(raw, c);
-    Moments moments = pass == Pass::finish ? statistics[share.first_statistic()] : Moments{};
-    if (norm.centered) center(share, pass, widen(origin), c, moments);
+    portion.prefetch(norm.plan, x, portion.row_block, LOOK_AHEAD_BYTES);
+    portion.fetch(x + at, raw);
+    const T origin = x[at - portion.first_col];
+    portion.unpack(raw, c);
+    Moments moments = pass == Pass::finish ? statistics[portion.first_statistic()] : Moments{};
+    if (norm.centered) center(portion, pass, widen(origin), c, moments);
     if (pass != Pass::finish) {
-        share.for_elements([&](int i) { moments.squares = fmaf(c[i], c[i], moments.squares); });
+        portion.for_elements([&](int i) { moments.squares = fmaf(c[i], c[i], moments.squares); });
         moments.squares = reduce_along_x(moments.squares, Sum{});
     }
-    if (pass == Pass::gather) return share.report(statistics, Moments{moments.mean, moments.squares, 0, 0});
+    if (pass == Pass::gather) return portion.report(statistics, Moments{moments.mean, moments.squares, 0, 0});
     const float r = norm.inverse_spread(moments.squares);
-    share.for_groups([&](int i) {
-        const auto weight = parameter(share, norm, norm.weight, i, 1), bias = parameter(share, norm, norm.bias, i, 0);
-        share.put(out + at, i, [&](int j) { return fmaf(c[i + j] * r, weight.at[j], bias.at[j]); });
+    portion.for_groups([&](int i) {
+        const auto weight = parameter(portion, norm, norm.weight, i, 1);
+        const auto bias = parameter(portion, norm, norm.bias, i, 0);
+        portion.put(out + at, i, [&](int j) { return fmaf(c[i + j] * r, weight.at[j], bias.at[j]); });
     });
 }
 
 // Adds up a block's rows of per-thread column sums, into `out[col]`.
 template <typename S>
-__device__ __forceinline__ void store_column_sums(const S& share, const RowPlan& plan,
+__device__ __forceinline__ void store_column_sums(const S& portion, const RowPlan& plan,
                                                   const float (&sums)[BACKWARD_HELD], float* out) {
     __shared__ float of_threads[BACKWARD_HELD][BACKWARD_THREADS];
     const int thread = threadIdx.y * blockDim.x + threadIdx.x;
@@ -83,11 +84,11 @@ __device__ __forceinline__ void store_column_sums(const S& share, const RowPlan&
     __syncthreads();
 #pragma unroll 1
     for (int i = threadIdx.y; i < plan.batch * S::N; i += blockDim.y) {
-        const int col = (i / S::N * share.apart() + share.first_pack(plan)) * S::N + i % S::N;
+        const int col = (i / S::N * portion.apart() + portion.first_pack(plan)) * S::N + i % S::N;
         float sum = 0;
 #pragma unroll 4
         for (unsigned y = 0; y < blockDim.y; ++y) sum += of_threads[i][y * blockDim.x + threadIdx.x];
-        if (col < share.slice_cols) out[col] = sum;
+        if (col < portion.slice_cols) out[col] = sum;
     }
     __syncthreads();
 }
@@ -99,26 +100,26 @@ __global__ void __launch_bounds__(BACKWARD_THREADS, 1)
     norm_backward_kernel(Norm norm, Pass pass, const T* __restrict__ grad, const T* __restrict__ x,
                          T* __restrict__ grad_x, Moments* statistics, float* column_sums) {
     constexpr int HELD = BACKWARD_HELD;
-    Share<P, HELD> share(norm.plan);
+    RowPortion<P, HELD> portion(norm.plan);
     float weight[HELD], for_weight[HELD] = {}, for_bias[HELD] = {};
-    UNROLLED(group, HELD / share.GROUP) {
-        const auto values = parameter(share, norm, norm.weight, group * share.GROUP, 1);
-        UNROLLED(j, share.GROUP) weight[group * share.GROUP + j] = values.at[j];
+    UNROLLED(group, HELD / portion.GROUP) {
+        const auto values = parameter(portion, norm, norm.weight, group * portion.GROUP, 1);
+        UNROLLED(j, portion.GROUP) weight[group * portion.GROUP + j] = values.at[j];
     }
-    for (int64_t block = share.row_block; block * blockDim.y < norm.plan.rows; block += norm.plan.grid_y) {
-        const int64_t at = share.move_to(norm.plan, block);
-        typename decltype(share)::Raw raw_g, raw_x;
+    for (int64_t block = portion.row_block; block * blockDim.y < norm.plan.rows; block += norm.plan.grid_y) {
+        const int64_t at = portion.move_to(norm.plan, block);
+        typename decltype(portion)::Raw raw_g, raw_x;
         float g[HELD], c[HELD];
         if (sizeof(T) == 2 && column_sums)  // floats keep enough bytes in flight by themselves
-            for (const T* array : {x, grad}) share.prefetch(norm.plan, array, block + norm.plan.grid_y, 0);
-        share.fetch(x + at, raw_x), share.fetch(grad + at, raw_g);
-        const T origin = x[at - share.first_col];
-        share.unpack(raw_x, c), share.unpack(raw_g, g);
-        Moments moments = pass == Pass::finish ? statistics[share.first_statistic()] : Moments{};
-        if (norm.centered) center(share, pass, widen(origin), c, moments);
+            for (const T* array : {x, grad}) portion.prefetch(norm.plan, array, block + norm.plan.grid_y, 0);
+        portion.fetch(x + at, raw_x), portion.fetch(grad + at, raw_g);
+        const T origin = x[at - portion.first_col];
+        portion.unpack(raw_x, c), portion.unpack(raw_g, g);
+        Moments moments = pass == Pass::finish ? statistics[portion.first_statistic()] : Moments{};
+        if (norm.centered) center(portion, pass, widen(origin), c, moments);
         if (pass != Pass::finish) {
             float sums[3] = {};
-            share.for_elements([&](int i) {
+            portion.for_elements([&](int i) {
                 const float h = g[i] * weight[i];
                 sums[0] = fmaf(c[i], c[i], sums[0]), sums[1] += h, sums[2] = fmaf(h, c[i], sums[2]);
             });
@@ -126,14 +127,14 @@ __global__ void __launch_bounds__(BACKWARD_THREADS, 1)
             moments = {moments.mean, sums[0], sums[1], sums[2]};
         }
         if (pass == Pass::gather) {
-            share.report(statistics, moments);
+            portion.report(statistics, moments);
             continue;
         }
         const float r = norm.inverse_spread(moments.squares);
-        const float mean_h = norm.centered ? moments.grad_sum * norm.share_of_row : 0;
-        const float along_row = moments.grad_dot * norm.share_of_row * r;
-        share.for_groups([&](int first) {
-            share.put(grad_x + at, first, [&](int j) {
+        const float mean_h = norm.centered ? moments.grad_sum * norm.inverse_cols : 0;
+        const float along_row = moments.grad_dot * norm.inverse_cols * r;
+        portion.for_groups([&](int first) {
+            portion.put(grad_x + at, first, [&](int j) {
                 const int i = first + j;
                 const float normalized = c[i] * r;
                 for_weight[i] = fmaf(g[i], normalized, for_weight[i]), for_bias[i] += g[i];
@@ -143,9 +144,9 @@ __global__ void __launch_bounds__(BACKWARD_THREADS, 1)
     }
     if (!column_sums || pass == Pass::gather) return;
     const RowPlan& plan = norm.plan;
-    float* out = column_sums + share.row_block * plan.cols + share.slice * plan.slice_cols();
-    store_column_sums(share, plan, for_weight, out);
-    if (norm.centered) store_column_sums(share, plan, for_bias, out + plan.grid_y * plan.cols);
+    float* out = column_sums + portion.row_block * plan.cols + portion.slice * plan.slice_cols();
+    store_column_sums(portion, plan, for_weight, out);
+    if (norm.centered) store_column_sums(portion, plan, for_bias, out + plan.grid_y * plan.cols);
 }
 
 // Each slice's sums are about its own mean, and move to the row's as in Chan's formula.

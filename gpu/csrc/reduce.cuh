@@ -1,4 +1,4 @@
-// Reductions along the x axis of a block, in an order that depends on its shape alone.
+// Reductions along the x axis of a block, in an order that depends only on its shape.
 #pragma once
 
 #include "floats.cuh"

@@ -56,17 +56,17 @@ __device__ unsigned candidates(const Bank& bank, int64_t first_slot, uint16_t ta
     return ways;
 }
 
-// Of the ids of one row, one takes the lock. It alone gets the slot in `held`.
+// Of the ids of one row, one takes the lock. Only it gets the slot in `held`.
 __global__ void __launch_bounds__(TABLE_THREADS)
     probe_kernel(const __grid_constant__ Jobs<Probed> jobs, const int64_t* ids, uint32_t now, int64_t* places,
                  Slot** held, Miss* misses, Tally* tally) {
-    const Share share = jobs.share();
-    const Run& run = jobs.at[share.job].run;
-    for (int64_t at = run.begin + share.thread; at < run.end; at += share.threads) {
+    const Worker worker = jobs.worker();
+    const Run& run = jobs.at[worker.job].run;
+    for (int64_t at = run.begin + worker.thread; at < run.end; at += worker.threads) {
         places[at] = -1, held[at] = nullptr;
         if (ids[at] < 0) continue;
         const uint64_t key = run.first_key + ids[at];
-        const int64_t set = cache_set(key, run.bank.sets, jobs.at[share.job].window_bits), first = set * run.bank.ways;
+        const int64_t set = cache_set(key, run.bank.sets, jobs.at[worker.job].window_bits), first = set * run.bank.ways;
         unsigned ways = candidates(run.bank, first, cache_tag(key));
         while (ways && run.bank.slots[first + __ffs(ways) - 1].key != key) ways &= ways - 1;
         if (!ways) {
@@ -101,9 +101,9 @@ struct Released {
 
 __global__ void release_kernel(const __grid_constant__ Jobs<Released> jobs, Slot* const* held, bool unlock,
                                Tally* tally) {
-    const Share share = jobs.share();
-    const Released& job = jobs.at[share.job];
-    for (int64_t at = job.begin + share.thread; at < job.end; at += share.threads) {
+    const Worker worker = jobs.worker();
+    const Released& job = jobs.at[worker.job];
+    for (int64_t at = job.begin + worker.thread; at < job.end; at += worker.threads) {
         if (!held[at]) continue;
         const Word state = (held[at]->state | (job.changed ? SLOT_DIRTY : 0)) - (unlock ? SLOT_ONE_LOCK : 0);
         held[at]->state = state;

@@ -1,4 +1,4 @@
-// What the row reductions share: a plan from plan_reduction, and the part of a row that one thread holds in registers.
+// What the row reductions share: a plan from plan_reduction, and the portion of a row in one thread's registers.
 //
 // A block's x axis lies along a row and its y axis over rows. The grid is slices of a row by blocks of rows,
 // flattened because only a grid's x axis is long enough. A persistent plan has one slice, and reads each element once.
@@ -74,7 +74,7 @@ inline Launch merge_shape(const RowPlan& plan, cudaStream_t stream) {
 }
 
 template <typename P, int HELD>
-struct Share {
+struct RowPortion {
     using T = typename P::Scalar;
     static constexpr int N = P::WIDTH, PACKS = HELD / N;
     using Raw = Pack<T, N>[PACKS];
@@ -85,7 +85,7 @@ struct Share {
     int64_t first_col, row;
     int slice_cols, packs_in_row, packs;
 
-    __device__ explicit Share(const RowPlan& plan) : slices(plan.grid_x) {
+    __device__ explicit RowPortion(const RowPlan& plan) : slices(plan.grid_x) {
         row_block = slices == 1 ? blockIdx.x : blockIdx.x / slices, slice = blockIdx.x - row_block * slices;
         const int64_t start = slice * plan.slice_cols();
         slice_cols = lesser(plan.cols - start, plan.slice_cols());
@@ -140,13 +140,13 @@ struct Share {
     // Asks the cache for a block's rows, `ahead` bytes further on, which keeps memory busy while this block reduces.
     // Narrow packs are bound by their instructions, and gain nothing.
     __device__ __forceinline__ void prefetch(const RowPlan& plan, const T* array, int64_t block, int64_t ahead) const {
-        constexpr int SIZE = sizeof(T), LINE = 64;
+        constexpr int SIZE = sizeof(T), SPACING = 64;
         if (N <= 2) return;
         const int64_t start = (block * blockDim.y * plan.cols + slice * plan.slice_cols()) * SIZE + ahead;
         const int bytes = clamp(plan.rows * plan.cols * SIZE - start, 0, blockDim.y * slice_cols * SIZE);
         const int threads = blockDim.x * blockDim.y;
 #pragma unroll 1
-        for (int at = (threadIdx.y * blockDim.x + threadIdx.x) * LINE; at < bytes; at += threads * LINE)
+        for (int at = (threadIdx.y * blockDim.x + threadIdx.x) * SPACING; at < bytes; at += threads * SPACING)
             prefetch_to_l2(reinterpret_cast<const char*>(array) + start + at);
     }
 

@@ -11,44 +11,44 @@ struct Terms {
 template <typename P, typename T = typename P::Scalar>
 __global__ void __launch_bounds__(FORWARD_THREADS, 1)
     softmax_kernel(RowPlan plan, Pass pass, const T* __restrict__ x, T* __restrict__ out, Terms* statistics) {
-    Share<P, FORWARD_HELD<P>> share(plan);
-    const int64_t at = share.move_to(plan, share.row_block);
-    typename decltype(share)::Raw raw;
+    RowPortion<P, FORWARD_HELD<P>> portion(plan);
+    const int64_t at = portion.move_to(plan, portion.row_block);
+    typename decltype(portion)::Raw raw;
     float values[FORWARD_HELD<P>];
-    share.prefetch(plan, x, share.row_block, LOOK_AHEAD_BYTES);
-    share.fetch(x + at, raw);
-    share.unpack(raw, values);
+    portion.prefetch(plan, x, portion.row_block, LOOK_AHEAD_BYTES);
+    portion.fetch(x + at, raw);
+    portion.unpack(raw, values);
     Terms terms{-INFINITY, 0};
     if (pass == Pass::finish) {
-        terms = statistics[share.first_statistic()];
+        terms = statistics[portion.first_statistic()];
     } else {
-        share.for_elements([&](int i) { terms.largest = fmaxf(terms.largest, values[i]); });
+        portion.for_elements([&](int i) { terms.largest = fmaxf(terms.largest, values[i]); });
         terms.largest = reduce_along_x(terms.largest, Max{});
     }
     const float shift = softmax_shift(terms.largest);
     float sum = 0;
-    share.for_elements([&](int i) { sum += values[i] = exponential(values[i] - shift); });
+    portion.for_elements([&](int i) { sum += values[i] = exponential(values[i] - shift); });
     if (pass != Pass::finish) terms.sum = reduce_along_x(sum, Sum{});
-    if (pass == Pass::gather) return share.report(statistics, terms);
+    if (pass == Pass::gather) return portion.report(statistics, terms);
     const float scale = 1 / terms.sum;
-    share.for_groups([&](int i) { share.put(out + at, i, [&](int j) { return values[i + j] * scale; }); });
+    portion.for_groups([&](int i) { portion.put(out + at, i, [&](int j) { return values[i + j] * scale; }); });
 }
 
 template <typename P, typename T = typename P::Scalar>
 __global__ void __launch_bounds__(BACKWARD_THREADS, 2)
     softmax_backward_kernel(RowPlan plan, Pass pass, const T* __restrict__ grad, const T* __restrict__ output,
                             T* __restrict__ grad_x, Terms* statistics) {
-    Share<P, BACKWARD_HELD> share(plan);
-    const int64_t at = share.move_to(plan, share.row_block);
-    typename decltype(share)::Raw raw_g, raw_y;
+    RowPortion<P, BACKWARD_HELD> portion(plan);
+    const int64_t at = portion.move_to(plan, portion.row_block);
+    typename decltype(portion)::Raw raw_g, raw_y;
     float g[BACKWARD_HELD], y[BACKWARD_HELD], dot = 0;
-    share.fetch(grad + at, raw_g), share.fetch(output + at, raw_y);
-    share.unpack(raw_g, g), share.unpack(raw_y, y);
+    portion.fetch(grad + at, raw_g), portion.fetch(output + at, raw_y);
+    portion.unpack(raw_g, g), portion.unpack(raw_y, y);
 #pragma unroll
     for (int i = 0; i < BACKWARD_HELD; ++i) dot = fmaf(g[i], y[i], dot);
-    dot = pass == Pass::finish ? statistics[share.first_statistic()].sum : reduce_along_x(dot, Sum{});
-    if (pass == Pass::gather) return share.report(statistics, Terms{0, dot});
-    share.for_groups([&](int i) { share.put(grad_x + at, i, [&](int j) { return (g[i + j] - dot) * y[i + j]; }); });
+    dot = pass == Pass::finish ? statistics[portion.first_statistic()].sum : reduce_along_x(dot, Sum{});
+    if (pass == Pass::gather) return portion.report(statistics, Terms{0, dot});
+    portion.for_groups([&](int i) { portion.put(grad_x + at, i, [&](int j) { return (g[i + j] - dot) * y[i + j]; }); });
 }
 
 __global__ void merge_terms_kernel(RowPlan plan, Terms* statistics) {

@@ -58,9 +58,9 @@ struct Plan {
 template <typename Key>
 __global__ void keys_kernel(const __grid_constant__ Jobs<Keyed> jobs, const int64_t* ids, Key* keys,
                             int32_t* positions) {
-    const Share share = jobs.share();
-    const Keyed& job = jobs.at[share.job];
-    for (int64_t i = share.thread; i < job.count; i += share.threads) {
+    const Worker worker = jobs.worker();
+    const Keyed& job = jobs.at[worker.job];
+    for (int64_t i = worker.thread; i < job.count; i += worker.threads) {
         const int64_t id = ids[job.first_position + i];
         keys[job.begin + i] = Key(job.first_key + (id < 0 ? job.rows : uint64_t(id)));
         positions[job.begin + i] = int32_t(job.first_position + i);
@@ -69,20 +69,20 @@ __global__ void keys_kernel(const __grid_constant__ Jobs<Keyed> jobs, const int6
 
 template <typename Key>
 __global__ void heads_kernel(const __grid_constant__ Jobs<Keyed> jobs, const Key* keys, int32_t* heads) {
-    const Share share = jobs.share();
-    const Keyed& job = jobs.at[share.job];
+    const Worker worker = jobs.worker();
+    const Keyed& job = jobs.at[worker.job];
     keys += job.begin;
-    for (int64_t i = share.thread; i < job.count; i += share.threads)
+    for (int64_t i = worker.thread; i < job.count; i += worker.threads)
         heads[job.begin + i] = keys[i] - job.first_key < job.rows && (i == 0 || keys[i] != keys[i - 1]);
 }
 
 template <typename Key>
 __global__ void rows_kernel(const __grid_constant__ Jobs<Keyed> jobs, const Key* keys, Sorted sorted,
                             int64_t* row_ids) {
-    const Share share = jobs.share();
-    const Keyed& job = jobs.at[share.job];
+    const Worker worker = jobs.worker();
+    const Keyed& job = jobs.at[worker.job];
     keys += job.begin;
-    for (int64_t i = share.thread; i < job.count; i += share.threads) {
+    for (int64_t i = worker.thread; i < job.count; i += worker.threads) {
         const uint64_t key = keys[i];
         const int entry = job.begin + int(i), row = sorted.rows_so_far[entry] - 1;
         if (key - job.first_key == job.rows) continue;

@@ -121,11 +121,11 @@ template <int FORMAT>
 __global__ void __launch_bounds__(TABLE_THREADS, 4)
     lookup_kernel(const __grid_constant__ Jobs<Read> jobs, const int64_t* offsets, const int64_t* places,
                   const float* weights) {
-    const Share share = jobs.share();
-    const Read& job = jobs.at[share.job];
+    const Worker worker = jobs.worker();
+    const Read& job = jobs.at[worker.job];
     const int quads = quads_in(job.dim);
     const int64_t groups = job.bag_groups();
-    for (int64_t i = share.thread; i < groups * quads; i += share.threads) {
+    for (int64_t i = worker.thread; i < groups * quads; i += worker.threads) {
         const int64_t first = quotient(i, quads);
         const int column = QUAD * int(i - first * quads);
         if (job.has_singles() && pool_singles<FORMAT>(job, first, groups, column, offsets, places, weights)) continue;
@@ -177,10 +177,10 @@ struct Locate {
 __global__ void __launch_bounds__(TABLE_THREADS)
     locate_kernel(const __grid_constant__ Jobs<Locate> jobs, const int64_t* offsets, const int64_t* ids,
                   const float* weights, Term* terms) {
-    const Share share = jobs.share();
-    const Locate& job = jobs.at[share.job];
+    const Worker worker = jobs.worker();
+    const Locate& job = jobs.at[worker.job];
     const Team team = job.team;
-    for (int64_t row = share.team(team); row < job.feature.output_rows(); row += share.teams(team)) {
+    for (int64_t row = worker.team(team); row < job.feature.output_rows(); row += worker.teams(team)) {
         const Bag bag = bag_of(job.feature, offsets, row);
         int64_t items = 0;
         if (job.feature.pooling == POOL_MEAN) {
@@ -216,11 +216,11 @@ struct Screen {
 
 __global__ void __launch_bounds__(TABLE_THREADS)
     screen_kernel(const __grid_constant__ Jobs<Screen> jobs, float limit, int64_t* suspect) {
-    const Share share = jobs.share();
-    const Screen& job = jobs.at[share.job];
+    const Worker worker = jobs.worker();
+    const Screen& job = jobs.at[worker.job];
     const int quads = quads_in(job.dim);
     bool harmless = true;
-    for (int64_t at = share.thread; at < job.rows * quads; at += share.threads) {
+    for (int64_t at = worker.thread; at < job.rows * quads; at += worker.threads) {
         const int64_t row = quotient(at, quads);
         const Quad quad = load_floats(job.window.data + row * job.window.stride, QUAD * int(at - row * quads), job.dim);
         FOR_QUAD(i) harmless &= fabsf(quad.at[i]) < limit;
@@ -249,10 +249,10 @@ HOTROW_EXPORT(screen_gradients);
 __global__ void __launch_bounds__(TABLE_THREADS)
     weight_gradients_kernel(const __grid_constant__ Jobs<Read> jobs, const int64_t* places, const Term* terms,
                             float* dots) {
-    const Share share = jobs.share();
-    const Read& job = jobs.at[share.job];
+    const Worker worker = jobs.worker();
+    const Read& job = jobs.at[worker.job];
     const Team team = Team::for_items(quads_in(job.dim));
-    for (int64_t at = job.feature.begin + share.team(team); at < job.feature.end; at += share.teams(team)) {
+    for (int64_t at = job.feature.begin + worker.team(team); at < job.feature.end; at += worker.teams(team)) {
         const int64_t place = places[at];
         const Term term = terms[at];
         float dot = 0;
@@ -261,7 +261,7 @@ __global__ void __launch_bounds__(TABLE_THREADS)
             const Quad gradient = load_floats(term.gradient, column, job.dim);
             if (job.format >= ROW_INT8)
                 FOR_QUAD(i) values.at[i] = fmaf(values.at[i], job.rows.state(place)[0], job.rows.state(place)[1]);
-            FOR_QUAD(i) dot = fmaf(values.at[i], gradient.at[i] * term.share, dot);
+            FOR_QUAD(i) dot = fmaf(values.at[i], gradient.at[i] * term.inverse_count, dot);
         }
         dot = team.sum(dot);
         if (team.lane() == 0) dots[at] = dot;

@@ -1,4 +1,4 @@
-// CUB's radix sort and scan, alone in their file because they take long to compile.
+// CUB's radix sort and scan, in a file of their own because they take long to compile.
 #include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_scan.cuh>
 

@@ -45,7 +45,7 @@ void add_job(JobList<Update>& jobs, Update job, int64_t most_rows, Array order) 
 }
 
 __device__ void add_term(Quad& sum, const Term& term, const Quad& gradient) {
-    FOR_QUAD(i) sum.at[i] = fmaf(term.weight, gradient.at[i] * term.share, sum.at[i]);
+    FOR_QUAD(i) sum.at[i] = fmaf(term.weight, gradient.at[i] * term.inverse_count, sum.at[i]);
 }
 
 // The terms of the sorted entries.
@@ -90,7 +90,7 @@ __device__ Piece piece_in(const Summed& table, const Sorted& sorted, int64_t slo
     return {start, int(first ? start : lesser(start + ceil_div(window - start, PIECE) * PIECE, end)), end};
 }
 
-// By a whole warp, whose teams each take a share of the terms.
+// By a whole warp, whose teams each take a portion of the terms.
 __device__ void sum_piece(const Summed& table, const Term* terms, int count, float* total) {
     const Team team = table.team();
     const int teams = WARP / team.size, own = threadIdx.x % WARP / team.size;
@@ -111,12 +111,12 @@ __global__ void __launch_bounds__(TABLE_THREADS, 4)
     pieces_kernel(const __grid_constant__ Jobs<Summed> jobs, Sorted sorted, const Term* by_position, int apart,
                   int slots_at_once) {
     __shared__ Term of_warps[TABLE_THREADS / WARP][PIECE];
-    const Share share = jobs.share();
-    const Summed& table = jobs.at[share.job];
+    const Worker worker = jobs.worker();
+    const Summed& table = jobs.at[worker.job];
     const int lane = threadIdx.x % WARP;
-    const int64_t reach = int64_t(apart) * PIECE, warps = share.threads / WARP;
+    const int64_t reach = int64_t(apart) * PIECE, warps = worker.threads / WARP;
     Term* terms = of_warps[threadIdx.x / WARP];
-    for (int64_t first = share.thread / WARP * slots_at_once; first < table.slots(); first += warps * slots_at_once) {
+    for (int64_t first = worker.thread / WARP * slots_at_once; first < table.slots(); first += warps * slots_at_once) {
         const int64_t slot = first + lane;
         const Piece piece = lane < slots_at_once && slot < table.slots() ? piece_in(table, sorted, slot) : Piece{};
         const bool due = piece.entry < piece.row_end && piece.row_end - piece.row_start > reach &&
@@ -233,14 +233,14 @@ __global__ void __launch_bounds__(TABLE_THREADS, RULE_NUMBER == RULE_ROWWISE_ADA
                   const int64_t* places) {
     const Terms terms{by_position, sorted.positions};
     __shared__ Row described[TABLE_THREADS];
-    const Share share = jobs.share();
-    const Update& job = jobs.at[share.job];
+    const Worker worker = jobs.worker();
+    const Update& job = jobs.at[worker.job];
     const Team team = job.table.team();
     const int first_row = sorted.rows_before(job.table.begin);
     const int end_row = sorted.rows_before(job.table.begin + job.table.count);
     Row* rows = described + (threadIdx.x - team.lane());
-    for (int64_t top = first_row + share.team(team) * job.rounds; top < end_row;
-         top += share.teams(team) * job.rounds) {
+    for (int64_t top = first_row + worker.team(team) * job.rounds; top < end_row;
+         top += worker.teams(team) * job.rounds) {
         const int count = int(lesser(end_row - top, job.rounds));
         if (const int64_t row = top + team.lane(); team.lane() < count) {
             const int start = sorted.starts[row], end = sorted.ends[row];

@@ -39,10 +39,10 @@ struct Window {
     int64_t stride;
 };
 
-// Where the gradient of one id is. It counts `share` for a mean, and then `weight`.
+// Where the gradient of one id is. It is multiplied by `inverse_count` for a mean, and then by `weight`.
 struct alignas(16) Term {
     const float* gradient;
-    float share, weight;
+    float inverse_count, weight;
 };
 
 // A query's ids sorted by table and id, the -1s last in their table. An *entry* is a place in that order.
@@ -97,8 +97,8 @@ struct Team {
     __device__ float from_leader(float value) const { return size > 1 ? __shfl_sync(mask(), value, 0, size) : value; }
 };
 
-// A thread's place among those that work on one job.
-struct Share {
+// A thread's job, and its number among the threads that work on it.
+struct Worker {
     int job;
     int64_t thread, threads;
 
@@ -114,7 +114,7 @@ struct Jobs {
     unsigned block_ends[MOST];
     int count;
 
-    __device__ Share share() const {
+    __device__ Worker worker() const {
         int low = 0, high = count - 1;
         while (low < high) {
             const int middle = (low + high) / 2;

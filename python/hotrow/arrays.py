@@ -72,10 +72,10 @@ def check_same_dtype(name: str, array: Array, other_name: str, other: Array) -> 
         raise TypeError(f"{name} is {dtype} and {other_name} is {other_dtype}; cast one to the dtype of the other")
 
 
-def check_ndim(name: str, array: Array, layout: str) -> None:
-    """Refuses an array that does not have the axes named in `layout`, such as "[B, F, D]"."""
-    if array.ndim != layout.count(",") + 1:
-        raise ValueError(f"{name} must have the shape {layout}, not {list(array.shape)}")
+def check_ndim(name: str, array: Array, axes: str) -> None:
+    """Refuses an array that does not have the `axes`, such as "[B, F, D]"."""
+    if array.ndim != axes.count(",") + 1:
+        raise ValueError(f"{name} must have the shape {axes}, not {list(array.shape)}")
 
 
 def check_strided(name: str, array: Array) -> None:

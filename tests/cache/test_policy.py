@@ -21,10 +21,12 @@ def make_cache(tables, budget):
     return backend_on(layout.device).row_cache(layout, plan, store.log, True), plan, store
 
 
-def acquire(cache, ids_by_table, distinct=False, alone=False):
+def acquire(cache, ids_by_table, distinct=False, background=False):
     stops = np.cumsum([len(ids) for ids in ids_by_table]).tolist()
     runs = [(stop - len(ids), stop, table) for table, (ids, stop) in enumerate(zip(ids_by_table, stops, strict=True))]
-    return cache.acquire(np.array([id for ids in ids_by_table for id in ids], np.int64), runs, distinct, alone=alone)
+    return cache.acquire(
+        np.array([id for ids in ids_by_table for id in ids], np.int64), runs, distinct, background=background
+    )
 
 
 class Model:
@@ -103,7 +105,7 @@ def test_decisions_match_the_model(lines, most_ids, steps, threads):
         if distinct := generator.random() < 0.5:
             ids = [list(dict.fromkeys(each)) for each in ids]
         rows = [(table, id) for table, each in enumerate(ids) for id in each]
-        lease = acquire(cache, ids, distinct, alone=generator.random() < 0.3)
+        lease = acquire(cache, ids, distinct, background=generator.random() < 0.3)
         held.append((lease, model.acquire([row for row in rows if row[1] >= 0])))
 
         live = {}
@@ -154,7 +156,7 @@ def test_the_budget_is_hard_and_nearly_all_used(seed):
         assert bank.keys <= 2**64 and bank.ways <= WAYS
 
 
-def test_a_small_table_leaves_its_share_to_the_large_ones():
+def test_a_small_table_leaves_its_spare_lines_to_the_large_ones():
     layout = Layout([hr.Table("wide", 10, 1024), hr.Table("narrow", 2**48, 4)], None, 0)
     lines = {bank.line_bytes: bank.lines for bank in plan_cache(layout, 1 << 20).banks}
     assert lines[4096] == 10

@@ -25,12 +25,12 @@ def test_every_tile_is_covered_exactly_once(shape):
     for threads in range(1, 257):
         plan = hr.plan_gemm(*shape, threads)
         assert math.prod(plan.threads) == len(plan.shares) == threads
-        busy = [share for share in plan.shares if all(share)]
+        busy = [portion for portion in plan.shares if all(portion)]
         if not all(shape):
             assert not busy
             continue
-        # The shares are the cells of a grid, whose runs lie end to end along each axis.
-        axes = [sorted({share[axis] for share in busy}, key=lambda run: run.start) for axis in range(3)]
+        # The portions are the cells of a grid, whose runs lie end to end along each axis.
+        axes = [sorted({portion[axis] for portion in busy}, key=lambda run: run.start) for axis in range(3)]
         for runs, length in zip(axes, shape, strict=True):
             assert [run.start for run in runs] + [length] == [0] + [run.stop for run in runs]
         assert len(busy) == len(set(busy)) and set(busy) == set(itertools.product(*axes))
@@ -40,7 +40,7 @@ def test_every_tile_is_covered_exactly_once(shape):
 @pytest.mark.parametrize("threads", [2, 7, 12, 61, 64, 251, 256])
 def test_a_large_product_is_shared_evenly(threads):
     plan = hr.plan_gemm(8192, 4096, 1024, threads)
-    assert max(math.prod(map(len, share)) for share in plan.shares) * threads <= 1.05 * 8192 * 4096 * 1024
+    assert max(math.prod(map(len, portion)) for portion in plan.shares) * threads <= 1.05 * 8192 * 4096 * 1024
 
 
 def test_k_is_sliced_by_shape_alone_and_only_where_needed():

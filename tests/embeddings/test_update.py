@@ -88,14 +88,14 @@ def test_heavy_rows_and_large_batches_on_any_thread_count(dtype):
 
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("count", [0, 1, 700, 65_000, 150_000])
-@pytest.mark.parametrize(("dominant", "share"), [(0, 0), (5, 0.6), (-1, 0.6), (5, 1)])
-def test_groups_hold_each_row_once_with_its_positions_in_order(count, threads, dominant, share):
+@pytest.mark.parametrize(("dominant", "fraction"), [(0, 0), (5, 0.6), (-1, 0.6), (5, 1)])
+def test_groups_hold_each_row_once_with_its_positions_in_order(count, threads, dominant, fraction):
     hr.set_num_threads(threads)
     tables = [hr.Table("a", 2**63 - 1, 1), hr.Table("unused", 1, 1), hr.Table("b", 50, 1, features=["x", "y"])]
     rng = np.random.default_rng(count)
     ids = {"a": rng.integers(0, 4 * count + 1, count) << 43, "x": rng.integers(-1, 50, count // 9), "y": np.arange(9)}
     for values in ids.values():
-        values[rng.random(len(values)) < share] = dominant
+        values[rng.random(len(values)) < fraction] = dominant
     query = Resolver(Layout(tables, None, 0), "fatal").query(hr.Batch.from_dict(ids))
     groups = groups_of(query)
     assert np.diff(groups.table_starts).tolist() == [len({*ids["a"]} - {-1}), 0, len({*ids["x"], *ids["y"]} - {-1})]

@@ -114,7 +114,7 @@ def thread_count(n):
 
 def planned_volume(**sizes):
     plan = hr.plan_gemm(**sizes)
-    return sum(math.prod(map(len, share)) for share in plan.shares)
+    return sum(math.prod(map(len, portion)) for portion in plan.shares)
 
 
 def plan_covers(**arguments):

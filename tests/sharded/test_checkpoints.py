@@ -45,8 +45,8 @@ def going_back(placement, directory):
                 assert_same_bits(used_rows(emb), rows[4])
                 assert emb.restore() == bytes([3, rank])
                 assert_same_bits(used_rows(emb), rows[4])
-        with hr.Embeddings.open(directory / f"rank-{rank}", read_only=True) as share:
-            assert len(share.checkpoints()) == 3  # the two that are kept, and the head
+        with hr.Embeddings.open(directory / f"rank-{rank}", read_only=True) as shard:
+            assert len(shard.checkpoints()) == 3  # the two that are kept, and the head
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
@@ -171,7 +171,7 @@ def opens_with(directories, error=None, message=None):
         sharded("disk", directories[dist.get_rank()])
 
 
-def test_a_missing_or_foreign_share_is_refused_and_nothing_is_lost(two_ranks, tmp_path):
+def test_a_missing_or_foreign_shard_is_refused_and_nothing_is_lost(two_ranks, tmp_path):
     first, second, other, new = (tmp_path / name for name in ("first", "second", "other", "new"))
     rows = two_ranks(opens_with, [first, second])[0][1]
     two_ranks(resumable_run, other)

@@ -1,4 +1,4 @@
-"""Shares on the CUDA back end, against the same sharded tables on the CPU."""
+"""Shards on the CUDA back end, against the same sharded tables on the CPU."""
 
 import pytest
 import torch
@@ -49,6 +49,6 @@ def compare(emulated, directory):
 
 
 @pytest.mark.usefixtures("gpu")
-def test_shares_on_a_gpu_train_like_those_on_the_cpu(request, tmp_path):
+def test_shards_on_a_gpu_train_like_those_on_the_cpu(request, tmp_path):
     with Ranks(2) as ranks:
         ranks(compare, request.config.getoption("backend") != "cuda", tmp_path)

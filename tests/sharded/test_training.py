@@ -107,7 +107,7 @@ def large_batches(sharding):
 
 
 @pytest.mark.parametrize("sharding", ["auto", "rows"])
-def test_large_batches_and_even_shares(ranks, sharding):
+def test_large_batches_and_even_shards(ranks, sharding):
     assert ranks(large_batches, sharding) == pytest.approx([1 / ranks.count] * ranks.count, abs=0.01)
 
 

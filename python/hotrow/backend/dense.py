@@ -22,7 +22,7 @@ class DenseBackend(Protocol):
         """The float32 sum over every axis but the last."""
 
     def pack_weight(self, weight: Array, dtype: str) -> Array:
-        """A copy of weight [N, K] as "float32", "bfloat16" or "int8", in a layout that only `packed_linear` reads."""
+        """A copy of weight [N, K] as "float32", "bfloat16" or "int8", in an order that only `packed_linear` reads."""
 
     def packed_linear(
         self, x: Array, packed: Array, out_features: int, dtype: str, bias: Array | None, activation: str | None

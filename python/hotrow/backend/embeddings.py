@@ -30,10 +30,10 @@ class TablesBackend(Protocol):
     def find_bad_ids(self, query: Query, repaired: Array, /) -> tuple[int, int, int]:
         """The number of bad ids, and the feature and position of the first. They become -1 in `repaired`, if given."""
 
-    def group_by_row(self, query: Query, alone: bool, /) -> tuple[Array, Array, Array, Array]:
-        """The fields of `Groups`. With `alone`, in the background: on this thread only, or on a side stream."""
+    def group_by_row(self, query: Query, background: bool, /) -> tuple[Array, Array, Array, Array]:
+        """The fields of `Groups`. With `background`, on this thread only, or on a side stream."""
 
-    def places_by_id(self, query: Query, groups: Groups, places: Array, alone: bool, /) -> Array:
+    def places_by_id(self, query: Query, groups: Groups, places: Array, background: bool, /) -> Array:
         """`Rows.id_places` from `Rows.places`."""
 
     def lookup_rows(self, query: Query, like: Array, joined: bool, rows: Rows, /) -> Array:
@@ -72,7 +72,7 @@ class TablesBackend(Protocol):
         """
 
     def table_arrays(self, layout: Layout, shapes: Sequence[tuple[int, int]], /) -> list[Array]:
-        """uint8 arrays of zeros, each aligned to a cache line. Raises MemoryError if they do not fit."""
+        """uint8 arrays of zeros, each aligned to a CPU cache line. Raises MemoryError if they do not fit."""
 
     def turn(self, layout: Layout, /) -> AbstractContextManager[object]:
         """A context for touching those arrays directly, after the work on them that is still queued on a device."""

@@ -7,7 +7,7 @@ class NormalizationBackend(Protocol):
     """Reductions along the last axis of `x`, which has at least one axis.
 
     Results and `grad` have the shape and dtype of `x`. `weight` and `bias` have one entry per column, each in any of
-    the floating dtypes; None stands for ones and zeros. The gradients of the norms work from `x` alone, so the forward
+    the floating dtypes; None stands for ones and zeros. The gradients of the norms need only `x`, so the forward
     pass returns no statistics.
     """
 

@@ -4,9 +4,9 @@ from hotrow.cpu.attention.backward import jagged_attention_backward
 from hotrow.cpu.attention.forward import jagged_attention
 from hotrow.cpu.attention.products import jagged_dense_bmm, jagged_jagged_bmm
 from hotrow.cpu.dense.activation import activation_backward, sum_rows
+from hotrow.cpu.dense.entry_points import linear, linear_keeping_input, matmul, packed_linear
 from hotrow.cpu.dense.interaction import dot_interaction, dot_interaction_backward
 from hotrow.cpu.dense.packed import pack_weight
-from hotrow.cpu.dense.products import linear, linear_keeping_input, matmul, packed_linear
 from hotrow.cpu.embeddings.bounds import check_bounds, find_bad_ids, snapshot_ids
 from hotrow.cpu.embeddings.grouping import group_by_row
 from hotrow.cpu.embeddings.lookup import lookup_into, lookup_rows, weight_gradients

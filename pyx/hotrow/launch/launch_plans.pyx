@@ -2,7 +2,7 @@
 
 A row reduction is bound by memory, so a plan's aim is bytes in flight: each thread holds as much of a row as its
 registers allow, and a row gets only as many threads as that leaves necessary. Short rows so share a warp, and most
-rows are reduced by shuffles alone.
+rows are reduced with nothing but shuffles.
 """
 
 from libc.math cimport sqrt

@@ -101,8 +101,8 @@ RULE float rowwise_rate(const StepSpec *step, float mean_square, float *squares)
 }
 
 RULE rule_real adam_change(const StepSpec *step, rule_real gradient, rule_real *first, rule_real *second) {
-    *first += (gradient - *first) * step->first_share;
-    *second += (gradient * gradient - *second) * step->second_share;
+    *first += (gradient - *first) * step->one_minus_beta1;
+    *second += (gradient * gradient - *second) * step->one_minus_beta2;
     return step->rate * *first / (rule_sqrt(*second) * step->second_correction + step->eps);
 }
 

@@ -23,7 +23,7 @@ typedef struct {
     float rate;   /* lr; for Adam, lr / (1 - beta1^t) */
     float shrink; /* 1 - lr * weight_decay */
     float eps;
-    float first_share, second_share; /* 1 - beta1 and 1 - beta2 */
+    float one_minus_beta1, one_minus_beta2;
     float second_correction;         /* 1 / sqrt(1 - beta2^t) */
     float gradient_scale;            /* what clipping and loss scaling ask for */
     int64_t number;                  /* t, from 1 */

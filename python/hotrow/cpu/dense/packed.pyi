@@ -1,5 +1,5 @@
 from hotrow.arrays import Array
 
-packed_layout: int
+packed_panel_cols: int
 
 def pack_weight(weight: Array, dtype: str) -> Array: ...

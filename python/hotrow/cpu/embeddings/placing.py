@@ -12,11 +12,11 @@ from hotrow.cpu.runtime.pool import require_room
 from hotrow.cpu.store.control import Log
 from hotrow.spec import CachePlan, Layout
 
-CACHE_LINE = 64
+CPU_LINE = 64
 
 
 def table_arrays(layout: Layout, shapes: Sequence[tuple[int, int]]) -> list[Array]:
-    spans = [-(-rows * size // CACHE_LINE) * CACHE_LINE for rows, size in shapes]
+    spans = [-(-rows * size // CPU_LINE) * CPU_LINE for rows, size in shapes]
     require_room(sum(spans), "the tables", "give them a path on disk")
     pieces = np.split(table_memory(sum(spans)), np.cumsum(spans[:-1]))
     return [piece[: rows * size].reshape(rows, size) for piece, (rows, size) in zip(pieces, shapes, strict=True)]

@@ -20,7 +20,7 @@ def _group_limits(root: Path, version: int, name: str) -> Iterator[int]:
 
 
 def memory_bytes(root: Path = Path("/")) -> int:
-    """The machine's memory, or the container's share of it."""
+    """The machine's memory, or the container's limit."""
     machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
     return min([machine, *_group_limits(root, 1, "memory.limit_in_bytes"), *_group_limits(root, 2, "memory.max")])
 

@@ -93,7 +93,7 @@ def linear(x: Array, weight: Array | PackedWeight, bias: Array | None = None, ac
         keeps_input = activation in _NEED_THEIR_INPUT and tracks_gradient(x, weight, bias)
         if not keeps_input and (result := LINEAR.attempt(x, weight, bias, activation)) is not None:
             return result
-    elif getattr(x, "ndim", 0) and x.shape[-1] == weight.shape[1]:  # which the words alone do not tell
+    elif getattr(x, "ndim", 0) and x.shape[-1] == weight.shape[1]:  # which the words do not tell
         result = _PACKED_LINEAR.attempt(x, weight.words, weight.shape[0], weight.dtype, bias, activation)
         if result is not None:
             return result

@@ -7,7 +7,7 @@ import numpy as np
 
 from hotrow.arrays import Array, check_float, check_ndim, is_tensor
 from hotrow.backend import backend_for
-from hotrow.cpu.dense.packed import packed_layout
+from hotrow.cpu.dense.packed import packed_panel_cols
 
 PACKED_DTYPES = ("float32", "bfloat16", "int8")
 
@@ -15,8 +15,8 @@ PACKED_DTYPES = ("float32", "bfloat16", "int8")
 class PackedWeight:
     """An immutable snapshot of a weight of `shape` [N, K], made by `pack_weight`. Threads may share it."""
 
-    def __init__(self, words: Array, shape: tuple[int, int], dtype: str, layout: int = packed_layout) -> None:
-        if layout != packed_layout:
+    def __init__(self, words: Array, shape: tuple[int, int], dtype: str, panel_cols: int = packed_panel_cols) -> None:
+        if panel_cols != packed_panel_cols:
             raise ValueError(
                 "this weight was packed for another instruction set; save the plain weight and pack it here"
             )
@@ -41,7 +41,7 @@ class PackedWeight:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PackedWeight, (self.words, self.shape, self.dtype, packed_layout)
+        return PackedWeight, (self.words, self.shape, self.dtype, packed_panel_cols)
 
     def __repr__(self) -> str:
         return f"PackedWeight(shape={self.shape}, dtype={self.dtype!r})"
@@ -55,7 +55,7 @@ def packed_dtype_name(dtype: Any) -> str:
 
 
 def pack_weight(weight: Array, dtype: str = "float32") -> PackedWeight:
-    """Copies weight [N, K] into the layout that `linear` reads fastest. Later changes to `weight` do not reach it.
+    """Copies weight [N, K] into the order that `linear` reads fastest. Later changes to `weight` do not reach it.
 
     "bfloat16" halves its size. "int8" quarters it: each output channel gets a scale, and `linear` quantizes each row
     of its input as it comes.

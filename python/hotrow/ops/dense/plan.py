@@ -3,7 +3,7 @@
 import operator
 from dataclasses import dataclass, field
 
-from hotrow.cpu.dense import gemm
+from hotrow.cpu.dense import threaded_product
 from hotrow.cpu.runtime.threads import MAX_THREADS, get_num_threads
 
 _LONGEST_AXIS = 2**31
@@ -27,4 +27,4 @@ def plan_gemm(m: int, n: int, k: int, threads: int | None = None) -> GemmPlan:
         raise ValueError(f"threads must be from 1 to {MAX_THREADS}, not {threads}")
     if not all(0 <= operator.index(size) <= _LONGEST_AXIS for size in (m, n, k)):
         raise ValueError(f"m, n and k must be from 0 to 2**31, not {m}, {n} and {k}")
-    return GemmPlan(**gemm.plan_gemm(m, n, k, threads))
+    return GemmPlan(**threaded_product.plan_gemm(m, n, k, threads))

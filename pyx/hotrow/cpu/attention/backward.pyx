@@ -10,8 +10,8 @@ from libc.stdint cimport int64_t
 from hotrow.cpu.attention.blocks cimport score_columns, score_rows, strip_at
 from hotrow.cpu.attention.plan cimport Cell, Heads, Plan, Problem, head_rows, new_plan, nth_range, scores_in
 from hotrow.cpu.dense.blocking cimport Range
-from hotrow.cpu.dense.multiplier cimport (
-    Multiplier, Words, from_index, from_step, multiply, pace_fetching, pack_columns, pack_rows, start_multiplier, want,
+from hotrow.cpu.dense.tile_runner cimport (
+    TileRunner, Words, from_index, from_step, multiply, pace_fetching, pack_columns, pack_rows, start_runner, want,
 )
 from hotrow.cpu.kernels.activation cimport IDENTITY, ActivationKernels
 from hotrow.cpu.kernels.attention cimport BLOCK, AttentionKernels, Scores, Softmax
@@ -51,7 +51,7 @@ cdef struct Operands:
     Words grad_by_query
 
 cdef struct Work:
-    Multiplier multiplier
+    TileRunner runner
     Operands operands
     Sums sums
     float* scores
@@ -82,7 +82,7 @@ cdef inline int64_t _scratch_floats(const Problem* problem) noexcept nogil:
 cdef void _lay_out(const Job* job, const Cell* cell, int worker, Work* work) noexcept nogil:
     cdef const Problem* problem = job.problem
     cdef int64_t size = _sums_floats(problem)
-    start_multiplier(&work.multiplier, gemm, problem.format)
+    start_runner(&work.runner, gemm, problem.format)
     work.scores = job.scratch + worker * _scratch_floats(problem)
     work.grads = work.scores + BLOCK * BLOCK
     work.words = work.grads + BLOCK * BLOCK
@@ -100,12 +100,12 @@ cdef void _pack_keys(const Problem* problem, const Cell* cell, Work* work) noexc
     cdef Matrix k = head_rows(&problem.k, cell, cell.keys)
     cdef Matrix v = head_rows(&problem.v, cell, cell.keys)
     cdef Sums room = _sums_at(problem, work.key_room)
-    work.operands.k_by_dim = pack_rows(&work.multiplier, k, room.keys, problem.key_width)
-    work.operands.v_by_dim = pack_rows(&work.multiplier, v, room.values, problem.value_width)
+    work.operands.k_by_dim = pack_rows(&work.runner, k, room.keys, problem.key_width)
+    work.operands.v_by_dim = pack_rows(&work.runner, v, room.values, problem.value_width)
     if problem.format == FLOAT_WORDS:
         work.operands.k_by_key = Words(room.keys, 1, problem.key_width)
     else:
-        work.operands.k_by_key = pack_columns(&work.multiplier, k, room.queries, problem.key_width)
+        work.operands.k_by_key = pack_columns(&work.runner, k, room.queries, problem.key_width)
 
 
 cdef void _pack_queries(const Job* job, const Cell* cell, Range queries, Work* work) noexcept nogil:
@@ -113,12 +113,12 @@ cdef void _pack_queries(const Job* job, const Cell* cell, Range queries, Work* w
     cdef Matrix q = head_rows(&problem.q, cell, queries), out
     cdef Matrix grad = head_rows(&job.grad, cell, queries)
     cdef float* room = work.query_room
-    work.operands.q_by_query = pack_columns(&work.multiplier, q, room, problem.key_width)
-    work.operands.q_by_dim = pack_columns(&work.multiplier, transposed(q), room + BLOCK * problem.key_width, BLOCK)
+    work.operands.q_by_query = pack_columns(&work.runner, q, room, problem.key_width)
+    work.operands.q_by_dim = pack_columns(&work.runner, transposed(q), room + BLOCK * problem.key_width, BLOCK)
     room += 2 * BLOCK * problem.key_width
-    work.operands.grad_by_query = pack_columns(&work.multiplier, grad, room, problem.value_width)
+    work.operands.grad_by_query = pack_columns(&work.runner, grad, room, problem.value_width)
     room += BLOCK * problem.value_width
-    work.operands.grad_by_dim = pack_columns(&work.multiplier, transposed(grad), room, BLOCK)
+    work.operands.grad_by_dim = pack_columns(&work.runner, transposed(grad), room, BLOCK)
     if problem.softmax:
         out = head_rows(&job.out, cell, queries)
         kernels.dot_rows(&grad, &out, work.mean_grads)
@@ -131,16 +131,16 @@ cdef inline float* _query_sums(const Problem* problem, const Cell* cell, Range q
 cdef void _add_strip(const Job* job, const Cell* cell, Range queries, int64_t first_key, Scores scores,
                      Work* work) noexcept nogil:
     cdef const Problem* problem = job.problem
-    cdef Multiplier* multiplier = &work.multiplier
+    cdef TileRunner* runner = &work.runner
     cdef const Operands* operands = &work.operands
     cdef int64_t dim = problem.k.first.cols, value_dim = problem.v.first.cols
     cdef int64_t key = first_key - cell.keys.start, skipped = queries.stop - queries.start - scores.queries
     cdef bint keys_begun = first_key < queries.start if problem.causal else queries.start > 0
     cdef bint queries_begun = first_key != queries.start if problem.causal else first_key + BLOCK < cell.length
     cdef float* largest
-    multiply(multiplier, from_index(operands.k_by_dim, key), scores.keys, from_index(operands.q_by_dim, skipped),
+    multiply(runner, from_index(operands.k_by_dim, key), scores.keys, from_index(operands.q_by_dim, skipped),
              scores.queries, dim, scores.data, BLOCK, False)
-    multiply(multiplier, from_index(operands.v_by_dim, key), scores.keys, from_index(operands.grad_by_dim, skipped),
+    multiply(runner, from_index(operands.v_by_dim, key), scores.keys, from_index(operands.grad_by_dim, skipped),
              scores.queries, value_dim, work.grads, BLOCK, False)
     if problem.softmax:
         largest = job.statistics + cell.head * problem.total + cell.start + queries.start + skipped
@@ -152,20 +152,20 @@ cdef void _add_strip(const Job* job, const Cell* cell, Range queries, int64_t fi
     cdef Matrix rows = head_rows(&job.grad, cell, Range(queries.start + skipped, queries.stop))
     cdef float* sums = work.sums.values + key * problem.value_width
     if not kernels.masked_over_queries(&scores, scores.data, &rows, sums, problem.value_width, keys_begun):
-        multiply(multiplier, score_rows(multiplier, scores, scores.data, work.words), scores.keys,
-                 from_step(multiplier, operands.grad_by_query, skipped), value_dim, scores.queries,
+        multiply(runner, score_rows(runner, scores, scores.data, work.words), scores.keys,
+                 from_step(runner, operands.grad_by_query, skipped), value_dim, scores.queries,
                  sums, problem.value_width, keys_begun)
     rows = head_rows(&problem.q, cell, Range(queries.start + skipped, queries.stop))
     sums = work.sums.keys + key * problem.key_width
     if not kernels.masked_over_queries(&scores, work.grads, &rows, sums, problem.key_width, keys_begun):
-        multiply(multiplier, score_rows(multiplier, scores, work.grads, work.words), scores.keys,
-                 from_step(multiplier, operands.q_by_query, skipped), dim, scores.queries,
+        multiply(runner, score_rows(runner, scores, work.grads, work.words), scores.keys,
+                 from_step(runner, operands.q_by_query, skipped), dim, scores.queries,
                  sums, problem.key_width, keys_begun)
     rows = head_rows(&problem.k, cell, Range(first_key, first_key + scores.keys))
     sums = _query_sums(problem, cell, queries, work) + skipped
     if not kernels.masked_over_keys(&scores, work.grads, &rows, sums, queries_begun):
-        multiply(multiplier, from_step(multiplier, operands.k_by_key, key), dim,
-                 score_columns(multiplier, scores, work.grads, work.words), scores.queries, scores.keys,
+        multiply(runner, from_step(runner, operands.k_by_key, key), dim,
+                 score_columns(runner, scores, work.grads, work.words), scores.queries, scores.keys,
                  sums, BLOCK, queries_begun)
 
 
@@ -174,22 +174,22 @@ cdef void _store_rows(const Heads* target, const Cell* cell, const float* sums, 
     activations.finish(sums, width, NULL, IDENTITY, &rows, NULL)
 
 
-cdef void _look_ahead(const Job* job, const Cell* cell, const Cell* following, Multiplier* multiplier) noexcept nogil:
+cdef void _look_ahead(const Job* job, const Cell* cell, const Cell* following, TileRunner* runner) noexcept nogil:
     cdef const Problem* problem = job.problem
     if cell.keys.start == 0:
-        want(multiplier, head_rows(&job.grad_q, cell, cell.queries))
+        want(runner, head_rows(&job.grad_q, cell, cell.queries))
     if cell.queries.stop == cell.length:
-        want(multiplier, head_rows(&job.grad_k, cell, cell.keys))
-        want(multiplier, head_rows(&job.grad_v, cell, cell.keys))
+        want(runner, head_rows(&job.grad_k, cell, cell.keys))
+        want(runner, head_rows(&job.grad_v, cell, cell.keys))
     if following:
-        want(multiplier, head_rows(&problem.k, following, following.keys))
-        want(multiplier, head_rows(&problem.v, following, following.keys))
-        want(multiplier, head_rows(&problem.q, following, following.queries))
-        want(multiplier, head_rows(&job.grad, following, following.queries))
+        want(runner, head_rows(&problem.k, following, following.keys))
+        want(runner, head_rows(&problem.v, following, following.keys))
+        want(runner, head_rows(&problem.q, following, following.queries))
+        want(runner, head_rows(&job.grad, following, following.queries))
         if problem.softmax:
-            want(multiplier, head_rows(&job.out, following, following.queries))
+            want(runner, head_rows(&job.out, following, following.queries))
     cdef double scores = scores_in(problem, cell.queries, cell.keys)
-    pace_fetching(multiplier, scores * (3 * problem.k.first.cols + 2 * problem.v.first.cols))
+    pace_fetching(runner, scores * (3 * problem.k.first.cols + 2 * problem.v.first.cols))
 
 
 cdef void _add_cell(const void* context, const Cell* cell, const Cell* following, int worker) noexcept nogil:
@@ -201,7 +201,7 @@ cdef void _add_cell(const void* context, const Cell* cell, const Cell* following
     cdef Matrix rows
     cdef Work work
     _lay_out(job, cell, worker, &work)
-    _look_ahead(job, cell, following, &work.multiplier)
+    _look_ahead(job, cell, following, &work.runner)
     _pack_keys(problem, cell, &work)
     while queries.stop < cell.queries.stop:
         queries = Range(queries.stop, min(queries.stop + BLOCK, cell.queries.stop))

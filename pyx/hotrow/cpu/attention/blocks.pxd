@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t
 
 from hotrow.cpu.attention.plan cimport Problem
 from hotrow.cpu.dense.blocking cimport Range
-from hotrow.cpu.dense.multiplier cimport Multiplier, Words, pack_columns, pack_rows
+from hotrow.cpu.dense.tile_runner cimport TileRunner, Words, pack_columns, pack_rows
 from hotrow.cpu.kernels.attention cimport BLOCK, Scores
 from hotrow.cpu.kernels.gemm cimport FLOAT_WORDS, float_matrix
 
@@ -13,18 +13,18 @@ cdef enum:
     STRIP = 32  # keys at a time along the diagonal; narrower strips skip more, but in slower tiles
 
 
-cdef inline Words score_columns(const Multiplier* multiplier, Scores scores, float* block, float* room) noexcept nogil:
+cdef inline Words score_columns(const TileRunner* runner, Scores scores, float* block, float* room) noexcept nogil:
     """A block laid out like `scores`, for sums over its keys."""
-    if multiplier.tiles.format == FLOAT_WORDS:
+    if runner.tiles.format == FLOAT_WORDS:
         return Words(block, 1, BLOCK)
-    return pack_columns(multiplier, float_matrix(block, scores.keys, scores.queries, BLOCK), room, BLOCK)
+    return pack_columns(runner, float_matrix(block, scores.keys, scores.queries, BLOCK), room, BLOCK)
 
 
-cdef inline Words score_rows(const Multiplier* multiplier, Scores scores, float* block, float* room) noexcept nogil:
+cdef inline Words score_rows(const TileRunner* runner, Scores scores, float* block, float* room) noexcept nogil:
     """A block laid out like `scores`, for sums over its queries."""
-    if multiplier.tiles.format == FLOAT_WORDS:
+    if runner.tiles.format == FLOAT_WORDS:
         return Words(block, BLOCK, 1)
-    return pack_rows(multiplier, float_matrix(block, scores.keys, scores.queries, BLOCK), room, BLOCK)
+    return pack_rows(runner, float_matrix(block, scores.keys, scores.queries, BLOCK), room, BLOCK)
 
 
 cdef inline Scores strip_at(const Problem* problem, Range queries, Range keys, float* room) noexcept nogil:

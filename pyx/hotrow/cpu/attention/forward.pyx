@@ -10,8 +10,8 @@ from libc.string cimport memcpy
 from hotrow.cpu.attention.blocks cimport score_columns, strip_at
 from hotrow.cpu.attention.plan cimport Cell, Heads, Plan, Problem, head_rows, keys_seen, new_plan, nth_range, scores_in
 from hotrow.cpu.dense.blocking cimport Range
-from hotrow.cpu.dense.multiplier cimport (
-    Multiplier, Words, from_index, from_step, multiply, pace_fetching, pack_columns, pack_rows, start_multiplier, want,
+from hotrow.cpu.dense.tile_runner cimport (
+    TileRunner, Words, from_index, from_step, multiply, pace_fetching, pack_columns, pack_rows, start_runner, want,
 )
 from hotrow.cpu.kernels.attention cimport BLOCK, AttentionKernels, Scores, Softmax
 from hotrow.cpu.kernels.gemm cimport GemmKernels, block_of, transposed
@@ -64,11 +64,11 @@ cdef inline Scratch _lay_out(const Problem* problem, float* memory) noexcept nog
 
 
 cdef void _attend_to_block(const Problem* problem, const Cell* cell, Range keys, const Scratch* scratch,
-                           Multiplier* multiplier) noexcept nogil:
+                           TileRunner* runner) noexcept nogil:
     cdef int64_t dim = problem.k.first.cols, value_dim = problem.v.first.cols
-    cdef Words k = pack_rows(multiplier, head_rows(&problem.k, cell, keys), scratch.keys, problem.key_width)
+    cdef Words k = pack_rows(runner, head_rows(&problem.k, cell, keys), scratch.keys, problem.key_width)
     cdef Words v = pack_columns(
-        multiplier, head_rows(&problem.v, cell, keys), scratch.values, problem.value_width
+        runner, head_rows(&problem.v, cell, keys), scratch.values, problem.value_width
     )
     cdef Range queries = Range(0, max(cell.queries.start, keys.start if problem.causal else 0)), left
     cdef int64_t block, skipped
@@ -84,7 +84,7 @@ cdef void _attend_to_block(const Problem* problem, const Cell* cell, Range keys,
             scores = strip_at(problem, queries, left, scratch.scores)
             skipped = queries.stop - queries.start - scores.queries
             sums = scratch.sums + block * problem.value_width + skipped
-            multiply(multiplier, from_index(k, left.start - keys.start), scores.keys,
+            multiply(runner, from_index(k, left.start - keys.start), scores.keys,
                      Words(scratch.queries + block * problem.key_width + skipped, 1, BLOCK), scores.queries, dim,
                      scores.data, BLOCK, False)
             if problem.softmax:
@@ -94,21 +94,21 @@ cdef void _attend_to_block(const Problem* problem, const Cell* cell, Range keys,
                 kernels.silu(scores)
             values = head_rows(&problem.v, cell, left)
             if not kernels.masked_over_keys(&scores, scores.data, &values, sums, left.start > 0):
-                multiply(multiplier, from_step(multiplier, v, left.start - keys.start), value_dim,
-                         score_columns(multiplier, scores, scores.data, scratch.weight_words), scores.queries,
+                multiply(runner, from_step(runner, v, left.start - keys.start), value_dim,
+                         score_columns(runner, scores, scores.data, scratch.weight_words), scores.queries,
                          scores.keys, sums, BLOCK, left.start > 0)
             left.start += scores.keys
 
 
-cdef void _look_ahead(const Job* job, const Cell* cell, const Cell* following, Multiplier* multiplier) noexcept nogil:
+cdef void _look_ahead(const Job* job, const Cell* cell, const Cell* following, TileRunner* runner) noexcept nogil:
     cdef const Problem* problem = job.problem
-    want(multiplier, head_rows(&job.out, cell, cell.queries))
+    want(runner, head_rows(&job.out, cell, cell.queries))
     if following:
-        want(multiplier, head_rows(&problem.q, following, following.queries))
-        want(multiplier, head_rows(&problem.k, following, following.keys))
-        want(multiplier, head_rows(&problem.v, following, following.keys))
+        want(runner, head_rows(&problem.q, following, following.queries))
+        want(runner, head_rows(&problem.k, following, following.keys))
+        want(runner, head_rows(&problem.v, following, following.keys))
     cdef double scores = scores_in(problem, cell.queries, keys_seen(problem, cell))
-    pace_fetching(multiplier, scores * (problem.k.first.cols + problem.v.first.cols))
+    pace_fetching(runner, scores * (problem.k.first.cols + problem.v.first.cols))
 
 
 cdef void _attend(const void* context, const Cell* cell, const Cell* following, int worker) noexcept nogil:
@@ -118,17 +118,17 @@ cdef void _attend(const void* context, const Cell* cell, const Cell* following, 
     cdef Scratch scratch = _lay_out(problem, job.scratch + worker * _scratch_floats(problem))
     cdef int64_t count = cell.queries.stop - cell.queries.start, seen = keys_seen(problem, cell).stop, index, block
     cdef Matrix q = head_rows(&problem.q, cell, cell.queries), out = head_rows(&job.out, cell, cell.queries), rows
-    cdef Multiplier multiplier
+    cdef TileRunner runner
     cdef float* totals
     cdef float* statistics
-    start_multiplier(&multiplier, gemm, problem.format)
-    _look_ahead(job, cell, following, &multiplier)
+    start_runner(&runner, gemm, problem.format)
+    _look_ahead(job, cell, following, &runner)
     for index in range(ceil_div(count, BLOCK)):
         block = index * BLOCK
         rows = block_of(&q, block, min(count - block, <int64_t>BLOCK), 0, q.cols)
-        pack_columns(&multiplier, transposed(rows), scratch.queries + block * problem.key_width, BLOCK)
+        pack_columns(&runner, transposed(rows), scratch.queries + block * problem.key_width, BLOCK)
     for index in range(ceil_div(seen, KEY_BLOCK)):
-        _attend_to_block(problem, cell, nth_range(index, KEY_BLOCK, seen), &scratch, &multiplier)
+        _attend_to_block(problem, cell, nth_range(index, KEY_BLOCK, seen), &scratch, &runner)
     for index in range(ceil_div(count, BLOCK)):
         block = index * BLOCK
         rows = block_of(&out, block, min(count - block, <int64_t>BLOCK), 0, out.cols)

@@ -1,4 +1,4 @@
-"""How one call of attention is cut into cells and dealt out to threads.
+"""How one call of attention is cut into cells and assigned to threads.
 
 Long sequences are cut into slices, which makes a square of cells: a slice of queries against a slice of keys. The cells
 of one diagonal share neither queries nor keys, so they run side by side without locks. Slices are whole blocks, and
@@ -11,7 +11,7 @@ from libc.stdint cimport int64_t
 
 from hotrow.cpu.attention.runs cimport Piece, new_runs
 from hotrow.cpu.dense.blocking cimport Range
-from hotrow.cpu.dense.multiplier cimport word_format
+from hotrow.cpu.dense.tile_runner cimport word_format
 from hotrow.cpu.jagged.offsets cimport Offsets, Part, checked_offsets, split_by_rows
 from hotrow.cpu.kernels.attention cimport BLOCK
 from hotrow.cpu.kernels.gemm cimport GemmKernels
@@ -118,10 +118,10 @@ cdef class Plan:
 cdef int64_t _slice_rows(const Problem* problem, int64_t longest, double cost, int team) noexcept:
     # The backward pass holds a slice's keys and values, and their gradients, in L2.
     cdef int64_t rows = machine.l2_bytes // (8 * (problem.key_width + problem.value_width) + 1)
-    cdef double share = cost / (team * (longest + 1.0))  # a thread's work, in rows of the longest sequence
-    if team > 1 and longest > share / FEWEST_SLICES_PER_THREAD:
-        share = min(share / FEWEST_SLICES_PER_THREAD, max(share / SLICES_PER_THREAD, <double>CHEAP_SLICE_ROWS))
-        rows = min(rows, <int64_t>share)
+    cdef double portion = cost / (team * (longest + 1.0))  # a thread's work, in rows of the longest sequence
+    if team > 1 and longest > portion / FEWEST_SLICES_PER_THREAD:
+        portion = min(portion / FEWEST_SLICES_PER_THREAD, max(portion / SLICES_PER_THREAD, <double>CHEAP_SLICE_ROWS))
+        rows = min(rows, <int64_t>portion)
     rows = round_up(max(rows, <int64_t>FEWEST_SLICE_ROWS), BLOCK)
     # The longest sequence is cut evenly.
     return round_up(ceil_div(longest, max(ceil_div(longest, rows), 1)), BLOCK)

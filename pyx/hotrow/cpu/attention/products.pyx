@@ -3,16 +3,18 @@
 Small products go straight to the GEMM's tiles, and large or thin ones through its cache-blocked loops.
 
 Where a product sums over a sequence, each slice is summed on its own and the slices are then added in order. Slices
-follow the shapes alone, so the bits are the same on any number of threads.
+follow only the shapes, so the bits are the same on any number of threads.
 """
 
 from libc.stdint cimport int64_t
 
 from hotrow.cpu.attention.runs cimport Piece, PieceTask, Runs, new_runs
-from hotrow.cpu.dense.blocking cimport Range, Share, share_of, split_threads
-from hotrow.cpu.dense.multiplier cimport Multiplier, forget_wants, pace_fetching, start_multiplier, want, word_format
-from hotrow.cpu.dense.product cimport Product, compute, most_scratch_bytes, new_product
-from hotrow.cpu.dense.small cimport SMALL_FLOATS, SMALL_ROOM_BYTES, end_if_contiguous, largest_operand, multiply_small
+from hotrow.cpu.dense.blocked_product cimport Product, compute, most_scratch_bytes, new_product
+from hotrow.cpu.dense.blocking cimport Portion, Range, Split, portion_of, split_threads
+from hotrow.cpu.dense.tile_runner cimport TileRunner, forget_wants, pace_fetching, start_runner, want, word_format
+from hotrow.cpu.dense.unblocked_product cimport (
+    SMALL_FLOATS, SMALL_ROOM_BYTES, end_if_contiguous, largest_operand, multiply_unblocked,
+)
 from hotrow.cpu.jagged.offsets cimport Offsets, Part, Parts, checked_offsets, split_by_rows
 from hotrow.cpu.kernels.activation cimport IDENTITY, ActivationKernels
 from hotrow.cpu.kernels.attention cimport AttentionKernels
@@ -21,7 +23,7 @@ cimport hotrow.cpu.runtime.machine as machine
 from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, Matrix, View, empty, view, view_and_matrix
 from hotrow.cpu.runtime.dtypes cimport FLOAT16
 from hotrow.cpu.runtime.pool cimport Block, new_block
-from hotrow.cpu.runtime.rounding cimport ceil_div, round_up, share_start
+from hotrow.cpu.runtime.rounding cimport ceil_div, portion_start, round_up
 from hotrow.cpu.runtime.threads cimport for_each, team_size
 
 
@@ -42,7 +44,7 @@ cdef struct Job:
     const char* b_end  # of the second factor's array, if that is contiguous; otherwise NULL
     const int64_t* starts
     const Part* parts
-    int shares  # of each part
+    int portions  # of each part
     char* scratch
     int64_t scratch_each
     float* slice_sums  # [slots, M, N]
@@ -78,15 +80,16 @@ cdef inline bint _is_small(const Job* job, Matrix a, Matrix b) noexcept nogil:
 
 cdef void _multiply_large(const Job* job, Matrix a, Matrix b, Matrix out, int index, char* scratch) noexcept nogil:
     cdef Product product = new_product(a, b, out)
-    cdef Share share = share_of(out.rows, out.cols, 1, split_threads(out.rows, out.cols, a.cols, 1, job.shares), index)
-    compute(&product, share.rows, share.cols, Range(0, a.cols), scratch)
+    cdef Split split = split_threads(out.rows, out.cols, a.cols, 1, job.portions)
+    cdef Portion portion = portion_of(out.rows, out.cols, 1, split, index)
+    compute(&product, portion.rows, portion.cols, Range(0, a.cols), scratch)
 
 
-cdef void _want_sequence(const Job* job, Multiplier* multiplier, const Part* part, int64_t sequence) noexcept nogil:
+cdef void _want_sequence(const Job* job, TileRunner* runner, const Part* part, int64_t sequence) noexcept nogil:
     if job.sums_over_rows or part.slice == 0:
-        want(multiplier, _dense_in(job, part, sequence))
-    want(multiplier, _rows_of(job, &job.x, part, sequence))
-    want(multiplier, _rows_of(job, &job.y, part, sequence))
+        want(runner, _dense_in(job, part, sequence))
+    want(runner, _rows_of(job, &job.x, part, sequence))
+    want(runner, _rows_of(job, &job.y, part, sequence))
 
 
 cdef void _multiply_part(const void* context, Piece piece, Piece following, int worker) noexcept nogil:
@@ -95,8 +98,8 @@ cdef void _multiply_part(const void* context, Piece piece, Piece following, int 
     cdef char* scratch = job.scratch + worker * job.scratch_each
     cdef int64_t sequence, row
     cdef Matrix a, b, out
-    cdef Multiplier multiplier
-    start_multiplier(&multiplier, gemm, word_format(gemm, job.x.dtype))
+    cdef TileRunner runner
+    start_runner(&runner, gemm, word_format(gemm, job.x.dtype))
     for sequence in range(part.first, part.last):
         a, b = _rows_of(job, &job.x, part, sequence), _dense_in(job, part, sequence)
         out = _rows_of(job, &job.y, part, sequence)
@@ -106,19 +109,19 @@ cdef void _multiply_part(const void* context, Piece piece, Piece following, int 
             continue
         if not _is_small(job, a, b):
             _multiply_large(job, a, b, out, piece.index, scratch)
-        elif job.shares > 1:
-            row = share_start(a.rows, job.shares, piece.index)
-            a = block_of(&a, row, share_start(a.rows, job.shares, piece.index + 1) - row, 0, a.cols)
+        elif job.portions > 1:
+            row = portion_start(a.rows, job.portions, piece.index)
+            a = block_of(&a, row, portion_start(a.rows, job.portions, piece.index + 1) - row, 0, a.cols)
             out = block_of(&out, row, a.rows, 0, out.cols)
-            multiply_small(&multiplier, activations, a, b, job.b_end, out, <float*>scratch)
+            multiply_unblocked(&runner, activations, a, b, job.b_end, out, <float*>scratch)
         else:
-            forget_wants(&multiplier)
+            forget_wants(&runner)
             if sequence + 1 < part.last:
-                _want_sequence(job, &multiplier, part, sequence + 1)
+                _want_sequence(job, &runner, part, sequence + 1)
             elif following.part:
-                _want_sequence(job, &multiplier, following.part, following.part.first)
-            pace_fetching(&multiplier, a.rows * a.cols * b.cols)
-            multiply_small(&multiplier, activations, a, b, job.b_end, out, <float*>scratch)
+                _want_sequence(job, &runner, following.part, following.part.first)
+            pace_fetching(&runner, a.rows * a.cols * b.cols)
+            multiply_unblocked(&runner, activations, a, b, job.b_end, out, <float*>scratch)
 
 
 cdef void _multiply_columns(const void* context, Piece piece, Piece _following, int _worker) noexcept nogil:
@@ -138,15 +141,15 @@ cdef void _multiply_columns(const void* context, Piece piece, Piece _following, 
 
 
 cdef void _add_slices(void* context, int64_t item, int _worker) noexcept nogil:
-    """Each slice of a sequence adds up its share of the rows of all that sequence's sums."""
+    """Each slice of a sequence adds up its portion of the rows of all that sequence's sums."""
     cdef const Job* job = <Job*>context
     cdef const Part* part = job.parts + item
     if part.slices == 1:
         return
     cdef Matrix out = _dense_of(job, part.first)
-    cdef int64_t row = share_start(out.rows, part.slices, part.slice), size = out.rows * out.cols, index
+    cdef int64_t row = portion_start(out.rows, part.slices, part.slice), size = out.rows * out.cols, index
     cdef float* total = job.slice_sums + (part.slot - part.slice) * size + row * out.cols
-    out = block_of(&out, row, share_start(out.rows, part.slices, part.slice + 1) - row, 0, out.cols)
+    out = block_of(&out, row, portion_start(out.rows, part.slices, part.slice + 1) - row, 0, out.cols)
     for index in range(1, part.slices if out.rows else 0):
         activations.add(total, total + index * size, out.rows * out.cols)
     activations.finish(total, out.cols, NULL, IDENTITY, &out, NULL)
@@ -173,13 +176,13 @@ cdef int _run(Job* job, Offsets offsets) except -1:
         runs.add(part, cost)
     job.starts, job.parts = offsets.starts, parts.items
     # Products are split further where one would keep the other threads waiting.
-    job.shares = team if heaviest * PARTS_PER_THREAD * team > runs.cost and not one_column else 1
+    job.portions = team if heaviest * PARTS_PER_THREAD * team > runs.cost and not one_column else 1
     job.scratch_each = round_up(max(most_scratch_bytes(), <int64_t>SMALL_ROOM_BYTES), 64)
     cdef int64_t sums = parts.slots * m * n if job.sums_over_rows else 0
     cdef Block scratch = new_block(team * job.scratch_each + sums * sizeof(float))
     job.scratch, job.slice_sums = scratch.data, <float*>(scratch.data + team * job.scratch_each)
     cdef int adding_team = team_size(sums, 2 * VECTOR_STEPS_PER_THREAD)
-    runs.run(<PieceTask>_multiply_columns if one_column else <PieceTask>_multiply_part, job, job.shares, team)
+    runs.run(<PieceTask>_multiply_columns if one_column else <PieceTask>_multiply_part, job, job.portions, team)
     if sums:
         with nogil:
             for_each(_add_slices, job, parts.count, adding_team)

@@ -1,4 +1,4 @@
-"""Deals a list of parts out to threads in runs of falling cost.
+"""Divides a list of parts among threads in runs of falling cost.
 
 In a long run a thread knows what it will do next, and can fetch that behind its arithmetic. The short runs at the end
 even out whatever the estimated costs got wrong.
@@ -21,7 +21,7 @@ cdef struct Entry:
     double cost_before
     double cost
 
-cdef struct Deal:
+cdef struct Schedule:
     const Entry* entries
     int64_t count
     int64_t pieces
@@ -32,39 +32,39 @@ cdef struct Deal:
     const void* job
 
 
-cdef int64_t _first_piece(const Deal* deal, int64_t run) noexcept nogil:
-    cdef int64_t round = run // deal.team, low = 0, high = deal.count, middle
-    if round == deal.rounds:
-        return deal.count * deal.pieces
-    cdef double left = deal.cost / (1 << round), taken = left if round == deal.rounds - 1 else left / 2
-    cdef double start = deal.cost - left + taken * (run % deal.team) / deal.team
+cdef int64_t _first_piece(const Schedule* schedule, int64_t run) noexcept nogil:
+    cdef int64_t round = run // schedule.team, low = 0, high = schedule.count, middle
+    if round == schedule.rounds:
+        return schedule.count * schedule.pieces
+    cdef double left = schedule.cost / (1 << round), taken = left if round == schedule.rounds - 1 else left / 2
+    cdef double start = schedule.cost - left + taken * (run % schedule.team) / schedule.team
     while high - low > 1:
         middle = (low + high) // 2
-        if deal.entries[middle].cost_before <= start:
+        if schedule.entries[middle].cost_before <= start:
             low = middle
         else:
             high = middle
-    cdef double fraction = min((start - deal.entries[low].cost_before) / deal.entries[low].cost, 1.0)
-    return low * deal.pieces + <int64_t>(fraction * deal.pieces + 0.5)
+    cdef double fraction = min((start - schedule.entries[low].cost_before) / schedule.entries[low].cost, 1.0)
+    return low * schedule.pieces + <int64_t>(fraction * schedule.pieces + 0.5)
 
 
 cdef void _do_run(void* context, int64_t run, int worker) noexcept nogil:
-    cdef const Deal* deal = <Deal*>context
-    cdef int64_t first = _first_piece(deal, run), left = _first_piece(deal, run + 1) - first
+    cdef const Schedule* schedule = <Schedule*>context
+    cdef int64_t first = _first_piece(schedule, run), left = _first_piece(schedule, run + 1) - first
     if not left:
         return
-    cdef const Entry* entry = deal.entries + first // deal.pieces
-    cdef Piece piece, following = Piece(entry.part, first % deal.pieces)
+    cdef const Entry* entry = schedule.entries + first // schedule.pieces
+    cdef Piece piece, following = Piece(entry.part, first % schedule.pieces)
     while left:
         piece = following
         left -= 1
         following.index += 1
         if not left:
             following.part = NULL
-        elif following.index == deal.pieces:
+        elif following.index == schedule.pieces:
             entry += 1
             following = Piece(entry.part, 0)
-        deal.task(deal.job, piece, following, worker)
+        schedule.task(schedule.job, piece, following, worker)
 
 
 @cython.final
@@ -76,12 +76,12 @@ cdef class Runs:
         self.cost += cost
 
     cdef void run(self, PieceTask task, const void* job, int64_t pieces, int team) noexcept:
-        cdef Deal deal = Deal(<Entry*>self.memory.data, self.count, pieces, self.cost, team, 1, task, job)
-        while team > 1 and deal.rounds < MOST_ROUNDS and deal.cost / team > LEAST_RUN_COST << deal.rounds:
-            deal.rounds += 1
-        if deal.count and pieces:
+        cdef Schedule schedule = Schedule(<Entry*>self.memory.data, self.count, pieces, self.cost, team, 1, task, job)
+        while team > 1 and schedule.rounds < MOST_ROUNDS and schedule.cost / team > LEAST_RUN_COST << schedule.rounds:
+            schedule.rounds += 1
+        if schedule.count and pieces:
             with nogil:
-                for_each(_do_run, &deal, deal.rounds * team, team)
+                for_each(_do_run, &schedule, schedule.rounds * team, team)
         self.count, self.cost = 0, 0
 
 

@@ -1,7 +1,7 @@
 """The cache's policy: which row is in which line, which are locked, and which make way. It does no I/O.
 
 A batch first locks its hits, side by side with any other batches. Only if it has misses does it take the directory
-for itself, and deal their sets out to the threads. A miss takes the cheapest slot of its set or, when all are locked,
+for itself, and divide their sets among the threads. A miss takes the cheapest slot of its set or, when all are locked,
 a place in the pad; either way it is left to be loaded. A dirty row that makes way moves to the pad, where it can still
 be found until the store has it.
 
@@ -225,7 +225,7 @@ cdef inline void _unlock(Slot* slot, bint changed, bint undisturbed, Counts* cou
 
 
 cdef void _unlock_span(void* argument, int64_t item, int worker) noexcept nogil:
-    """Unlocks a span's hits, and a share of the misses."""
+    """Unlocks a span's hits, and a portion of the misses."""
     cdef Job* job = <Job*>argument
     cdef const Claim* claim = job.claim
     cdef const Span* span = &claim.spans[item]

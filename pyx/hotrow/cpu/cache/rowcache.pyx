@@ -53,18 +53,18 @@ cdef class RowCache:
         self.mover = Mover(self.directory, log, specs)
         _caches.add(weakref.ref(self, _caches.discard))
 
-    def acquire(self, ids, runs, bint distinct=False, bint counts_hits=True, bint alone=False):
+    def acquire(self, ids, runs, bint distinct=False, bint counts_hits=True, bint background=False):
         """Locks the rows of int64 `ids`, and loads those that are missing. -1 has no row.
 
         `runs` lists (start, stop, table) for runs of ids, in rising order. `distinct` promises that no row comes twice.
-        With `alone` no OpenMP team is started. A retired cache gives a lease that is not live.
+        With `background` no OpenMP team is started. A retired cache gives a lease that is not live.
         """
         cdef Lease lease = Lease.__new__(Lease)
         cdef int64_t count = lease.describe(ids, runs, self.directory.table_count)
-        cdef int threads = 1 if alone else team_size(count, MISSES_PER_THREAD), status = 0
+        cdef int threads = 1 if background else team_size(count, MISSES_PER_THREAD), status = 0
         cdef Fault fault
         lease.claim.counts_hits = counts_hits
-        lease.claim.may_hog = distinct and not alone  # a background thread may lose its core while others wait
+        lease.claim.may_hog = distinct and not background  # a background thread may lose its core while others wait
         with nogil:
             lock_shared(&self.activity)
             if not self.retired:
@@ -141,7 +141,7 @@ cdef class RowCache:
     def retire(self):
         """Waits for the calls in progress, and drops the lines, which nobody may be reading.
 
-        From then on the cache leaves the store alone, and no lease is live.
+        From then on the cache does not touch the store, and no lease is live.
         """
         with nogil:
             lock_exclusive(&self.activity)

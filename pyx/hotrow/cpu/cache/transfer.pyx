@@ -17,7 +17,7 @@ from hotrow.cpu.cache.slots cimport (SLOT_DIRTY, SLOT_LOADING, SLOT_LOCKS, SLOT_
 from hotrow.cpu.embeddings.rows cimport initialize_record
 from hotrow.cpu.runtime.arrays cimport View, contiguous
 from hotrow.cpu.runtime.pool cimport give_back, take
-from hotrow.cpu.runtime.rounding cimport share_start
+from hotrow.cpu.runtime.rounding cimport portion_start
 from hotrow.cpu.runtime.threads cimport for_each
 from hotrow.cpu.store.types cimport OUT_OF_MEMORY, fail
 
@@ -123,8 +123,8 @@ cdef int _load(Mover mover, const Claim* claim, const Miss* misses, int64_t coun
 
 cdef void _load_part(void* argument, int64_t part, int worker) noexcept nogil:
     cdef Loading* job = <Loading*>argument
-    cdef int64_t start = share_start(job.claim.miss_count, job.parts, part)
-    cdef int64_t stop = share_start(job.claim.miss_count, job.parts, part + 1)
+    cdef int64_t start = portion_start(job.claim.miss_count, job.parts, part)
+    cdef int64_t stop = portion_start(job.claim.miss_count, job.parts, part + 1)
     cdef Fault fault
     if _load(<Mover>job.mover, job.claim, job.claim.misses + start, stop - start, &fault):
         if word_add(&job.faults, 1) == 1:

@@ -9,7 +9,7 @@ from hotrow.cpu.runtime.arrays cimport MAX_DIMS, Matrix, View, empty, rows, view
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
-from hotrow.cpu.runtime.rounding cimport clamp, round_up, share_start
+from hotrow.cpu.runtime.rounding cimport clamp, portion_start, round_up
 from hotrow.cpu.runtime.threads cimport for_each_static, team_size
 
 
@@ -24,7 +24,7 @@ cdef struct Job:
     Matrix saved
     Matrix out
     int activation
-    int64_t runs  # of rows, each with its own column sums; the number depends on the shape alone
+    int64_t runs  # of rows, each with its own column sums; the number depends only on the shape
     float* totals
     int64_t totals_stride
 
@@ -33,8 +33,8 @@ cdef const ActivationKernels* kernels = <const ActivationKernels*>load_kernels("
 
 cdef void _run_backward(void* context, int64_t run, int _worker) noexcept nogil:
     cdef const Job* job = <Job*>context
-    cdef int64_t row = share_start(job.grad.rows, job.runs, run)
-    cdef int64_t count = share_start(job.grad.rows, job.runs, run + 1) - row
+    cdef int64_t row = portion_start(job.grad.rows, job.runs, run)
+    cdef int64_t count = portion_start(job.grad.rows, job.runs, run + 1) - row
     cdef Matrix grad = block_of(&job.grad, row, count, 0, job.grad.cols)
     cdef Matrix saved = block_of(&job.saved, row, count, 0, job.grad.cols)
     cdef Matrix out = block_of(&job.out, row, count, 0, job.grad.cols)

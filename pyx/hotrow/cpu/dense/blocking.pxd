@@ -17,7 +17,7 @@ cdef struct CacheBlocks:
     int64_t cols
     int64_t depth
 
-cdef struct Share:
+cdef struct Portion:
     Range rows
     Range cols
     Range slices
@@ -27,7 +27,7 @@ cdef int64_t count_slices(int64_t batch, int64_t m, int64_t n, int64_t k) noexce
 cdef Range slice_of(int64_t k, int64_t slices, int64_t index) noexcept nogil
 
 cdef Split split_threads(int64_t m, int64_t n, int64_t k, int64_t slices, int threads) noexcept nogil
-cdef Share share_of(int64_t m, int64_t n, int64_t slices, Split split, int thread) noexcept nogil
+cdef Portion portion_of(int64_t m, int64_t n, int64_t slices, Split split, int thread) noexcept nogil
 
 # `depth` decides where the sums are rounded, so it never depends on `m`.
 cdef CacheBlocks cache_blocks(int64_t m, int64_t n, int64_t k, int format, bint packs_a) noexcept nogil

@@ -5,7 +5,7 @@ from libc.stdint cimport int64_t
 
 from hotrow.cpu.kernels.gemm cimport GemmKernels, word_depth
 cimport hotrow.cpu.runtime.machine as machine
-from hotrow.cpu.runtime.rounding cimport ceil_div, clamp, round_up, safe_div, share_start
+from hotrow.cpu.runtime.rounding cimport ceil_div, clamp, portion_start, round_up, safe_div
 
 
 cdef extern from * nogil:
@@ -64,16 +64,16 @@ cdef Range _run_of(int64_t length, int64_t unit, int64_t runs, int64_t index) no
     if runs == 1:
         return Range(0, length)
     cdef int64_t units = ceil_div(length, unit)
-    return Range(min(share_start(units, runs, index) * unit, length),
-                 min(share_start(units, runs, index + 1) * unit, length))
+    return Range(min(portion_start(units, runs, index) * unit, length),
+                 min(portion_start(units, runs, index + 1) * unit, length))
 
 
 cdef Range slice_of(int64_t k, int64_t slices, int64_t index) noexcept nogil:
     return _run_of(k, SLICE_MULTIPLE, slices, index)
 
 
-cdef Share share_of(int64_t m, int64_t n, int64_t slices, Split split, int thread) noexcept nogil:
-    return Share(
+cdef Portion portion_of(int64_t m, int64_t n, int64_t slices, Split split, int thread) noexcept nogil:
+    return Portion(
         _run_of(m, 1, split.m, thread // (split.k * split.n)),
         _run_of(n, kernels.tile_cols, split.n, thread // split.k % split.n),
         _run_of(slices, 1, split.k, thread % split.k),
@@ -81,13 +81,13 @@ cdef Share share_of(int64_t m, int64_t n, int64_t slices, Split split, int threa
 
 
 cdef double _cost(int64_t m, int64_t n, int64_t k, int64_t slices, Split split) noexcept nogil:
-    """The time of the first thread, whose share is the largest. Fetching B costs about as much as a further 12 rows of
+    """The time of the first thread, whose portion is the largest. Fetching B costs about as much as 12 more rows of
     arithmetic, and fetching A as much as half a vector of columns. Where two threads write one row, each one's
-    prefetcher takes lines from the other, which costs about 200 vector steps."""
-    cdef Share share = share_of(m, n, slices, split, 0)
-    cdef double depth = <double>max(k, 1) * share.slices.stop / slices
-    cdef double seams = 200.0 * kernels.lanes * share.rows.stop if split.n > 1 else 0
-    return (share.rows.stop + 12.0) * (share.cols.stop + kernels.lanes / 2.0) * depth + seams
+    prefetcher takes CPU cache lines from the other, which costs about 200 vector steps."""
+    cdef Portion portion = portion_of(m, n, slices, split, 0)
+    cdef double depth = <double>max(k, 1) * portion.slices.stop / slices
+    cdef double seams = 200.0 * kernels.lanes * portion.rows.stop if split.n > 1 else 0
+    return (portion.rows.stop + 12.0) * (portion.cols.stop + kernels.lanes / 2.0) * depth + seams
 
 
 cdef Split split_threads(int64_t m, int64_t n, int64_t k, int64_t slices, int threads) noexcept nogil:

@@ -8,10 +8,10 @@ packed product does not depend on the others, so both ways give the bits that se
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
+from hotrow.cpu.dense.blocked_product cimport Product, compute, scratch_bytes
 from hotrow.cpu.dense.blocking cimport Range
-from hotrow.cpu.dense.gemm cimport run_on_team
 from hotrow.cpu.dense.packed cimport code_bytes, describe, quantize_input
-from hotrow.cpu.dense.product cimport Product, compute, scratch_bytes
+from hotrow.cpu.dense.threaded_product cimport run_on_team
 from hotrow.cpu.kernels.activation cimport RELU, activation_code
 from hotrow.cpu.kernels.gemm cimport FLOAT_WORDS, word_depth
 from hotrow.cpu.kernels.triangle cimport LONGEST_SHORT_ROW, TriangleKernels
@@ -19,7 +19,7 @@ from hotrow.cpu.runtime.arrays cimport Matrix, View, contiguous, empty, rows, vi
 from hotrow.cpu.runtime.dtypes cimport FLOAT32, INT32
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
-from hotrow.cpu.runtime.rounding cimport ceil_div, round_up, share_start
+from hotrow.cpu.runtime.rounding cimport ceil_div, portion_start, round_up
 from hotrow.cpu.runtime.threads cimport for_each_static, team_size
 
 
@@ -49,7 +49,8 @@ cdef const TriangleKernels* triangles = <const TriangleKernels*>load_kernels("tr
 
 
 cdef inline Range _rows_of(const Chain* chain, int64_t block) noexcept nogil:
-    return Range(share_start(chain.out.rows, chain.blocks, block), share_start(chain.out.rows, chain.blocks, block + 1))
+    return Range(portion_start(chain.out.rows, chain.blocks, block),
+                 portion_start(chain.out.rows, chain.blocks, block + 1))
 
 
 cdef void _join(const Chain* chain, Range block, char* target) noexcept nogil:

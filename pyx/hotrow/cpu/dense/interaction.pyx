@@ -6,12 +6,12 @@ into a symmetric matrix S, and dX = S X.
 
 from libc.stdint cimport int64_t
 
+from hotrow.cpu.dense.blocked_product cimport Product, compute, new_product, scratch_bytes
 from hotrow.cpu.dense.blocking cimport Range
-from hotrow.cpu.dense.multiplier cimport Multiplier, start_multiplier
 from hotrow.cpu.dense.operands cimport check_operand, check_same_dtype, refuse_shapes
-from hotrow.cpu.dense.product cimport Product, compute, new_product, scratch_bytes
-from hotrow.cpu.dense.small cimport (
-    MOST_UNPLANNED_FLOATS, SMALL_ROOM_BYTES, end_if_contiguous, largest_operand, multiply_small,
+from hotrow.cpu.dense.tile_runner cimport TileRunner, start_runner
+from hotrow.cpu.dense.unblocked_product cimport (
+    MOST_UNPLANNED_FLOATS, SMALL_ROOM_BYTES, end_if_contiguous, largest_operand, multiply_unblocked,
 )
 from hotrow.cpu.kernels.activation cimport ActivationKernels
 from hotrow.cpu.kernels.gemm cimport FLOAT_WORDS, GemmKernels, block_of, float_matrix, transposed
@@ -101,13 +101,13 @@ cdef void _backward(void* context, int64_t sample, int worker) noexcept nogil:
 cdef void _backward_small(void* context, int64_t sample, int worker) noexcept nogil:
     cdef const Job* job = <Job*>context
     cdef Matrix square = job.product.a, x = job.product.b, out = job.product.out
-    cdef Multiplier multiplier
+    cdef TileRunner runner
     square.data = job.scratch + worker * job.scratch_each
     x.data += sample * job.sample_bytes
     out.data += sample * out.rows * out.cols * out.itemsize
     triangles.spread(block_of(&job.pairs, sample, 1, 0, 0).data, x.dtype, x.rows, <float*>square.data, job.stride)
-    start_multiplier(&multiplier, kernels, FLOAT_WORDS)
-    multiply_small(&multiplier, activations, square, x, job.x_end, out, <float*>(square.data + job.square_bytes))
+    start_runner(&runner, kernels, FLOAT_WORDS)
+    multiply_unblocked(&runner, activations, square, x, job.x_end, out, <float*>(square.data + job.square_bytes))
 
 
 cdef Matrix _describe(Job* job, const View* x) except *:

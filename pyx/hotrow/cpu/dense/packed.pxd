@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t
 
-from hotrow.cpu.dense.product cimport Product
+from hotrow.cpu.dense.blocked_product cimport Product
 from hotrow.cpu.runtime.arrays cimport Matrix
 
 

@@ -1,7 +1,7 @@
 """Checks ids and offsets, and takes the snapshots that a batch holds.
 
 The threads only flag the chunks in which something may be wrong. Counting, reporting and repair, which are rare, happen
-afterwards in the flagged chunks alone, so the mode never enters the inner loop.
+afterwards only in the flagged chunks, so the mode never enters the inner loop.
 """
 
 from libc.stdint cimport int64_t
@@ -135,7 +135,7 @@ def snapshot_ids(indices, offsets):
     cdef int64_t* ids_copy
     cdef int64_t* bounds_copy
     copies = new_vector(ids.size, INT64, &ids_copy), new_vector(bounds.size, INT64, &bounds_copy)
-    # One after the other, so that each thread copies the share of both that it will look up.
+    # One after the other, so that each thread copies the portion of both that it will look up.
     cdef Scan scan = _new_scan(ids.size, 1)
     scan.add(Chunk(ids.data, ids.dtype, 0, ids.size, 0, 0, ids_copy, False))
     scan.run()

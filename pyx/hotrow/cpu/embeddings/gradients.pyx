@@ -9,17 +9,17 @@ times as fast as feature by feature.
 
 from libc.stdint cimport int64_t
 
+from hotrow.cpu.embeddings.portions cimport for_each_in_portions
 from hotrow.cpu.embeddings.queries cimport (
     Cut, QueryView, Slice, Window, id_count, joined_shape, output_rows, spec_of, split_window,
 )
-from hotrow.cpu.embeddings.shares cimport for_each_in_shares
 from hotrow.cpu.embeddings.specs cimport POOL_MEAN
 from hotrow.cpu.kernels.update cimport UpdateKernels
 from hotrow.cpu.runtime.arrays cimport Matrix, rows
 from hotrow.cpu.runtime.dtypes cimport FLOAT32, dtype_bytes
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
-from hotrow.cpu.runtime.rounding cimport round_up, share_start
+from hotrow.cpu.runtime.rounding cimport portion_start, round_up
 
 
 cdef extern from * nogil:
@@ -48,7 +48,7 @@ cdef class Sources:
     pass
 
 
-cdef inline float _share_of_mean(const int64_t* ids, int64_t begin, int64_t end) noexcept nogil:
+cdef inline float _inverse_count(const int64_t* ids, int64_t begin, int64_t end) noexcept nogil:
     cdef int64_t position, items = 0
     for position in range(begin, end):
         items += ids[position] >= 0
@@ -60,7 +60,7 @@ cdef void _locate_slice(const Job* job, Slice piece) noexcept nogil:
     cdef float* packed = job.packed[piece.feature]
     cdef const float** sources = job.sources
     cdef bint mean = job.query.features[piece.feature].pooling == POOL_MEAN
-    cdef int64_t row, line, stop, position = piece.begin, dim = spec_of(job.query, piece.feature).dim
+    cdef int64_t row, offset, stop, position = piece.begin, dim = spec_of(job.query, piece.feature).dim
     cdef int64_t last_overrun = piece.end - AT_ONCE if piece.end - piece.begin > piece.count else -1
     cdef const char* source
     for row in range(piece.first, piece.first + piece.count):
@@ -68,16 +68,16 @@ cdef void _locate_slice(const Job* job, Slice piece) noexcept nogil:
         source = window.data + row * window.stride * dtype_bytes(window.dtype)
         if packed:
             if row + ROWS_AHEAD < piece.first + piece.count:
-                for line in range(0, min(dim * dtype_bytes(window.dtype), <int64_t>1024), 64):
-                    __builtin_prefetch(source + ROWS_AHEAD * window.stride * dtype_bytes(window.dtype) + line)
+                for offset in range(0, min(dim * dtype_bytes(window.dtype), <int64_t>1024), 64):
+                    __builtin_prefetch(source + ROWS_AHEAD * window.stride * dtype_bytes(window.dtype) + offset)
             kernels.rescale(
-                source, window.dtype, dim, _share_of_mean(job.query.indices, position, stop) if mean else 1,
+                source, window.dtype, dim, _inverse_count(job.query.indices, position, stop) if mean else 1,
                 packed + row * dim,
             )
             source = <const char*>(packed + row * dim)
         if position <= last_overrun:  # past the bag's end too, so that short bags take no branch on their length
-            for line in range(AT_ONCE):
-                sources[position + line] = <const float*>source
+            for offset in range(AT_ONCE):
+                sources[position + offset] = <const float*>source
             position += AT_ONCE
         while position < stop:
             sources[position] = <const float*>source
@@ -92,8 +92,8 @@ cdef inline bint _rows_below(Window window, int64_t first, int64_t count, int64_
 
 cdef bint _is_harmless(const Job* job, int64_t task) noexcept nogil:
     cdef Window weights = Window(<char*>job.query.weights, 1, FLOAT32)
-    cdef int64_t number, dim, first = share_start(job.shape[0], job.cut.tasks, task)
-    cdef int64_t count = share_start(job.shape[0], job.cut.tasks, task + 1) - first
+    cdef int64_t number, dim, first = portion_start(job.shape[0], job.cut.tasks, task)
+    cdef int64_t count = portion_start(job.shape[0], job.cut.tasks, task + 1) - first
     cdef bint harmless = not job.joined or _rows_below(job.windows[0], first, count, job.shape[1], job.limit)
     cdef Slice piece
     for number in range(job.cut.task_starts[task], job.cut.task_starts[task + 1]):
@@ -156,6 +156,6 @@ cdef Sources locate_gradients(const QueryView* query, Cut cut, object gradients,
     job.limit, job.harmless, job.joined = limit, limit > 0, not isinstance(gradients, list)
     joined_shape(query, job.shape)
     with nogil:
-        for_each_in_shares(_locate, &job, cut.tasks, cut.team if query.size > 1024 else 1)
+        for_each_in_portions(_locate, &job, cut.tasks, cut.team if query.size > 1024 else 1)
     found.harmless = job.harmless
     return found

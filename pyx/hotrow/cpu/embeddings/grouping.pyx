@@ -9,8 +9,8 @@ Every step is stable, so a row's positions are in the same order however the par
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint64_t
 from libc.string cimport memcpy, memset
 
+from hotrow.cpu.embeddings.portions cimport for_each_in_portions
 from hotrow.cpu.embeddings.queries cimport QueryView, first_position, id_count, new_vector, spec_of, view_query
-from hotrow.cpu.embeddings.shares cimport for_each_in_shares
 from hotrow.cpu.runtime.dtypes cimport INT32, INT64
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport ceil_div, clamp, round_up, round_up_pow2
@@ -24,9 +24,9 @@ cdef enum:
     IDS_PER_THREAD = 1024
     SMALLEST_CUT = 8192  # a table with fewer ids is not cut into parts, and one with more than LARGEST_PART always is
     LARGEST_PART = 65536
-    LARGEST_ALONE = 262144  # in its place for one thread, to which dealing costs more than outgrowing L2
+    LARGEST_SERIAL_PART = 262144  # in its place for one thread, to which scattering costs more than outgrowing L2
     MOST_PARTS = 256
-    FEWEST_ROWS_BY_LINE = 2048
+    FEWEST_ROWS_BY_CPU_LINE = 2048
     CHUNK = 8192
     SLOTS_PER_ID = 8
     SLOTS_IN_L2 = 65536
@@ -37,7 +37,7 @@ cdef struct Part:
     int64_t table
     const int64_t* ids
     int64_t count
-    int64_t first_position  # from which its positions count up; -1 if they were dealt
+    int64_t first_position  # from which its positions count up; -1 if they were scattered
     int64_t dominant  # its only id, or NO_ID
     int64_t space  # where it stands in the job's arrays
     int64_t rows
@@ -46,12 +46,12 @@ cdef struct Part:
     int64_t first_entry
 
 cdef struct Chunk:
-    # Consecutive ids of a table that is being dealt out to parts.
+    # Consecutive ids of a table that is being scattered to parts.
     int64_t begin
     int64_t end
     int64_t parts  # a power of two; the dominant id has one more
     int64_t dominant
-    int shift  # in a large table, rows whose state shares a cache line go to one part, and so to one thread
+    int shift  # in a large table, rows whose state shares a CPU cache line go to one part, and so to one thread
     int32_t* cursors  # for each part: first a count, then where this chunk's ids go
     int64_t others  # how many are not the dominant id
     const Part* dominant_part
@@ -68,8 +68,8 @@ cdef struct Job:
     int64_t scratch_stride
     Chunk* chunks
     int64_t chunk_count
-    int64_t* dealt_ids  # these four have room for every id
-    int32_t* dealt_positions
+    int64_t* scattered_ids  # these four have room for every id
+    int32_t* scattered_positions
     int32_t* firsts
     int32_t* sifted
     int64_t* ids  # the results
@@ -111,11 +111,11 @@ cdef void _count_chunk(void* given, int64_t item, int worker) noexcept nogil:
     job.chunks[item].others = others
 
 
-cdef void _deal_chunk(void* given, int64_t item, int worker) noexcept nogil:
+cdef void _scatter_chunk(void* given, int64_t item, int worker) noexcept nogil:
     cdef Job job = (<Job*>given)[0]
     cdef const int64_t* ids = job.query.indices
     cdef Chunk chunk = job.chunks[item]
-    cdef int32_t cursors[MOST_PARTS]  # neighbouring chunks' cursors share cache lines
+    cdef int32_t cursors[MOST_PARTS]  # neighbouring chunks' cursors share CPU cache lines
     cdef int32_t targets[CHUNK]  # a store whose address is slow to come holds up the loads behind it
     cdef int64_t index, part, position
     memcpy(cursors, chunk.cursors, chunk.parts * sizeof(int32_t))
@@ -127,7 +127,7 @@ cdef void _deal_chunk(void* given, int64_t item, int worker) noexcept nogil:
         cursors[part] += 1
     for index in range(chunk.others):
         position = _other_position(&job, &chunk, index)
-        job.dealt_ids[targets[index]], job.dealt_positions[targets[index]] = ids[position], position
+        job.scattered_ids[targets[index]], job.scattered_positions[targets[index]] = ids[position], position
 
 
 cdef void _place_dominant(void* given, int64_t item, int worker) noexcept nogil:
@@ -210,7 +210,7 @@ cdef void _survey_part(const Job* job, Part* part, int32_t* scratch) noexcept no
 cdef void _sort_part(const Job* job, Part part, int32_t* ranks) noexcept nogil:
     """A counting sort by first occurrence, into the result."""
     cdef const int32_t* firsts = job.firsts + part.space
-    cdef const int32_t* dealt = job.dealt_positions + part.space
+    cdef const int32_t* scattered = job.scattered_positions + part.space
     cdef int32_t* counts = ranks + _span_for(part.count)
     cdef int32_t* starts = job.starts + part.first_row
     cdef int32_t* positions = job.positions
@@ -235,7 +235,7 @@ cdef void _sort_part(const Job* job, Part part, int32_t* ranks) noexcept nogil:
         ranks[index] += counts[firsts[index]]
     for index in range(part.count):
         if part.entries == part.count or part.ids[index] >= 0:
-            positions[ranks[index]] = dealt[index] if part.first_position < 0 else part.first_position + index
+            positions[ranks[index]] = scattered[index] if part.first_position < 0 else part.first_position + index
 
 
 cdef void _survey_parts(void* given, int64_t task, int worker) noexcept nogil:
@@ -253,7 +253,7 @@ cdef void _sort_parts(void* given, int64_t task, int worker) noexcept nogil:
             _sort_part(job, job.parts[number], job.scratch + worker * job.scratch_stride)
 
 
-cdef struct Share:
+cdef struct TableCut:
     # One table's features, [first, last), and how its ids are cut.
     int64_t first
     int64_t last
@@ -276,67 +276,67 @@ cdef int64_t _dominant_id(const QueryView* query, int64_t feature) noexcept nogi
     return NO_ID
 
 
-cdef Share _share_from(const QueryView* query, int64_t first, int64_t largest) noexcept nogil:
-    cdef Share share = Share(first, first, 0, 1, 0, NO_ID)
-    while share.last < query.feature_count and query.features[share.last].table == query.features[first].table:
-        share.ids += id_count(query, share.last)
-        share.chunks += ceil_div(id_count(query, share.last), CHUNK)
-        share.last += 1
-    share.dominant = _dominant_id(query, first) if share.ids > min(largest, <int64_t>LARGEST_PART) else NO_ID
-    if share.ids > largest or share.dominant != NO_ID:
+cdef TableCut _cut_from(const QueryView* query, int64_t first, int64_t largest) noexcept nogil:
+    cdef TableCut cut = TableCut(first, first, 0, 1, 0, NO_ID)
+    while cut.last < query.feature_count and query.features[cut.last].table == query.features[first].table:
+        cut.ids += id_count(query, cut.last)
+        cut.chunks += ceil_div(id_count(query, cut.last), CHUNK)
+        cut.last += 1
+    cut.dominant = _dominant_id(query, first) if cut.ids > min(largest, <int64_t>LARGEST_PART) else NO_ID
+    if cut.ids > largest or cut.dominant != NO_ID:
         largest = min(largest, <int64_t>LARGEST_PART // 2)
-        share.parts = min(round_up_pow2(ceil_div(2 * share.ids, largest)), <int64_t>MOST_PARTS)
-    elif share.last == first + 1:
-        share.chunks = 0
-    return share
+        cut.parts = min(round_up_pow2(ceil_div(2 * cut.ids, largest)), <int64_t>MOST_PARTS)
+    elif cut.last == first + 1:
+        cut.chunks = 0
+    return cut
 
 
-cdef void _cut_chunks(Job* job, const Share* shares, int64_t count, int32_t* cursors) noexcept nogil:
+cdef void _cut_chunks(Job* job, const TableCut* cuts, int64_t count, int32_t* cursors) noexcept nogil:
     cdef int64_t number, feature, begin, end
     cdef int shift
     for number in range(count):
-        shift = 4 if spec_of(job.query, shares[number].first).rows > FEWEST_ROWS_BY_LINE else 0
-        for feature in range(shares[number].first, shares[number].last if shares[number].chunks else 0):
+        shift = 4 if spec_of(job.query, cuts[number].first).rows > FEWEST_ROWS_BY_CPU_LINE else 0
+        for feature in range(cuts[number].first, cuts[number].last if cuts[number].chunks else 0):
             begin = first_position(job.query, feature)
             end = begin + id_count(job.query, feature)
             while begin < end:
                 job.chunks[job.chunk_count] = Chunk(
-                    begin, min(begin + CHUNK, end), shares[number].parts, shares[number].dominant, shift, cursors, 0,
+                    begin, min(begin + CHUNK, end), cuts[number].parts, cuts[number].dominant, shift, cursors, 0,
                     NULL,
                 )
                 job.chunk_count += 1
-                cursors += shares[number].parts + 1
+                cursors += cuts[number].parts + 1
                 begin += CHUNK
 
 
-cdef void _cut_parts(Job* job, const Share* shares, int64_t count) noexcept nogil:
+cdef void _cut_parts(Job* job, const TableCut* cuts, int64_t count) noexcept nogil:
     """Lays the parts out one after another, and turns the chunks' counts into cursors."""
     cdef Chunk* chunks = job.chunks
     cdef int64_t number, digit, chunk, size, used = 0, task_began = 0
     cdef Part* part
     for number in range(count):
-        for digit in range(shares[number].parts + (shares[number].chunks > 0)):
+        for digit in range(cuts[number].parts + (cuts[number].chunks > 0)):
             if job.tasks == 0 or used - task_began >= IDS_PER_THREAD // 2:
                 job.task_starts[job.tasks], task_began = job.part_count, used
                 job.tasks += 1
             part = job.parts + job.part_count
             job.part_count += 1
             memset(part, 0, sizeof(Part))
-            part.table = job.query.features[shares[number].first].table
-            part.space, part.dominant = used, chunks.dominant if digit == shares[number].parts else NO_ID
-            if shares[number].chunks:
-                part.ids, part.first_position = job.dealt_ids + used, -1
+            part.table = job.query.features[cuts[number].first].table
+            part.space, part.dominant = used, chunks.dominant if digit == cuts[number].parts else NO_ID
+            if cuts[number].chunks:
+                part.ids, part.first_position = job.scattered_ids + used, -1
             else:
-                part.first_position = first_position(job.query, shares[number].first)
-                part.ids, part.count = job.query.indices + part.first_position, shares[number].ids
-            for chunk in range(shares[number].chunks):
+                part.first_position = first_position(job.query, cuts[number].first)
+                part.ids, part.count = job.query.indices + part.first_position, cuts[number].ids
+            for chunk in range(cuts[number].chunks):
                 size = chunks[chunk].cursors[digit]
                 chunks[chunk].cursors[digit] = used + part.count
                 chunks[chunk].dominant_part = part  # the last one
                 part.count += size
             used += part.count
             job.largest_part = max(job.largest_part, part.count if part.dominant == NO_ID else 0)
-        chunks += shares[number].chunks
+        chunks += cuts[number].chunks
     job.task_starts[job.tasks] = job.part_count
 
 
@@ -358,26 +358,26 @@ cdef tuple _collect(Job* job):
     )
     job.starts[rows] = entries
     with nogil:
-        for_each_in_shares(_sort_parts, job, job.tasks, job.team)
-        for_each_in_shares(_place_dominant, job, job.chunk_count, job.team)
+        for_each_in_portions(_sort_parts, job, job.tasks, job.team)
+        for_each_in_portions(_place_dominant, job, job.chunk_count, job.team)
     return groups
 
 
-def group_by_row(query, bint alone):
+def group_by_row(query, bint background):
     cdef QueryView seen = view_query(query)
     if seen.size > INT32_MAX:
         raise ValueError(f"a batch may hold at most {INT32_MAX:,} ids, not {seen.size:,}")
-    cdef int team = 1 if alone else team_size(seen.size, IDS_PER_THREAD)
-    cdef int64_t largest = LARGEST_ALONE if team == 1 else clamp(seen.size // team, SMALLEST_CUT, LARGEST_PART)
-    cdef Block share_memory = new_block(seen.feature_count * sizeof(Share))
-    cdef Share* shares = <Share*>share_memory.data
+    cdef int team = 1 if background else team_size(seen.size, IDS_PER_THREAD)
+    cdef int64_t largest = LARGEST_SERIAL_PART if team == 1 else clamp(seen.size // team, SMALLEST_CUT, LARGEST_PART)
+    cdef Block cut_memory = new_block(seen.feature_count * sizeof(TableCut))
+    cdef TableCut* cuts = <TableCut*>cut_memory.data
     cdef int64_t feature = 0, count = 0, parts = 0, chunks = 0, cursors = 0
     while feature < seen.feature_count:
-        shares[count] = _share_from(&seen, feature, largest)
-        feature = shares[count].last
-        parts += shares[count].parts + 1
-        chunks += shares[count].chunks
-        cursors += (shares[count].parts + 1) * shares[count].chunks
+        cuts[count] = _cut_from(&seen, feature, largest)
+        feature = cuts[count].last
+        parts += cuts[count].parts + 1
+        chunks += cuts[count].chunks
+        cursors += (cuts[count].parts + 1) * cuts[count].chunks
         count += 1
     cdef Block memory = new_block(
         parts * sizeof(Part) + chunks * sizeof(Chunk) + 8 * (parts + 1) + 20 * seen.size + 4 * cursors
@@ -388,18 +388,18 @@ def group_by_row(query, bint alone):
     job.parts = <Part*>memory.data
     job.chunks = <Chunk*>(job.parts + parts)
     job.task_starts = <int64_t*>(job.chunks + chunks)
-    job.dealt_ids = job.task_starts + parts + 1
-    job.dealt_positions = <int32_t*>(job.dealt_ids + seen.size)
-    job.firsts = job.dealt_positions + seen.size
+    job.scattered_ids = job.task_starts + parts + 1
+    job.scattered_positions = <int32_t*>(job.scattered_ids + seen.size)
+    job.firsts = job.scattered_positions + seen.size
     job.sifted = job.firsts + seen.size
     with nogil:
-        _cut_chunks(&job, shares, count, job.sifted + seen.size)
-        for_each_in_shares(_count_chunk, &job, chunks, team)
-        _cut_parts(&job, shares, count)
-        for_each_in_shares(_deal_chunk, &job, chunks, team)
+        _cut_chunks(&job, cuts, count, job.sifted + seen.size)
+        for_each_in_portions(_count_chunk, &job, chunks, team)
+        _cut_parts(&job, cuts, count)
+        for_each_in_portions(_scatter_chunk, &job, chunks, team)
     job.scratch_stride = _slots_for(job.largest_part) + _span_for(job.largest_part) + 1024
     cdef Block scratch = new_block(team * job.scratch_stride * sizeof(int32_t))
     job.scratch = <int32_t*>scratch.data
     with nogil:
-        for_each_in_shares(_survey_parts, &job, job.tasks, team)
+        for_each_in_portions(_survey_parts, &job, job.tasks, team)
     return _collect(&job)

@@ -4,11 +4,11 @@ from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from hotrow.cpu.embeddings.gradients cimport Sources, locate_gradients
+from hotrow.cpu.embeddings.portions cimport for_each_in_portions
 from hotrow.cpu.embeddings.queries cimport (
     Cut, QueryView, Slice, Slices, Window, cut_into_slices, data_of, id_places_of, joined_shape, output_rows, spec_of,
     split_window, view_query,
 )
-from hotrow.cpu.embeddings.shares cimport for_each_in_shares
 from hotrow.cpu.embeddings.specs cimport POOL_MEAN, POOL_NONE, Addressing
 from hotrow.cpu.kernels.lookup cimport Bags, LookupKernels
 from hotrow.cpu.runtime.arrays cimport empty
@@ -67,10 +67,10 @@ cdef int _run(Job* job, object query, object rows) except -1:
     places = id_places_of(query, rows)
     job.addressing, job.places = <Addressing*>data_of(rows.addressing), <int64_t*>data_of(places)
     if job.cut.team == 1 and job.cut.cost < BRIEF_COST:
-        for_each_in_shares(_run_task, job, job.cut.tasks, 1)
+        for_each_in_portions(_run_task, job, job.cut.tasks, 1)
     else:
         with nogil:
-            for_each_in_shares(_run_task, job, job.cut.tasks, job.cut.team)
+            for_each_in_portions(_run_task, job, job.cut.tasks, job.cut.team)
     return 0
 
 

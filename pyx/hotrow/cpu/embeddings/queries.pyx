@@ -11,7 +11,7 @@ from hotrow.cpu.embeddings.specs cimport POOL_NONE, TableSpec
 from hotrow.cpu.runtime.arrays cimport empty
 from hotrow.cpu.runtime.dtypes cimport INT64, dtype_bytes
 from hotrow.cpu.runtime.pool cimport Block, new_block
-from hotrow.cpu.runtime.rounding cimport ceil_div, clamp, round_up, share_start
+from hotrow.cpu.runtime.rounding cimport ceil_div, clamp, portion_start, round_up
 from hotrow.cpu.runtime.threads cimport for_each_static, team_size
 
 import numpy as np
@@ -20,12 +20,12 @@ cnp.import_array()
 
 
 cdef enum:
-    # Costs are in bytes moved, where a row counts at least a cache line.
+    # Costs are in bytes moved, where a row counts at least a CPU cache line.
     COST_PER_THREAD = 48 << 10
     MOST_COST_PER_TASK = 1 << 20
     TASKS_PER_THREAD = 4
     FLOATS_APART = 64
-    FLOATS_APART_SHARING_LINES = 320
+    UNALIGNED_FLOATS_APART = 320
     FEWEST_SAMPLES = 16
     ENTRIES_PER_SPREAD = 4096
 
@@ -66,10 +66,10 @@ cdef class Slices:
     pass
 
 
-cdef Slice _share_of(const QueryView* query, int64_t feature, int64_t shares, int64_t share) noexcept:
+cdef Slice _portion_of(const QueryView* query, int64_t feature, int64_t portions, int64_t portion) noexcept:
     cdef Slice piece
-    piece.feature, piece.first = feature, share_start(output_rows(query, feature), shares, share)
-    piece.count = share_start(output_rows(query, feature), shares, share + 1) - piece.first
+    piece.feature, piece.first = feature, portion_start(output_rows(query, feature), portions, portion)
+    piece.count = portion_start(output_rows(query, feature), portions, portion + 1) - piece.first
     if query.features[feature].pooling == POOL_NONE:
         piece.offsets = NULL
         piece.begin = first_position(query, feature) + piece.first
@@ -81,13 +81,13 @@ cdef Slice _share_of(const QueryView* query, int64_t feature, int64_t shares, in
 
 
 cdef void _cut_by_feature(const QueryView* query, int64_t grain, Cut* cut) noexcept:
-    cdef int64_t feature, rows, shares, share, in_task = 0
+    cdef int64_t feature, rows, portions, portion, in_task = 0
     cdef Slice piece
     for feature in range(query.feature_count):
         rows = output_rows(query, feature)
-        shares = min(ceil_div(_cost(query, feature, id_count(query, feature), rows), grain), rows)
-        for share in range(shares):
-            piece = _share_of(query, feature, shares, share)
+        portions = min(ceil_div(_cost(query, feature, id_count(query, feature), rows), grain), rows)
+        for portion in range(portions):
+            piece = _portion_of(query, feature, portions, portion)
             if cut.count == 0 or in_task >= grain // 2:
                 cut.task_starts[cut.tasks] = cut.count
                 cut.tasks += 1
@@ -103,7 +103,7 @@ cdef void _cut_by_sample(const QueryView* query, int64_t tasks, Cut* cut) noexce
     for task in range(tasks):
         cut.task_starts[task] = cut.count
         for feature in range(query.feature_count):
-            cut.slices[cut.count] = _share_of(query, feature, tasks, task)
+            cut.slices[cut.count] = _portion_of(query, feature, tasks, task)
             cut.count += 1
 
 
@@ -111,21 +111,21 @@ cdef Slices cut_into_slices(const QueryView* query, int64_t shared_width=0):
     """`shared_width` is the floats in an output row that all features write side by side, or 0.
 
     A thread takes whole features, and so has their rows in its cache for the update. Where there will be none, and the
-    threads would write to the same few cache lines of every output row, it takes some samples of all features.
+    threads would write to the same few CPU cache lines of every output row, it takes some samples of all features.
     """
     cdef Slices owner = Slices.__new__(Slices)
     cdef Cut* cut = &owner.cut
     cdef int64_t feature, total = 0
-    cdef bint whole_lines = True, trains = False
+    cdef bint whole_cpu_lines = True, trains = False
     for feature in range(query.feature_count):
-        whole_lines &= spec_of(query, feature).dim % 16 == 0
+        whole_cpu_lines &= spec_of(query, feature).dim % 16 == 0
         trains |= spec_of(query, feature).trains
         total += _cost(query, feature, id_count(query, feature), output_rows(query, feature))
     cut.cost, cut.team = total, team_size(total, COST_PER_THREAD)
     cdef int64_t grain = clamp(total // (cut.team * TASKS_PER_THREAD), COST_PER_THREAD, MOST_COST_PER_TASK)
     cdef int64_t tasks = round_up(total // grain, cut.team)
     cdef bint by_sample = (
-        cut.team > 1 and 0 < shared_width < cut.team * (FLOATS_APART if whole_lines else FLOATS_APART_SHARING_LINES)
+        cut.team > 1 and 0 < shared_width < cut.team * (FLOATS_APART if whole_cpu_lines else UNALIGNED_FLOATS_APART)
         and not trains and query.features[0].bags >= FEWEST_SAMPLES * tasks
     )
     cdef int64_t capacity = tasks * query.feature_count if by_sample else tasks + query.feature_count
@@ -194,11 +194,11 @@ cdef void _spread(void* given, int64_t item, int worker) noexcept nogil:
         row += ends_row[entry]
 
 
-def places_by_id(query, groups, places, bint alone):
+def places_by_id(query, groups, places, bint background):
     cdef Spread job = Spread(view_groups(groups), <int64_t*>data_of(places), NULL)
     cdef int64_t size = len(query.indices)
     id_places = new_vector(size, INT64, &job.out)
-    cdef int team = 1 if alone else team_size(size, 2 * ENTRIES_PER_SPREAD)
+    cdef int team = 1 if background else team_size(size, 2 * ENTRIES_PER_SPREAD)
     with nogil:
         if job.groups.starts[job.groups.count] < size:
             memset(job.out, -1, size * sizeof(int64_t))

@@ -36,7 +36,7 @@ cdef struct Job:
     char* array  # the caller's records or values
     int64_t count
     int64_t rows_per_item
-    int shares  # these three for writing
+    int portions  # these three for writing
     bint encodes  # values, where the others are records
     int64_t given_bytes
 
@@ -177,11 +177,11 @@ cdef inline void _write_row(const Job* job, int64_t position) noexcept nogil:
         memcpy(weights, values, job.spec.weight_bytes)
 
 
-cdef void _write_share(void* given, int64_t share, int worker) noexcept nogil:
-    """A row belongs to one share, by its page of memory, and is written in the order given: so the last value wins."""
+cdef void _write_portion(void* given, int64_t portion, int worker) noexcept nogil:
+    """A row belongs to one portion, by its page of memory, and is written in the order given: the last value wins."""
     cdef Job job = (<Job*>given)[0]
     cdef int64_t own[POSITIONS_AT_ONCE]
-    cdef int64_t position, number, line, count, first = 0, prefetched = min(job.spec.weight_bytes, <int64_t>512)
+    cdef int64_t position, number, offset, count, first = 0, prefetched = min(job.spec.weight_bytes, <int64_t>512)
     cdef uint64_t page
     while first < job.count:
         count = 0
@@ -189,15 +189,15 @@ cdef void _write_share(void* given, int64_t share, int worker) noexcept nogil:
             page = <uint64_t>weights_at(job.addressing, job.places[position]) >> 12
             own[count] = position
             count += (job.places[position] >= 0) & (
-                <int64_t>((page * 0x9e3779b97f4a7c15ULL >> 32) * job.shares >> 32) == share
+                <int64_t>((page * 0x9e3779b97f4a7c15ULL >> 32) * job.portions >> 32) == portion
             )
         for number in range(-ROWS_AHEAD, count):
             if number + ROWS_AHEAD < count:
-                for line in range(0, prefetched, 64):
-                    __builtin_prefetch(weights_at(job.addressing, job.places[own[number + ROWS_AHEAD]]) + line)
-                    __builtin_prefetch(job.array + own[number + ROWS_AHEAD] * job.given_bytes + line)
-                for line in range(0, min(job.spec.state_bytes, <int64_t>512), 64):
-                    __builtin_prefetch(<char*>state_at(job.addressing, job.places[own[number + ROWS_AHEAD]]) + line)
+                for offset in range(0, prefetched, 64):
+                    __builtin_prefetch(weights_at(job.addressing, job.places[own[number + ROWS_AHEAD]]) + offset)
+                    __builtin_prefetch(job.array + own[number + ROWS_AHEAD] * job.given_bytes + offset)
+                for offset in range(0, min(job.spec.state_bytes, <int64_t>512), 64):
+                    __builtin_prefetch(<char*>state_at(job.addressing, job.places[own[number + ROWS_AHEAD]]) + offset)
             if number >= 0:
                 _write_row(&job, own[number])
         first += POSITIONS_AT_ONCE
@@ -209,6 +209,6 @@ def write_rows(query, values, rows):
     values, places = contiguous(values, &given), id_places_of(query, rows)
     job.array, job.places, job.encodes = given.data, <int64_t*>data_of(places), given.dtype == FLOAT32
     job.given_bytes = given.shape[1] * given.itemsize
-    job.shares = team_size(job.count * (job.spec.weight_bytes + 64), 2 * BYTES_PER_ITEM)
+    job.portions = team_size(job.count * (job.spec.weight_bytes + 64), 2 * BYTES_PER_ITEM)
     with nogil:
-        for_each_static(_write_share, &job, job.shares, job.shares)
+        for_each_static(_write_portion, &job, job.portions, job.portions)

@@ -25,7 +25,7 @@ cdef extern from "hotrow/shared/specs.h" nogil:
 
     ctypedef struct StepSpec:
         int rule
-        float rate, shrink, eps, first_share, second_share, second_correction, gradient_scale
+        float rate, shrink, eps, one_minus_beta1, one_minus_beta2, second_correction, gradient_scale
         int64_t number
 
     StepSpec plan_step(int rule, double lr, double scale, double weight_decay, double eps, double beta1, double beta2,

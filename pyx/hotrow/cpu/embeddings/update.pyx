@@ -1,6 +1,6 @@
 """Sums each row's gradient, and either steps the row with it or hands it back.
 
-Rows are dealt out in runs of at most PIECE entries. A *heavy* row, with more entries than that, is summed in pieces by
+Rows go to threads in runs of at most PIECE entries. A *heavy* row, with more entries than that, is summed in pieces by
 any threads, and the pieces are then added in order. So the sum depends only on the order of the row's own entries.
 
 A gradient with a value that may be too large is summed twice: first to check each row, and then for the step.
@@ -10,10 +10,10 @@ from libc.stdint cimport int32_t, int64_t
 from libc.string cimport memset
 
 from hotrow.cpu.embeddings.gradients cimport Sources, locate_gradients
+from hotrow.cpu.embeddings.portions cimport for_each_in_portions
 from hotrow.cpu.embeddings.queries cimport (
     GroupsView, QueryView, Slices, cut_into_slices, data_of, spec_of, view_groups, view_query,
 )
-from hotrow.cpu.embeddings.shares cimport for_each_in_shares
 from hotrow.cpu.embeddings.specs cimport Addressing, StepSpec, harmless_magnitude, plan_step
 from hotrow.cpu.kernels.update cimport RowRun, Terms, UpdateKernels
 from hotrow.cpu.runtime.arrays cimport empty
@@ -166,7 +166,7 @@ cdef int _run(Job* job, Sources sources, object groups) except -1:
         in_table = starts[job.groups.table_starts[table + 1]] - starts[job.groups.table_starts[table]]
         width = round_up(job.query.specs[table].dim, 16)
         partial_floats += 2 * (in_table // PIECE) * width
-        job.scratch_stride = max(job.scratch_stride, width + 1024)  # apart, or prefetchers steal each other's lines
+        job.scratch_stride = max(job.scratch_stride, width + 1024)  # apart, or the cores' prefetchers compete
     cdef int64_t run_entries = clamp(entries // (job.team * RUNS_PER_THREAD), SHORTEST_RUN, PIECE)
     # Any two items in a row, within a table, hold more than `run_entries` entries, but for the ends of heavy rows.
     cdef int64_t capacity = 3 * (entries // run_entries) + job.query.table_count + 1
@@ -178,8 +178,8 @@ cdef int _run(Job* job, Sources sources, object groups) except -1:
     job.heavy = job.task_starts + capacity
     with nogil:
         _plan(job, run_entries, job.scratch + job.team * job.scratch_stride)
-        for_each_in_shares(_run_task, job, job.tasks, job.team)
-        for_each_in_shares(_finish_heavy_row, job, job.heavy_count, job.team)
+        for_each_in_portions(_run_task, job, job.tasks, job.team)
+        for_each_in_portions(_finish_heavy_row, job, job.heavy_count, job.team)
     return 0
 
 

@@ -1,4 +1,4 @@
-"""Deals out an output that is a series of runs. Threads get equal windows of its bytes, wherever the runs end."""
+"""Divides an output that is a series of runs. Threads get equal windows of its bytes, wherever the runs end."""
 
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset

@@ -13,7 +13,7 @@ from hotrow.cpu.kernels.jagged cimport Runs
 from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, View, contiguous, empty
 from hotrow.cpu.runtime.dtypes cimport FLOAT16, INT32, INT64, load_index, store_index
 from hotrow.cpu.runtime.pool cimport Block, new_block
-from hotrow.cpu.runtime.rounding cimport safe_div, share_start
+from hotrow.cpu.runtime.rounding cimport portion_start, safe_div
 from hotrow.cpu.runtime.threads cimport for_each, team_size
 
 
@@ -157,8 +157,8 @@ cdef void _add_part(void* context, int64_t item, int worker) noexcept nogil:
         begin, end = job.starts[i] * job.cols, job.starts[i + 1] * job.cols
         if part.slices > 1:
             begin, end = (
-                begin + share_start(end - begin, part.slices, part.slice),
-                begin + share_start(end - begin, part.slices, part.slice + 1),
+                begin + portion_start(end - begin, part.slices, part.slice),
+                begin + portion_start(end - begin, part.slices, part.slice + 1),
             )
         kernels.add_runs(
             job.out, job.grad, job.places + job.copies[i], job.copies[i + 1] - job.copies[i], begin, end, job.dtype

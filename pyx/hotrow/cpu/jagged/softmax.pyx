@@ -14,7 +14,7 @@ from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, View, empty, view
 from hotrow.cpu.runtime.dtypes cimport FLOAT16
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
-from hotrow.cpu.runtime.rounding cimport clamp, round_up, safe_div, share_start
+from hotrow.cpu.runtime.rounding cimport clamp, portion_start, round_up, safe_div
 from hotrow.cpu.runtime.threads cimport for_each_static, team_size
 from hotrow.cpu.runtime.traffic cimport bypasses_caches
 
@@ -51,11 +51,11 @@ cdef void _run_slice(const Job* job, const Part* part, int step, int64_t slot) n
     kernels.run(&job.columns, step, bounds, 1, _moments(job, slot))
 
 
-cdef void _first_round(void* context, int64_t share, int worker) noexcept nogil:
-    """Does the parts whose middle is in a share of the rows."""
+cdef void _first_round(void* context, int64_t portion, int worker) noexcept nogil:
+    """Does the parts whose middle is in a portion of the rows."""
     cdef const Job* job = <const Job*>context
     cdef int64_t total = job.parts[job.count - 1].end, item
-    cdef int64_t begin = share_start(total, job.team, share), end = share_start(total, job.team, share + 1)
+    cdef int64_t begin = portion_start(total, job.team, portion), end = portion_start(total, job.team, portion + 1)
     cdef const Part* part
     for item in range(job.count):
         part = job.parts + item
@@ -68,10 +68,11 @@ cdef void _first_round(void* context, int64_t share, int worker) noexcept nogil:
                         _moments(job, job.slots + worker))
 
 
-cdef void _second_round(void* context, int64_t share, int worker) noexcept nogil:
-    """Writes a share of the slices."""
+cdef void _second_round(void* context, int64_t portion, int worker) noexcept nogil:
+    """Writes a portion of the slices."""
     cdef const Job* job = <const Job*>context
-    cdef int64_t begin = share_start(job.slots, job.team, share), end = share_start(job.slots, job.team, share + 1)
+    cdef int64_t begin = portion_start(job.slots, job.team, portion)
+    cdef int64_t end = portion_start(job.slots, job.team, portion + 1)
     cdef int64_t item
     cdef const Part* part
     for item in range(job.count):

@@ -1,4 +1,4 @@
-"""Copies blocks of an operand into the layouts that the tiles read, transposing and converting on the way."""
+"""Copies blocks of an operand into the orders that the tiles read, transposing and converting on the way."""
 
 from libc.math cimport INFINITY
 from libc.stdint cimport int64_t

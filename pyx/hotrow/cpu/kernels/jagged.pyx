@@ -1,4 +1,4 @@
-"""Moving runs of rows between jagged and dense form, alone or with one elementwise operation.
+"""Moving runs of rows between jagged and dense form, as they are or with one elementwise operation.
 
 A sequence's rows are adjacent on both sides, so a run is plain bytes: the width of a row and the dtype of a copy do not
 matter. Short runs, as with one value per row, are written without a branch on their length: whole vectors are read past
@@ -18,7 +18,7 @@ from hotrow.cpu.runtime.rounding cimport clamp, round_up
 
 
 cdef enum:
-    LINE = 64
+    CPU_LINE = 64
     CHAINS = 4
     LOOKAHEAD = 8192
     BYTES = -1  # in place of a dtype
@@ -59,15 +59,15 @@ cdef inline void put_vector(char* out, const char* source, int64_t at, const Loo
 cdef inline void put(char* out, const char* source, int64_t size, const char* following, bint repeats,
                      bint stream) noexcept nogil:
     """Copies `size` bytes. If it `repeats`, the source is one vector that looks the same from every element."""
-    cdef int64_t at = -<uintptr_t>out % LINE
+    cdef int64_t at = -<uintptr_t>out % CPU_LINE
     cdef Lookahead ahead = lookahead(source, size, following)
     if size < VECTOR_BYTES:
         memcpy(out, source, size)
-    elif stream and size >= 4 * LINE:
-        # No line may get both kinds of store.
+    elif stream and size >= 4 * CPU_LINE:
+        # No CPU cache line may get both kinds of store.
         if at:
             memcpy(out, source, at)
-        while at < size - <int64_t>(<uintptr_t>(out + size) % LINE):
+        while at < size - <int64_t>(<uintptr_t>(out + size) % CPU_LINE):
             put_vector(out, source, at, &ahead, repeats, True)
             at += VECTOR_BYTES
         if at < size:
@@ -85,7 +85,7 @@ cdef void copy(char* out, const char* source, int64_t size, const char* followin
     put(out, source, size, following, False, stream)
 
 
-cdef void pad(const Runs* runs, int64_t begin, int64_t end) noexcept nogil:
+cdef void write_padding(const Runs* runs, int64_t begin, int64_t end) noexcept nogil:
     cdef char pattern[PATTERN_BYTES]
     cdef int64_t at
     if not runs.odd_padding_bytes:
@@ -105,7 +105,7 @@ cdef inline void combine_vector(int operation, int dtype, char* out, const char*
 cdef inline void combine_as(int dtype, const Runs* runs, char* out, const char* a, const char* b, int64_t size,
                             const char* following) noexcept nogil:
     cdef int operation = runs.operation
-    cdef bint stream = runs.stream and runs.row_bytes % LINE == 0
+    cdef bint stream = runs.stream and runs.row_bytes % CPU_LINE == 0
     cdef int64_t at = 0, count = size // dtype_bytes(dtype)
     cdef Lookahead ahead = lookahead(a, size, following)
     while at + LANES <= count:
@@ -141,7 +141,7 @@ cdef void write_run(const Runs* runs, int64_t source, int64_t jagged, int64_t be
     if filled < end and runs.operation == ADD:
         copy(runs.out + filled, runs.other + (jagged + filled), end - filled, runs.other + (jagged + end), runs.stream)
     elif filled < end:
-        pad(runs, filled, end)
+        write_padding(runs, filled, end)
 
 
 cdef inline int64_t source_of(bint to_dense, const Runs* runs, int64_t run) noexcept nogil:

@@ -10,7 +10,7 @@ cdef struct Columns:
     int64_t grad_stride
     int64_t cols
     int64_t padded_cols  # a multiple of the lanes
-    bint stream  # whether out, whose rows are then whole cache lines, should bypass the caches
+    bint stream  # whether out, whose rows are then whole CPU cache lines, should bypass the caches
 
 cdef enum:
     MEASURE = 1

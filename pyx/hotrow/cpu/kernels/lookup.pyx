@@ -59,10 +59,11 @@ cdef inline void _prefetch_at(const char* start, int64_t offset) noexcept nogil:
 
 
 cdef inline void _prefetch_span(const char* start, int64_t size, int64_t most, bint straddles) noexcept nogil:
-    """`most` is a constant at or just above `size`. Whether the end may lie in one more line must be predictable."""
-    cdef int64_t line
-    for line in range((most + 63) // 64):
-        _prefetch_at(start, 64 * line)
+    """`most` is a constant at or just above `size`. Whether the end lies in one more CPU cache line must be
+    predictable."""
+    cdef int64_t cpu_line
+    for cpu_line in range((most + 63) // 64):
+        _prefetch_at(start, 64 * cpu_line)
     if straddles:
         _prefetch_at(start, size - 1)
 
@@ -71,7 +72,7 @@ cdef inline void _add_group(vec* sums, int first, int vectors, int tail, vec sca
                             const char* later_row, int format) noexcept nogil:
     """Adds up to GROUP of a row's `vectors` vectors, from the one numbered `first` on.
 
-    A later wide row is prefetched line by line, since asking for all of it at once would stall the loads.
+    A later wide row is prefetched 64 bytes at a time, since asking for all of it at once would stall the loads.
     """
     cdef int v, column
     for v in range(min(vectors - first, <int>GROUP)):

@@ -33,7 +33,7 @@ cdef struct Operands:
     const void* bias
     bint narrow_parameters  # whether they have the dtype of x rather than float32
     float eps
-    bint stream  # whether out, whose rows are then whole cache lines, should bypass the caches
+    bint stream  # whether out, whose rows are then whole CPU cache lines, should bypass the caches
     bint emits_soon  # whether what `measure` fetches of out is still in cache for `emit`
 
 cdef struct Tile:

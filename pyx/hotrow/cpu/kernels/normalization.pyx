@@ -103,7 +103,7 @@ cdef inline void measure_row(int kind, int dtype, bint single, const Operands* o
         measure_vector(kind, dtype, op, tile, &row, col, LANES, shift, sums)
         measure_vector(kind, dtype, op, tile, &row, col + LANES, LANES, shift, odd)
         if op.emits_soon:
-            # A store has to fetch its line first, which is better done now than while the next tile is fetched.
+            # A store has to fetch its CPU cache line first: better now than while the next tile is fetched.
             prefetch_l1(row.out + col * dtype_bytes(dtype))
             prefetch_l1(row.out + (col + LANES) * dtype_bytes(dtype))
         col += 2 * LANES

@@ -73,15 +73,15 @@ cdef inline Factors factors_of(int kind, const Operands* op, const vec* sums) no
     if kind == SOFTMAX_GRAD:
         f.grad_mean = sums[GRAD_DOT]
         return f
-    cdef vec share = vsplat(<float>1 / op.cols)
-    cdef vec variance = vmul(sums[SQUARES], share), dot = sums[GRAD_DOT]
+    cdef vec inverse_cols = vsplat(<float>1 / op.cols)
+    cdef vec variance = vmul(sums[SQUARES], inverse_cols), dot = sums[GRAD_DOT]
     if centers(kind):
-        f.mean = vdiv(sums[SUM], vsplat(op.cols))  # exact for a constant row, unlike a product with `share`
+        f.mean = vdiv(sums[SUM], vsplat(op.cols))  # exact for a constant row, unlike a product with `inverse_cols`
         variance = vmax(vzero(), vsub(variance, vmul(f.mean, f.mean)))
-        f.grad_mean = vmul(sums[GRAD_SUM], share)
+        f.grad_mean = vmul(sums[GRAD_SUM], inverse_cols)
         dot = vsub(dot, vmul(f.mean, sums[GRAD_SUM]))
     f.scale = vdiv(vsplat(1), vsqrt(vadd(variance, vsplat(op.eps))))
-    f.grad_slope = vmul(vmul(dot, f.scale), share)
+    f.grad_slope = vmul(vmul(dot, f.scale), inverse_cols)
     return f
 
 

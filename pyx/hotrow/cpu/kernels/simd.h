@@ -167,7 +167,7 @@ PRIMITIVE void vstore_part(float *p, vec a, int count) {
 #endif
 }
 
-/* A masked access waits for every cache line that its whole width covers, so a short end takes a narrow one. */
+/* A masked access waits for every CPU cache line that its whole width covers, so a short end takes a narrow one. */
 PRIMITIVE vec vload_end(const float *p, int count) {
 #if LANES == 16
     if (known(count == 4)) return _mm512_zextps128_ps512(_mm_loadu_ps(p));

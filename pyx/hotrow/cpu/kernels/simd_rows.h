@@ -27,7 +27,7 @@ PRIMITIVE vec vmax_magnitude(vec most, vec a) {
 #endif
 }
 
-/* Asks for every cache line that the bytes touch. `most` is a constant at or just above `bytes`, to unroll the loop. */
+/* Asks for the bytes' CPU cache lines. `most` is a constant at or just above `bytes`, to unroll the loop. */
 PRIMITIVE void prefetch_bytes(const char *p, int64_t bytes, int64_t most) {
     uintptr_t start = (uintptr_t)p; /* that of "no row" may wrap around, which a pointer must not */
     for (int64_t done = 0; done < most; done += 64) prefetch_l1((const void *)(start + done));

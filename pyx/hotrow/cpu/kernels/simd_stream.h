@@ -17,7 +17,7 @@ PRIMITIVE vec vsplice(vec a, vec b, int64_t count) {
 #endif
 }
 
-/* Stores that bypass the caches, and so do not first read the line they replace. The address must be aligned to the
+/* Stores that bypass the caches, and so do not first read the memory they replace. The address must be aligned to the
    size of the store, and `stream_fence` must come before another thread reads it. */
 PRIMITIVE void vstream_as(void *base, int64_t index, vec a, int dtype) {
 #ifdef NATIVE

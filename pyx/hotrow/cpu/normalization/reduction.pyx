@@ -5,7 +5,7 @@
 - SLICED: the slices of a long row are measured one by one, merged in float64, and then written.
 - SPLIT: the same, with the same bits, but the rows are few and so the threads share each one's slices.
 
-Parameter gradients are summed by chunks of rows, and then over the chunks. Chunks and slices depend on the shape alone.
+Parameter gradients are summed by chunks of rows, and then over the chunks. Chunks and slices depend only on the shape.
 """
 
 from libc.math cimport exp
@@ -20,7 +20,7 @@ from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, Matrix, View, contiguous, emp
 from hotrow.cpu.runtime.dtypes cimport FLOAT16, FLOAT32
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
-from hotrow.cpu.runtime.rounding cimport ceil_div, clamp, round_up, safe_div, share_start
+from hotrow.cpu.runtime.rounding cimport ceil_div, clamp, portion_start, round_up, safe_div
 from hotrow.cpu.runtime.threads cimport for_each_static, team_size
 from hotrow.cpu.runtime.traffic cimport bypasses_caches
 
@@ -44,7 +44,7 @@ cdef enum:
     MOST_CHUNKS = 256
 
 cdef struct Plan:
-    int layout
+    int method
     int64_t tile_rows
     int64_t tile_cols
     int64_t chunks  # runs of rows, each one thread's work
@@ -74,7 +74,7 @@ cdef struct Job:
 
 
 cdef Plan plan_for(int64_t count, int64_t cols, bint sums_columns, int team) noexcept nogil:
-    # The layout sets the order of the sums down columns, so with those it must not follow the team.
+    # The method sets the order of the sums down columns, so with those it must not follow the team.
     cdef bint rows_divide = not sums_columns and count % team == 0 and cols <= LONGEST_DIVIDED
     if cols > LONGEST_KEPT and count * SLICE < cols and not rows_divide:
         return Plan(SPLIT, 1, SLICE, 1)
@@ -196,19 +196,19 @@ cdef void _do_sliced_row(const Job* job, const Tile* whole, int worker) noexcept
 cdef void _do_chunk(void* context, int64_t chunk, int worker) noexcept nogil:
     cdef const Job* job = <const Job*>context
     cdef Tile tile = _tile(job, chunk, worker)
-    cdef int64_t end = share_start(job.rows, job.plan.chunks, chunk + 1)
+    cdef int64_t end = portion_start(job.rows, job.plan.chunks, chunk + 1)
     cdef Moments moments
-    tile.row = share_start(job.rows, job.plan.chunks, chunk)
+    tile.row = portion_start(job.rows, job.plan.chunks, chunk)
     if job.parameters:
         memset(tile.weight_grad, 0, job.parameters * job.padded_cols * sizeof(float))
-    if job.plan.layout == PACKED:
+    if job.plan.method == PACKED:
         tile.rows = end - tile.row
         if kernels.packed(&job.operands, &tile):
             job.overflowed[0] = True
         return
     while tile.row < end:
         tile.rows = tile.rows_ahead = min(job.plan.tile_rows, end - tile.row)
-        if job.plan.layout == SLICED:
+        if job.plan.method == SLICED:
             _do_sliced_row(job, &tile, worker)
         else:
             kernels.measure(&job.operands, &tile, &moments)
@@ -281,11 +281,11 @@ cdef int _run(Job given) except -1:
     cdef int64_t cols = job.operands.cols
     cdef int team = team_size(<double>job.rows * max(cols, MOST_LANES // 2), GRAIN)
     job.plan = plan_for(job.rows, cols, job.parameters, team)
-    if job.plan.layout != SPLIT:
+    if job.plan.method != SPLIT:
         team = min(team, job.plan.chunks)
     cdef int64_t in_hand = team, in_cache = BATCH
     cdef Block summaries, terms, partials
-    if job.plan.layout == SPLIT:
+    if job.plan.method == SPLIT:
         in_cache *= team
         # Where a row leaves L2 anyway, a few rows may as well share each reading of the parameters.
         in_hand = 4 if job.operands.weight != NULL and cols > in_cache else safe_div(in_cache, cols)
@@ -306,7 +306,7 @@ cdef int _run(Job given) except -1:
         partials = new_block(job.plan.chunks * job.parameters * job.padded_cols * sizeof(float))
         job.partials = <float*>partials.data
 
-    if job.plan.layout == SPLIT:
+    if job.plan.method == SPLIT:
         with nogil:
             _split_rows(job, team)
         return 0

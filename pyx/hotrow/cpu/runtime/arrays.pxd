@@ -23,7 +23,7 @@ cdef struct Matrix:
     int64_t col_stride
 
 # Each of these describes an ndarray or a CPU tensor, and returns the array that owns the memory: the argument, or a
-# copy if its layout would not do. Hold on to it while the description is in use. None gives NULL data and size 0.
+# copy if its strides would not do. Hold on to it while the description is in use. None gives NULL data and size 0.
 cdef object view(object array, View* out)
 cdef object contiguous(object array, View* out)
 # The last axis makes the columns and the others, flattened, the rows. `rows` also promises a column stride of 1.

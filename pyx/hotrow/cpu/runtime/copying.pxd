@@ -11,7 +11,7 @@ from hotrow.cpu.runtime.threads cimport for_each_static, team_size
 
 cdef enum:
     TILE_ELEMENTS = 4096
-    TRANSPOSED_COLS = 32  # lines of the source that a tile has open at once
+    TRANSPOSED_COLS = 32  # CPU cache lines of the source that a tile has open at once
     ELEMENTS_PER_THREAD = 16_384
 
 cdef struct Copy:

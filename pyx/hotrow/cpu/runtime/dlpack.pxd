@@ -1,4 +1,4 @@
-"""The layout of DLPack 1.x's C exchange interface, through which tensors come and go without linking libtorch."""
+"""The structs of DLPack 1.x's C exchange interface, through which tensors come and go without linking libtorch."""
 
 from cpython.ref cimport PyObject
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t

@@ -28,6 +28,6 @@ cdef inline int64_t round_up_pow2(int64_t x) noexcept nogil:
     return power
 
 
-cdef inline int64_t share_start(int64_t count, int64_t shares, int64_t share) noexcept nogil:
-    """Where a share begins when `count` items are dealt into `shares` runs that differ in length by at most one."""
-    return count // shares * share + min(share, count % shares)
+cdef inline int64_t portion_start(int64_t count, int64_t portions, int64_t portion) noexcept nogil:
+    """Where a portion begins when `count` items are divided into `portions` runs whose lengths differ by 0 or 1."""
+    return count // portions * portion + min(portion, count % portions)

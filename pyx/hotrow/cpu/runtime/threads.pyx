@@ -1,4 +1,4 @@
-"""The thread-count policy, and the `prange` loops through which every driver deals out its work."""
+"""The thread-count policy, and the `prange` loops through which every driver divides its work."""
 
 import operator
 import os
@@ -63,7 +63,7 @@ def set_num_threads(n):
 
 cdef int team_size(double work, double grain) except -1:
     # Each calling thread has a team of its own. Once teams outnumber the cores, libgomp's idle threads sleep where they
-    # would spin, and waking them takes tens of microseconds: so other threads than the main one do short work alone.
+    # would spin, and waking them takes tens of microseconds: so other threads than the main one do short work serially.
     if <unsigned long>PyThread_get_thread_ident() != _main_thread:
         grain *= SLEEPING_TEAM_GRAINS
     if work < 2 * grain:
@@ -72,7 +72,7 @@ cdef int team_size(double work, double grain) except -1:
     return <int>max(min(work / grain, <double>(get_num_threads() - add_busy(0))), 1.0)
 
 
-cdef inline void _deal(Task task, void* job, int64_t items, int team, bint dynamic) noexcept nogil:
+cdef inline void _run_loop(Task task, void* job, int64_t items, int team, bint dynamic) noexcept nogil:
     cdef int64_t item
     add_busy(team)
     if team <= 1 or items <= 1:  # even a team of one costs an allocation
@@ -88,8 +88,8 @@ cdef inline void _deal(Task task, void* job, int64_t items, int team, bint dynam
 
 
 cdef void for_each(Task task, void* job, int64_t items, int team) noexcept nogil:
-    _deal(task, job, items, team, True)
+    _run_loop(task, job, items, team, True)
 
 
 cdef void for_each_static(Task task, void* job, int64_t items, int team) noexcept nogil:
-    _deal(task, job, items, team, False)
+    _run_loop(task, job, items, team, False)

@@ -49,15 +49,15 @@ cdef int _pooling_pays(const QueryView* query, int64_t first, int64_t last, int6
     return False
 
 
-def choose_pooled(query, homes, int64_t ranks):
+def choose_pooled(query, table_owners, int64_t ranks):
     """For each feature, whether fewer rows come back if the owners pool its table's bags."""
     cdef QueryView seen = view_query(query)
-    cdef const int64_t* home = <int64_t*>data_of(homes)
+    cdef const int64_t* owner = <int64_t*>data_of(table_owners)
     chosen = np.empty(seen.feature_count, np.bool_)
     cdef uint8_t* out = <uint8_t*>data_of(chosen)
     cdef int64_t last, holders, first = 0
     while first < seen.feature_count:
-        last, holders = table_end(&seen, first), ranks if home[seen.features[first].table] == SPREAD else 1
+        last, holders = table_end(&seen, first), ranks if owner[seen.features[first].table] == SPREAD else 1
         memset(out + first, _pooling_pays(&seen, first, last, holders), last - first)
         first = last
     return chosen

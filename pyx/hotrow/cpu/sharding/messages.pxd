@@ -13,8 +13,8 @@ from hotrow.cpu.runtime.rounding cimport round_up
 
 
 cdef enum:
-    SPREAD = -1  # the home of a table whose rows are spread over all ranks
-    LINE_FLOATS = 16
+    SPREAD = -1  # the owner of a table whose rows are spread over all ranks
+    CPU_LINE_FLOATS = 16
     STATUS_FLOATS = 16
     HEADER_WORDS = 2
     ASK_WORDS = 4
@@ -67,7 +67,7 @@ cdef inline Body body_at(int32_t* words, const Ask* ask, const TableSpec* specs,
 
 
 cdef inline int64_t reply_floats(const Ask* ask, const TableSpec* specs) noexcept nogil:
-    return round_up(ask.rows * specs[ask.table].dim, LINE_FLOATS)
+    return round_up(ask.rows * specs[ask.table].dim, CPU_LINE_FLOATS)
 
 
 cdef inline int64_t table_end(const QueryView* query, int64_t first) noexcept nogil:

@@ -47,7 +47,7 @@ cdef struct Run:
     int64_t first  # its features
     int64_t last
     bint pooled
-    Segment* segments  # one for each rank, or only the table's home's
+    Segment* segments  # one for each rank, or only one for the table's owner
     int64_t count
 
 cdef struct Job:
@@ -257,7 +257,7 @@ cdef void _write(void* given, int64_t item, int worker) noexcept nogil:
 
 cdef class Splitter:
     cdef Job job
-    cdef const int64_t* homes
+    cdef const int64_t* table_owners
     cdef int64_t run_count, segment_count
     cdef Block memory
 
@@ -265,7 +265,7 @@ cdef class Splitter:
         cdef const QueryView* query = &self.job.query
         cdef int64_t rows = self.job.groups.count, most_segments = 0, first
         for first in range(query.feature_count):
-            most_segments += self.job.ranks if self.homes[query.features[first].table] == SPREAD else 1
+            most_segments += self.job.ranks if self.table_owners[query.features[first].table] == SPREAD else 1
         self.memory = new_block(
             query.feature_count * sizeof(Run) + most_segments * sizeof(Segment) + rows * 16 + query.size * 4
         )
@@ -281,14 +281,14 @@ cdef class Splitter:
             run.first, run.table, run.pooled = run.last, query.features[run.last].table, pooled[run.last]
             run.last = run.first + 1 if run.pooled else table_end(query, run.first)
             run.segments = segments + self.segment_count
-            run.count = self.job.ranks if self.homes[run.table] == SPREAD else 1
+            run.count = self.job.ranks if self.table_owners[run.table] == SPREAD else 1
             self.job.runs[self.run_count] = run
             self.run_count += 1
             self.segment_count += run.count
         return 0
 
     cdef inline int64_t _rank_of(self, const Run* run, int64_t number) noexcept:
-        return number if self.homes[run.table] == SPREAD else self.homes[run.table]
+        return number if self.table_owners[run.table] == SPREAD else self.table_owners[run.table]
 
     cdef tuple _lay_out_query(self, const uint8_t* pooled):
         """Each feature has offsets of its own, so there may be gaps between them. Pooled ones go after the others."""
@@ -382,7 +382,7 @@ cdef class Splitter:
         return groups, *places
 
 
-def split_query(query, groups, pooled, homes, int64_t ranks, int64_t own, bint alone):
+def split_query(query, groups, pooled, table_owners, int64_t ranks, int64_t own, bint background):
     """`groups` are those of the features that are not `pooled`. The replies lie in order of rank, but `own` first.
 
     Returns the requests with their sizes and those of their replies; the second query's fields; and its groups' fields,
@@ -393,9 +393,9 @@ def split_query(query, groups, pooled, homes, int64_t ranks, int64_t own, bint a
     job.query, job.groups, job.ranks = view_query(query), view_groups(groups), ranks
     if max(job.query.size, len(query.offsets)) > INT32_MAX // 2:
         raise ValueError(f"a batch may hold at most {INT32_MAX // 2:,} ids and as many bags")
-    splitter.homes = <int64_t*>data_of(homes)
+    splitter.table_owners = <int64_t*>data_of(table_owners)
     splitter._cut_runs(<uint8_t*>data_of(pooled))
-    cdef int team = 1 if alone else team_size(job.query.size, IDS_PER_THREAD)
+    cdef int team = 1 if background else team_size(job.query.size, IDS_PER_THREAD)
     with nogil:
         for_each(_count, job, splitter.run_count, team)
     result = (

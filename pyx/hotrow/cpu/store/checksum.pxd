@@ -17,6 +17,6 @@ cdef bint unpack_record(const char* record, int64_t size, Row* row) noexcept nog
 
 cdef inline void prefetch_record(const char* record, int64_t size) noexcept nogil:
     """Its first kilobyte; the processor follows from there."""
-    cdef int64_t line
-    for line in range(0, min(size + 63, 1024), 64):
-        prefetch(record + line)
+    cdef int64_t offset
+    for offset in range(0, min(size + 63, 1024), 64):
+        prefetch(record + offset)

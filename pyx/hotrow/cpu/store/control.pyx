@@ -88,7 +88,7 @@ cdef class Log(RowLog):
     def __cinit__(self, path, directory, record_bytes, int64_t next_number, bint read_only, bint indexed, bint direct,
                   int64_t smallest_segment):
         pthread_mutex_init(&self.writing, NULL)
-        pthread_rwlock_init(&self.layout, NULL)
+        pthread_rwlock_init(&self.index_lock, NULL)
         self.path = path
         self.directory = IN_MEMORY if directory is None else directory
         self.next_number = next_number
@@ -122,14 +122,14 @@ cdef class Log(RowLog):
         """Forgets every row, and turns calls away with `refusal`."""
         cdef int64_t table
         cdef int slot
-        pthread_rwlock_wrlock(&self.layout)
+        pthread_rwlock_wrlock(&self.index_lock)
         self.refusal = refusal
         forget_segment(&self.tail)
         for table in range(self.tables):
             clear(self.indexes + table)
         free_arena(&self.arena)
         self.row_bytes = self.live_bytes = 0
-        pthread_rwlock_unlock(&self.layout)
+        pthread_rwlock_unlock(&self.index_lock)
         for slot in range(self.slots_used):
             if self.slots[slot]:
                 self.slots[slot].pinned |= keep_files
@@ -196,10 +196,10 @@ cdef class Log(RowLog):
 
     cdef void _list_entries(self, const Index* index, int64_t* ids, uint64_t* places) noexcept nogil:
         cdef const Entry* entry
-        cdef int64_t shard, position, count = 0
-        for shard in range(index.shard_count):
-            for position in range(index.shards[shard].capacity):
-                entry = entry_at(index.shards + shard, position)
+        cdef int64_t subindex, position, count = 0
+        for subindex in range(index.subindex_count):
+            for position in range(index.subindexes[subindex].capacity):
+                entry = entry_at(index.subindexes + subindex, position)
                 if entry.key:
                     ids[count] = entry.key - 1
                     places[count] = <uint64_t>self.slots[entry.slot].number << 32 | entry.offset
@@ -220,12 +220,12 @@ cdef class Log(RowLog):
             ids = contiguous(np.empty(room, np.int64), &id_view)
             places = contiguous(np.empty(room, np.uint64), &place_view)
             with nogil:
-                pthread_rwlock_rdlock(&self.layout)
+                pthread_rwlock_rdlock(&self.index_lock)
                 status = fail(&fault, self.refusal) if self.refusal else 0
                 count = 0 if status else self.indexes[table].rows
                 if 0 < count <= room:
                     self._list_entries(self.indexes + table, <int64_t*>id_view.data, <uint64_t*>place_view.data)
-                pthread_rwlock_unlock(&self.layout)
+                pthread_rwlock_unlock(&self.index_lock)
             if status < 0:
                 self.raise_fault(&fault)
         return ids[places[:count].argsort()]
@@ -389,9 +389,9 @@ cdef class Log(RowLog):
                         reserve(self.indexes + i, expected[i])
                 for i in range(count):
                     status = status or self._replay(segments[i], <Row*>block.data, &fault)
-                pthread_rwlock_wrlock(&self.layout)
+                pthread_rwlock_wrlock(&self.index_lock)
                 self.refusal = types.HALF_RESTORED if status else 0
-                pthread_rwlock_unlock(&self.layout)
+                pthread_rwlock_unlock(&self.index_lock)
             pthread_mutex_unlock(&self.writing)
         if status < 0:
             self.raise_fault(&fault)
@@ -402,7 +402,7 @@ cdef class Log(RowLog):
         cdef int64_t* pairs = <int64_t*>block.data
         cdef int64_t i, rows = 0, count = 0
         with nogil:
-            pthread_rwlock_rdlock(&self.layout)
+            pthread_rwlock_rdlock(&self.index_lock)
             for i in range(0 if self.refusal else self.tables):
                 rows += self.indexes[i].rows
             for i in range(0 if self.refusal else self.slots_used):
@@ -410,7 +410,7 @@ cdef class Log(RowLog):
                     pairs[2 * count] = self.slots[i].number
                     pairs[2 * count + 1] = self.slots[i].size
                     count += 1
-            pthread_rwlock_unlock(&self.layout)
+            pthread_rwlock_unlock(&self.index_lock)
         sizes = {pairs[2 * i]: pairs[2 * i + 1] for i in range(count)}
         return rows, self.bytes_read, self.bytes_written, self.row_bytes, self.arena.bytes, sizes
 
@@ -433,7 +433,7 @@ cdef class Log(RowLog):
         """Runs in a forked child, where the threads that held the locks are gone."""
         cdef bint was_busy = pthread_mutex_trylock(&self.writing) != 0
         pthread_mutex_init(&self.writing, NULL)
-        pthread_rwlock_init(&self.layout, NULL)
+        pthread_rwlock_init(&self.index_lock, NULL)
         if self.refusal == types.CLOSED or not (was_busy or (self.directory != IN_MEMORY and not self.read_only)):
             return
         self.refusal = types.FORKED

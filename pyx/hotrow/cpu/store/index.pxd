@@ -11,7 +11,7 @@ cdef packed struct Entry:
     uint32_t offset
     uint16_t slot  # stands for a segment
 
-cdef struct Shard:
+cdef struct Subindex:
     Entry** blocks  # its entries, BLOCK_ENTRIES to a block but for the last
     uint32_t capacity
     uint32_t count
@@ -30,9 +30,9 @@ cdef struct Arena:
 cdef struct Index:
     # One table's.
     Arena* arena
-    Shard* shards
-    int64_t shard_count
-    uint64_t mask  # covers the shard numbers
+    Subindex* subindexes
+    int64_t subindex_count
+    uint64_t mask  # covers the subindex numbers
     int64_t rows
 
 # The id's entry, made if it is missing, which sets `is_new`. NULL when memory runs out.
@@ -50,43 +50,43 @@ cdef inline uint64_t scramble(uint64_t key) noexcept nogil:
     return key ^ (key >> 32)
 
 
-cdef inline Shard* shard_of(const Index* index, uint64_t hashed) noexcept nogil:
+cdef inline Subindex* subindex_of(const Index* index, uint64_t hashed) noexcept nogil:
     cdef int64_t number = hashed & index.mask
-    return index.shards + (number if number < index.shard_count else number & (index.mask >> 1))
+    return index.subindexes + (number if number < index.subindex_count else number & (index.mask >> 1))
 
 
-cdef inline uint64_t home_of(const Shard* shard, uint64_t hashed) noexcept nogil:
-    return (hashed >> 32) * shard.capacity >> 32
+cdef inline uint64_t bucket_of(const Subindex* subindex, uint64_t hashed) noexcept nogil:
+    return (hashed >> 32) * subindex.capacity >> 32
 
 
-cdef inline Entry* entry_at(const Shard* shard, uint64_t position) noexcept nogil:
-    return shard.blocks[position // BLOCK_ENTRIES] + position % BLOCK_ENTRIES
+cdef inline Entry* entry_at(const Subindex* subindex, uint64_t position) noexcept nogil:
+    return subindex.blocks[position // BLOCK_ENTRIES] + position % BLOCK_ENTRIES
 
 
-cdef inline Entry* probe(const Shard* shard, uint64_t key, uint64_t hashed) noexcept nogil:
+cdef inline Entry* probe(const Subindex* subindex, uint64_t key, uint64_t hashed) noexcept nogil:
     """The key's entry, or the free one where it would go."""
-    cdef uint64_t position = home_of(shard, hashed)
-    cdef Entry* entry = entry_at(shard, position)
+    cdef uint64_t position = bucket_of(subindex, hashed)
+    cdef Entry* entry = entry_at(subindex, position)
     while entry.key != key and entry.key != 0:
-        position = position + 1 if position + 1 < shard.capacity else 0
-        entry = entry_at(shard, position)
+        position = position + 1 if position + 1 < subindex.capacity else 0
+        entry = entry_at(subindex, position)
     return entry
 
 
 cdef inline Entry* find(const Index* index, int64_t id) noexcept nogil:
-    if index.shard_count == 0:
+    if index.subindex_count == 0:
         return NULL
     cdef uint64_t key = <uint64_t>id + 1
     cdef uint64_t hashed = scramble(key)
-    cdef Entry* entry = probe(shard_of(index, hashed), key, hashed)
+    cdef Entry* entry = probe(subindex_of(index, hashed), key, hashed)
     return entry if entry.key else NULL
 
 
 cdef inline void prefetch_entry(const Index* index, int64_t id) noexcept nogil:
-    if index.shard_count == 0:
+    if index.subindex_count == 0:
         return
     cdef uint64_t hashed = scramble(<uint64_t>id + 1)
-    cdef const Shard* shard = shard_of(index, hashed)
-    cdef const char* home = <const char*>entry_at(shard, home_of(shard, hashed))
-    prefetch(home)
-    prefetch(home + 64)
+    cdef const Subindex* subindex = subindex_of(index, hashed)
+    cdef const char* bucket = <const char*>entry_at(subindex, bucket_of(subindex, hashed))
+    prefetch(bucket)
+    prefetch(bucket + 64)

@@ -28,7 +28,7 @@ cdef class RowLog:
 
     # Changed while holding both locks, so either is enough for looking.
     cdef pthread_mutex_t writing
-    cdef pthread_rwlock_t layout
+    cdef pthread_rwlock_t index_lock
     cdef int refusal  # the fault that every call now gets
     cdef Index* indexes
     cdef Arena arena
@@ -36,7 +36,7 @@ cdef class RowLog:
     cdef int slots_used
     cdef int segment_count
     cdef Tail tail
-    cdef int64_t row_bytes  # of the live rows alone
+    cdef int64_t row_bytes  # of the live rows only
     cdef int64_t live_bytes  # with their checksums and keys
     cdef int64_t segment_bytes
 
@@ -57,7 +57,7 @@ cdef class RowLog:
 
     cdef int _fetch(self, Wanted* wanted, int64_t count, bint strict, Fault* fault) noexcept nogil
 
-    # The rest need `writing`; `_add_segment` and `_point` need `layout` too.
+    # The rest need `writing`; `_add_segment` and `_point` need `index_lock` too.
     cdef int _add_segment(self, Segment* segment) noexcept nogil
     cdef void _drop_segment(self, int slot) noexcept nogil
     cdef bint _point(self, const Row* row, int slot, int64_t offset) noexcept nogil

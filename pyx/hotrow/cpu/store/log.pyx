@@ -4,7 +4,7 @@ Records are only ever added, to the last segment, and the index points to each k
 live records of the emptiest segment again and drops it. It runs inside `append`, only as far as it takes to get back
 under the space allowance, so its cost follows the bytes appended and never the size of the store.
 
-`writing` makes writers take turns. `layout` guards what readers look at, and is never held during I/O. Nobody waits
+`writing` makes writers take turns. `index_lock` guards what readers look at, and is never held during I/O. Nobody waits
 for the GIL while holding either.
 """
 
@@ -47,7 +47,7 @@ from hotrow.cpu.store.segment import segment_name
 
 cdef enum:
     ROWS_PER_PUT = 256
-    SEGMENTS_PER_LIVE = 32  # a full segment's share of the live bytes
+    SEGMENTS_PER_LIVE = 32  # the live bytes over those of a full segment
     CROWDED = 128  # segments, past which small ones are merged
     OVERCROWDED = 192
 
@@ -97,7 +97,7 @@ cdef class RowLog:
         cdef Row* row
         cdef int64_t i, stored = 0
 
-        pthread_rwlock_rdlock(&self.layout)
+        pthread_rwlock_rdlock(&self.index_lock)
         cdef int status = fail(fault, self.refusal) if self.refusal else 0
         for i in range(0 if status else count):
             row = rows + min(i + LOOKAHEAD, count - 1)
@@ -115,7 +115,7 @@ cdef class RowLog:
             elif not unpack_record(self.tail.buffer + (entry.offset - self.tail.buffer_start),
                                    self.record_bytes[row.table], row):
                 status = fail(fault, types.DAMAGED_RECORD, segment.number)
-        pthread_rwlock_unlock(&self.layout)
+        pthread_rwlock_unlock(&self.index_lock)
 
         status = status or self._fetch(wanted, stored, True, fault)
         for i in range(stored):
@@ -160,11 +160,11 @@ cdef class RowLog:
 
     cdef void _drop_segment(self, int slot) noexcept nogil:
         cdef Segment* segment = self.slots[slot]
-        pthread_rwlock_wrlock(&self.layout)
+        pthread_rwlock_wrlock(&self.index_lock)
         self.slots[slot] = NULL
         self.segment_count -= 1
         self.segment_bytes -= segment.size
-        pthread_rwlock_unlock(&self.layout)
+        pthread_rwlock_unlock(&self.index_lock)
         if slot == self.victim:
             self.victim = -1
             free_keys(&self.victim_keys)
@@ -242,14 +242,14 @@ cdef class RowLog:
         if written < 0:
             return -1
         atomic_add(&self.bytes_written, written)
-        pthread_rwlock_wrlock(&self.layout)
+        pthread_rwlock_wrlock(&self.index_lock)
         self.segment_bytes += segment.size - before
         forget_segment(&self.tail)
-        pthread_rwlock_unlock(&self.layout)
+        pthread_rwlock_unlock(&self.index_lock)
         return 0
 
     cdef int64_t _full_size(self) noexcept nogil:
-        """Segments grow with the store, so that neither their number nor one's share of the space gets large."""
+        """Segments grow with the store, so that neither their number nor one's fraction of the space gets large."""
         return clamp(self.live_bytes // SEGMENTS_PER_LIVE, self.smallest_segment, LARGEST_SEGMENT)
 
     cdef int _make_room(self, int64_t record_bytes, Fault* fault) noexcept nogil:
@@ -261,9 +261,9 @@ cdef class RowLog:
             if written < 0:
                 return -1
             atomic_add(&self.bytes_written, written)
-            pthread_rwlock_wrlock(&self.layout)
+            pthread_rwlock_wrlock(&self.index_lock)
             empty_buffer(&self.tail)
-            pthread_rwlock_unlock(&self.layout)
+            pthread_rwlock_unlock(&self.index_lock)
             return 0
         if self._seal(fault) < 0:
             return -1
@@ -274,11 +274,11 @@ cdef class RowLog:
         self.next_number += 1
         if segment == NULL:
             return -1
-        pthread_rwlock_wrlock(&self.layout)
+        pthread_rwlock_wrlock(&self.index_lock)
         self.tail.slot = self._add_segment(segment)
         self.tail.segment = segment
         self.tail.full_size = self._full_size()
-        pthread_rwlock_unlock(&self.layout)
+        pthread_rwlock_unlock(&self.index_lock)
         return 0
 
     cdef int _put(self, const Row* rows, int64_t count, Fault* fault) noexcept nogil:
@@ -291,7 +291,7 @@ cdef class RowLog:
         while row < end and stored:
             if self._make_room(self.record_bytes[row.table], fault) < 0:
                 return -1
-            pthread_rwlock_wrlock(&self.layout)
+            pthread_rwlock_wrlock(&self.index_lock)
             before = self.tail.segment.size
             while row < end and stored and has_room(&self.tail, self.record_bytes[row.table]):
                 if end - row > LOOKAHEAD:
@@ -302,7 +302,7 @@ cdef class RowLog:
                 stored = offset >= 0 and self._point(row, self.tail.slot, offset)
                 row += 1
             self.segment_bytes += self.tail.segment.size - before
-            pthread_rwlock_unlock(&self.layout)
+            pthread_rwlock_unlock(&self.index_lock)
         return 0 if stored else fail(fault, types.OUT_OF_MEMORY)
 
     cdef int _choose_victim(self, bint for_space) noexcept nogil:

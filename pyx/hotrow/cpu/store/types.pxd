@@ -7,7 +7,7 @@ cdef struct Row:
     int64_t id
     char* data  # the record's bytes
     int32_t table
-    int32_t found  # set by a read; the data of a row that was never written is left alone
+    int32_t found  # set by a read; the data of a row that was never written is not touched
 
 cdef enum:
     NO_FAULT = 0

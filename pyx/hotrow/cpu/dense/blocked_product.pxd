@@ -25,11 +25,11 @@ cdef struct Product:
     bint skips_zeros  # as in `Tiles`
     Scales scales  # with INT8_WORDS, where `a` describes the words that `quantize_rows` wrote
 
-# Operands have any strides and floating dtypes. How it is computed, and so its bits, depends on the shapes and layouts
+# Operands have any strides and floating dtypes. How it is computed, and so its bits, depends on the shapes and strides
 # given here, and not on the ranges given to `compute`.
 cdef Product new_product(Matrix a, Matrix b, Matrix out) noexcept nogil
 
-# Whether a product whose shorter side is `thin` is best computed `by_rows`, if its layout allows.
+# Whether a product whose shorter side is `thin` is best computed `by_rows`, if its strides allow.
 cdef bint suits_dots(int64_t thin, int64_t k) noexcept nogil
 
 # A product with a B of `a.cols` by `out.cols` that was packed in `format`. A row's bits do not depend on the others.
@@ -40,7 +40,7 @@ cdef int64_t panel_width(int64_t n) noexcept nogil
 cdef int64_t scratch_bytes(const Product* product) noexcept nogil
 cdef int64_t most_scratch_bytes() noexcept nogil
 
-# Computes a part of `out` on this thread, summing over `depth` alone. `cols.start` is a multiple of the tile width.
+# Computes a part of `out` on this thread, summing only over `depth`. `cols.start` is a multiple of the tile width.
 cdef void compute(const Product* product, Range rows, Range cols, Range depth, char* memory) noexcept nogil
 
 # Applies the options to float32 sums that start at (rows.start, cols.start), and stores them in `out`.

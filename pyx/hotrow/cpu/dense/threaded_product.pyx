@@ -1,4 +1,4 @@
-"""Deals a product, or a batch of them, out to threads.
+"""Divides a product, or a batch of them, among threads.
 
 Where M and N are too small to feed many threads, K is cut into slices. Each slice is summed into a buffer of its own,
 and the buffers are then added in order, so the bits are the same whichever thread took which slice.
@@ -6,11 +6,11 @@ and the buffers are then added in order, so the bits are the same whichever thre
 
 from libc.stdint cimport int64_t
 
-from hotrow.cpu.dense.blocking cimport Range, Share, Split, count_slices, share_of, slice_of, split_threads
-from hotrow.cpu.dense.multiplier cimport Multiplier, start_multiplier
-from hotrow.cpu.dense.product cimport Product, compute, finish, new_product, scratch_bytes
-from hotrow.cpu.dense.small cimport (
-    MOST_UNPLANNED_FLOATS, SMALL_ROOM_BYTES, end_if_contiguous, largest_operand, multiply_small,
+from hotrow.cpu.dense.blocked_product cimport Product, compute, finish, new_product, scratch_bytes
+from hotrow.cpu.dense.blocking cimport Portion, Range, Split, count_slices, portion_of, slice_of, split_threads
+from hotrow.cpu.dense.tile_runner cimport TileRunner, start_runner
+from hotrow.cpu.dense.unblocked_product cimport (
+    MOST_UNPLANNED_FLOATS, SMALL_ROOM_BYTES, end_if_contiguous, largest_operand, multiply_unblocked,
 )
 from hotrow.cpu.kernels.activation cimport IDENTITY, ActivationKernels
 from hotrow.cpu.kernels.gemm cimport Batch, GemmKernels, float_matrix, runs_along_k, transposed, word_depth
@@ -18,7 +18,7 @@ from hotrow.cpu.runtime.arrays cimport Matrix, View
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport allocate, give_back
-from hotrow.cpu.runtime.rounding cimport round_up, share_start
+from hotrow.cpu.runtime.rounding cimport portion_start, round_up
 from hotrow.cpu.runtime.threads cimport for_each_static, team_size
 
 
@@ -35,7 +35,7 @@ cdef struct Job:
     int64_t batch
     int64_t slices
     Split split
-    int shares  # of each product
+    int portions  # of each product
     char* scratch
     int64_t scratch_each
     float* slice_sums  # [batch, slices, m, n]
@@ -62,27 +62,27 @@ cdef Product _member(const Job* job, int64_t index) noexcept nogil:
     return product
 
 
-cdef void _compute_share(void* context, int64_t item, int worker) noexcept nogil:
+cdef void _compute_portion(void* context, int64_t item, int worker) noexcept nogil:
     cdef const Job* job = <Job*>context
-    cdef int64_t member = item // job.shares, index
+    cdef int64_t member = item // job.portions, index
     cdef Product product = _member(job, member)
     cdef int64_t m = product.out.rows, n = product.out.cols, k = product.b.rows
-    cdef Share share = share_of(m, n, job.slices, job.split, item % job.shares)
+    cdef Portion portion = portion_of(m, n, job.slices, job.split, item % job.portions)
     cdef char* scratch = job.scratch + worker * job.scratch_each
     if job.slices > 1:
         product.bias, product.activation, product.before_activation = NULL, IDENTITY, NULL
-    for index in range(share.slices.start, share.slices.stop):
+    for index in range(portion.slices.start, portion.slices.stop):
         if job.slices > 1:
             product.out = float_matrix(job.slice_sums + (member * job.slices + index) * m * n, m, n, n)
-        compute(&product, share.rows, share.cols, slice_of(k, job.slices, index), scratch)
+        compute(&product, portion.rows, portion.cols, slice_of(k, job.slices, index), scratch)
 
 
 cdef void _add_slices(void* context, int64_t item, int _worker) noexcept nogil:
     cdef const Job* job = <Job*>context
-    cdef int64_t member = item // job.shares, share = item % job.shares, index
+    cdef int64_t member = item // job.portions, portion = item % job.portions, index
     cdef Product product = _member(job, member)
     cdef int64_t m = product.out.rows, n = product.out.cols
-    cdef Range rows = Range(share_start(m, job.shares, share), share_start(m, job.shares, share + 1))
+    cdef Range rows = Range(portion_start(m, job.portions, portion), portion_start(m, job.portions, portion + 1))
     cdef float* total = job.slice_sums + (member * job.slices * m + rows.start) * n
     for index in range(1, job.slices):
         activations.add(total, total + index * m * n, (rows.stop - rows.start) * n)
@@ -99,9 +99,9 @@ cdef bint _is_tiny(const Product* product) noexcept nogil:
 cdef void _multiply_each(const Product* first, Batch batch, float* room) noexcept nogil:
     cdef const char* b_end = end_if_contiguous(batch.b, batch.count, batch.b_bytes)
     cdef Matrix out = first.out, columns
-    cdef Multiplier multiplier
+    cdef TileRunner runner
     cdef float* sums
-    start_multiplier(&multiplier, kernels, first.format)
+    start_runner(&runner, kernels, first.format)
     out.data = batch.c
     for _ in range(batch.count):
         if first.by_rows:
@@ -110,16 +110,17 @@ cdef void _multiply_each(const Product* first, Batch batch, float* room) noexcep
             if out.dtype != FLOAT32:
                 activations.finish(sums, out.cols, NULL, IDENTITY, &out, NULL)
         else:
-            multiply_small(&multiplier, activations, batch.a, batch.b, b_end, out, room)
+            multiply_unblocked(&runner, activations, batch.a, batch.b, b_end, out, room)
         batch.a.data += batch.a_bytes
         batch.b.data += batch.b_bytes
         out.data += out.rows * out.cols * out.itemsize
 
 
-cdef void _compute_whole_members(void* context, int64_t share, int worker) noexcept nogil:
-    """A share of the batch, in runs along its last axis."""
+cdef void _compute_whole_members(void* context, int64_t portion, int worker) noexcept nogil:
+    """A portion of the batch, in runs along its last axis."""
     cdef const Job* job = <Job*>context
-    cdef int64_t member = share_start(job.batch, job.shares, share), end = share_start(job.batch, job.shares, share + 1)
+    cdef int64_t member = portion_start(job.batch, job.portions, portion)
+    cdef int64_t end = portion_start(job.batch, job.portions, portion + 1)
     cdef int axis = max(job.a.ndim - 3, 0)
     cdef int64_t length = job.a.shape[axis] if job.batch > 1 else 1, size = job.a.itemsize
     cdef Product product
@@ -148,20 +149,20 @@ cdef int _run(Job* job, bint slice_k, int team) except -1:
         return 0
     job.slices = count_slices(job.batch, m, n, job.first.b.rows) if slice_k else 1
     # Products are split only as far as it takes to give every thread an equal part.
-    job.shares = 1
-    while job.batch < 8 * team and job.batch * job.shares % team:
-        job.shares += 1
-    job.split = split_threads(m, n, job.first.b.rows, job.slices, job.shares)
-    # Equal spacing from call to call keeps each thread on lines that its own cache holds.
+    job.portions = 1
+    while job.batch < 8 * team and job.batch * job.portions % team:
+        job.portions += 1
+    job.split = split_threads(m, n, job.first.b.rows, job.slices, job.portions)
+    # Equal spacing from call to call keeps each thread on memory that its own cache holds.
     job.scratch_each = round_up(scratch_bytes(job.first), SCRATCH_SPACING if team > 1 else 64)
     cdef int64_t sums = job.batch * job.slices * m * n if job.slices > 1 else 0
     cdef int adding_team = min(team, team_size(sums, ADDITIONS_PER_THREAD))
     job.scratch = <char*>allocate(team * job.scratch_each + 4 * sums)
     job.slice_sums = <float*>(job.scratch + team * job.scratch_each)
     with nogil:
-        for_each_static(_compute_share, job, job.batch * job.shares, team)
+        for_each_static(_compute_portion, job, job.batch * job.portions, team)
         if sums:
-            for_each_static(_add_slices, job, job.batch * job.shares, adding_team)
+            for_each_static(_add_slices, job, job.batch * job.portions, adding_team)
         give_back(job.scratch)
     return 0
 
@@ -185,7 +186,7 @@ cdef int run_batch(const Product* first, const View* a, const View* b) except -1
     cdef bint is_empty = not (job.batch and first.out.rows and first.out.cols and first.a.cols)
     if is_empty or largest_operand(kernels, first.a, first.b) > MOST_UNPLANNED_FLOATS:
         return _run(&job, True, team)
-    job.shares = team = min(<int64_t>team, job.batch)
+    job.portions = team = min(<int64_t>team, job.batch)
     job.scratch = <char*>allocate(team * SMALL_ROOM_BYTES)
     with nogil:
         for_each_static(_compute_whole_members, &job, team, team)
@@ -199,20 +200,20 @@ def plan_gemm(int64_t m, int64_t n, int64_t k, int threads):
     cdef Product product = new_product(x, transposed(weight), float_matrix(NULL, m, n, n))
     cdef int64_t slices = count_slices(1, m, n, k)
     cdef Split split = split_threads(m, n, k, slices, threads)
-    cdef Share share
-    shares = []
+    cdef Portion portion
+    portions = []
     for thread in range(threads):
-        share = share_of(m, n, slices, split, thread)
-        shares.append((
-            range(share.rows.start, share.rows.stop),
-            range(share.cols.start, share.cols.stop),
-            range(slice_of(k, slices, share.slices.start).start, slice_of(k, slices, share.slices.stop - 1).stop)
-            if share.slices.stop > share.slices.start else range(0),
+        portion = portion_of(m, n, slices, split, thread)
+        portions.append((
+            range(portion.rows.start, portion.rows.stop),
+            range(portion.cols.start, portion.cols.stop),
+            range(slice_of(k, slices, portion.slices.start).start, slice_of(k, slices, portion.slices.stop - 1).stop)
+            if portion.slices.stop > portion.slices.start else range(0),
         ))
     return {
         "tile": (kernels.tile_rows, kernels.tile_cols),
         "threads": (split.m, split.n, split.k),
         "cache_blocks": (product.blocks.rows, product.blocks.cols, product.blocks.depth),
         "k_slices": slices,
-        "shares": tuple(shares),
+        "shares": tuple(portions),
     }

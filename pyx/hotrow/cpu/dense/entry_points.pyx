@@ -3,10 +3,10 @@
 from libc.stdint cimport int64_t
 from libc.string cimport memcmp
 
-from hotrow.cpu.dense.gemm cimport run, run_batch
+from hotrow.cpu.dense.blocked_product cimport Product, new_product
 from hotrow.cpu.dense.operands cimport check_operand, check_same_dtype, refuse_shapes
 from hotrow.cpu.dense.packed cimport prepare
-from hotrow.cpu.dense.product cimport Product, new_product
+from hotrow.cpu.dense.threaded_product cimport run, run_batch
 from hotrow.cpu.kernels.activation cimport activation_code
 from hotrow.cpu.kernels.gemm cimport GemmKernels, Panels, transposed
 from hotrow.cpu.runtime.arrays cimport MAX_DIMS, Matrix, View, empty, rows, view, view_and_matrix

@@ -1,4 +1,4 @@
-from hotrow.cpu.dense.product cimport Product
+from hotrow.cpu.dense.blocked_product cimport Product
 from hotrow.cpu.runtime.arrays cimport View
 
 

@@ -53,25 +53,25 @@ def wait_for_stream(device: torch.device) -> None:
     _event_on(current_stream(device)).synchronize()
 
 
-class Shared:
+class CrossStream:
     """Tensors that the current stream has just been given to fill, for use on any stream."""
 
-    def __init__(self, residence: "Residence", *tensors: Any, announced: bool = False) -> None:
+    def __init__(self, streams: "TableStreams", *tensors: Any, announced: bool = False) -> None:
         """`announced`: the current stream allocated them, or the allocator has been told of it."""
-        self._tensors, self._origin = tensors, current_stream(residence.device)
-        self._streams = [self._origin] * announced
-        self._filled = _event_on(self._origin) if residence.works_aside else None
+        self._tensors, self._origin = tensors, current_stream(streams.device)
+        self._announced_to = [self._origin] * announced
+        self._filled = _event_on(self._origin) if streams.works_aside else None
 
     def on(self, stream: Any) -> tuple[Any, ...]:
-        if stream not in self._streams:
+        if stream not in self._announced_to:
             if stream is not self._origin:
                 (self._filled or _event_on(self._origin)).wait(stream)
             announce(stream, *self._tensors)
-            self._streams.append(stream)
+            self._announced_to.append(stream)
         return self._tensors
 
 
-class Residence:
+class TableStreams:
     """As a context it is a turn, and gives the current stream. Turns may nest."""
 
     def __init__(self, name: str) -> None:
@@ -82,7 +82,7 @@ class Residence:
         self._stream = current_stream(self.device)  # of the last turn
         self._ended = runtime().Event()
         self._ended.record(self._stream)
-        self._streams = [self._stream]
+        self._announced_to = [self._stream]
         self._lasting: list[weakref.ref[Tensor]] = []
 
     def __enter__(self) -> Any:
@@ -101,9 +101,9 @@ class Residence:
             self._ended.record(self._stream)
         self._ended.wait(stream)
         self._stream = stream
-        if stream not in self._streams:
+        if stream not in self._announced_to:
             announce(stream, *(tensor() for tensor in self._lasting))
-            self._streams.append(stream)
+            self._announced_to.append(stream)
 
     def __exit__(self, *_: object) -> None:
         try:
@@ -137,13 +137,13 @@ class Residence:
             raise MemoryError(f"{self.device} has no room for {list(shape)} of {dtype}; {remedy}") from None
         with self._lock:
             self._lasting = [each for each in self._lasting if each() is not None] + [weakref.ref(tensor)]
-            for stream in self._streams:
+            for stream in self._announced_to:
                 announce(stream, tensor)
         return tensor
 
 
-_residences: "weakref.WeakKeyDictionary[Layout, Residence]" = weakref.WeakKeyDictionary()
+_by_layout: "weakref.WeakKeyDictionary[Layout, TableStreams]" = weakref.WeakKeyDictionary()
 
 
-def residence_of(layout: Layout) -> Residence:
-    return _residences.get(layout) or _residences.setdefault(layout, Residence(layout.device))
+def streams_of(layout: Layout) -> TableStreams:
+    return _by_layout.get(layout) or _by_layout.setdefault(layout, TableStreams(layout.device))

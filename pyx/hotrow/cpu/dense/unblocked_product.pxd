@@ -2,7 +2,7 @@
 
 from libc.stdint cimport int64_t
 
-from hotrow.cpu.dense.multiplier cimport Multiplier, Words, from_step, multiply, pack_columns, pack_rows
+from hotrow.cpu.dense.tile_runner cimport TileRunner, Words, from_step, multiply, pack_columns, pack_rows
 from hotrow.cpu.kernels.activation cimport IDENTITY, ActivationKernels
 from hotrow.cpu.kernels.gemm cimport BFLOAT16_WORDS, GemmKernels, transposed
 cimport hotrow.cpu.runtime.machine as machine
@@ -36,44 +36,44 @@ cdef inline const char* end_if_contiguous(Matrix each, int64_t count, int64_t sp
     return each.data + count * size if packed and (count == 1 or spacing == size) else NULL
 
 
-cdef inline Words _left_operand(const Multiplier* multiplier, Matrix a, float* room) noexcept nogil:
+cdef inline Words _left_operand(const TileRunner* runner, Matrix a, float* room) noexcept nogil:
     if a.dtype == FLOAT32:
         return Words(<float*>a.data, a.row_stride, a.col_stride)
     if a.col_stride != 1 or a.cols == a.row_stride == 1:
-        return pack_columns(multiplier, transposed(a), room, _whole_vectors(multiplier.gemm, a.rows))
-    if multiplier.tiles.format == BFLOAT16_WORDS and (a.cols | a.row_stride) % 2 == 0:
+        return pack_columns(runner, transposed(a), room, _whole_vectors(runner.gemm, a.rows))
+    if runner.tiles.format == BFLOAT16_WORDS and (a.cols | a.row_stride) % 2 == 0:
         return Words(<float*>a.data, a.row_stride // 2, 1)
-    return pack_rows(multiplier, a, room, _whole_vectors(multiplier.gemm, a.cols))
+    return pack_rows(runner, a, room, _whole_vectors(runner.gemm, a.cols))
 
 
-cdef inline Words _right_operand(const Multiplier* multiplier, Matrix b, const char* b_end, int64_t uses,
+cdef inline Words _right_operand(const TileRunner* runner, Matrix b, const char* b_end, int64_t uses,
                                  float* room) noexcept nogil:
     # Tiles read whole vectors. What they find past a row's end is harmless, as long as it lies within the array.
-    cdef int64_t width = _whole_vectors(multiplier.gemm, b.cols)
+    cdef int64_t width = _whole_vectors(runner.gemm, b.cols)
     cdef bint readable = width == b.cols or (b_end and 4 * ((b.rows - 1) * b.row_stride + width) <= b_end - b.data)
     if b.dtype == FLOAT32 and b.col_stride == 1 and readable and (b.row_stride == b.cols or uses <= FEW_USES):
         return Words(<float*>b.data, 1, b.row_stride)
-    return pack_columns(multiplier, b, room, width)
+    return pack_columns(runner, b, room, width)
 
 
-cdef inline void multiply_small(Multiplier* multiplier, const ActivationKernels* activations, Matrix a, Matrix b,
-                                const char* b_end, Matrix out, float* room) noexcept nogil:
+cdef inline void multiply_unblocked(TileRunner* runner, const ActivationKernels* activations, Matrix a, Matrix b,
+                                    const char* b_end, Matrix out, float* room) noexcept nogil:
     """`out` is contiguous, `b_end` is from `end_if_contiguous`, and `room` has SMALL_ROOM_BYTES."""
-    cdef Words left = _left_operand(multiplier, a, room)
-    cdef Words right = _right_operand(multiplier, b, b_end, a.rows, room + SMALL_FLOATS)
-    cdef bint narrows = multiplier.tiles.format == BFLOAT16_WORDS and out.dtype == BFLOAT16
+    cdef Words left = _left_operand(runner, a, room)
+    cdef Words right = _right_operand(runner, b, b_end, a.rows, room + SMALL_FLOATS)
+    cdef bint narrows = runner.tiles.format == BFLOAT16_WORDS and out.dtype == BFLOAT16
     cdef float* sums = <float*>out.data if out.dtype == FLOAT32 else room + 2 * SMALL_FLOATS
     # Every row of tiles reads all of `b`, so that is taken in pieces that fill no more than three quarters of L1.
     cdef int64_t done = 0, steps = a.cols, resident = 3 * machine.l1_bytes // 16
     if steps * b.cols > resident:
         steps = max(round_up(ceil_div(steps, ceil_div(steps * b.cols, resident)), 2), <int64_t>FEWEST_STEPS)
-    multiplier.tiles.narrow_c, multiplier.tiles.narrow_stride = NULL, out.cols
+    runner.tiles.narrow_c, runner.tiles.narrow_stride = NULL, out.cols
     while done + steps < a.cols:
-        multiply(multiplier, left, a.rows, right, b.cols, steps, sums, out.cols, done > 0)
-        left, right = from_step(multiplier, left, steps), from_step(multiplier, right, steps)
+        multiply(runner, left, a.rows, right, b.cols, steps, sums, out.cols, done > 0)
+        left, right = from_step(runner, left, steps), from_step(runner, right, steps)
         done += steps
     if narrows:
-        multiplier.tiles.narrow_c = out.data
-    multiply(multiplier, left, a.rows, right, b.cols, a.cols - done, sums, out.cols, done > 0)
+        runner.tiles.narrow_c = out.data
+    multiply(runner, left, a.rows, right, b.cols, a.cols - done, sums, out.cols, done > 0)
     if out.dtype != FLOAT32 and not narrows:
         activations.finish(sums, out.cols, NULL, IDENTITY, &out, NULL)

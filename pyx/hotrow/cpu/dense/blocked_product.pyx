@@ -1,7 +1,7 @@
-"""One thread's part of a matrix product: the cache-blocked loops around the register tiles.
+"""One thread's portion of a matrix product: the cache-blocked loops around the register tiles.
 
-A block of B is packed into panels that stay in L2, while A streams past it in strips. An operand that already has the
-layout that the tiles read is used where it lies. Packing reads any strides, so a transposed operand costs no more.
+A block of B is packed into panels that stay in L2, while A streams past it in strips. An operand that is already in the
+order that the tiles read is used where it lies. Packing reads any strides, so a transposed operand costs no more.
 """
 
 from libc.stdint cimport int64_t
@@ -21,7 +21,7 @@ from hotrow.cpu.runtime.rounding cimport ceil_div, round_up, safe_div
 
 
 cdef enum:
-    STRIP_ROWS = 48  # whole tiles, whole vectors and whole cache lines
+    STRIP_ROWS = 48  # whole tiles, whole vectors and whole CPU cache lines
     SPAN_COLS = 1024  # that share one packing of A
     MOST_DOT_ROWS = 8
     MOST_FLIPPED_ROWS = 112  # from here on, packing B costs less than the lanes that flipping leaves empty

@@ -1,4 +1,4 @@
-"""Products small enough to need no cache blocking, on the GEMM's packing and tiles.
+"""Runs the GEMM's packing and tiles directly, for products small enough to need no cache blocking.
 
 Their operands are used too few times to hide the wait for memory, so the next ones are fetched between the tiles.
 
@@ -19,7 +19,7 @@ cdef extern from * nogil:
 
 
 cdef enum:
-    LINE = 64
+    CPU_LINE = 64
     MOST_REGIONS = 8
     FEWEST_FETCHED_BYTES = 1536  # smaller blocks lie close together, and the hardware's prefetching keeps up
 
@@ -35,7 +35,7 @@ cdef struct Region:
     int64_t row_bytes
     int64_t stride
 
-cdef struct Multiplier:
+cdef struct TileRunner:
     const GemmKernels* gemm
     Tiles tiles
     # What is yet to be fetched: the regions from `region` on, less `fetched` bytes of the first row.
@@ -51,17 +51,17 @@ cdef inline int word_format(const GemmKernels* gemm, int dtype) noexcept nogil:
     return BFLOAT16_WORDS if gemm.native_dot and dtype == BFLOAT16 else FLOAT_WORDS
 
 
-cdef inline void forget_wants(Multiplier* multiplier) noexcept nogil:
-    multiplier.region = multiplier.region_count = multiplier.fetched = multiplier.wanted_bytes = 0
+cdef inline void forget_wants(TileRunner* runner) noexcept nogil:
+    runner.region = runner.region_count = runner.fetched = runner.wanted_bytes = 0
 
 
-cdef inline void start_multiplier(Multiplier* multiplier, const GemmKernels* gemm, int format) noexcept nogil:
-    memset(&multiplier.tiles, 0, sizeof(Tiles))
-    multiplier.gemm, multiplier.tiles.format, multiplier.tiles.panel_stride = gemm, format, gemm.tile_cols
-    forget_wants(multiplier)
+cdef inline void start_runner(TileRunner* runner, const GemmKernels* gemm, int format) noexcept nogil:
+    memset(&runner.tiles, 0, sizeof(Tiles))
+    runner.gemm, runner.tiles.format, runner.tiles.panel_stride = gemm, format, gemm.tile_cols
+    forget_wants(runner)
 
 
-cdef inline void want(Multiplier* multiplier, Matrix block) noexcept nogil:
+cdef inline void want(TileRunner* runner, Matrix block) noexcept nogil:
     """Queues `block` to be fetched during the products that follow."""
     if block.rows * block.cols * block.itemsize < FEWEST_FETCHED_BYTES:
         return
@@ -70,53 +70,53 @@ cdef inline void want(Multiplier* multiplier, Matrix block) noexcept nogil:
     if block.col_stride != 1:
         return
     cdef Region region = Region(block.data, block.rows, block.cols * block.itemsize, block.row_stride * block.itemsize)
-    if 0 < region.stride < region.row_bytes + LINE:
+    if 0 < region.stride < region.row_bytes + CPU_LINE:
         region.rows, region.row_bytes = 1, (region.rows - 1) * region.stride + region.row_bytes
-    if (<int64_t>region.row | region.stride) % LINE:
-        region.row_bytes += LINE - 1  # a row may end in one more line
-    multiplier.regions[multiplier.region_count] = region
-    multiplier.region_count += 1
-    multiplier.wanted_bytes += region.rows * region.row_bytes
+    if (<int64_t>region.row | region.stride) % CPU_LINE:
+        region.row_bytes += CPU_LINE - 1  # a row may end in one more CPU cache line
+    runner.regions[runner.region_count] = region
+    runner.region_count += 1
+    runner.wanted_bytes += region.rows * region.row_bytes
 
 
-cdef inline void pace_fetching(Multiplier* multiplier, float steps) noexcept nogil:
+cdef inline void pace_fetching(TileRunner* runner, float steps) noexcept nogil:
     """Spreads what is wanted over about that many multiply-adds of single elements."""
-    multiplier.bytes_per_step = multiplier.wanted_bytes / (steps + 1)
+    runner.bytes_per_step = runner.wanted_bytes / (steps + 1)
 
 
-cdef inline void _fetch(Multiplier* multiplier, int64_t size) noexcept nogil:
+cdef inline void _fetch(TileRunner* runner, int64_t size) noexcept nogil:
     cdef Region* region
-    cdef int64_t at = multiplier.fetched, stop
-    while size > 0 and multiplier.region < multiplier.region_count:
-        region = multiplier.regions + multiplier.region
+    cdef int64_t at = runner.fetched, stop
+    while size > 0 and runner.region < runner.region_count:
+        region = runner.regions + runner.region
         stop = min(region.row_bytes, at + size)
         size -= stop - at
         while at < stop:
             prefetch(region.row + at, 0, 2)
-            at += LINE
+            at += CPU_LINE
         if at >= region.row_bytes:
             at = 0
             region.row += region.stride
             region.rows -= 1
-            multiplier.region += region.rows == 0
-    multiplier.fetched = at
+            runner.region += region.rows == 0
+    runner.fetched = at
 
 
-cdef inline Words pack_columns(const Multiplier* multiplier, Matrix source, float* room, int64_t width) noexcept nogil:
+cdef inline Words pack_columns(const TileRunner* runner, Matrix source, float* room, int64_t width) noexcept nogil:
     """`source` for sums down its columns, on either side of a product."""
-    if multiplier.tiles.format == FLOAT_WORDS:
-        multiplier.gemm.pack(&source, Panels(room, width, 0))
+    if runner.tiles.format == FLOAT_WORDS:
+        runner.gemm.pack(&source, Panels(room, width, 0))
     else:
-        multiplier.gemm.pack_pairs(&source, Panels(room, width, 0))
+        runner.gemm.pack_pairs(&source, Panels(room, width, 0))
     return Words(room, 1, width)
 
 
-cdef inline Words pack_rows(const Multiplier* multiplier, Matrix source, float* room, int64_t width) noexcept nogil:
+cdef inline Words pack_rows(const TileRunner* runner, Matrix source, float* room, int64_t width) noexcept nogil:
     """`source`, of unit column stride, for sums along its rows, on the left of a product."""
-    if multiplier.tiles.format == FLOAT_WORDS:
-        multiplier.gemm.pack(&source, Panels(room, width, 0))
+    if runner.tiles.format == FLOAT_WORDS:
+        runner.gemm.pack(&source, Panels(room, width, 0))
         return Words(room, width, 1)
-    multiplier.gemm.narrow_rows(&source, room, width // 2)
+    runner.gemm.narrow_rows(&source, room, width // 2)
     return Words(room, width // 2, 1)
 
 
@@ -124,27 +124,27 @@ cdef inline Words from_index(Words words, int64_t index) noexcept nogil:
     return Words(words.data + index * words.stride, words.stride, words.step)
 
 
-cdef inline int64_t _words_for(const Multiplier* multiplier, int64_t steps) noexcept nogil:
-    return steps if multiplier.tiles.format == FLOAT_WORDS else (steps + 1) // 2
+cdef inline int64_t _words_for(const TileRunner* runner, int64_t steps) noexcept nogil:
+    return steps if runner.tiles.format == FLOAT_WORDS else (steps + 1) // 2
 
 
-cdef inline Words from_step(const Multiplier* multiplier, Words words, int64_t step) noexcept nogil:
-    return Words(words.data + _words_for(multiplier, step) * words.step, words.stride, words.step)
+cdef inline Words from_step(const TileRunner* runner, Words words, int64_t step) noexcept nogil:
+    return Words(words.data + _words_for(runner, step) * words.step, words.stride, words.step)
 
 
-cdef inline void multiply(Multiplier* multiplier, Words a, int64_t rows, Words b, int64_t cols, int64_t depth, float* c,
+cdef inline void multiply(TileRunner* runner, Words a, int64_t rows, Words b, int64_t cols, int64_t depth, float* c,
                           int64_t c_stride, bint accumulate) noexcept nogil:
-    cdef Tiles* tiles = &multiplier.tiles
-    tiles.cols, tiles.depth = cols, _words_for(multiplier, depth)
+    cdef Tiles* tiles = &runner.tiles
+    tiles.cols, tiles.depth = cols, _words_for(runner, depth)
     tiles.a, tiles.a_row_stride, tiles.a_step, tiles.b, tiles.b_step = a.data, a.stride, a.step, b.data, b.step
     tiles.c, tiles.c_stride, tiles.accumulate = c, c_stride, accumulate
     while rows:
         tiles.rows = rows
-        if multiplier.region < multiplier.region_count:
-            if rows > 2 * multiplier.gemm.tile_rows:
-                tiles.rows = multiplier.gemm.tile_rows
-            _fetch(multiplier, <int64_t>(tiles.rows * cols * depth * multiplier.bytes_per_step))
-        multiplier.gemm.multiply(tiles)
+        if runner.region < runner.region_count:
+            if rows > 2 * runner.gemm.tile_rows:
+                tiles.rows = runner.gemm.tile_rows
+            _fetch(runner, <int64_t>(tiles.rows * cols * depth * runner.bytes_per_step))
+        runner.gemm.multiply(tiles)
         rows -= tiles.rows
         tiles.a += tiles.rows * a.stride
         tiles.c += tiles.rows * c_stride
