@@ -15,12 +15,14 @@ from hotrow.cpu.dense.tile_runner cimport (
 )
 from hotrow.cpu.kernels.activation cimport IDENTITY, ActivationKernels
 from hotrow.cpu.kernels.attention cimport BLOCK, AttentionKernels, Scores, Softmax
-from hotrow.cpu.kernels.gemm cimport FLOAT_WORDS, GemmKernels, transposed
-from hotrow.cpu.runtime.arrays cimport Matrix, View, contiguous
+from hotrow.cpu.kernels.gemm cimport GemmKernels
+from hotrow.cpu.kernels.gemm_types cimport FLOAT_WORDS, transposed
+from hotrow.cpu.runtime.arrays cimport contiguous
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport ceil_div
+from hotrow.cpu.runtime.views cimport Matrix, View
 
 
 cdef struct Job:

@@ -6,7 +6,7 @@ from hotrow.cpu.attention.plan cimport Problem
 from hotrow.cpu.dense.blocking cimport Range
 from hotrow.cpu.dense.tile_runner cimport TileRunner, Words, pack_columns, pack_rows
 from hotrow.cpu.kernels.attention cimport BLOCK, Scores
-from hotrow.cpu.kernels.gemm cimport FLOAT_WORDS, float_matrix
+from hotrow.cpu.kernels.gemm_types cimport FLOAT_WORDS, float_matrix
 
 
 cdef enum:

@@ -14,12 +14,14 @@ from hotrow.cpu.dense.tile_runner cimport (
     TileRunner, Words, from_index, from_step, multiply, pace_fetching, pack_columns, pack_rows, start_runner, want,
 )
 from hotrow.cpu.kernels.attention cimport BLOCK, AttentionKernels, Scores, Softmax
-from hotrow.cpu.kernels.gemm cimport GemmKernels, block_of, transposed
-from hotrow.cpu.runtime.arrays cimport Matrix, empty
+from hotrow.cpu.kernels.gemm cimport GemmKernels
+from hotrow.cpu.kernels.gemm_types cimport block_of, transposed
+from hotrow.cpu.runtime.arrays cimport empty
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport ceil_div
+from hotrow.cpu.runtime.views cimport Matrix
 
 
 cdef enum:

@@ -3,8 +3,8 @@ from libc.stdint cimport int64_t
 from hotrow.cpu.attention.runs cimport Runs
 from hotrow.cpu.dense.blocking cimport Range
 from hotrow.cpu.jagged.offsets cimport Offsets, Parts
-from hotrow.cpu.kernels.gemm cimport block_of
-from hotrow.cpu.runtime.arrays cimport Matrix
+from hotrow.cpu.kernels.gemm_types cimport block_of
+from hotrow.cpu.runtime.views cimport Matrix
 
 
 cdef struct Heads:

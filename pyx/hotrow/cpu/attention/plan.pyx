@@ -16,10 +16,11 @@ from hotrow.cpu.jagged.offsets cimport Offsets, Part, checked_offsets, split_by_
 from hotrow.cpu.kernels.attention cimport BLOCK
 from hotrow.cpu.kernels.gemm cimport GemmKernels
 cimport hotrow.cpu.runtime.machine as machine
-from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, Matrix, View, contiguous, empty, view
+from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, contiguous, empty, view
 from hotrow.cpu.runtime.dtypes cimport FLOAT16
 from hotrow.cpu.runtime.rounding cimport ceil_div, round_up
 from hotrow.cpu.runtime.threads cimport team_size
+from hotrow.cpu.runtime.views cimport Matrix, View
 
 
 cdef enum:

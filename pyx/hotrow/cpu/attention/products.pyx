@@ -18,13 +18,15 @@ from hotrow.cpu.dense.unblocked_product cimport (
 from hotrow.cpu.jagged.offsets cimport Offsets, Part, Parts, checked_offsets, split_by_rows
 from hotrow.cpu.kernels.activation cimport IDENTITY, ActivationKernels
 from hotrow.cpu.kernels.attention cimport AttentionKernels
-from hotrow.cpu.kernels.gemm cimport GemmKernels, block_of, float_matrix, transposed
+from hotrow.cpu.kernels.gemm cimport GemmKernels
+from hotrow.cpu.kernels.gemm_types cimport block_of, float_matrix, transposed
 cimport hotrow.cpu.runtime.machine as machine
-from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, Matrix, View, empty, view, view_and_matrix
+from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, empty, view, view_and_matrix
 from hotrow.cpu.runtime.dtypes cimport FLOAT16
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport ceil_div, portion_start, round_up
 from hotrow.cpu.runtime.threads cimport for_each, team_size
+from hotrow.cpu.runtime.views cimport Matrix, View
 
 
 cdef enum:

@@ -17,11 +17,12 @@ from hotrow.cpu.cache.gate cimport RWLock, lock_exclusive, lock_shared, make_rwl
 from hotrow.cpu.cache.slots cimport SPAN_IDS, Finding, Span
 from hotrow.cpu.cache.transfer cimport Copies, Mover
 from hotrow.cpu.embeddings.queries cimport new_vector
-from hotrow.cpu.runtime.arrays cimport View, contiguous, empty
+from hotrow.cpu.runtime.arrays cimport contiguous, empty
 from hotrow.cpu.runtime.dtypes cimport INT32, INT64
 from hotrow.cpu.runtime.pool cimport Block, allocate, give_back, new_block
 from hotrow.cpu.runtime.rounding cimport ceil_div, clamp
 from hotrow.cpu.runtime.threads cimport team_size
+from hotrow.cpu.runtime.views cimport View
 from hotrow.cpu.store.types cimport OUT_OF_MEMORY, Fault, fail
 
 import numpy as np

@@ -15,10 +15,11 @@ from hotrow.cpu.cache.pad cimport PadRow, PadShard, pad_record
 from hotrow.cpu.cache.slots cimport (SLOT_DIRTY, SLOT_LOADING, SLOT_LOCKS, SLOT_READY, Bank, Slot, fetch_soon, line_at,
                                      slots_of, word_add, word_clear_bits, word_load, word_replace, word_set_bits)
 from hotrow.cpu.embeddings.rows cimport initialize_record
-from hotrow.cpu.runtime.arrays cimport View, contiguous
+from hotrow.cpu.runtime.arrays cimport contiguous
 from hotrow.cpu.runtime.pool cimport give_back, take
 from hotrow.cpu.runtime.rounding cimport portion_start
 from hotrow.cpu.runtime.threads cimport for_each
+from hotrow.cpu.runtime.views cimport View
 from hotrow.cpu.store.types cimport OUT_OF_MEMORY, fail
 
 

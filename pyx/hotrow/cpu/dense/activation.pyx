@@ -4,13 +4,14 @@ from libc.stdint cimport int64_t
 
 from hotrow.cpu.dense.operands cimport check_operand, check_same_dtype, refuse_shapes
 from hotrow.cpu.kernels.activation cimport IDENTITY, ActivationKernels, activation_code
-from hotrow.cpu.kernels.gemm cimport block_of, float_matrix
-from hotrow.cpu.runtime.arrays cimport MAX_DIMS, Matrix, View, empty, rows, view_and_matrix
+from hotrow.cpu.kernels.gemm_types cimport block_of, float_matrix
+from hotrow.cpu.runtime.arrays cimport empty, rows, view_and_matrix
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport clamp, portion_start, round_up
 from hotrow.cpu.runtime.threads cimport for_each_static, team_size
+from hotrow.cpu.runtime.views cimport MAX_DIMS, Matrix, View
 
 
 cdef enum:

@@ -1,8 +1,8 @@
 from libc.stdint cimport int64_t
 
 from hotrow.cpu.dense.blocking cimport CacheBlocks, Range
-from hotrow.cpu.kernels.gemm cimport Scales
-from hotrow.cpu.runtime.arrays cimport Matrix
+from hotrow.cpu.kernels.gemm_types cimport Scales
+from hotrow.cpu.runtime.views cimport Matrix
 
 
 cdef struct Product:

@@ -10,14 +10,14 @@ from libc.string cimport memset
 
 from hotrow.cpu.dense.blocking cimport CacheBlocks, Range, cache_blocks
 from hotrow.cpu.kernels.activation cimport RELU, ActivationKernels
-from hotrow.cpu.kernels.gemm cimport (
-    BFLOAT16_WORDS, FLOAT_WORDS, INT8_WORDS, GemmKernels, Panels, Scales, Tiles, block_of, float_matrix, transposed,
-    word_depth,
+from hotrow.cpu.kernels.gemm cimport GemmKernels
+from hotrow.cpu.kernels.gemm_types cimport (
+    BFLOAT16_WORDS, FLOAT_WORDS, INT8_WORDS, Panels, Scales, Tiles, block_of, float_matrix, transposed, word_depth,
 )
 cimport hotrow.cpu.runtime.machine as machine
-from hotrow.cpu.runtime.arrays cimport Matrix
 from hotrow.cpu.runtime.dtypes cimport BFLOAT16, FLOAT32
 from hotrow.cpu.runtime.rounding cimport ceil_div, round_up, safe_div
+from hotrow.cpu.runtime.views cimport Matrix
 
 
 cdef enum:

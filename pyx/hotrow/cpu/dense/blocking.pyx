@@ -3,7 +3,8 @@ blocks from the machine's L1 and L2."""
 
 from libc.stdint cimport int64_t
 
-from hotrow.cpu.kernels.gemm cimport GemmKernels, word_depth
+from hotrow.cpu.kernels.gemm cimport GemmKernels
+from hotrow.cpu.kernels.gemm_types cimport word_depth
 cimport hotrow.cpu.runtime.machine as machine
 from hotrow.cpu.runtime.rounding cimport ceil_div, clamp, portion_start, round_up, safe_div
 

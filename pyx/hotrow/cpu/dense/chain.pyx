@@ -13,14 +13,15 @@ from hotrow.cpu.dense.blocking cimport Range
 from hotrow.cpu.dense.packed cimport code_bytes, describe, quantize_input
 from hotrow.cpu.dense.threaded_product cimport run_on_team
 from hotrow.cpu.kernels.activation cimport RELU, activation_code
-from hotrow.cpu.kernels.gemm cimport FLOAT_WORDS, word_depth
+from hotrow.cpu.kernels.gemm_types cimport FLOAT_WORDS, word_depth
 from hotrow.cpu.kernels.triangle cimport LONGEST_SHORT_ROW, TriangleKernels
-from hotrow.cpu.runtime.arrays cimport Matrix, View, contiguous, empty, rows, view
+from hotrow.cpu.runtime.arrays cimport contiguous, empty, rows, view
 from hotrow.cpu.runtime.dtypes cimport FLOAT32, INT32
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport ceil_div, portion_start, round_up
 from hotrow.cpu.runtime.threads cimport for_each_static, team_size
+from hotrow.cpu.runtime.views cimport Matrix, View
 
 
 cdef enum:

@@ -8,12 +8,14 @@ from hotrow.cpu.dense.operands cimport check_operand, check_same_dtype, refuse_s
 from hotrow.cpu.dense.packed cimport prepare
 from hotrow.cpu.dense.threaded_product cimport run, run_batch
 from hotrow.cpu.kernels.activation cimport activation_code
-from hotrow.cpu.kernels.gemm cimport GemmKernels, Panels, transposed
-from hotrow.cpu.runtime.arrays cimport MAX_DIMS, Matrix, View, empty, rows, view, view_and_matrix
+from hotrow.cpu.kernels.gemm cimport GemmKernels
+from hotrow.cpu.kernels.gemm_types cimport Panels, transposed
+from hotrow.cpu.runtime.arrays cimport empty, rows, view, view_and_matrix
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport round_up
+from hotrow.cpu.runtime.views cimport MAX_DIMS, Matrix, View
 
 
 cdef const GemmKernels* kernels = <const GemmKernels*>load_kernels("gemm")

@@ -14,14 +14,16 @@ from hotrow.cpu.dense.unblocked_product cimport (
     MOST_UNPLANNED_FLOATS, SMALL_ROOM_BYTES, end_if_contiguous, largest_operand, multiply_unblocked,
 )
 from hotrow.cpu.kernels.activation cimport ActivationKernels
-from hotrow.cpu.kernels.gemm cimport FLOAT_WORDS, GemmKernels, block_of, float_matrix, transposed
+from hotrow.cpu.kernels.gemm cimport GemmKernels
+from hotrow.cpu.kernels.gemm_types cimport FLOAT_WORDS, block_of, float_matrix, transposed
 from hotrow.cpu.kernels.triangle cimport FEW_ROWS, LONGEST_SHORT_ROW, TriangleKernels
-from hotrow.cpu.runtime.arrays cimport Matrix, View, empty, rows, view
+from hotrow.cpu.runtime.arrays cimport empty, rows, view
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport round_up
 from hotrow.cpu.runtime.threads cimport Task, for_each_static, team_size
+from hotrow.cpu.runtime.views cimport Matrix, View
 
 
 cdef enum:

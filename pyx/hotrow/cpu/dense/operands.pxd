@@ -1,7 +1,7 @@
 """What keeps the dense kernels in bounds when the facade is passed by, as in a traced graph or a backward pass."""
 
-from hotrow.cpu.runtime.arrays cimport View
 from hotrow.cpu.runtime.dtypes cimport INT32
+from hotrow.cpu.runtime.views cimport View
 
 
 cdef inline int check_operand(const View* operand, int fewest_axes, int most_axes) except -1:

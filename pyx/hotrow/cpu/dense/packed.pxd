@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t
 
 from hotrow.cpu.dense.blocked_product cimport Product
-from hotrow.cpu.runtime.arrays cimport Matrix
+from hotrow.cpu.runtime.views cimport Matrix
 
 
 # Sets up x times a weight of `out.cols` by `x.cols` that `pack_weight` packed as `dtype`; x has unit column stride.

@@ -8,15 +8,17 @@ from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from hotrow.cpu.dense.blocked_product cimport Product, packed_product, panel_width, suits_dots
-from hotrow.cpu.kernels.gemm cimport (
-    BFLOAT16_WORDS, FLOAT_WORDS, INT8_WORDS, GemmKernels, Panels, block_of, float_matrix, transposed, word_depth,
+from hotrow.cpu.kernels.gemm cimport GemmKernels
+from hotrow.cpu.kernels.gemm_types cimport (
+    BFLOAT16_WORDS, FLOAT_WORDS, INT8_WORDS, Panels, block_of, float_matrix, transposed, word_depth,
 )
-from hotrow.cpu.runtime.arrays cimport Matrix, View, contiguous, empty, matrix, rows
+from hotrow.cpu.runtime.arrays cimport contiguous, empty, matrix, rows
 from hotrow.cpu.runtime.dtypes cimport BFLOAT16, INT32
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport ceil_div, portion_start, round_up
 from hotrow.cpu.runtime.threads cimport for_each_static, team_size
+from hotrow.cpu.runtime.views cimport Matrix, View
 
 
 cdef enum:

@@ -1,5 +1,5 @@
 from hotrow.cpu.dense.blocked_product cimport Product
-from hotrow.cpu.runtime.arrays cimport View
+from hotrow.cpu.runtime.views cimport View
 
 
 # Computes `product` on as many threads as pay. Without `slice_k`, a row's bits do not depend on the other rows.

@@ -13,13 +13,14 @@ from hotrow.cpu.dense.unblocked_product cimport (
     MOST_UNPLANNED_FLOATS, SMALL_ROOM_BYTES, end_if_contiguous, largest_operand, multiply_unblocked,
 )
 from hotrow.cpu.kernels.activation cimport IDENTITY, ActivationKernels
-from hotrow.cpu.kernels.gemm cimport Batch, GemmKernels, float_matrix, runs_along_k, transposed, word_depth
-from hotrow.cpu.runtime.arrays cimport Matrix, View
+from hotrow.cpu.kernels.gemm cimport GemmKernels
+from hotrow.cpu.kernels.gemm_types cimport Batch, float_matrix, runs_along_k, transposed, word_depth
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport allocate, give_back
 from hotrow.cpu.runtime.rounding cimport portion_start, round_up
 from hotrow.cpu.runtime.threads cimport for_each_static, team_size
+from hotrow.cpu.runtime.views cimport Matrix, View
 
 
 cdef enum:

@@ -9,9 +9,10 @@ another to sum down its columns. With FLOAT_WORDS one copy serves both.
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from hotrow.cpu.kernels.gemm cimport BFLOAT16_WORDS, FLOAT_WORDS, GemmKernels, Panels, Tiles, transposed
-from hotrow.cpu.runtime.arrays cimport Matrix
+from hotrow.cpu.kernels.gemm cimport GemmKernels
+from hotrow.cpu.kernels.gemm_types cimport BFLOAT16_WORDS, FLOAT_WORDS, Panels, Tiles, transposed
 from hotrow.cpu.runtime.dtypes cimport BFLOAT16
+from hotrow.cpu.runtime.views cimport Matrix
 
 
 cdef extern from * nogil:

@@ -4,11 +4,12 @@ from libc.stdint cimport int64_t
 
 from hotrow.cpu.dense.tile_runner cimport TileRunner, Words, from_step, multiply, pack_columns, pack_rows
 from hotrow.cpu.kernels.activation cimport IDENTITY, ActivationKernels
-from hotrow.cpu.kernels.gemm cimport BFLOAT16_WORDS, GemmKernels, transposed
+from hotrow.cpu.kernels.gemm cimport GemmKernels
+from hotrow.cpu.kernels.gemm_types cimport BFLOAT16_WORDS, transposed
 cimport hotrow.cpu.runtime.machine as machine
-from hotrow.cpu.runtime.arrays cimport Matrix
 from hotrow.cpu.runtime.dtypes cimport BFLOAT16, FLOAT32
 from hotrow.cpu.runtime.rounding cimport ceil_div, round_up
+from hotrow.cpu.runtime.views cimport Matrix
 
 
 cdef enum:

@@ -11,10 +11,11 @@ from libc.stdint cimport int64_t
 
 from hotrow.cpu.embeddings.queries cimport new_vector
 from hotrow.cpu.kernels.bounds cimport BoundsKernels
-from hotrow.cpu.runtime.arrays cimport View, view
+from hotrow.cpu.runtime.arrays cimport view
 from hotrow.cpu.runtime.dtypes cimport INT32, INT64, load_index
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
+from hotrow.cpu.runtime.views cimport View
 
 cnp.import_array()
 

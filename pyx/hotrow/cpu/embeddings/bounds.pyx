@@ -8,12 +8,13 @@ from libc.stdint cimport int64_t
 
 from hotrow.cpu.embeddings.queries cimport QueryView, data_of, new_vector, view_query
 from hotrow.cpu.kernels.bounds cimport BoundsKernels
-from hotrow.cpu.runtime.arrays cimport View, contiguous
+from hotrow.cpu.runtime.arrays cimport contiguous
 from hotrow.cpu.runtime.dtypes cimport INT64, dtype_bytes, load_index, store_index
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport ceil_div, clamp
 from hotrow.cpu.runtime.threads cimport for_each_static, team_size
+from hotrow.cpu.runtime.views cimport View
 
 
 cdef enum:

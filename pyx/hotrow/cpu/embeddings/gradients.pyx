@@ -15,11 +15,12 @@ from hotrow.cpu.embeddings.queries cimport (
 )
 from hotrow.cpu.embeddings.specs cimport POOL_MEAN
 from hotrow.cpu.kernels.update cimport UpdateKernels
-from hotrow.cpu.runtime.arrays cimport Matrix, rows
+from hotrow.cpu.runtime.arrays cimport rows
 from hotrow.cpu.runtime.dtypes cimport FLOAT32, dtype_bytes
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport portion_start, round_up
+from hotrow.cpu.runtime.views cimport Matrix
 
 
 cdef extern from * nogil:

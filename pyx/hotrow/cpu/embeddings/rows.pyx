@@ -7,12 +7,13 @@ from libc.string cimport memcpy, memset
 from hotrow.cpu.embeddings.queries cimport QueryView, data_of, id_places_of, new_vector, spec_of, view_query
 from hotrow.cpu.embeddings.specs cimport ROW_FLOAT32, Addressing, TableSpec, is_ruined, state_at, weights_at
 from hotrow.cpu.kernels.update cimport UpdateKernels
-from hotrow.cpu.runtime.arrays cimport View, contiguous
+from hotrow.cpu.runtime.arrays cimport contiguous
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport map_huge_pages, unmap_huge_pages
 from hotrow.cpu.runtime.rounding cimport ceil_div
 from hotrow.cpu.runtime.threads cimport for_each_static, team_size
+from hotrow.cpu.runtime.views cimport View
 
 import numpy as np
 

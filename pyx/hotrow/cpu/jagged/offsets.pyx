@@ -8,10 +8,11 @@ cimport cython
 from libc.stdint cimport INT64_MAX, int32_t, int64_t
 from libc.string cimport memcpy
 
-from hotrow.cpu.runtime.arrays cimport View, contiguous
+from hotrow.cpu.runtime.arrays cimport contiguous
 from hotrow.cpu.runtime.dtypes cimport INT32, INT64
 from hotrow.cpu.runtime.pool cimport new_block
 from hotrow.cpu.runtime.rounding cimport ceil_div, clamp
+from hotrow.cpu.runtime.views cimport View
 
 
 @cython.final

@@ -11,9 +11,10 @@ from libc.string cimport memset
 from hotrow.cpu.jagged.offsets cimport ANY_TOTAL, Offsets, checked_offsets
 from hotrow.cpu.jagged.runs cimport empty_with, jagged_values, write_all
 from hotrow.cpu.kernels.jagged cimport ADD, COPY, MULTIPLY, Runs
-from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, View, contiguous, empty, view
+from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, contiguous, empty, view
 from hotrow.cpu.runtime.dtypes cimport FLOAT16, FLOAT32, INT32, INT64
 from hotrow.cpu.runtime.pool cimport Block, new_block
+from hotrow.cpu.runtime.views cimport View
 
 
 cdef list _checked_levels(tuple offsets, int64_t total):

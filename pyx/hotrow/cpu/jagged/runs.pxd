@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t
 
 from hotrow.cpu.kernels.jagged cimport Kernels, Runs
-from hotrow.cpu.runtime.arrays cimport View
+from hotrow.cpu.runtime.views cimport View
 
 
 cdef const Kernels* kernels

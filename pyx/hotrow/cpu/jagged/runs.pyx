@@ -5,11 +5,12 @@ from libc.string cimport memcpy, memset
 
 from hotrow.cpu.jagged.offsets cimport sequence_of_row
 from hotrow.cpu.kernels.jagged cimport COPY, PATTERN_BYTES, Kernels, Runs
-from hotrow.cpu.runtime.arrays cimport MAX_DIMS, SAME_DTYPE, View, contiguous, empty
+from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, contiguous, empty
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.rounding cimport ceil_div, round_up
 from hotrow.cpu.runtime.threads cimport for_each_static, team_size
 from hotrow.cpu.runtime.traffic cimport bypasses_caches
+from hotrow.cpu.runtime.views cimport MAX_DIMS, View
 
 kernels = <const Kernels*>load_kernels("jagged")
 

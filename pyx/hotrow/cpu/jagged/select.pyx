@@ -10,11 +10,12 @@ from libc.string cimport memset
 from hotrow.cpu.jagged.offsets cimport ANY_TOTAL, Offsets, Part, Parts, checked_offsets, split_by_rows
 from hotrow.cpu.jagged.runs cimport empty_with, jagged_values, kernels, write_all
 from hotrow.cpu.kernels.jagged cimport Runs
-from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, View, contiguous, empty
+from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, contiguous, empty
 from hotrow.cpu.runtime.dtypes cimport FLOAT16, INT32, INT64, load_index, store_index
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport portion_start, safe_div
 from hotrow.cpu.runtime.threads cimport for_each, team_size
+from hotrow.cpu.runtime.views cimport View
 
 
 cdef enum:

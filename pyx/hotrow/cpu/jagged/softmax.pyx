@@ -10,13 +10,14 @@ from libc.string cimport memset
 from hotrow.cpu.jagged.offsets cimport Offsets, Part, Parts, checked_offsets, split_by_rows
 from hotrow.cpu.jagged.runs cimport jagged_values
 from hotrow.cpu.kernels.jagged_softmax cimport EMIT, MEASURE, Columns, Kernels
-from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, View, empty, view
+from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, empty, view
 from hotrow.cpu.runtime.dtypes cimport FLOAT16
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport clamp, portion_start, round_up, safe_div
 from hotrow.cpu.runtime.threads cimport for_each_static, team_size
 from hotrow.cpu.runtime.traffic cimport bypasses_caches
+from hotrow.cpu.runtime.views cimport View
 
 cdef const Kernels* kernels = <const Kernels*>load_kernels("jagged_softmax")
 

@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t
 
-from hotrow.cpu.runtime.arrays cimport Matrix
+from hotrow.cpu.runtime.views cimport Matrix
 
 
 cdef enum:

@@ -4,14 +4,14 @@ from cpython.pycapsule cimport PyCapsule_New
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from hotrow.cpu.kernels.gemm cimport block_of
+from hotrow.cpu.kernels.gemm_types cimport block_of
 from hotrow.cpu.kernels.simd cimport (
     LANES, vadd, vec, vfma, vless, vload, vload_part, vload_up_to, vmax, vmin, vmul, vselect, vsplat, vstore,
     vstore_part, vstore_up_to, vsub, vzero,
 )
 from hotrow.cpu.kernels.vmath cimport vnormal_cdf, vnormal_pdf, vsigmoid, vsilu, vsilu_slope
-from hotrow.cpu.runtime.arrays cimport Matrix
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
+from hotrow.cpu.runtime.views cimport Matrix
 
 
 cdef inline vec _vanishing(vec x, vec values) noexcept nogil:

@@ -13,9 +13,9 @@ from hotrow.cpu.kernels.simd cimport (
     vload_up_to, vmax, vmul, vselect, vsplat, vstore, vstore_as, vstore_part_as, vsub, vsum, vtranspose, vzero,
 )
 from hotrow.cpu.kernels.vmath cimport vexp, vsigmoid, vsilu, vsilu_slope
-from hotrow.cpu.runtime.arrays cimport Matrix
 from hotrow.cpu.runtime.dtypes cimport FLOAT32, dtype_bytes
 from hotrow.cpu.runtime.rounding cimport ceil_div
+from hotrow.cpu.runtime.views cimport Matrix
 
 
 cdef inline int64_t _keys_seen_by(Scores scores, int64_t query) noexcept nogil:

@@ -12,9 +12,9 @@ from hotrow.cpu.kernels.simd cimport (
 )
 from hotrow.cpu.kernels.simd_dot cimport NATIVE_DOT, vdot_bfloat16
 from hotrow.cpu.kernels.simd_lanes cimport vfold_rows
-from hotrow.cpu.runtime.arrays cimport Matrix
 from hotrow.cpu.runtime.dtypes cimport BFLOAT16, FLOAT32
 from hotrow.cpu.runtime.rounding cimport ceil_div
+from hotrow.cpu.runtime.views cimport Matrix
 
 
 cdef enum:

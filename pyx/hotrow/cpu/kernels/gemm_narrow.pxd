@@ -3,14 +3,14 @@ inputs and one output. LANES rows of `width` elements are `width` whole vectors,
 
 from libc.stdint cimport int32_t, int64_t
 
-from hotrow.cpu.kernels.gemm cimport Tiles
+from hotrow.cpu.kernels.gemm_types cimport Tiles
 from hotrow.cpu.kernels.simd cimport (
     LANES, ivec, load_as, vadd, vec, vfma, vload, vload_as, vload_up_to, vselect, vsplat, vstore, vzero,
 )
 from hotrow.cpu.kernels.simd_lanes cimport iless, iload, vpermute
-from hotrow.cpu.runtime.arrays cimport Matrix
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.rounding cimport ceil_div
+from hotrow.cpu.runtime.views cimport Matrix
 
 
 cdef enum:

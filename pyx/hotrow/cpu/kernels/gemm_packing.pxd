@@ -3,16 +3,16 @@
 from libc.math cimport INFINITY
 from libc.stdint cimport int64_t
 
-from hotrow.cpu.kernels.gemm cimport Panels
+from hotrow.cpu.kernels.gemm_types cimport Panels
 from hotrow.cpu.kernels.simd cimport (
     LANES, first_lanes, load_as, prefetch_l2, vabs, vadd, vdiv, vec, vfma, vlargest, vless, vload, vload_as,
     vload_part_as, vload_up_to, vmax, vmin, vmul, vneg, vround, vselect, vsplat, vstore, vstore_as, vsub, vsum,
     vtranspose, vzero,
 )
 from hotrow.cpu.kernels.simd_dot cimport vinsert_byte, vpair_bfloat16, vstore_codes
-from hotrow.cpu.runtime.arrays cimport Matrix
 from hotrow.cpu.runtime.dtypes cimport BFLOAT16, FLOAT32
 from hotrow.cpu.runtime.rounding cimport ceil_div
+from hotrow.cpu.runtime.views cimport Matrix
 
 
 cdef enum:

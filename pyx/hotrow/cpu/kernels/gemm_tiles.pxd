@@ -2,8 +2,8 @@
 
 from libc.stdint cimport int32_t, int64_t
 
-from hotrow.cpu.kernels.gemm cimport BFLOAT16_WORDS, FLOAT_WORDS, INT8_WORDS, Tiles
 from hotrow.cpu.kernels.gemm_narrow cimport write_narrow_outer_product
+from hotrow.cpu.kernels.gemm_types cimport BFLOAT16_WORDS, FLOAT_WORDS, INT8_WORDS, Tiles
 from hotrow.cpu.kernels.simd cimport (
     LANES, prefetch_l1, prefetch_l2, vadd, vec, vfma, vload, vload_part, vmax, vmul, vsplat, vstore, vstore_end,
     vstore_part, vstore_part_as, vzero,

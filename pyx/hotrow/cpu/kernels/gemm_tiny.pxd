@@ -2,12 +2,12 @@
 
 from libc.stdint cimport int64_t
 
-from hotrow.cpu.kernels.gemm cimport Batch, runs_along_k
+from hotrow.cpu.kernels.gemm_types cimport Batch, runs_along_k
 from hotrow.cpu.kernels.simd cimport (
     LANES, load_as, store_as, vec, vfma, vload_as, vload_part_as, vmul, vsplat, vstore_part_as, vsum, vzero,
 )
-from hotrow.cpu.runtime.arrays cimport Matrix
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
+from hotrow.cpu.runtime.views cimport Matrix
 
 
 cdef enum:

@@ -13,6 +13,10 @@ from hotrow.cpu.kernels.normalization_formulas cimport (
     Factors, accumulate, centers, clear, factors_of, is_gradient, is_softmax, needs, normalized, parameter, result,
     term,
 )
+from hotrow.cpu.kernels.normalization_types cimport (
+    LAYER_NORM, LAYER_NORM_GRAD, MOST_LANES, RMS_NORM, RMS_NORM_GRAD, SOFTMAX, SOFTMAX_GRAD, SQUARES, SUM, SUMS,
+    Moments, Operands, Tile,
+)
 from hotrow.cpu.kernels.simd cimport (
     LANES, ivec, load_as, prefetch_l1, prefetch_l2, vadd, vdiv, vec, vfma, vlargest, vless, vload, vload_up_to, vmax,
     vmin, vmul, vneg, vselect, vsplat, vstore, vstore_part, vstore_up_to, vsum, vzero,

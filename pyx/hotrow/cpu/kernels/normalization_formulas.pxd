@@ -9,7 +9,7 @@ With d the row's terms, h = grad * weight, and means taken along the row:
 
 from libc.stdint cimport int64_t
 
-from hotrow.cpu.kernels.normalization cimport (
+from hotrow.cpu.kernels.normalization_types cimport (
     GRAD_DOT, GRAD_SUM, LAYER_NORM, LAYER_NORM_GRAD, SOFTMAX, SOFTMAX_GRAD, SQUARES, SUM, SUMS, Operands,
 )
 from hotrow.cpu.kernels.simd cimport vadd, vdiv, vec, vfma, vload_up_to, vmax, vmul, vsplat, vsqrt, vsub, vzero

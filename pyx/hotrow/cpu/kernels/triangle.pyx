@@ -3,15 +3,15 @@
 from cpython.pycapsule cimport PyCapsule_New
 from libc.stdint cimport int64_t
 
-from hotrow.cpu.kernels.gemm cimport float_matrix
 from hotrow.cpu.kernels.gemm_tiny cimport dot
+from hotrow.cpu.kernels.gemm_types cimport float_matrix
 from hotrow.cpu.kernels.simd cimport (
     LANES, load_as, store_as, vadd, vec, vfma, vload, vload_part, vload_part_as, vload_up_to, vsplat, vstore,
     vstore_part, vstore_part_as, vstore_up_to, vtranspose, vzero,
 )
-from hotrow.cpu.runtime.arrays cimport Matrix
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.rounding cimport ceil_div, clamp
+from hotrow.cpu.runtime.views cimport Matrix
 
 
 cdef enum:

@@ -12,17 +12,19 @@ from libc.math cimport exp
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
 
-from hotrow.cpu.kernels.normalization cimport (
+from hotrow.cpu.kernels.normalization cimport Kernels
+from hotrow.cpu.kernels.normalization_types cimport (
     GRAD_DOT, GRAD_SUM, LAYER_NORM, LAYER_NORM_GRAD, MOST_LANES, RMS_NORM, RMS_NORM_GRAD, SOFTMAX, SOFTMAX_GRAD,
-    SQUARES, SUM, SUMS, Kernels, Moments, Operands, Tile,
+    SQUARES, SUM, SUMS, Moments, Operands, Tile,
 )
-from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, Matrix, View, contiguous, empty, view_and_matrix
+from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, contiguous, empty, view_and_matrix
 from hotrow.cpu.runtime.dtypes cimport FLOAT16, FLOAT32
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport ceil_div, clamp, portion_start, round_up, safe_div
 from hotrow.cpu.runtime.threads cimport for_each_static, team_size
 from hotrow.cpu.runtime.traffic cimport bypasses_caches
+from hotrow.cpu.runtime.views cimport Matrix, View
 
 cdef const Kernels* kernels = <const Kernels*>load_kernels("normalization")
 

@@ -1,26 +1,7 @@
 from libc.stdint cimport int64_t
 
+from hotrow.cpu.runtime.views cimport Matrix, View
 
-cdef enum:
-    MAX_DIMS = 16
-
-cdef struct View:
-    char* data
-    int dtype  # from dtypes.h
-    int itemsize
-    int ndim
-    int64_t size
-    int64_t shape[MAX_DIMS]
-    int64_t strides[MAX_DIMS]  # in elements; may be zero or negative
-
-cdef struct Matrix:
-    char* data
-    int dtype
-    int itemsize
-    int64_t rows
-    int64_t cols
-    int64_t row_stride  # in elements
-    int64_t col_stride
 
 # Each of these describes an ndarray or a CPU tensor, and returns the array that owns the memory: the argument, or a
 # copy if its strides would not do. Hold on to it while the description is in use. None gives NULL data and size 0.

@@ -12,6 +12,7 @@ from hotrow.cpu.runtime.copying cimport copy_contiguously
 from hotrow.cpu.runtime.dtypes cimport BFLOAT16, INT32, OTHER_DTYPE, dtype_bytes
 from hotrow.cpu.runtime.pool cimport Block, allocate, give_back, new_block
 from hotrow.cpu.runtime.rounding cimport round_up
+from hotrow.cpu.runtime.views cimport MAX_DIMS, Matrix, View
 
 import sys
 

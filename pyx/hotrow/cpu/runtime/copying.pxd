@@ -4,9 +4,9 @@ from libc.stdint cimport int64_t
 from libc.stdlib cimport llabs
 from libc.string cimport memcpy
 
-from hotrow.cpu.runtime.arrays cimport MAX_DIMS, View
 from hotrow.cpu.runtime.rounding cimport ceil_div
 from hotrow.cpu.runtime.threads cimport for_each_static, team_size
+from hotrow.cpu.runtime.views cimport MAX_DIMS, View
 
 
 cdef enum:

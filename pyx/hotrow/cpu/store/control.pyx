@@ -10,10 +10,11 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memset
 from posix.unistd cimport close
 
-from hotrow.cpu.runtime.arrays cimport View, contiguous
+from hotrow.cpu.runtime.arrays cimport contiguous
 from hotrow.cpu.runtime.dtypes cimport INT64
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport round_up
+from hotrow.cpu.runtime.views cimport View
 cimport hotrow.cpu.store.types as types
 from hotrow.cpu.store.checksum cimport CHECKSUM_BYTES
 from hotrow.cpu.store.index cimport Entry, Index, clear, entry_at, free_arena, prefetch_entry, reserve
