@@ -101,9 +101,22 @@ def test_a_product_of_several_cache_blocks_on_every_axis(dtype):
     assert_near(hr.linear(x, weight, None, "relu"), F.relu(x.double() @ weight.double().T))
 
 
+@pytest.mark.kernels
 def test_a_long_sum_does_not_drift():
     x = np.full((1, 4_000_000), 0.1, np.float32)
     assert_near(hr.linear(x, np.ones_like(x)), np.array([[4e6 * float(x[0, 0])]]), float32_error=2e-5)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES)
+@pytest.mark.parametrize(("m", "n"), [(1, 1), (3, 70), (70, 3), (1, 3)])
+@pytest.mark.parametrize("k", [8193, 70_001])
+def test_thin_products_with_long_sums(dtype, m, n, k):
+    x, weight = operand((m, k), dtype=dtype), operand((n, k), dtype=dtype, seed=1)
+    expected, magnitude = x.double() @ weight.double().T, x.double().abs() @ weight.double().abs().T
+    assert_near(hr.linear(x, weight), expected, magnitude=magnitude)
+    assert_near(hr.matmul(x, weight.T.contiguous()), expected, magnitude=magnitude)
+    assert_near(hr.linear(x, hr.pack_weight(weight.float())), expected, magnitude=magnitude)
 
 
 def test_reversed_unaligned_swapped_and_read_only_arrays():

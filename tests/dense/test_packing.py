@@ -82,7 +82,9 @@ def test_int8_keeps_values_that_are_not_finite_visible(bad):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("dtype", PACKED_DTYPES)
-@pytest.mark.parametrize(("n", "k"), [(1000, 1000), (1, 256), (1, 5), (2, 67), (20, 101), (3, 4100), (70, 4100)])
+@pytest.mark.parametrize(
+    ("n", "k"), [(1000, 1000), (1, 256), (1, 5), (2, 67), (20, 101), (3, 4100), (3, 16400), (70, 4100)]
+)
 def test_a_row_depends_on_neither_its_batch_nor_the_threads(dtype, n, k):
     packed, x = hr.pack_weight(operand((n, k)), dtype), operand((90, k), seed=1)
     whole = hr.linear(x, packed, None, "silu")

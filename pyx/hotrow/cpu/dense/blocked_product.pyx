@@ -24,6 +24,8 @@ cdef enum:
     STRIP_ROWS = 48  # whole tiles, whole vectors and whole CPU cache lines
     SPAN_COLS = 1024  # that share one packing of A
     MOST_DOT_ROWS = 8
+    MOST_DOT_VECTORS = 512  # that one float32 lane adds up; its rounding errors grow with their number
+    LONG_DOTS_SIDE = 32  # of a square of results; no less than the lanes, so that narrow rows of B stay whole
     MOST_FLIPPED_ROWS = 112  # from here on, packing B costs less than the lanes that flipping leaves empty
     FLIPPED_SIDE = 384
     MOST_ROWS_FOR_STREAMED_B = 13
@@ -263,6 +265,36 @@ cdef void _compute_block(const Product* product, Range rows, Range cols, Range d
             scratch.a += _strip_words(product)
 
 
+cdef void _sum_long_dots(Matrix a, Matrix b, float* c, int64_t c_stride) noexcept nogil:
+    """Sums K in blocks, which depend only on its length, and adds those up in float64."""
+    cdef float sums[LONG_DOTS_SIDE * LONG_DOTS_SIDE]
+    cdef double totals[LONG_DOTS_SIDE * LONG_DOTS_SIDE]
+    cdef Range depth = Range(0, a.cols), steps = _before(depth)
+    cdef Matrix a_block, b_block
+    cdef int64_t i, j
+    memset(totals, 0, a.rows * b.rows * sizeof(double))
+    while _advance(&steps, MOST_DOT_VECTORS * kernels.lanes, depth):
+        a_block = block_of(&a, 0, a.rows, steps.start, steps.stop - steps.start)
+        b_block = block_of(&b, 0, b.rows, steps.start, steps.stop - steps.start)
+        kernels.multiply_rows(&a_block, &b_block, sums, b.rows)
+        for i in range(a.rows * b.rows):
+            totals[i] += sums[i]
+    for i in range(a.rows):
+        for j in range(b.rows):
+            c[i * c_stride + j] = <float>totals[i * b.rows + j]
+
+
+cdef void _multiply_long_rows(const Matrix* a, const Matrix* b, float* c, int64_t c_stride) noexcept nogil:
+    """`kernels.multiply_rows` for sums so long that they would drift."""
+    cdef Range rows = Range(0, 0), cols
+    while _advance(&rows, LONG_DOTS_SIDE, Range(0, a.rows)):
+        cols = Range(0, 0)
+        while _advance(&cols, LONG_DOTS_SIDE, Range(0, b.rows)):
+            _sum_long_dots(block_of(a, rows.start, rows.stop - rows.start, 0, a.cols),
+                           block_of(b, cols.start, cols.stop - cols.start, 0, b.cols),
+                           c + rows.start * c_stride + cols.start, c_stride)
+
+
 cdef void _compute_span(const Product* product, Range rows, Range span, Range depth, Scratch scratch) noexcept nogil:
     cdef int64_t stride = _span(product) if product.out.cols >= kernels.lanes else product.out.cols, ragged
     cdef float* sums = scratch.sums
@@ -273,7 +305,10 @@ cdef void _compute_span(const Product* product, Range rows, Range span, Range de
     if product.by_rows:
         a = block_of(&product.a, rows.start, rows.stop - rows.start, depth.start, depth.stop - depth.start)
         b = transposed(block_of(&product.b, depth.start, a.cols, span.start, span.stop - span.start))
-        kernels.multiply_rows(&a, &b, sums, stride)
+        if a.cols <= MOST_DOT_VECTORS * kernels.lanes:
+            kernels.multiply_rows(&a, &b, sums, stride)
+        else:
+            _multiply_long_rows(&a, &b, sums, stride)
         finish(product, rows, span, sums, stride)
         return
 
