@@ -43,6 +43,11 @@ DIRECTIVES = {
     "wraparound": False,
     "cdivision": True,
     "auto_pickle": False,
+    # Plain built-in functions, or every module would compile its own copy of Cython's function type. `inspect`, and so
+    # stubtest, reads their signatures from the docstrings.
+    "binding": False,
+    "embedsignature": True,
+    "embedsignature.format": "clinic",
 }
 
 
