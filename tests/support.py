@@ -13,6 +13,7 @@ import hotrow as hr
 FLOAT_DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 # For a process that measures its own memory: under `make sanitize`, freed memory would be held back.
 WITHOUT_QUARANTINE = {"ASAN_OPTIONS": os.environ.get("ASAN_OPTIONS", "") + ":quarantine_size_mb=0"}
+MOST_THREAD_COUNTS = None  # the GPU back end uses none of the threads, so for it two runs say as much as five
 
 
 def to_numpy(tensor):
@@ -66,7 +67,7 @@ def assert_same_bits(actual, expected):
 
 def assert_same_bits_on_any_thread_count(compute, counts=(1, 2, 3, 7, 64)):
     results = []
-    for count in counts:
+    for count in counts[:MOST_THREAD_COUNTS]:
         hr.set_num_threads(count)
         results.append(compute())
         assert_same_bits(results[-1], results[0])

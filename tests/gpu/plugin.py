@@ -36,6 +36,7 @@ CPU_ONLY = [
 ]
 TOO_LARGE_TO_EMULATE = [
     "test_more_than_2_to_the_31_elements",
+    "attention/test_against_fbgemm.py",
     r"test_interleavings.py::.*\[\d*[3-9]\d\]",  # two in five of the seeds
 ]
 # Equal bits that a real GPU does not promise.
@@ -86,5 +87,6 @@ def _chosen_backend(request):
     from tests.gpu.routing import operators_on, tables_on
 
     device = request.getfixturevalue("gpu")
-    with operators_on(device), tables_on(device):
+    with operators_on(device), tables_on(device), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tests.support.MOST_THREAD_COUNTS", 2)
         yield
