@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import build_cuda
-from hotrow.backend import backend_on, cuda_library
+from hotrow.backend import backend_on
+from hotrow.launch import cuda_library
 from hotrow.gpu import loader
 from hotrow.launch.cuda_library import CudaUnavailableError
 from tests.gpu import emulation
