@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hotrow.arrays import check_float, check_ndim, check_same_dtype, flatten_rows
+from hotrow.arrays import check_float, check_ndim, check_probability, check_same_dtype, flatten_rows
 from hotrow.gpu.device import by_rows, check_like, check_size, empty, plain
 from hotrow.gpu.loader import kernels
 
@@ -18,6 +18,7 @@ __all__ = [
     "activation_backward",
     "dot_interaction",
     "dot_interaction_backward",
+    "dropout",
     "linear",
     "linear_by_torch",
     "linear_keeping_input",
@@ -152,4 +153,13 @@ def dot_interaction_backward(grad: Tensor, x: Tensor) -> Tensor:
     check_like(grad, _samples_and_pairs(x), x.dtype)
     out = empty(x, x.shape)
     kernels.dot_interaction_backward(plain(grad), by_rows(x), out)
+    return out
+
+
+def dropout(x: Tensor, seed: Tensor, p: float) -> Tensor:
+    check_float("x", x)
+    check_like(seed, (), torch.int64)
+    check_probability("p", p)
+    out = empty(x, x.shape)
+    kernels.dropout(plain(x), plain(seed), p, out)
     return out

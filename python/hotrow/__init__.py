@@ -19,6 +19,7 @@ from hotrow.ops.dense import (
     pack_weight,
     plan_gemm,
 )
+from hotrow.ops.dropout import dropout
 from hotrow.ops.hashing import hash_ids
 from hotrow.ops.jagged import (
     dense_to_jagged,
@@ -54,6 +55,7 @@ __all__ = [
     "bounds_check_indices",
     "dense_to_jagged",
     "dot_interaction",
+    "dropout",
     "empty_cache",
     "get_num_threads",
     "hash_ids",

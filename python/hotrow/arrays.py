@@ -122,6 +122,12 @@ def as_number(name: str, value: Any) -> float:
     return float(value)
 
 
+def check_probability(name: str, value: Any) -> float:
+    if not 0 <= (value := as_number(name, value)) <= 1:
+        raise ValueError(f"{name} must be from 0 to 1, not {value}")
+    return value
+
+
 def _from_list(name: str, values: Any) -> Array:
     try:
         return np.asarray(values)

@@ -5,9 +5,9 @@ import re
 import pytest
 import torch
 
-from hotrow import cpu
+from hotrow import cpu, nn  # noqa: F401  (nn registers the operators)
 from hotrow import gpu as backend
-from hotrow.nn import embeddings_graph, library  # noqa: F401  (they register the operators)
+from hotrow.ops import ids_in_graph  # noqa: F401
 from hotrow.ops.registry import OPERATORS
 from tests.gpu.routing import on_device
 
@@ -20,6 +20,7 @@ CALLS = {
     "matmul": (DENSE, DENSE, False, True),
     "dot_interaction": (DENSE,),
     "dot_interaction_backward": (torch.ones(2, 6), DENSE),
+    "dropout": (ROWS, torch.tensor(1), 0.5),
     "layer_norm": (ROWS, ROW, ROW, 1e-5),
     "rms_norm": (ROWS, ROW, 1e-5),
     "softmax": (ROWS,),
@@ -68,7 +69,7 @@ def test_what_the_cpu_refuses_is_refused(gpu, name):
     on_cpu, on_gpu, given = getattr(cpu, name), on_device(getattr(backend, name), gpu), CALLS[name]
     on_gpu(*given)
     for index, argument in enumerate(given):
-        for how, spoil in SPOILS.items() if torch.is_tensor(argument) else ():
+        for how, spoil in SPOILS.items() if torch.is_tensor(argument) and argument.ndim else ():
             spoiled = *given[:index], spoil(argument), *given[index + 1 :]
             error = refusal(on_gpu, spoiled)
             assert error or not refusal(on_cpu, spoiled), f"argument {index} with {how}"
@@ -82,4 +83,4 @@ def test_calls_that_the_host_takes_part_in_stay_out_of_cuda_graphs():
     }
     norms = {name + way for name in ("layer_norm", "rms_norm", "softmax") for way in ("", "_backward")}
     dense = {"linear", "linear_keeping_input", "packed_linear", "activation_backward", "sum_rows", "matmul"}
-    assert captured == norms | dense | {"dot_interaction", "dot_interaction_backward"}
+    assert captured == norms | dense | {"dot_interaction", "dot_interaction_backward", "dropout"}

@@ -25,6 +25,7 @@ CALLS = {
     "sigmoid": (functools.partial(hr.linear, activation="sigmoid"), ROWS, (5, 8)),
     "matmul": (hr.matmul, DENSE, (1, 8, 3)),
     "dot_interaction": (hr.dot_interaction, DENSE),
+    "dropout": (functools.partial(hr.dropout, p=0.5, seed=1), ROWS),
     "layer_norm": (hr.layer_norm, ROWS, (8,), (8,)),
     "rms_norm": (hr.rms_norm, ROWS, (8,)),
     "softmax": (hr.softmax, ROWS),

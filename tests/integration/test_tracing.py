@@ -34,6 +34,7 @@ def examples():
         "matmul": (leaf(2, 4, 5), leaf(2, 4, 3), True, False),
         "dot_interaction": (leaf(3, 4, 5),),
         "dot_interaction_backward": (plain(3, 6), plain(3, 4, 5)),
+        "dropout": (leaf(5, 4), torch.tensor(7), 0.3),
         "layer_norm": (leaf(5, 4), leaf(4), leaf(4), 1e-5),
         "rms_norm": (leaf(5, 4), None, 1e-5),
         "softmax": (leaf(5, 4),),
@@ -63,7 +64,8 @@ def test_opcheck(name):
     assert set(results.values()) == {"SUCCESS"}
 
 
-DENSE_AND_NORMS = [name for name in (each.name for each in OPERATORS) if not re.search("jagged|lengths", name)]
+# Dropout takes any shape, and tests/dense has its refusals.
+DENSE_AND_NORMS = [each.name for each in OPERATORS if not re.search("jagged|lengths|dropout", each.name)]
 
 
 @pytest.mark.parametrize("name", DENSE_AND_NORMS)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 import hotrow as hr
 from tests.attention import reference as attention
+from tests.dense.dropout_reference import kept
 from tests.jagged import reference as jagged
 from tests.robustness.judge import Entry, exact, floats
 from tests.robustness.variants import BAD_TYPE, BAD_VALUE, Variant
@@ -55,6 +56,24 @@ def dot_interaction(x):
     return torch.einsum("bid,bjd->bij", x, x)[(slice(None), *torch.tril_indices(x.shape[1], x.shape[1], -1))]
 
 
+def dropout(x, p, training, seed):
+    require(number(p) <= 1)
+    if not training or not p:
+        return x
+    seed = drawn_seed() if seed is None else count(seed, 0)
+    return x * kept(x.shape, float(p), seed) / ((1 - float(p)) or 1)
+
+
+def drawn_seed():
+    torch.manual_seed(0)
+    return int(torch.randint(2**63 - 1, ()))
+
+
+def dropout_module(input, p, inplace):
+    torch.manual_seed(0)
+    return hr.nn.Dropout(p, inplace)(input)
+
+
 def rms_norm(x, weight, eps):
     return x / (x.square().mean(-1, keepdim=True) + number(eps)).sqrt() * (1 if weight is None else weight)
 
@@ -83,8 +102,8 @@ def lengths_to_offsets(lengths):
 
 
 def multiply(values, offsets, dense):
-    kept = to_jagged(torch.ones_like(dense), checked(offsets, len(values)))
-    return torch.where(kept == 1, values * to_jagged(dense, offsets), 0)
+    covered = to_jagged(torch.ones_like(dense), checked(offsets, len(values)))
+    return torch.where(covered == 1, values * to_jagged(dense, offsets), 0)
 
 
 def attend(q, k, v, offsets, causal, activation, scale):
@@ -171,6 +190,13 @@ OPERATORS = [
     # Sums of that length need no memory, only days.
     Entry(
         "dot_interaction", hr.dot_interaction, dot_interaction, {"x": floats(2, 4, 6)}, left_out=("x = axis 2 huge",)
+    ),
+    Entry(
+        "dropout",
+        hr.dropout,
+        dropout,
+        {"x": X, "p": 0.5, "training": True, "seed": 3},
+        left_out=("seed = None",),  # the entry nn.Dropout has it
     ),
     Entry("layer_norm", hr.layer_norm, layer_norm, {"x": X, "weight": GAIN, "bias": X[0], "eps": 0.25}),
     Entry("rms_norm", hr.rms_norm, rms_norm, {"x": X, "weight": GAIN, "eps": 0.25}),
@@ -291,6 +317,14 @@ MODULES = [
         {"input": X, "activation": "sigmoid"},
         applies=not_for_torch,
         left_out=TORCHS,
+    ),
+    Entry(
+        "nn.Dropout",
+        dropout_module,
+        lambda input, p, inplace: dropout(input, p, True, None),
+        {"input": X, "p": 0.5, "inplace": False},
+        applies=lambda arguments: not_for_torch(arguments) and isinstance(arguments["p"], float | np.floating),
+        left_out=(*TORCHS, "p = -", "p = inf", "p = 1e+300", "p = 2.5", "p = np.float32(2.5)"),  # its constructor's
     ),
     Entry(
         "nn.LayerNorm",

@@ -109,6 +109,7 @@ EXEMPT = {
     "PackedWeight": "made by pack_weight",
     "PackedWeight.words_like": "called by linear, with a checked array",
     "nn.Linear.with_activation": "what forward calls",
+    "nn.Dropout.forward": "the entry nn.Dropout",
     "nn.Linear.forward": "the entry nn.Linear",
     "nn.LayerNorm.forward": "the entry nn.LayerNorm",
     "nn.RMSNorm.forward": "the entry nn.RMSNorm",

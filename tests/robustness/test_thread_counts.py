@@ -30,6 +30,7 @@ TRAINED = {
     "matmul": (hr.matmul, [(37, 53, 61), (37, 61, 47)]),
     "matmul, deep": (hr.matmul, [(7, 40009), (40009, 11)]),
     "dot_interaction": (hr.dot_interaction, [(523, 27, 19)]),
+    "dropout": (lambda x: hr.dropout(x, 0.3, seed=1), [(2003, 259)]),
     "layer_norm": (hr.layer_norm, [(2003, 259), (259,), (259,)]),
     "layer_norm, long rows": (hr.layer_norm, [(3, 150001), (150001,), (150001,)]),
     "rms_norm": (hr.rms_norm, [(30011, 17), (17,)]),

@@ -37,3 +37,6 @@ class DenseBackend(Protocol):
 
     def dot_interaction_backward(self, grad: Array, x: Array) -> Array:
         """The gradient of x."""
+
+    def dropout(self, x: Array, seed: Array, p: float) -> Array:
+        """x times the mask of shared/dropout.h. `seed` is an int64 array without axes."""

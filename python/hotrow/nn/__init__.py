@@ -1,7 +1,8 @@
 """Torch modules. Importing this package imports torch."""
 
+from hotrow.nn.dropout import Dropout
 from hotrow.nn.embeddings import Embeddings, ShardedEmbeddings, clip_grad_norm_
 from hotrow.nn.linear import Linear
 from hotrow.nn.normalization import LayerNorm, RMSNorm
 
-__all__ = ["Embeddings", "LayerNorm", "Linear", "RMSNorm", "ShardedEmbeddings", "clip_grad_norm_"]
+__all__ = ["Dropout", "Embeddings", "LayerNorm", "Linear", "RMSNorm", "ShardedEmbeddings", "clip_grad_norm_"]

@@ -52,6 +52,10 @@ def dot_interaction_backward(grad: Tensor, x: Tensor) -> Tensor:
     return _like(x)
 
 
+def dropout(x: Tensor, seed: Tensor, p: float) -> Tensor:
+    return _like(x)
+
+
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     return _like(x)
 

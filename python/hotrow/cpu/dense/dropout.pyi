@@ -1,0 +1,3 @@
+from hotrow.arrays import Array
+
+def dropout(x: Array, seed: Array, p: float) -> Array: ...
