@@ -3,6 +3,7 @@
 // A lookup gives each thread one quad of a bag, so warps are full at any dim and need no shuffle. A thread sums its bag
 // in order, as the CPU does. The time goes in waiting for rows, so it keeps several in flight: of one bag, or where
 // bags hold about one id, of several bags.
+#include "hotrow/shared/max_pooling.h"
 #include "table_rows.cuh"
 
 namespace hotrow {
@@ -63,6 +64,15 @@ struct Item {
         FOR_QUAD(i) pooled.sum.at[i] = fmaf(factor, values.at[i], pooled.sum.at[i]);
         if (QUANTIZED) pooled.bias = fmaf(weight, bias, pooled.bias);
         ++pooled.items;
+    }
+
+    __device__ void compete(Quad& best, uint32_t (&winners)[QUAD], uint32_t number, int column) const {
+        if (place < 0) return;
+        const Quad values = stored.decode(column);
+        FOR_QUAD(i) {
+            const float value = QUANTIZED ? values.at[i] * scale + bias : values.at[i];
+            if (!winners[i] || value > best.at[i]) best.at[i] = value, winners[i] = number;
+        }
     }
 
     __device__ static void deliver(const Read& job, Pooled pooled, int64_t row, int column) {
@@ -135,6 +145,31 @@ __global__ void __launch_bounds__(TABLE_THREADS, 4)
     }
 }
 
+// By the rules of max_pooling.h.
+template <int FORMAT>
+__global__ void __launch_bounds__(TABLE_THREADS, 4)
+    max_kernel(const __grid_constant__ Jobs<Read> jobs, const int64_t* offsets, const int64_t* places) {
+    const Worker worker = jobs.worker();
+    const Read& job = jobs.at[worker.job];
+    const int quads = quads_in(job.dim);
+    for (int64_t at = worker.thread; at < job.feature.bags * quads; at += worker.threads) {
+        const int64_t row = quotient(at, quads);
+        const int column = QUAD * int(at - row * quads);
+        const Bag bag = bag_of(job.feature, offsets, row);
+        Quad best{};
+        uint32_t winners[QUAD] = {};
+        for (int64_t position = bag.begin; position < bag.end; position += IN_FLIGHT) {
+            Item<FORMAT> items[IN_FLIGHT] = {};
+            UNROLLED(k, IN_FLIGHT) items[k].find(position + k < bag.end, position + k, places, nullptr);
+            fetch_all(items, job, column);
+            const uint32_t number = uint32_t(position - job.feature.begin + 1);
+            UNROLLED(k, IN_FLIGHT) items[k].compete(best, winners, number + k, column);
+        }
+        if (job.feature.pooling == POOL_WINNERS) FOR_QUAD(i) best.at[i] = real_of(winners[i]);
+        store_floats(job.window.data + row * job.window.stride, column, job.dim, best);
+    }
+}
+
 // Each feature's window: those `listed`, or else its part of the array that holds them all.
 std::vector<Window> windows_of(HostRows<const TableSpec> specs, HostRows<const Feature> features,
                                HostRows<const Window> listed, Strided joined) {
@@ -156,15 +191,25 @@ void lookup(cudaStream_t stream, HostBytes specs, HostBytes addressing, HostByte
             Strided joined, const int64_t* offsets, const int64_t* places, const float* weights) {
     constexpr decltype(&lookup_kernel<0>) KERNELS[] = {lookup_kernel<0>, lookup_kernel<1>, lookup_kernel<2>,
                                                        lookup_kernel<3>, lookup_kernel<4>};
+    constexpr decltype(&max_kernel<0>) MAX_KERNELS[] = {max_kernel<0>, max_kernel<1>, max_kernel<2>, max_kernel<3>,
+                                                        max_kernel<4>};
     JobList<Read> by_format[ROW_INT4 + 1];
+    std::vector<Read> maxima;
     const std::vector<Window> windows = windows_of(specs, features, listed, joined);
     int64_t number = 0;
     for (const Feature& feature : HostRows<const Feature>(features)) {
         const Read job = reading(feature, specs, addressing, windows.at(number++));
-        by_format[job.format].add(job, job.bag_groups() * quads_in(job.dim));
+        if (feature.pooling == POOL_MAX || feature.pooling == POOL_WINNERS) maxima.push_back(job);
+        else by_format[job.format].add(job, job.bag_groups() * quads_in(job.dim));
     }
     for (int format = 0; format <= ROW_INT4; ++format)
         by_format[format].run(KERNELS[format], stream, offsets, places, weights);
+    for (int format = 0; format <= ROW_INT4 && !maxima.empty(); ++format) {
+        JobList<Read> jobs;
+        for (const Read& job : maxima)
+            if (job.format == format) jobs.add(job, job.feature.bags * quads_in(job.dim));
+        jobs.run(MAX_KERNELS[format], stream, offsets, places);
+    }
 }
 HOTROW_EXPORT(lookup);
 

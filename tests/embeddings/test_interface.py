@@ -109,7 +109,7 @@ def test_a_batch_is_a_snapshot_and_pickles():
     [
         (ValueError, "rows of table 't'", lambda: hr.Table("t", 0, 1)),
         (TypeError, "dim of table 't'", lambda: hr.Table("t", 1, 2.0)),
-        (ValueError, "pooling", lambda: hr.Table("t", 1, 1, "max")),
+        (ValueError, "pooling", lambda: hr.Table("t", 1, 1, "min")),
         (TypeError, "list of names", lambda: hr.Table("t", 1, 1, features="ab")),
         (TypeError, "float64", lambda: hr.Table("t", 1, 1, dtype="float64")),
         (ValueError, "lr", lambda: hr.SGD(float("nan"))),

@@ -56,7 +56,6 @@ def hooked():
 @pytest.mark.parametrize(
     ("module", "error", "cause"),
     [
-        (nn.EmbeddingBag(4, 2, mode="max"), ValueError, "max"),
         (nn.Embedding(4, 2, max_norm=1), ValueError, "max_norm"),
         (nn.Embedding(4, 2, scale_grad_by_freq=True), ValueError, "scale_grad_by_freq"),
         (nn.Embedding(4, 2, padding_idx=0), ValueError, "the id -1"),

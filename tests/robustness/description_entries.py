@@ -25,7 +25,7 @@ def description(name, rows, dim, pooling, features, dtype, init_range, trainable
     features = [name] if features is None else features
     features = dict(features) if isinstance(features, Mapping) else dict.fromkeys(features, pooling)
     require(all(isinstance(each, str) for each in (name, *features)) and dtype == "float16")
-    require({pooling, *features.values()} <= {"sum", "mean", None} and math.isfinite(init_range))
+    require({pooling, *features.values()} <= {"sum", "mean", "max", None} and math.isfinite(init_range))
     return (name, count(rows), count(dim)), features, dtype, number(init_range)
 
 

@@ -67,6 +67,33 @@ def test_every_optimizer_trains_like_one_process(ranks, pooling, placement, tmp_
     ranks(trains_like_one_process, pooling, placement, tmp_path)
 
 
+def trains_maxima_like_one_process():
+    """Only some ranks have a max feature in a step, and every other step is an `update`."""
+    sharded, single = pair([*mixed_tables("max"), hr.Table("summed", 800, 4)])
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    for step in range(6):
+
+        def choose(features, rank, step=step):
+            return features if (step + rank) % 3 else {"summed": features["summed"]}
+
+        if step % 2:
+            backward_on_both(sharded, single, step, choose=choose)
+            sharded.optimizer.step()
+        else:
+            for each in range(ranks):
+                batch = hr.Batch.from_dict(choose(features_of(single.tables, step, each), each))
+                outputs = single.lookup_features(batch)
+                (sum(output.square().sum() for output in outputs.values()) / ranks).backward()
+                if each == rank:
+                    sharded.update(batch, {name: 2 * output.detach() for name, output in outputs.items()})
+        single.optimizer.step()
+        assert_alike(used_rows(sharded), used_rows(single))
+
+
+def test_max_pooling_trains_like_one_process(two_ranks):
+    two_ranks(trains_maxima_like_one_process)
+
+
 def updates_like_the_reference():
     tables = [hr.Table("a", 150, 7, features={"x": "mean", "y": "sum"}), hr.Table("b", 150, 64, None)]
     emb, ranks = hr.nn.ShardedEmbeddings(tables, ADAM, sharding="rows"), dist.get_world_size()

@@ -4,6 +4,7 @@ With several ranks, all make the same calls, so that the mean of their gradients
 """
 
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import safetensors.numpy
 import torch
 
 import hotrow as hr
+from hotrow.spec import MAX_POOLED, Query
 
 TABLES = [hr.Table("large", 900, 4, init_range=1), hr.Table("small", 9, 2, "mean", dtype="float16", init_range=0)]
 BATCH = hr.Batch.from_dict({"large": [[1, 2, 2], [], [899, -1]], "small": [[3], [3, 4], []]})
@@ -61,6 +63,40 @@ def sample_weights_get_their_gradient(make, directory):
     weights = torch.ones(2, requires_grad=True)
     make().lookup_features(hr.Batch.from_dict({"large": ([5, 6], [0, 2], weights)}))["large"].sum().backward()
     np.testing.assert_allclose(weights.grad, FIRST[0][[5, 6]].sum(1), atol=1e-6)
+
+
+def a_max_trains_its_winners(make, directory):
+    """The bags are long enough that owners would pool them, were they sums."""
+    emb = make(tables=[hr.Table("t", 900, 5, features={"max": "max", "sum": "sum"})])
+    weight = torch.from_numpy(np.random.default_rng(0).integers(-4, 3, (900, 5))).float().requires_grad_()
+    emb.import_weights("t", weight.detach())
+    ids, offsets, scales = torch.arange(60) * 7 % 50, torch.tensor([0, 40, 40, 60]), torch.full((60,), 2.0)
+    grad, twin = torch.arange(30.0).view(3, 10), torch.optim.SGD([weight], 1)
+    for way, passes in ("backward", 1), ("update", 1), ("backward", 2):
+        batch = hr.Batch.from_dict({"max": (ids, offsets), "sum": (ids, offsets, scales.requires_grad_(passes == 2))})
+        pool = partial(torch.nn.functional.embedding_bag, ids, weight, offsets[:-1])
+        expected = torch.cat([pool(mode="max"), 2 * pool(mode="sum")], 1)
+        emb.prefetch(batch)
+        out = emb(batch)
+        assert torch.equal(out, expected)
+        for _ in range(passes):
+            expected.backward(grad, retain_graph=True)
+            if way == "update":
+                emb.update(batch, grad)
+            else:
+                out.backward(grad, retain_graph=True)
+        emb.optimizer.step()
+        twin.step()
+        twin.zero_grad()
+        np.testing.assert_equal(emb.export_weights("t"), weight.detach().numpy())
+        assert emb.stats().locked_lines == 0
+
+
+def a_query_may_ask_any_table_for_a_max(make, directory):
+    storage, rows = make()._embeddings._storage, FIRST[0][[5, 6, 7]]
+    query = Query(storage.layout, np.array([[0, MAX_POOLED, 0, 1]]), np.array([5, 6, 7]), np.array([0, 3]))
+    np.testing.assert_equal(storage.lookup(query, ONES, True, False), rows.max(0, keepdims=True))
+    np.testing.assert_equal(storage.winners(query, False), [rows.argmax(0, keepdims=True) + 1])
 
 
 def clipping_sees_the_gradient_by_row(make, directory):
@@ -147,6 +183,8 @@ CHECKS = [
     lookups_pool_the_rows,
     autograd_and_update_take_the_same_step,
     sample_weights_get_their_gradient,
+    a_max_trains_its_winners,
+    a_query_may_ask_any_table_for_a_max,
     clipping_sees_the_gradient_by_row,
     written_rows_saturate_and_the_last_wins,
     refused_calls_change_nothing,
@@ -159,8 +197,8 @@ CHECKS = [
 
 
 def run(check, kind, placement, directory):
-    def make(optimizer=None, name="tables", **options):
+    def make(optimizer=None, name="tables", tables=TABLES, **options):
         options |= {} if placement == "arrays" else {"cache_bytes": 2000}
-        return kind(TABLES, optimizer or hr.SGD(1), path=directory / name if placement == "disk" else None, **options)
+        return kind(tables, optimizer or hr.SGD(1), path=directory / name if placement == "disk" else None, **options)
 
     check(make, directory)

@@ -13,6 +13,7 @@ class TablesBackend(Protocol):
     `gradients` is one array in the shape of a joined lookup, or a list with an array for each feature of the query.
     The gradient of a table's row is the sum, over the row's entries in `Groups.positions`, of the bag's gradient times
     the entry's weight, divided by the bag's number of items for a mean.
+    Only lookups take max features, whose rules are in shared/max_pooling.h.
     The tables are on `layout.device`. A GPU's functions take arrays from the host as well as its own.
     """
 

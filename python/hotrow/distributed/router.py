@@ -27,8 +27,7 @@ from hotrow.devices import example_array, on_device, to_host
 from hotrow.distributed.channel import Channel
 from hotrow.distributed.partition import Partition
 from hotrow.spec import UNPOOLED, Groups, Layout, Query, Rows
-from hotrow.tables.gradient import Gradient
-from hotrow.tables.resolver import feature_shape
+from hotrow.tables.gradient import Gradient, by_feature
 from hotrow.tables.storage.local import Access, LocalStorage
 
 # In place of a serial number.
@@ -234,10 +233,7 @@ class Router:
         if trains.all():
             return gradient
         if not isinstance(values, list):
-            axis = int(query.features[0, 1] != UNPOOLED)
-            sizes = [feature_shape(query, number)[axis] for number in range(len(trains))]
-            bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-            values = [values[:, begin:end] if axis else values[begin:end] for begin, end in bounds]
+            values = by_feature(query, values)
         self.unlock(query)
         kept = [value if its_table_trains else None for value, its_table_trains in zip(values, trains, strict=True)]
         return Gradient.of_features(query, kept)._replace(scale=gradient.scale)

@@ -14,7 +14,7 @@ import numpy as np
 
 from hotrow.arrays import Array, is_tensor
 from hotrow.backend import CPU, tensor_device
-from hotrow.devices import to_host
+from hotrow.devices import example_array, to_host
 from hotrow.distributed.catalog import Catalog, Pin
 from hotrow.distributed.channel import Channel
 from hotrow.distributed.partition import Partition
@@ -23,6 +23,7 @@ from hotrow.spec import Layout, Query
 from hotrow.store import UNNAMED, Ids, Json, Records, Store
 from hotrow.tables.gradient import Gradient
 from hotrow.tables.io.copies import ended_together
+from hotrow.tables.max_pooling import find_winners, has_max, without_max
 from hotrow.tables.records import Chunk
 from hotrow.tables.resolver import rows_query
 from hotrow.tables.storage.local import LocalStorage, Result
@@ -50,6 +51,8 @@ class ShardedStorage(Storage):
         replies = self._router.lookup(query, keep)
         if query.trains_weights:  # so that backward needs no other rank
             self._replies[query] = replies
+        if has_max(query):  # likewise, and even without `keep`
+            query.winners = find_winners(CPU, replies.query, like, replies.rows)
         results = CPU.lookup_rows(replies.query, like, joined, replies.rows)
         if self.layout.device == "cpu" or not is_tensor(like):
             return results
@@ -57,7 +60,15 @@ class ShardedStorage(Storage):
         return results.to(device) if joined else [each.to(device) for each in results]
 
     def weight_gradients(self, query: Query, grads: Sequence[Array], joined: bool, keep: bool) -> Array:
-        return self._replies[query].weight_gradients(grads, joined)
+        return self._replies[query].weight_gradients(*without_max(query, grads, joined))
+
+    def winners(self, query: Query, afresh: bool) -> list[Array]:
+        if afresh:
+            self._require_in_step()
+            replies = self._router.lookup(query, False)
+            return find_winners(CPU, replies.query, example_array(False), replies.rows)
+        assert query.winners is not None
+        return query.winners  # which stay, since a second backward pass could not find them again
 
     def deliver(self, call: str, gradient: Gradient | None) -> Gradient | None:
         return self._router.deliver(call, gradient)

@@ -18,6 +18,8 @@ from hotrow.spec.table import POOLINGS, QUANTIZED_DTYPES, Table
 # In the order of the row formats in specs.h.
 BITS_PER_WEIGHT = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8, "int4": 4}
 UNPOOLED = POOLINGS.index(None)
+MAX_POOLED = POOLINGS.index("max")
+WINNERS = len(POOLINGS)  # only in queries; see shared/max_pooling.h
 
 
 class Feature(NamedTuple):

@@ -54,6 +54,7 @@ class Query:
         "reservation",
         "trains_weights",
         "weights",
+        "winners",
     )
 
     def __init__(self, layout: Layout, features: Array, indices: Array, offsets: Array, weights: Array = None) -> None:
@@ -65,6 +66,7 @@ class Query:
         self.trains_weights = False  # whether their gradient may be asked for
         self.groups: Groups | None = None  # kept from their first use until an update
         self.reservation: Any = None  # the storage's own
+        self.winners: list[Array] | None = None  # the storage's too: see `Storage.winners`
         self.on_device: Any = None  # the GPU back end's own
 
     def spans(self) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 from hotrow.arrays import FLOAT_DTYPES, LARGEST_FLOATS
 from hotrow.spec.optimizers import check_setting
 
-POOLINGS = ("sum", "mean", None)
+POOLINGS = ("sum", "mean", None, "max")
 QUANTIZED_DTYPES = ("int8", "int4")
 MOST_ROWS = 2**63 - 1
 WIDEST_ROW = 2**24
@@ -26,8 +26,8 @@ def check_count(name: str, value: Any, most: int) -> int:
 class Table:
     """`rows` vectors of `dim` numbers, which start uniform in [-init_range, init_range).
 
-    `pooling` is "sum", "mean" or None. `features` names the inputs that share the table, by default `[name]`; a mapping
-    gives each its own pooling. Either way, `poolings` maps each feature to its pooling.
+    `pooling` is "sum", "mean", "max" or None. `features` names the inputs that share the table, by default `[name]`;
+    a mapping gives each its own pooling. Either way, `poolings` maps each feature to its pooling.
     `dtype` is "float32", "bfloat16" or "float16"; `Embeddings.quantize` makes tables of "int8" and "int4".
     """
 
@@ -75,7 +75,7 @@ class Table:
             raise ValueError(f"features {of_table} has a name twice: {list(features)}")
         for pooling in (self.pooling, *poolings.values()):
             if pooling not in POOLINGS:
-                raise ValueError(f"the pooling {of_table} must be 'sum', 'mean' or None, not {pooling!r}")
+                raise ValueError(f"the pooling {of_table} must be 'sum', 'mean', 'max' or None, not {pooling!r}")
         return poolings
 
     def __hash__(self) -> int:

@@ -23,6 +23,7 @@ from hotrow.tables.gradient import Gradient
 from hotrow.tables.io import import_export
 from hotrow.tables.io.copies import open_source, write_copy
 from hotrow.tables.io.quantize import quantize
+from hotrow.tables.max_pooling import to_winners
 from hotrow.tables.pipeline import Item, prefetched
 from hotrow.tables.resolver import Resolver, check_shape, feature_offsets, feature_shape
 from hotrow.tables.storage.arrays import ArrayStorage
@@ -124,6 +125,10 @@ class Embeddings:
         except Exception as error:
             self._storage.ranks.fail(error)
             raise
+        if self._resolver.has_max:  # not by the query, since all ranks must decide alike
+            joined = not isinstance(gradient.values, list)
+            winners = self._storage.winners(gradient.query, True)
+            gradient = to_winners(gradient.query, [gradient.values] if joined else gradient.values, joined, winners)
         self._storage.update(gradient)
         if gradient.query is not query:
             self._storage.unlock(query)

@@ -4,6 +4,7 @@ A sum by row is again a query with gradients: one unpooled feature for each tabl
 one update serves both, and accumulated gradients take memory in proportion to the distinct rows.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,15 @@ from hotrow.arrays import Array
 from hotrow.backend import backend_on, groups_of
 from hotrow.devices import concatenate
 from hotrow.spec import UNPOOLED, Layout, Query
+from hotrow.tables.resolver import feature_shape
+
+
+def by_feature(query: Query, joined: Array) -> list[Array]:
+    """Each feature's part of an array in the shape of a joined lookup."""
+    axis = int(query.features[0, 1] != UNPOOLED)
+    sizes = [feature_shape(query, number)[axis] for number in range(len(query.features))]
+    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [joined[:, begin:end] if axis else joined[begin:end] for begin, end in bounds]
 
 
 class TableGradient(NamedTuple):

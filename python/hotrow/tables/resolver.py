@@ -12,7 +12,7 @@ from hotrow.cpu.embeddings.batches import are_host_indices
 from hotrow.devices import copy_of, detached, on_device
 from hotrow.ops.bounds import bag_at, check_mode, describe_bad_ids
 from hotrow.ops.ids import copy_checked
-from hotrow.spec import UNPOOLED, Feature, Layout, Query
+from hotrow.spec import MAX_POOLED, UNPOOLED, Feature, Layout, Query
 from hotrow.tables.batch import Batch
 from hotrow.tables.keyed import as_batch
 
@@ -46,6 +46,7 @@ class Resolver:
         self._columns = np.array([feature[1:] for feature in layout.features], np.int64).tobytes()
         dims = [layout.tables[feature.table].dim for feature in layout.features]
         unpooled = [feature.pooling == UNPOOLED for feature in layout.features]
+        self.has_max = any(feature.pooling == MAX_POOLED for feature in layout.features)
         self._unpooled = any(unpooled)
         self._joins = bool(dims) and (not self._unpooled or (all(unpooled) and len(set(dims)) == 1))
         self._width = dims[0] if self._unpooled else sum(dims)
@@ -75,6 +76,8 @@ class Resolver:
             indices = self.reachable("the batch", batch._indices)
             query = Query(self.layout, self._locate_features(batch), indices, batch._offsets, weights)
             query.trains_weights = batch._trains_weights()
+            if weights is not None and self.has_max:
+                self._refuse_weighted_max(batch, query)
             if self._find_bad_ids(query, None)[0]:
                 self._handle_bad_ids(batch, query)
             query = batch._queries.setdefault(self.layout, query)
@@ -104,6 +107,17 @@ class Resolver:
             features = np.array(located, np.int64).reshape(-1, 4)
             self._last_located = batch._bags, features
         return features
+
+    def _refuse_weighted_max(self, batch: Batch, query: Query) -> None:
+        """A batch has weights for all its features or for none, so beside another kind of feature 1 stands for none."""
+        features = self.features_of(batch)
+        only_max = all(feature.pooling == MAX_POOLED for feature in features)
+        for feature, (begin, end) in zip(features, query.spans().tolist(), strict=True):
+            if feature.pooling == MAX_POOLED and (only_max or (query.weights[begin:end] != 1).any()):
+                raise ValueError(
+                    f"feature {feature.name!r} is pooled by 'max', which takes no per-sample weights; leave them out, "
+                    "or make them 1 where other features of the batch need theirs"
+                )
 
     def _handle_bad_ids(self, batch: Batch, query: Query) -> None:
         repaired = copy_of(query.indices)

@@ -23,8 +23,6 @@ def _obstacle(module: Any) -> str | None:
         return "its weight is not a plain Parameter"
     if module.weight.is_meta:
         return "its weight is on the meta device, and has no values; describe it with hr.Table"
-    if bag and module.mode == "max":
-        return 'the poolings are "sum" and "mean", not "max"'
     if module.max_norm is not None:
         return "max_norm changes rows during a lookup"
     trains = module.weight.requires_grad

@@ -23,6 +23,7 @@ from hotrow.nn.embeddings.ddp import DRIFT, check_lookup, shared_this_backward
 from hotrow.spec import Query
 from hotrow.tables.embeddings import Embeddings
 from hotrow.tables.gradient import Gradient
+from hotrow.tables.max_pooling import has_max, to_winners
 from hotrow.torch_compat import after_backward, current_backward, share_memory_with_others, version_of
 
 # By id. Unlike a WeakSet, it can be listed while another thread adds to it.
@@ -109,6 +110,8 @@ class PendingGradient:
                 raise RuntimeError("a batch's weights have no second derivative, so create_graph cannot be used")
             weights_grad = self.embeddings._storage.weight_gradients(query, grads, joined, for_tables)
             weights_grad = weights_grad.to(query.weights.device if on_device(query.weights) else "cpu")
+        if for_tables and has_max(query):
+            gradient = to_winners(query, grads, joined, self.embeddings._storage.winners(query, False))
         if gradient.query is not query:
             self._unlock(query)
         if for_tables:

@@ -19,6 +19,7 @@ from hotrow.spec import Layout, Query, Rows, check_setting
 from hotrow.store import UNNAMED, Checkpoint, Ids, Json, Records, Store
 from hotrow.tables import schema
 from hotrow.tables.gradient import Gradient
+from hotrow.tables.max_pooling import find_winners, has_max, without_max
 from hotrow.tables.resolver import rows_query
 from hotrow.tables.storage.protocol import Ranks, Standing, Storage
 
@@ -62,12 +63,21 @@ class LocalStorage(Storage, ABC):
 
     def lookup(self, query: Query, like: Array, joined: bool, keep: bool) -> Array:
         work = partial(self.backend.lookup_rows, query, like, joined)
+        if keep and has_max(query):
+            work = partial(self._noting_winners, query, like, work)
         return self.visit(query, Access.READ_AND_KEEP if keep else Access.READ, work)
 
     def weight_gradients(self, query: Query, grads: Sequence[Array], joined: bool, keep: bool) -> Array:
-        query, values, _ = Gradient.of_results(query, grads, joined)
+        query, values, _ = Gradient.of_results(query, *without_max(query, grads, joined))
         work = partial(self.backend.weight_gradients, query, example_array(True), values)
         return self.visit(query, Access.READ_AND_KEEP if keep else Access.READ, work)
+
+    def winners(self, query: Query, afresh: bool) -> list[Array]:
+        """A lookup with `keep` notes them for one backward pass only, because a batch may outlive its step by far."""
+        winners, query.winners = query.winners, None
+        if afresh or winners is None:
+            return self.visit(query, Access.READ, partial(find_winners, self.backend, query, example_array(False)))
+        return winners
 
     def deliver(self, call: str, gradient: Gradient | None) -> Gradient | None:
         return gradient
@@ -123,6 +133,10 @@ class LocalStorage(Storage, ABC):
 
     def release(self, id: int) -> None:
         self.store.release(id)
+
+    def _noting_winners(self, query: Query, like: Array, work: Callable[[Rows], Result], rows: Rows) -> Result:
+        query.winners = find_winners(self.backend, query, like, rows)
+        return work(rows)
 
     def _read_records(self, table: int, ids: Ids) -> Records:
         query = rows_query(self.layout, table, ids)

@@ -116,6 +116,9 @@ class Storage(Protocol):
     def weight_gradients(self, query: Query, grads: Sequence[Array], joined: bool, keep: bool) -> Array:
         """Local. A tensor with the gradient of `query.weights`, from those of an earlier lookup's results."""
 
+    def winners(self, query: Query, afresh: bool) -> list[Array]:
+        """As `find_winners`, from the current rows. Unless `afresh` it is local, and gives what a lookup has noted."""
+
     def deliver(self, call: str, gradient: Gradient | None) -> Gradient | None:
         """All ranks' gradients of the rows that this rank holds. Their sum over the ranks is what it was."""
 

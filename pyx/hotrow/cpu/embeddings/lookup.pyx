@@ -1,13 +1,14 @@
-"""Lookups, and the gradients of per-sample weights. Each bag is summed by one thread, in order."""
+"""Lookups, and the gradients of per-sample weights. Each bag is pooled by one thread, in order."""
 
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
 from hotrow.cpu.embeddings.gradients cimport Sources, locate_gradients
+from hotrow.cpu.embeddings.max_pooling cimport POOL_MAX, POOL_WINNERS
 from hotrow.cpu.embeddings.portions cimport for_each_in_portions
 from hotrow.cpu.embeddings.queries cimport (
-    Cut, QueryView, Slice, Slices, Window, cut_into_slices, data_of, id_places_of, joined_shape, output_rows, spec_of,
-    split_window, view_query,
+    Cut, QueryView, Slice, Slices, Window, cut_into_slices, data_of, first_position, id_places_of, joined_shape,
+    output_rows, spec_of, split_window, view_query,
 )
 from hotrow.cpu.embeddings.specs cimport POOL_MEAN, POOL_NONE, Addressing
 from hotrow.cpu.kernels.lookup cimport Bags, LookupKernels
@@ -45,6 +46,14 @@ cdef inline Bags _bags(const Job* job, const Slice* piece) noexcept nogil:
     return bags
 
 
+cdef inline void _pool(const QueryView* query, int64_t feature, const Bags* bags) noexcept nogil:
+    cdef int64_t pooling = query.features[feature].pooling
+    if pooling in (POOL_MAX, POOL_WINNERS):
+        kernels.pool_max(bags, pooling == POOL_WINNERS, first_position(query, feature))
+    else:
+        kernels.pool(bags)
+
+
 cdef void _run_task(void* given, int64_t task, int worker) noexcept nogil:
     """Announces several slices before it reads any, so that the rows of small ones are fetched together."""
     cdef const Job* job = <const Job*>given
@@ -57,7 +66,7 @@ cdef void _run_task(void* given, int64_t task, int worker) noexcept nogil:
             kernels.announce(bags + number)
         for number in range(count):
             if job.windows:
-                kernels.pool(bags + number)
+                _pool(job.query, job.cut.slices[first + number].feature, bags + number)
             else:
                 kernels.dot(bags + number, job.sources, job.dots)
         first += count

@@ -21,5 +21,7 @@ cdef struct LookupKernels:
     # Prefetches the first rows of the bags. `pool` prefetches the others.
     void (*announce)(const Bags* bags) noexcept nogil
     void (*pool)(const Bags* bags) noexcept nogil
+    # As `pool`, by the rules of max_pooling.h. `origin` is the position of the feature's first id.
+    void (*pool_max)(const Bags* bags, bint gives_winners, int64_t origin) noexcept nogil
     # out[p] = the dot product of the row at position p with sources[p].
     void (*dot)(const Bags* bags, const float** sources, float* out) noexcept nogil

@@ -1,4 +1,4 @@
-"""Sums the rows of bags.
+"""Pools the rows of bags.
 
 A lookup waits for memory, so the loop over ids prefetches the rows some way ahead, across the ends of bags. A bag's sum
 stays in registers. Rows too wide for them take several passes over a few bags at a time: as few passes as the registers
@@ -6,9 +6,11 @@ allow, because memory is fastest in long runs.
 """
 
 from cpython.pycapsule cimport PyCapsule_New
-from libc.stdint cimport int64_t, uintptr_t
+from libc.stdint cimport int32_t, int64_t, uintptr_t
 
-from hotrow.cpu.kernels.simd cimport LANES, REGISTERS, prefetch_l1, vadd, vec, vfma, vmul, vsplat, vsum, vzero
+from hotrow.cpu.kernels.simd cimport (
+    LANES, REGISTERS, isplat, ivec, prefetch_l1, vadd, vec, vfma, vless, vmax, vmul, vselect, vsplat, vsum, vzero,
+)
 from hotrow.cpu.kernels.simd_rows cimport prefetch_bytes, rarely, vload_row, vstore_row
 
 from hotrow.cpu.embeddings.specs cimport (
@@ -19,6 +21,7 @@ from hotrow.cpu.runtime.rounding cimport clamp
 
 cdef enum:
     GROUP = 8
+    MAX_GROUP = 4  # vectors of a max, each with its winners
     BYTES_AHEAD = 16384  # twice what a core has in flight from memory, since popular rows are in a cache already
     FEWEST_ROWS_AHEAD = 16  # a pass over wide rows asks for only a part of each
     MOST_ROWS_AHEAD = 128
@@ -208,6 +211,65 @@ cdef void pool(const Bags* bags) noexcept nogil:
         _pool_as(bags, ROW_INT4, False)
 
 
+cdef inline void _max_columns(const Bags* bags, int64_t bag, int64_t column, int64_t width, int64_t ahead,
+                              bint gives_winners, int64_t origin, int format) noexcept nogil:
+    """`width` columns of one bag, from `column` on: at most MAX_GROUP vectors."""
+    cdef Addressing table = bags.addressing[0]
+    cdef vec best[MAX_GROUP]
+    cdef vec winners[MAX_GROUP]  # the bits of integers
+    cdef vec values
+    cdef ivec number
+    cdef int64_t position, place
+    cdef bint first = True
+    cdef int v
+    for v in range(MAX_GROUP):
+        best[v] = winners[v] = vzero()
+    for position in range(bags.offsets[bag], bags.offsets[bag + 1]):
+        if column == 0 and position + ahead < bags.end:
+            _prefetch(&table, bags.places[position + ahead], bags.spec.weight_bytes, format >= ROW_INT8)
+        place = bags.places[position]
+        if rarely(place < 0):
+            continue
+        number = isplat(<int32_t>(position - origin + 1))
+        for v in range(MAX_GROUP):
+            if v * LANES < width:
+                values = vload_row(
+                    weights_at(&table, place), column + v * LANES, min(width - v * LANES, <int64_t>LANES), format
+                )
+                if format >= ROW_INT8:  # rounded twice, as `pool` gives a single row
+                    values = vadd(vmul(values, vsplat(state_at(&table, place)[0])), vsplat(state_at(&table, place)[1]))
+                if first:
+                    best[v], winners[v] = values, (<vec*>&number)[0]
+                else:
+                    winners[v] = vselect(vless(best[v], values), (<vec*>&number)[0], winners[v])
+                    best[v] = vmax(values, best[v])
+        first = False
+    for v in range(MAX_GROUP):
+        if v * LANES < width:
+            vstore_row(
+                <char*>(bags.out + bag * bags.out_stride), column + v * LANES, winners[v] if gives_winners else best[v],
+                min(width - v * LANES, <int64_t>LANES), ROW_FLOAT32,
+            )
+
+
+cdef inline void _max_as(const Bags* bags, bint gives_winners, int64_t origin, int format) noexcept nogil:
+    cdef int64_t bag, column, dim = bags.spec.dim, ahead = _rows_ahead(bags)
+    for bag in range(bags.count):
+        column = 0
+        while column + MAX_GROUP * LANES <= dim:
+            _max_columns(bags, bag, column, MAX_GROUP * LANES, ahead, gives_winners, origin, format)
+            column += MAX_GROUP * LANES
+        if column < dim:
+            _max_columns(bags, bag, column, dim - column, ahead, gives_winners, origin, format)
+
+
+cdef void pool_max(const Bags* bags, bint gives_winners, int64_t origin) noexcept nogil:
+    if bags.spec.format == ROW_FLOAT32:
+        _max_as(bags, gives_winners, origin, ROW_FLOAT32)
+    else:
+        _max_as(bags, gives_winners, origin, bags.spec.format)
+
+
 cdef void dot(const Bags* bags, const float** sources, float* out) noexcept nogil:
     cdef int64_t position, place, column, dim = bags.spec.dim, ahead = _rows_ahead(bags)
     cdef int count, format = bags.spec.format
@@ -230,5 +292,5 @@ cdef void dot(const Bags* bags, const float** sources, float* out) noexcept nogi
         out[position] = vsum(total)
 
 
-cdef LookupKernels kernels = LookupKernels(announce, pool, dot)
+cdef LookupKernels kernels = LookupKernels(announce, pool, pool_max, dot)
 table = PyCapsule_New(&kernels, NULL, NULL)

@@ -3,6 +3,7 @@
 from libc.stdint cimport int64_t, uint8_t, uint64_t
 from libc.string cimport memset
 
+from hotrow.cpu.embeddings.max_pooling cimport POOL_MAX
 from hotrow.cpu.embeddings.queries cimport QueryView, data_of, first_position, id_count, view_query
 from hotrow.cpu.embeddings.specs cimport POOL_NONE
 from hotrow.cpu.runtime.pool cimport Block, new_block
@@ -20,7 +21,7 @@ cdef int _pooling_pays(const QueryView* query, int64_t first, int64_t last, int6
     cdef int64_t feature, bag, position, parts = 0, ids = 0, marked = 0
     cdef const int64_t* offsets
     for feature in range(first, last):
-        if query.features[feature].pooling == POOL_NONE:
+        if query.features[feature].pooling in (POOL_NONE, POOL_MAX):  # the asker needs a max's winners
             return False
         offsets = query.offsets + query.features[feature].first_bag
         ids += id_count(query, feature)
