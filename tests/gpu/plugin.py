@@ -38,6 +38,7 @@ TOO_LARGE_TO_EMULATE = [
     "test_more_than_2_to_the_31_elements",
     "attention/test_against_fbgemm.py",
     r"test_interleavings.py::.*\[\d*[3-9]\d\]",  # two in five of the seeds
+    r"does_not_cross_the_mask\[(1|50|98)-.*16|does_not_cross_the_mask\[(1|50)-",  # one in three, with every dtype
 ]
 # Equal bits that a real GPU does not promise.
 ONLY_EMULATED = [

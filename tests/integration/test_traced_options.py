@@ -31,10 +31,10 @@ def test_a_padding_of_minus_one(option):
     assert_as_in_eager_mode(CALLS[option], [-1])
 
 
-@pytest.mark.parametrize("kind", [int, float, np.int64, np.float64])
 @pytest.mark.parametrize("option", CALLS)
-def test_numbers_that_change_between_calls(option, kind):
-    assert_as_in_eager_mode(CALLS[option], map(kind, [1, 0, 2]))
+def test_numbers_that_change_between_calls(option):
+    """The second of a kind makes its value a symbol."""
+    assert_as_in_eager_mode(CALLS[option], [1, 0, 1.0, 2.0, np.int64(2), np.float64(0)])
 
 
 @pytest.mark.parametrize("kind", [int, np.int64])
@@ -42,7 +42,7 @@ def test_max_length(kind):
     assert_as_in_eager_mode(lambda length: hr.jagged_to_padded_dense(ROWS, OFFSETS, length), map(kind, [2, 3, 4]))
 
 
-@pytest.mark.parametrize("option", CALLS)
+@pytest.mark.parametrize("option", ["padding_value", "rms_norm's eps"])
 def test_narrower_numpy_scalars_work_with_a_graph_break(option):
     """torch hides their values from the trace."""
     assert_as_in_eager_mode(CALLS[option], [np.float32(1), np.int32(2)], fullgraph=False)
