@@ -28,8 +28,8 @@ def blocks(page, language):
 def test_the_code_runs(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(block for block in blocks(page, "python") if not block.startswith(">>>"))
-    if "import torchrec" in code:
-        pytest.importorskip("torchrec")
+    for library in re.findall(r"^import (torchrec|lightning|transformers)$", code, re.MULTILINE):
+        pytest.importorskip(library)
     if '"cuda"' in code:
         request.getfixturevalue("gpu")
     if "init_process_group" in code:

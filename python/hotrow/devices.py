@@ -49,7 +49,7 @@ def beside(array: Array, other: Array) -> Array:
 
 def concatenate(parts: Sequence[Array]) -> Array:
     """A tensor if any part is one, and on a device if any part is."""
-    tensors = [part for part in parts if is_tensor(part)]
+    tensors = [part for part in parts if type(part) is not np.ndarray and is_tensor(part)]
     if not tensors:
         return np.concatenate(parts)
     leader = ([part for part in tensors if on_device(part)] or tensors)[0]

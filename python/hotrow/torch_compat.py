@@ -4,6 +4,7 @@ Other modules reach them only through the functions here, except `ops/routing.py
 its own references. Nothing here imports torch: whoever calls has a tensor or a module already.
 """
 
+import importlib
 import sys
 from collections.abc import Callable, Iterable
 from functools import cache, reduce
@@ -29,6 +30,7 @@ PRIVATE_NAMES = {
     "_C._is_cow_tensor": "to read that mark",
     "_int_mm": "for int8 products on a GPU",
     "_disable_dynamo": "because the public one imports all of dynamo at once",
+    "_dynamo.config.nontraceable_tensor_subclasses": "or a graph would take an anchor for the one zero that it holds",
     "nn.Module()._forward_hooks": "to leave alone a layer that a hook observes",
     "nn.Module()._forward_pre_hooks": "likewise",
     "nn.Module()._backward_hooks": "likewise",
@@ -37,6 +39,10 @@ PRIVATE_NAMES = {
     "nn.Module._apply": "which the tables override, to follow to(), cuda() and cpu()",
     "nn.Module._save_to_state_dict": "which they override, since a hook would not be pickled with them",
     "nn.Module._load_from_state_dict": "likewise",
+    "utils._foreach_utils._foreach_supported_types": "or clipping would take a model's gradients one at a time",
+    "distributed._composable_state._module_state_mapping": "to refuse unsharded tables beside fully_shard",
+    "distributed.fsdp.FSDPModule._get_fsdp_state": "to find the ranks over which it shards",
+    "distributed.fsdp._fully_shard._fsdp_state.FSDPState()._fsdp_param_groups": "likewise",
     "nn.parallel.DistributedDataParallel._active_ddp_module": "to refuse tables that would drift apart between ranks",
     "distributed.ProcessGroup._get_backend": "to give the tables' own groups the timeout of the caller's",
     "distributed.ProcessGroup._device_types": "likewise",
@@ -48,15 +54,24 @@ def _step(found: Any, name: str) -> Any:
     return getattr(found, name[:-2])() if name.endswith("()") else getattr(found, name)
 
 
+def _is_in_use(torch: Any, name: str) -> bool:
+    for module in "distributed.fsdp", "_dynamo":  # each takes most of a second to import
+        if name.startswith(f"{module}."):
+            return f"torch.{module}" in sys.modules
+    if name.startswith("distributed."):
+        return torch.distributed.is_available() and bool(importlib.import_module("torch.distributed._composable_state"))
+    return True
+
+
 @cache
 def require_private_names() -> None:
     """Called once torch is loaded, before any of them is used."""
     torch = sys.modules["torch"]
     for name, reason in PRIVATE_NAMES.items():
         try:
-            if torch.distributed.is_available() or not name.startswith("distributed."):
+            if _is_in_use(torch, name):
                 reduce(_step, name.split("."), torch)
-        except AttributeError:
+        except (AttributeError, ImportError):
             raise ImportError(
                 f"torch {torch.__version__} has no torch.{name}, which hotrow uses ({reason}); "
                 "upgrade hotrow, or install torch 2.13"
@@ -120,6 +135,10 @@ def never_compiled(function: Any) -> Any:
     return sys.modules["torch"]._disable_dynamo(function)
 
 
+def hide_from_compiler(*kinds: type) -> None:
+    importlib.import_module("torch._dynamo").config.nontraceable_tensor_subclasses.update(kinds)
+
+
 def has_forward_hooks(module: Any) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
@@ -136,3 +155,40 @@ def active_ddp_wrapper() -> Any:
 
 def timeout_of(group: Any) -> Any:
     return group._get_backend(group._device_types[0]).options._timeout
+
+
+def allow_in_foreach(kind: type) -> None:
+    sys.modules["torch"].utils._foreach_utils._foreach_supported_types.append(kind)
+
+
+def fully_sharded_meshes() -> list[Any]:
+    """Those of the modules of this process that `fully_shard` has been applied to."""
+    modules = list(sys.modules["torch"].distributed._composable_state._module_state_mapping)
+    states = [module._get_fsdp_state() for module in modules if hasattr(module, "_get_fsdp_state")]
+    return [group.mesh_info.mesh for state in states for group in state._fsdp_param_groups]
+
+
+def write_as_bytes(tensor: Any, name: str, *_: object) -> list[Any]:
+    """Has torch.distributed.checkpoint save a tensor as it would any object, so that it loads at any length."""
+    planner = sys.modules["torch.distributed.checkpoint.planner"]
+    return [planner.WriteItem(planner.MetadataIndex(name), planner.WriteItemType.BYTE_IO)]
+
+
+_ANY_KEY = "_any_key"
+
+
+class AnyKey(dict[str, str]):
+    """torch.distributed.checkpoint follows each key of a `state_dict` through the model's attributes. A module whose
+    `_fqn_modifiers` gives this, and which has it as `_any_key`, may have any keys."""
+
+    def get(self, name: str, default: Any = None) -> str:
+        return _ANY_KEY
+
+    def __getattr__(self, name: str) -> "AnyKey":
+        if name.startswith(("__", "_fqn")):
+            raise AttributeError(name)
+        return self
+
+
+def accept_any_key(module: Any) -> AnyKey:
+    return getattr(module, _ANY_KEY)

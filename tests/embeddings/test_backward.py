@@ -64,7 +64,7 @@ def test_a_parameter_may_get_a_view_of_the_same_gradient(emb, combine, joined):
 def test_a_gradient_that_nothing_shares_is_not_copied(emb, view):
     grad = torch.ones(3, 4)[1:] if view else torch.ones(2, 4)
     emb(BATCH).backward(grad)
-    assert emb._pending._gradient.values.data_ptr() == grad.data_ptr()
+    assert emb._pending.held().values.data_ptr() == grad.data_ptr()
 
 
 def test_freezing_between_forward_and_backward(emb):

@@ -9,8 +9,8 @@ import torch
 
 import build_cuda
 from hotrow.backend import backend_on
-from hotrow.launch import cuda_library
 from hotrow.gpu import loader
+from hotrow.launch import cuda_library
 from hotrow.launch.cuda_library import CudaUnavailableError
 from tests.gpu import emulation
 from tests.support import run_python

@@ -124,6 +124,13 @@ def test_one_graph_trains_the_tables_on_every_batch_size(pool, make, tables):
         assert_near(*pair)
 
 
+def test_the_rows_of_a_feature_that_the_loss_ignores_do_not_decay():
+    before = all_rows(emb := Model().emb)
+    compiled(lambda batch: emb.lookup_features(batch))(*flat(5)[0])["a"].sum().backward()
+    emb.optimizer.step()
+    assert [np.array_equal(*pair) for pair in zip(all_rows(emb), before, strict=True)] == [False, True]
+
+
 def test_a_copy_shares_the_graph_but_not_the_rows_and_both_are_freed():
     model, run = Model(), compiled(lookup)
     twin, before = copy.deepcopy(model), all_rows(model.emb)

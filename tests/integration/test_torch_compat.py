@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import FSDPModule
 from torch.utils.flop_counter import FlopCounterMode
 
 import hotrow as hr
@@ -25,6 +26,13 @@ def test_a_torch_that_lacks_a_name_is_refused_with_it(first_use):
             print(error)
     """
     assert f"torch {torch.__version__} has no torch._C._is_cow_tensor, which hotrow uses" in run_python(code=code)
+
+
+def test_the_names_of_fsdp_are_checked_once_it_is_imported(monkeypatch):
+    (check := torch_compat.require_private_names.__wrapped__)()
+    monkeypatch.delattr(FSDPModule, "_get_fsdp_state")
+    with pytest.raises(ImportError, match="_get_fsdp_state"):
+        check()
 
 
 def test_versions_count_changes_in_place():

@@ -1,5 +1,6 @@
 """The methods of tables, each with good arguments and a reference. A call gets the tables first."""
 
+import math
 import operator
 import os
 from pathlib import Path
@@ -107,6 +108,35 @@ def can_be_opened(path, cache_bytes, read_only, device):
     require_path(path, "saved")
     require(device == "cpu" and (cache_bytes is None or operator.index(cache_bytes) >= 0))
     return wide(EARLIER)
+
+
+def swapped(_, **options):
+    module = hr.optimize(torch.nn.Embedding.from_pretrained(torch.from_numpy(ROWS["a"].copy())), **options)
+    rows = module(torch.arange(7))
+    for tables in hr.nn.tables_of(module):
+        tables.close()
+    return rows
+
+
+def can_be_swapped(tables, path, cache_bytes, init_range, seed):
+    require(isinstance(tables, hr.SGD) and math.isfinite(number(init_range)))
+    can_be_made(TABLES, tables, path, cache_bytes, seed, "fatal", "cpu", False)
+    return exact(ROWS["a"])
+
+
+def attached(_, optimizer, model):
+    emb = hr.nn.Embeddings(TABLES, hr.SGD(LR))
+    optimizer = torch.optim.SGD(emb.parameters()) if optimizer is OPTIMIZER else optimizer
+    return hr.nn.attach_tables(optimizer, emb if model is MODEL else model).param_groups[-1]["lr"]
+
+
+def counting(find):
+    return lambda emb, model: len(find(emb if model is MODEL else model))
+
+
+def one(model):
+    require(model is MODEL)
+    return 1
 
 
 def clipped(emb, model, **options):
@@ -272,6 +302,7 @@ METHODS = [
     ),
 ]
 
+OPTIMIZER = object()  # stands for a new one
 MODULE_METHODS = [
     Entry("nn.Embeddings.rows", method("rows"), rows_of_any_shape, {"table": "a", "ids": np.array([6, 0, 6])}),
     Entry(
@@ -281,6 +312,20 @@ MODULE_METHODS = [
         {"modules": MODULES, "optimizer": hr.SGD(LR), "features": {"a": ["x", "y"]}},
         {"features": [Variant(repr(each), each, BAD_TYPE) for each in ({"a": 3}, {"a": [[]]}, {"a": "x"})]},
     ),
+    Entry(
+        "optimize",
+        swapped,
+        can_be_swapped,
+        {"tables": hr.SGD(LR), "path": Path("new"), "cache_bytes": 1000, "init_range": 0.5, "seed": 3},
+    ),
+    Entry(
+        "nn.attach_tables",
+        attached,
+        lambda optimizer, model: require(optimizer is OPTIMIZER) or one(model) * LR,
+        {"optimizer": OPTIMIZER, "model": MODEL},
+    ),
+    Entry("nn.tables_of", counting(hr.nn.tables_of), one, {"model": MODEL}),
+    Entry("nn.table_parameters", counting(hr.nn.table_parameters), one, {"model": MODEL}),
     Entry(
         "nn.clip_grad_norm_",
         clipped,

@@ -185,26 +185,6 @@ def test_a_missing_or_foreign_shard_is_refused_and_nothing_is_lost(two_ranks, tm
     assert_same_bits(found, rows)
 
 
-def state_dicts(placement, directory):
-    with sharded(placement, directory / "tables") as emb:
-        train(emb, range(2))
-        torch.save(emb.state_dict(), directory / f"{dist.get_rank()}.pt")
-        train(emb, [2])
-        expected = used_rows(emb)
-        emb.load_state_dict(torch.load(directory / f"{dist.get_rank()}.pt"))
-        train(emb, [2])
-        assert_same_bits(used_rows(emb), expected)
-        if placement == "memory":
-            with pytest.raises(RuntimeError, match=f"are those of rank {1 - dist.get_rank()} of 2"):
-                emb.load_state_dict(torch.load(directory / f"{1 - dist.get_rank()}.pt"))
-            assert_same_bits(used_rows(emb), expected)
-
-
-@pytest.mark.parametrize("placement", PLACEMENTS)
-def test_a_state_dict_goes_back_to_its_own_rank_only(two_ranks, placement, tmp_path):
-    two_ranks(state_dicts, placement, tmp_path)
-
-
 def exports(placement, directory):
     rank = dist.get_rank()
     with sharded(placement, directory / "tables") as emb, sharded("memory", seed=1) as other:
@@ -251,17 +231,3 @@ def converted():
 def test_from_torch_takes_rank_0_s_weights_as_ddp_does(two_ranks):
     (first, expected), (second, _) = two_ranks(converted)
     assert_same_bits([first, second], [expected] * 2)
-
-
-def repeated_state_dicts(directory):
-    with hr.nn.ShardedEmbeddings(mixed_tables(), ADAM, **placed("disk", directory)) as emb:
-        train(emb, [0])
-        best, latest, rows = emb.state_dict(), emb.state_dict(), used_rows(emb)
-        train(emb, [1])
-        emb.release(latest["checkpoint"][0])
-        emb.load_state_dict(best)
-        assert_same_bits(used_rows(emb), rows)
-
-
-def test_releasing_a_state_dict_spares_another_of_the_same_rows(two_ranks, tmp_path):
-    two_ranks(repeated_state_dicts, tmp_path)

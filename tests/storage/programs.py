@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 
+import hotrow as hr
 from tests.store.counting import count, make, step
 
 
@@ -20,7 +21,9 @@ def play(emb, directory, calls):
         elif name == "checkpoint":
             emb.checkpoint(b"%d" % counts[-1], keep=arguments[0])
         elif name == "state_dict":
-            getattr(emb, "_embeddings", emb)._name_rows()
+            state = emb.state_dict()
+        elif name == "load_state_dict":
+            emb.load_state_dict(state)
         elif name in ("save", "load"):
             getattr(emb, name)(os.path.join(directory, "copy"))
         elif name == "restore":
@@ -34,7 +37,7 @@ def play(emb, directory, calls):
 
 def run(directory, calls, ending):
     global emb
-    emb = make(os.path.join(directory, "tables"))
+    emb = make(os.path.join(directory, "tables"), hr.nn.Embeddings)
     print(json.dumps(play(emb, directory, calls)), flush=True)
     if ending == "close":
         emb.close()
@@ -49,7 +52,7 @@ def run(directory, calls, ending):
 
 
 if __name__ == "__main__":
-    make(None).close()  # so that the children need not import it
+    make(None, hr.nn.Embeddings).close()  # so that the children need not import it
     for line in sys.stdin:
         if child := os.fork():
             os.waitpid(child, 0)

@@ -14,7 +14,8 @@ import hotrow as hr
 from tests.storage.programs import play
 from tests.store.counting import count_at, make
 
-CALLS = ["step", "step", "checkpoint", "keep", "state_dict", "restore", "restore id", "release", "save", "load"]
+CALLS = ["step", "step", "checkpoint", "keep", "restore", "restore id", "release", "save", "load"]
+CALLS += ["state_dict", "load_state_dict"]
 
 
 class Model:
@@ -22,51 +23,50 @@ class Model:
 
     def __init__(self):
         self.on_disk, self.copy, self.last_id = 0, None, 0
-        self.checkpoints = {}  # by id: the count, and whether "checkpoint", "keep" or "state_dict" made it
+        self.checkpoints = {}  # by id: the count, and whether it is kept
 
     def open(self):
-        self.count, self.written, self.looking_back = self.on_disk, False, False
-
-    def own_ids(self):
-        return [id for id, (_, how) in self.checkpoints.items() if how != "state_dict"]
+        self.count, self.state_dict, self.last_change = self.on_disk, None, None
 
     def commit(self):
-        self.on_disk, self.written, self.looking_back = self.count, False, False
+        self.on_disk, self.last_change = self.count, None
 
-    def write(self, count):
-        self.count, self.written, self.looking_back = count, True, False
+    def replace(self, count, change):
+        if self.last_change == "step":
+            self.commit()
+        self.count, self.last_change = count, change
 
     def call(self, name, choice):
         """Returns the call for the tables, or None where there is nothing to make it on."""
         ids = list(self.checkpoints)
         if name == "step":
-            self.write(self.count + 1)
-        elif name in ("checkpoint", "keep", "state_dict"):
+            self.count, self.last_change = self.count + 1, "step"
+        elif name in ("checkpoint", "keep"):
             self.last_id += 1
-            self.checkpoints[self.last_id] = self.count, name
-            for id in self.own_ids()[:-2]:
-                if self.checkpoints[id][1] == "checkpoint":
+            self.checkpoints[self.last_id] = self.count, name == "keep"
+            for id in ids[:-1]:
+                if not self.checkpoints[id][1]:
                     del self.checkpoints[id]
-            if not (name == "state_dict" and self.looking_back):
-                self.commit()
-            return [name] if name == "state_dict" else ["checkpoint", name == "keep"]
+            self.commit()
+            return ["checkpoint", name == "keep"]
         elif name == "save":
             self.copy = self.count
+        elif name == "state_dict":
+            self.state_dict = self.count
         elif name == "load" and self.copy is not None:
-            if self.written:
-                self.commit()
-            self.count, self.looking_back = self.copy, False
-        elif name == "load" or not ids:
+            self.replace(self.copy, "load")
+        elif name == "load_state_dict" and self.state_dict is not None:
+            self.replace(self.state_dict, "load" if self.last_change == "load" or not self.count else "look")
+        elif name.startswith("load") or not ids:
             return None
         elif name == "release":
             del self.checkpoints[id := ids[choice % len(ids)]]
             return ["release", id]
+        elif name == "restore":
+            self.count, self.last_change = self.checkpoints[ids[-1]][0], "look"
+            return ["restore", None]
         else:
-            id = None if name == "restore" else ids[choice % len(ids)]
-            if self.written and id is not None:
-                self.commit()
-            self.count = self.checkpoints[id or (self.own_ids() or ids)[-1]][0]
-            self.written, self.looking_back = False, True
+            self.replace(self.checkpoints[id := ids[choice % len(ids)]][0], "look")
             return ["restore", id]
         return [name]
 
@@ -77,7 +77,8 @@ class Model:
             if call := self.call(*step):
                 calls.append(call)
                 counts.append(self.count)
-        if (self.written and ending in ("drop", "exit")) or (ending == "close" and not self.looking_back):
+        kept = {"close": ("step", "load"), "drop": ("step",), "exit": ("step",)}
+        if self.last_change in kept.get(ending, ()):
             self.commit()
         return calls, [counts, list(self.checkpoints)]
 

@@ -14,6 +14,7 @@ def ten_steps(path):
     """With a `state_dict` from after two."""
     emb = step(make(path, hr.nn.Embeddings), 2)
     early = emb.state_dict()
+    emb.checkpoint()
     return step(emb, 8), early
 
 

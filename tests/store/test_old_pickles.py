@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import hotrow as hr
+from hotrow.store import UNNAMED
 from tests.store.counting import count, make, step
 from tests.support import run_python
 
@@ -51,7 +52,7 @@ def test_a_model_trains_on(load):
 def test_read_only_tables_on_disk(tmp_path):
     with make(tmp_path) as writer:
         step(writer, 2).checkpoint()
-        id, fingerprint = make(tmp_path, read_only=True)._name_rows()
+        id, fingerprint = UNNAMED, writer._storage.store.origin.fingerprint()
         step(writer, 3)
     call = "chotrow.embeddings.persistence\n_reopen\n(chotrow.embeddings.collection\nEmbeddings\n"
     assert count(pickle.loads(f"{call}V{tmp_path}\n(d(I{id}\nI{fingerprint}\nttR.".encode())) == 2

@@ -144,21 +144,6 @@ def test_bad_arguments_make_no_directory(tmp_path):
     assert not os.listdir(tmp_path)
 
 
-def test_a_pinned_checkpoint_belongs_to_its_tables(tmp_path):
-    emb, other = train(make(tmp_path / "a"), 0, 5), make(tmp_path / "b")
-    pinned = emb._name_rows()
-    assert other._name_rows()[0] == pinned[0]
-    with pytest.raises(ValueError, match="other tables"):
-        other._restore(*pinned)
-    reader = hr.Embeddings.open(tmp_path / "a", read_only=True, cache_bytes=SMALL_CACHE)
-    seen = reader._name_rows()
-    train(emb, 5, 8).checkpoint()
-    reader.restore()
-    assert contents(reader) == after(8)
-    reader._restore(*seen)
-    assert contents(reader) == after(5)
-
-
 def test_a_copy_of_a_reader_sees_the_same_rows(tmp_path):
     writer = train(make(tmp_path), 0, 5)
     writer.checkpoint()
@@ -336,7 +321,6 @@ def test_a_state_dict_outlives_training_and_compaction(tmp_path):
     with hr.nn.Embeddings(TABLES, OPTIMIZER, path=tmp_path / "tables", cache_bytes=SMALL_CACHE) as module:
         first = train_module(module, 0, 10)
         torch.save(module.state_dict(), tmp_path / "epoch1.pt")
-        pinned = {file.name for file in (tmp_path / "tables").glob("*.rows")}
         second = train_module(module, 10, 20)
         for epoch in range(2, 5):
             train_module(module, 30 * epoch, 30 * epoch + 30)
@@ -344,19 +328,6 @@ def test_a_state_dict_outlives_training_and_compaction(tmp_path):
     with hr.nn.Embeddings.open(tmp_path / "tables", cache_bytes=SMALL_CACHE) as module:
         module.load_state_dict(torch.load(tmp_path / "epoch1.pt"))
         assert (train_module(module, 0, 0), train_module(module, 10, 20)) == (first, second)
-        module.restore()
-        module.release(module.checkpoints()[0])
-        assert pinned - set(os.listdir(tmp_path / "tables"))  # compaction had left only the state_dict needing them
-
-
-@pytest.mark.parametrize("placement", ["host store", "disk"])
-def test_releasing_a_state_dict_spares_another_of_the_same_rows(placement, tmp_path):
-    path = tmp_path if placement == "disk" else None
-    with hr.nn.Embeddings(TABLES, OPTIMIZER, path=path, cache_bytes=SMALL_CACHE) as module:
-        best, latest = train(module, 0, 3).state_dict(), module.state_dict()
-        train(module, 3, 5).release(latest["checkpoint"][0])
-        module.load_state_dict(best)
-        assert contents(module._embeddings) == after(3)
 
 
 def test_many_stores_raise_the_soft_limit_on_open_files(tmp_path):

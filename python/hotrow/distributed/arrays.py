@@ -17,7 +17,6 @@ from hotrow.store import Ids
 from hotrow.tables.records import row_ranges
 from hotrow.tables.storage.arrays import ArrayStorage
 from hotrow.tables.storage.local import Access
-from hotrow.tables.storage.protocol import RowArrays
 
 
 class ShardArrays(ArrayStorage):
@@ -25,10 +24,6 @@ class ShardArrays(ArrayStorage):
         self._partition = partition
         self._spread = np.flatnonzero(partition.table_owners == SPREAD).tolist()
         super().__init__(layout, read_only, [self._count_own(n, table.rows) for n, table in enumerate(layout.tables)])
-
-    def row_arrays(self) -> RowArrays:
-        partition = self._partition
-        return super().row_arrays()._replace(shard=[partition.rank, partition.ranks, *partition.table_owners.tolist()])
 
     def _locate(self, query: Query, access: Access) -> Rows:
         if not self._spread:

@@ -34,7 +34,6 @@ class Catalog:
         self._schema = {"ranks": channel.count, "sharding": sharding}
         self.ids: list[int] = []
         self.current: Pin | None = None  # this rank's, of what was last opened, committed or restored
-        self.fingerprint = 0
         self._needed: set[int] = set()
 
         def open_store(_: Any) -> None:
@@ -56,9 +55,9 @@ class Catalog:
             result, store = action(self._store), self._store
             assert store is not None
             kept = [state["pins"] for state in store.kept_states()]
-            return [result, store.checkpoints(), store.origin.fingerprint(), store.state["pins"], kept]
+            return [result, store.checkpoints(), store.state["pins"], kept]
 
-        result, self.ids, self.fingerprint, pins, kept = self.channel.from_first(call, act)
+        result, self.ids, pins, kept = self.channel.from_first(call, act)
         self.current = Pin(*pins[self.channel.rank]) if pins else None
         self._needed = {Pin(*each[self.channel.rank]).id for each in kept if each}
         return result

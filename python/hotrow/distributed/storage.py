@@ -20,7 +20,7 @@ from hotrow.distributed.channel import Channel
 from hotrow.distributed.partition import Partition
 from hotrow.distributed.router import Replies, Router, Served
 from hotrow.spec import Layout, Query
-from hotrow.store import UNNAMED, Ids, Json, Records, Store
+from hotrow.store import Ids, Json, Records, Store
 from hotrow.tables.gradient import Gradient
 from hotrow.tables.io.copies import ended_together
 from hotrow.tables.max_pooling import find_winners, has_max, without_max
@@ -117,8 +117,14 @@ class ShardedStorage(Storage):
         return np.max(self.ranks.gather("counting steps", self._shard.count_steps), axis=0).tolist()
 
     def scan(self) -> Iterator[Chunk]:
+        return self._to_rank_0(self._shard.scan())
+
+    def scan_table(self, table: int) -> Iterator[Chunk]:
+        return self._to_rank_0(self._shard.scan_table(table))
+
+    def _to_rank_0(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         self._require_in_step()
-        chunks, going = self._shard.scan(), True
+        going = True
         while going:
             table, ids, records = next(chunks, (-1, _NOTHING, _NOTHING))
             tables = self.ranks.meet("a scan", table).numbers
@@ -144,10 +150,10 @@ class ShardedStorage(Storage):
 
         return read
 
-    def overwrite(self, table: int, chunks: Iterable[Chunk], whole: bool) -> None:
+    def overwrite(self, table: int, chunks: Iterable[Chunk], steps: int | None) -> None:
         self._agree_to_change("an import")
         self._changes += 1  # one that stops half way does so in a single process too
-        self._shard.overwrite(table, self._partition.own_rows(chunks), whole)
+        self._shard.overwrite(table, self._partition.own_rows(chunks), steps)
 
     def replace(self, source: Source) -> None:
         self.ranks.meet("loading")  # no rank's rows change unless all have found the source
@@ -161,16 +167,11 @@ class ShardedStorage(Storage):
     def durable(self) -> bool:
         return self._shard.durable
 
-    def checkpoint(self, extra: bytes | None, *, keep: bool, automatic: bool, head: bool) -> tuple[int, int]:
-        def write(catalog: Store, state: Json) -> tuple[int, int]:
-            made = catalog.checkpoint(state, keep=keep, automatic=automatic, head=head)
-            return made.id, made.token
-
-        id, token = self._commit("state_dict()" if automatic else "checkpoint()", extra, write, head)
-        return id, token
+    def checkpoint(self, extra: bytes | None, keep: bool) -> int:
+        return self._commit("checkpoint()", extra, lambda catalog, state: catalog.checkpoint(state, keep=keep).id)
 
     def commit(self) -> None:
-        self._commit("a commit", None, Store.commit, True)
+        self._commit("a commit", None, Store.commit)
 
     def commit_at_end(self) -> None:
         """The others may be gone, or busy for hours. So each marks its own head, and the next opening compares them."""
@@ -182,12 +183,7 @@ class ShardedStorage(Storage):
         """As of the last collective call that concerned them."""
         return list(self._catalog.ids)
 
-    def current_name(self) -> tuple[int, int]:
-        return UNNAMED, self._catalog.fingerprint
-
     def restore(self, id: int | None, token: int | None) -> bytes | None:
-        if self.read_only and (id, token) == self.current_name():  # which the catalog may not have yet
-            return None
         self._catalog.ask(f"restore({id})", lambda catalog: catalog.restore(id, token))
         pin = self._catalog.current
         assert pin is not None
@@ -200,6 +196,9 @@ class ShardedStorage(Storage):
 
     def stats(self) -> Stats:
         return self._shard.stats()
+
+    def local(self) -> tuple[Storage, list[int]]:
+        return self._shard, [self.ranks.rank, self.ranks.count, *self._partition.table_owners.tolist()]
 
     def row_arrays(self) -> RowArrays | None:
         return self._shard.row_arrays()
@@ -231,20 +230,18 @@ class ShardedStorage(Storage):
         self._out_of_step, self._changes, self.standing = False, 0, standing
         return result
 
-    def _commit(self, call: str, extra: bytes | None, write: Callable[[Store, Json], Any], head: bool) -> Any:
+    def _commit(self, call: str, extra: bytes | None, write: Callable[[Store, Json], Any]) -> Any:
         self._require_in_step()
         if set(self.ranks.gather(call, lambda: self._changes)) != {self._changes // 2 * 2}:
             raise RuntimeError("a step was interrupted on only some ranks; call restore()")
         result = self._catalog.commit(call, partial(self._shard.pin, extra), write)
-        if head:
-            self.standing = Standing.COMMITTED
+        self.standing = Standing.COMMITTED
         self._catalog.release_unnamed(self._shard)
         return result
 
     def _resume(self, store: Store) -> None:
         call = "the constructor"
         if self._catalog.current and ended_together(self.ranks.gather(call, lambda: store.state.get("ended"))):
-            self._catalog.fingerprint = store.state["ended"]
             if not self.read_only:  # the pin keeps the mark, which a crash before the catalog's commit still needs
                 pin = partial(store.checkpoint, store.state, keep=True, automatic=True)
                 self._catalog.commit(call, pin, Store.commit)

@@ -1,4 +1,4 @@
-"""Swaps a model's dense layers for hotrow's.
+"""Swaps a model's layers for hotrow's.
 
 A layer changes its class in place, so its parameters, hooks and `state_dict` keys stay, as does every reference to it.
 Only torch's exact classes are touched: a subclass may compute anything.
@@ -8,11 +8,15 @@ from typing import Any, TypeVar
 
 import torch
 
+from hotrow.nn.dropout import Dropout
+from hotrow.nn.embeddings.swapping import swap_embeddings
 from hotrow.nn.linear import Linear
 from hotrow.nn.normalization import LayerNorm, RMSNorm
 from hotrow.nn.packed_linear import PackedLinear
 from hotrow.nn.sequential import FusedSequential
 from hotrow.ops.dense.packing import packed_dtype_name
+from hotrow.spec import Optimizer
+from hotrow.tables.embeddings import Path
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -20,6 +24,7 @@ _REPLACEMENTS = {
     torch.nn.Linear: Linear,
     torch.nn.LayerNorm: LayerNorm,
     torch.nn.RMSNorm: RMSNorm,
+    torch.nn.Dropout: Dropout,
     torch.nn.Sequential: FusedSequential,
 }
 
@@ -33,11 +38,24 @@ def _can_reproduce(layer: torch.nn.Module) -> bool:
     )
 
 
-def optimize(model: Model, *, inference: bool = False, dtype: Any = None) -> Model:
-    """Makes the model's Linear, LayerNorm and RMSNorm layers hotrow's, in place, and returns the model.
+def optimize(
+    model: Model,
+    *,
+    tables: Optimizer | None = None,
+    path: Path | None = None,
+    cache_bytes: int | None = None,
+    init_range: float = 0.01,
+    seed: int = 0,
+    inference: bool = False,
+    dtype: Any = None,
+) -> Model:
+    """Makes the model's Linear, LayerNorm, RMSNorm and Dropout layers hotrow's, in place, and returns the model.
 
     In a Sequential, an activation joins the Linear before it. `inference` also freezes the model, puts it in eval mode
     and packs the weights, as `dtype` ("float32", "bfloat16" or "int8") if given. Weights that change are packed again.
+
+    With `tables`, one of hotrow's optimizers, every Embedding and EmbeddingBag becomes a table that trains by it, in
+    memory or as `path` and `cache_bytes` say. Those on the meta device start uniform in ±`init_range`, from `seed`.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"optimize takes a torch.nn.Module, not {type(model).__name__}")
@@ -45,6 +63,12 @@ def optimize(model: Model, *, inference: bool = False, dtype: Any = None) -> Mod
         dtype = packed_dtype_name(dtype)
         if not inference:
             raise ValueError("dtype is that of the packed weights, so it needs inference=True")
+    if tables is not None:
+        if not isinstance(tables, Optimizer):
+            raise TypeError(f"tables must be their optimizer, such as hr.Adagrad(0.05), not {type(tables).__name__}")
+        swap_embeddings(model, tables, init_range, {"path": path, "cache_bytes": cache_bytes, "seed": seed})
+    elif path is not None or cache_bytes is not None:
+        raise ValueError("path and cache_bytes are the tables', so they need tables=hr.Adagrad(0.05) or the like")
 
     for layer in model.modules():
         if type(layer) in _REPLACEMENTS and _can_reproduce(layer):

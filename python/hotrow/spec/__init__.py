@@ -4,4 +4,4 @@ from hotrow.spec.cache_plan import BankPlan, CachePlan
 from hotrow.spec.layout import MAX_POOLED, UNPOOLED, WINNERS, Feature, Layout
 from hotrow.spec.optimizers import OPTIMIZERS, SGD, Adagrad, Adam, Optimizer, RowwiseAdagrad, check_setting
 from hotrow.spec.query import Groups, Query, Rows
-from hotrow.spec.table import MOST_ROWS, QUANTIZED_DTYPES, Table, check_count
+from hotrow.spec.table import MOST_ROWS, POOLINGS, QUANTIZED_DTYPES, Table, check_count

@@ -78,6 +78,13 @@ class Query:
             return self.offsets.take(bags)
         return to_host(self.offsets[beside(bags, self.offsets)])
 
+    def runs(self) -> list[tuple[int, int, int]]:
+        """Each feature's span and table, in the order of the ids."""
+        if len(self.features) == 1 and type(self.offsets) is np.ndarray:  # as for every call of a stand-in
+            ((table, _, first, bags),) = self.features.tolist()
+            return [(self.offsets.item(first), self.offsets.item(first + bags), table)]
+        return sorted(zip(*self.spans().T.tolist(), self.features[:, 0].tolist(), strict=True))
+
     def for_grouping(self) -> "Query":
         """A query with the same groups, which may be quicker to group."""
         return self

@@ -43,7 +43,10 @@ def acquire(directory: int) -> BinaryIO:
     deadline = time.monotonic() + PATIENCE
     while not _try_lock(directory) or (file := _lock_file(directory)) is None:
         if time.monotonic() > deadline:
-            message = "the tables are already open for writing; close them first, or pass read_only=True"
+            message = (
+                "the tables are already open for writing. Close them first (hr.nn.tables_of(model) lists a model's), "
+                "or give these another path, or pass read_only=True"
+            )
             raise OSError(errno.EBUSY, message)
         time.sleep(0.01)
     return file

@@ -195,12 +195,11 @@ class Store:
         return StoreStats(rows, read, written, live, index, held)
 
     def checkpoint(
-        self, state: Json, extra: bytes | None = None, *, keep: bool = False, automatic: bool = False, head: bool = True
+        self, state: Json, extra: bytes | None = None, *, keep: bool = False, automatic: bool = False
     ) -> Checkpoint:
         """Commits under a new id. Kept are the last two, and those marked `keep` until they are released.
 
         An `automatic` one is made on the caller's behalf: it is neither one of the two nor what `restore` prefers.
-        Without `head`, the store goes on opening with the rows that it did.
         """
         with self._lock:
             snapshot, sealed = self._snapshot(state)
@@ -213,7 +212,7 @@ class Store:
             kept = tuple(each for each in checkpoints if each.keep or each.id in recent)
             manifest = replace(manifest, checkpoints=kept, next_checkpoint=made.id + 1)
             extras = {} if extra is None else {made.extra_name: extra}
-            self._publish(replace(manifest, head=snapshot) if head else manifest, sealed, extras)
+            self._publish(replace(manifest, head=snapshot), sealed, extras)
             self.origin = snapshot
             return made
 

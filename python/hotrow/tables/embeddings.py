@@ -185,7 +185,7 @@ class Embeddings:
             storage.require_writable()
             extra = None if extra is None else bytes(extra)
             with self._writing_progress("checkpointing"):
-                return storage.checkpoint(extra, keep=bool(keep), automatic=False, head=True)[0]
+                return storage.checkpoint(extra, bool(keep))
 
     def restore(self, id: int | None = None) -> bytes | None:
         """Goes back to a checkpoint, by default the last that `checkpoint` made, and returns its `extra`.
@@ -352,13 +352,16 @@ class Embeddings:
     def _writing_progress(self, action: str) -> Progress:
         return Progress(action, count=lambda: self._storage.stats().bytes_written)
 
-    def _name_rows(self) -> tuple[int, int]:
-        """The name of a checkpoint for a `state_dict`. A reader cannot make one, and names what it sees."""
-        if self.read_only:
-            return self._storage.current_name()
-        with self._whole("state_dict()", commits=True) as storage, self._writing_progress("checkpointing"):
-            storage.require_writable()
-            return storage.checkpoint(None, keep=True, automatic=True, head=storage.standing is not Standing.RESTORED)
+    @contextmanager
+    def _looking_back(self) -> Iterator[Storage]:
+        """For loading a `state_dict`. Like a restore, it replaces no rows on disk until a checkpoint or a write."""
+        with self._whole("load_state_dict()", commits=True) as storage:
+            self._keep_training()
+            nothing_to_lose = storage.standing is Standing.LOADED or not any(storage.count_rows())
+            try:
+                yield storage
+            finally:
+                storage.standing = Standing.LOADED if nothing_to_lose else Standing.RESTORED
 
     def _restore(self, id: int | None, token: int | None) -> bytes | None:
         """Without an id it undoes the steps since the last checkpoint. A look at a given one must not lose them."""

@@ -16,6 +16,8 @@ from hotrow.devices import concatenate
 from hotrow.spec import UNPOOLED, Layout, Query
 from hotrow.tables.resolver import feature_shape
 
+_ZERO = np.zeros(1, np.int64)
+
 
 def by_feature(query: Query, joined: Array) -> list[Array]:
     """Each feature's part of an array in the shape of a joined lookup."""
@@ -56,6 +58,28 @@ class Gradient(NamedTuple):
         ids = [np.empty(0, np.int64), *(part.ids for part in parts)]
         query = Query(layout, features.reshape(-1, 4), concatenate(ids), np.cumsum(list(map(len, ids))))
         return cls(query, [part.values for part in parts])
+
+    @classmethod
+    def side_by_side(cls, gradients: Sequence["Gradient"]) -> "Gradient":
+        """One gradient, from those of single tables in rising order. Nothing is summed, unless their scales differ."""
+        if len(gradients) == 1:
+            return gradients[0]
+        queries, layout = [gradient.query for gradient in gradients], gradients[0].query.layout
+        if len({gradient.scale for gradient in gradients}) > 1:
+            return cls.of_tables(layout, [part for gradient in gradients for part in gradient.by_row()])
+        first_ids = list(itertools.accumulate((len(query.indices) for query in queries), initial=0))
+        first_bags = np.cumsum([0, *(len(query.offsets) - 1 for query in queries[:-1])])
+        features = np.concatenate([query.features for query in queries])
+        features[:, 2] += np.repeat(first_bags, [len(query.features) for query in queries])
+        offsets = [query.offsets[1:] + first for query, first in zip(queries, first_ids, strict=False)]
+        joined = Query(layout, features, concatenate([q.indices for q in queries]), concatenate([_ZERO, *offsets]))
+        if any(query.weights is not None for query in queries):
+            ones = [np.ones(len(q.indices), np.float32) if q.weights is None else q.weights for q in queries]
+            joined.weights = concatenate(ones)
+        return cls(joined, [array for gradient in gradients for array in gradient.arrays()], gradients[0].scale)
+
+    def arrays(self) -> list[Array]:
+        return self.values if isinstance(self.values, list) else [self.values]
 
     def by_row(self) -> list[TableGradient]:
         """For each table that trains, its distinct rows and their gradients."""

@@ -9,9 +9,10 @@ import numpy as np
 from hotrow.arrays import Array, as_indices, check_float
 from hotrow.backend import CPU, backend_on
 from hotrow.cpu.embeddings.batches import are_host_indices
-from hotrow.devices import copy_of, detached, on_device
+from hotrow.cpu.embeddings.bounds import are_rows
+from hotrow.devices import copy_of, detached, on_device, to_host
 from hotrow.ops.bounds import bag_at, check_mode, describe_bad_ids
-from hotrow.ops.ids import copy_checked
+from hotrow.ops.ids import copy_checked, snapshot_ids
 from hotrow.spec import MAX_POOLED, UNPOOLED, Feature, Layout, Query
 from hotrow.tables.batch import Batch
 from hotrow.tables.keyed import as_batch
@@ -27,9 +28,9 @@ def _feature_major(columns: bytes, samples: int) -> Array:
 
 
 @lru_cache(maxsize=1024)
-def _unpooled(table: int) -> Array:
-    """`Query.features` for one bag of a table's rows."""
-    return np.array([[table, UNPOOLED, 0, 1]], np.int64)
+def _one_feature(table: int, pooling: int = UNPOOLED, bags: int = 1) -> Array:
+    """`Query.features`, by default for one bag of a table's rows."""
+    return np.array([[table, pooling, 0, bags]], np.int64)
 
 
 @lru_cache(maxsize=64)
@@ -157,7 +158,7 @@ class Resolver:
         else:
             ids = self.reachable("ids", as_indices("ids", ids))
             arrays = copy_checked(ids, _one_bag(len(ids)))
-        query = Query(self.layout, _unpooled(number), *arrays)
+        query = Query(self.layout, _one_feature(number), *arrays)
         count, _, position = self._find_bad_ids(query, None)
         if count:
             found = self.layout.tables[number]
@@ -165,10 +166,25 @@ class Resolver:
             raise IndexError(describe_bad_ids(count, value, found.rows, repr(found.name), f"ids[{position}]"))
         return query
 
+    def torch_query(self, table: int, pooling: int, ids: Array, offsets: Array, weights: Array) -> Query:
+        """One feature of tensors, which without `offsets` is unpooled. As in torch, -1 is a bad id like any other."""
+        on_host = are_host_indices(ids) if offsets is None else are_host_indices(ids, offsets)
+        offsets = _one_bag(ids.shape[0]) if offsets is None else offsets
+        arrays = CPU.snapshot_ids(ids, offsets) if on_host else snapshot_ids(self.reachable("the ids", ids), offsets)
+        query = Query(self.layout, _one_feature(table, pooling, len(arrays[1]) - 1), *arrays)
+        if weights is not None:
+            query.weights = copy_of(detached(self.reachable("the weights", weights)))
+            query.trains_weights = weights.requires_grad
+        ids, found = query.indices, self.layout.tables[table]
+        if not (on_host and are_rows(ids, found.rows)) and (wrong := (ids < 0) | (ids >= found.rows)).any():
+            bad = np.flatnonzero(to_host(wrong))
+            raise IndexError(describe_bad_ids(len(bad), ids[bad[0]], found.rows, repr(found.name), f"input[{bad[0]}]"))
+        return query
+
 
 def rows_query(layout: Layout, table: int, ids: Array) -> Query:
     """For an int64 ndarray of ids that are known to be good."""
-    return Query(layout, _unpooled(table), np.ascontiguousarray(ids), _one_bag(len(ids)))
+    return Query(layout, _one_feature(table), np.ascontiguousarray(ids), _one_bag(len(ids)))
 
 
 def feature_offsets(query: Query, number: int) -> Array:

@@ -8,11 +8,12 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from hotrow.torch_compat import active_ddp_wrapper, current_backward
+from hotrow.torch_compat import active_ddp_wrapper, current_backward, fully_sharded_meshes
 
 DRIFT = (
-    "DistributedDataParallel cannot average the gradient of hr.nn.Embeddings, so each rank's tables would drift apart; "
-    "use hr.nn.ShardedEmbeddings, or freeze them with requires_grad_(False)"
+    "DistributedDataParallel and fully_shard cannot average the gradient of unsharded tables, so each rank's would "
+    "drift apart; use hr.nn.ShardedEmbeddings, or call hr.optimize after init_process_group, or freeze them with "
+    "requires_grad_(False)"
 )
 
 
@@ -51,19 +52,21 @@ def _note_backward(wrapper: "weakref.ref[DistributedDataParallel]", _: torch.Ten
         _watch().last_backward = current_backward()
 
 
-def _has_other_ranks() -> bool:
+def has_other_ranks() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def check_lookup() -> None:
     """Before a lookup that will give the tables a gradient."""
-    if _has_other_ranks():
+    if has_other_ranks():
         wrapper = active_ddp_wrapper()
-        if wrapper is not None and wrapper.process_group.size() > 1:
+        if (wrapper is not None and wrapper.process_group.size() > 1) or any(
+            m.size() > 1 for m in fully_sharded_meshes()
+        ):
             raise RuntimeError(DRIFT)
         _watch().hook_new_wrappers()
 
 
 def shared_this_backward() -> bool:
     """At the end of a backward pass: whether a wrapper took part in it, or in a pass nested in it."""
-    return _has_other_ranks() and _watch().last_backward >= current_backward()
+    return has_other_ranks() and _watch().last_backward >= current_backward()

@@ -7,10 +7,7 @@ import torch
 
 from hotrow.arrays import check_float, check_mapping
 from hotrow.spec import Table
-from hotrow.tables.embeddings import Embeddings
 from hotrow.torch_compat import has_forward_hooks
-
-CHUNK_VALUES = 1 << 22
 
 
 def _obstacle(module: Any) -> str | None:
@@ -68,11 +65,3 @@ def describe(modules: Any, features: Mapping[str, Sequence[str]]) -> dict[Table,
         ): weight
         for weight, (name, poolings) in found.items()
     }
-
-
-def copy_weights(weights: Mapping[Table, torch.Tensor], target: Embeddings) -> None:
-    for table, weight in weights.items():
-        step = -(-CHUNK_VALUES // table.dim)
-        for start in range(0, table.rows, step):
-            rows = weight.detach()[start : start + step]
-            target.write_rows(table, torch.arange(start, start + len(rows), device=rows.device), rows)

@@ -15,7 +15,9 @@ import torch
 from torch import Tensor
 
 from hotrow.backend import tensor_device
-from hotrow.devices import beside, example_array
+from hotrow.devices import beside
+from hotrow.nn.embeddings.anchor import Anchor
+from hotrow.nn.embeddings.lookup import one_table_queries, rows_for
 from hotrow.nn.embeddings.pending import PendingGradient
 from hotrow.ops.library import host_operator, shapes_of
 from hotrow.spec import UNPOOLED, Query
@@ -32,12 +34,16 @@ _numbers = itertools.count()
 class Handle:
     """What a graph knows of one module."""
 
-    def __init__(self, pending: PendingGradient) -> None:
+    def __init__(self, anchor: Anchor) -> None:
+        pending, self.link = anchor.pending, anchor.link()
         layout = pending.embeddings._layout
         number = int.from_bytes(os.urandom(7), "little")  # so that no other process's graph finds these tables
         _by_key[number] = pending
         self.key = torch.tensor(number, device="cpu")
         self.device = tensor_device(layout.device)
+        if pending.table is not None:
+            self.dim = layout.tables[pending.table].dim
+            return
         self.tables = tuple((table.name, table.rows, table.dim) for table in layout.tables)
         self.features = {
             name: (layout.tables[table].dim, pooling == UNPOOLED) for name, table, pooling in layout.features
@@ -46,7 +52,8 @@ class Handle:
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple, ()  # a copy of the module makes its own
 
-    def lookup(self, anchor: Tensor | None, batch: Batch, joined: bool) -> Any:
+    def lookup(self, pending: PendingGradient, batch: Batch, joined: bool) -> Any:
+        anchor = self.link if pending.is_recording() else None
         if batch._made_in_graph:
             indices, offsets = torch.as_tensor(batch._indices), torch.as_tensor(batch._offsets)
             weights = None if batch._weights is None else torch.as_tensor(batch._weights)
@@ -74,7 +81,14 @@ class Handle:
             for (name, _, _, unpooled), output in zip(features, results[1:], strict=False)
         }
 
-    def rows(self, anchor: Tensor | None, table: Any, ids: Any) -> Tensor:
+    def one_table(
+        self, pending: PendingGradient, pooling: int, ids: Tensor, offsets: Any, weights: Any, padding: int
+    ) -> Tensor:
+        anchor = self.link if pending.is_recording() else None
+        return _one_table(self.key, anchor, weights, ids, offsets, pooling, padding, self.dim, self.device, True)[1]
+
+    def rows(self, pending: PendingGradient, table: Any, ids: Any) -> Tensor:
+        anchor = self.link if pending.is_recording() else None
         if not isinstance(table, int):
             table = [name for name, _, _ in self.tables].index(table if isinstance(table, str) else table.name)
         _, rows, dim = self.tables[table]
@@ -88,13 +102,15 @@ def _tables_for(key: Tensor) -> PendingGradient:
     return pending
 
 
-def _read(pending: PendingGradient, anchor: Tensor | None, query: Query, joined: bool) -> list[Tensor]:
+def _read(
+    pending: PendingGradient, anchor: Tensor | None, query: Query, joined: bool, trained: Any = None
+) -> list[Tensor]:
     """A receipt, and then the outputs."""
     if anchor is not None:
-        pending.expect(anchor)
-    outputs = pending.embeddings._storage.lookup(query, example_array(True), joined, anchor is not None)
+        pending.expect()
+    outputs = rows_for(pending, query, joined, anchor is not None)
     receipt = np.array([number := next(_numbers)])
-    _recorded[number] = pending, query
+    _recorded[number] = pending, trained or query
     weakref.finalize(receipt, _recorded.pop, number)
     return [torch.from_numpy(receipt), *([outputs] if joined else outputs)]
 
@@ -146,6 +162,22 @@ def _(key: Tensor, anchor: Tensor | None, ids: Tensor, table: int, dim: int, dev
 
 
 @host_operator(
+    "one_table(Tensor key, Tensor? anchor, Tensor? weights, Tensor ids, Tensor? offsets, SymInt pooling, "
+    "SymInt padding, SymInt dim, Device device, bool joined) -> Tensor[]"
+)
+def _one_table(key: Tensor, anchor: Any, weights: Any, ids: Tensor, offsets: Any, *described: Any) -> list[Tensor]:
+    pending, (pooling, padding, *_) = _tables_for(key), described
+    query, trained = one_table_queries(pending, pooling, ids, offsets, weights, padding)
+    return _read(pending, anchor, query, True, trained)
+
+
+@shapes_of(_one_table)
+def _(key: Tensor, anchor: Any, weights: Any, ids: Tensor, offsets: Any, *described: Any) -> list[Tensor]:
+    rows, (*_, dim, device, _) = ids.shape[0] if offsets is None else offsets.shape[0] - 1, described
+    return [key.new_empty(1), ids.new_empty((rows, dim), dtype=torch.float32, device=device)]
+
+
+@host_operator(
     "lookup_backward(Tensor receipt, Tensor? anchor, Tensor? weights, Tensor?[] grads, bool joined, SymInt site) "
     "-> Tensor[]"
 )
@@ -164,8 +196,11 @@ def _lookup_backward(
     pending, query = call
     if anchor is not None:  # they are kept until the step, and a compiled graph reuses its buffers
         grads = [None if grad is None else grad.clone() for grad in grads]
+    if not joined:  # a graph gives zeros for a result that the loss ignores, where eager mode gives none
+        grads = [grad if grad is not None and grad.any() else None for grad in grads]
     results = pending.backward(query, joined, grads, anchor is not None, weights is not None)
-    return [result for result in results if result is not None]
+    given = [(tensor, result) for tensor, result in zip((anchor, weights), results, strict=True) if tensor is not None]
+    return [torch.zeros_like(tensor) if result is None or tensor is anchor else result for tensor, result in given]
 
 
 @shapes_of(_lookup_backward)
@@ -191,3 +226,4 @@ def _backward(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
 
 torch.library.register_autograd(_lookup, _backward, setup_context=_save)
 torch.library.register_autograd(_rows, _backward, setup_context=_save)
+torch.library.register_autograd(_one_table, _backward, setup_context=_save)

@@ -8,16 +8,14 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from hotrow import torch_compat
 from hotrow.arrays import Array
 from hotrow.backend import tensor_device
-from hotrow.devices import example_array
-from hotrow.nn.embeddings.from_torch import copy_weights, describe
-from hotrow.nn.embeddings.graph import Handle
+from hotrow.nn.embeddings.anchor import Anchor, store_weights
+from hotrow.nn.embeddings.anchored import Anchored
+from hotrow.nn.embeddings.from_torch import describe
+from hotrow.nn.embeddings.lookup import look_up
 from hotrow.nn.embeddings.optimizer import TableOptimizer
 from hotrow.nn.embeddings.pending import PendingGradient
-from hotrow.nn.embeddings.state import load_tensors, saved_tensors
-from hotrow.old_pickles import upgraded
 from hotrow.spec import Optimizer, Query, Table, check_setting
 from hotrow.store import Ids, local_path
 from hotrow.tables import embeddings
@@ -27,31 +25,16 @@ from hotrow.tables.pipeline import Item
 from hotrow.tables.storage.protocol import Stats
 
 
-class _Lookup(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, anchor: Any, weights: Any, pending: PendingGradient, query: Query, joined: bool) -> Any:
-        ctx.set_materialize_grads(False)
-        ctx.call = pending, query, joined
-        output = pending.embeddings._storage.lookup(query, example_array(True), joined, anchor is not None)
-        return output if joined else tuple(output)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        pending, query, joined = ctx.call
-        return *pending.backward(query, joined, grads, *ctx.needs_input_grad[:2]), None, None, None
-
-
-_recorded_lookup = torch_compat.native_apply(_Lookup)
-
-
-class Embeddings(torch.nn.Module):
+class Embeddings(Anchored):
     """Takes the arguments of `hotrow.Embeddings`, or one to wrap, and has its methods. Lookups are differentiable.
 
-    `optimizer` is a `torch.optim.Optimizer` that must be stepped beside the model's other ones; it is None for tables
-    made without one. The only parameter, `anchor`, does nothing but tie the tables into autograd.
+    `optimizer` is a `torch.optim.Optimizer` to step beside the model's other ones, unless `attach_tables` has given the
+    tables to one of those. It is None for tables made without one. The only parameter, `anchor`, stands for all tables.
     """
 
-    _pending_kind = PendingGradient
+    anchor: Anchor
+    _anchor_name = "anchor"
+    _sharded = False
 
     def __init__(
         self, tables: Iterable[Table] | embeddings.Embeddings, optimizer: Optimizer | None = None, **options: Any
@@ -62,16 +45,9 @@ class Embeddings(torch.nn.Module):
         elif optimizer or options:
             raise TypeError("tables that exist already keep their own optimizer and options")
         self._embeddings = tables
-        self._pending = self._pending_kind(tables)
-        self._trains = any(tables._layout.trains) and not tables.read_only
-        anchor = torch.zeros(1, dtype=torch.float32, device=tensor_device(tables.device))
-        self.anchor = torch.nn.Parameter(anchor, self._trains)
-        self.optimizer: Any = TableOptimizer(self._pending) if tables._layout.optimizer else None
-        self._handle = Handle(self._pending)
-
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        super().__setstate__(upgraded(fields))
-        self._handle = Handle(self._pending)
+        pending = PendingGradient(tables, None, self._sharded)
+        self._anchor_to(Anchor(pending, any(tables._layout.trains) and not tables.read_only))
+        self.optimizer: Any = TableOptimizer(pending) if tables._layout.optimizer else None
 
     @classmethod
     def open(cls, path: Path, **options: Any) -> "Embeddings":
@@ -99,7 +75,7 @@ class Embeddings(torch.nn.Module):
             raise ValueError("from_torch writes the rows, so the tables cannot be read_only; leave out the optimizer")
         devices = {weight.device for weight in weights.values()}
         module = cls(weights, optimizer, **({"device": devices.pop()} if len(devices) == 1 else {}) | options)
-        copy_weights(weights, module._embeddings)
+        store_weights(module._embeddings, {number: weight.detach() for number, weight in enumerate(weights.values())})
         return module
 
     @property
@@ -123,11 +99,12 @@ class Embeddings(torch.nn.Module):
         self._embeddings.lr = check_setting("lr", value)
         if self.optimizer:
             self.optimizer.param_groups[0]["lr"] = value
+            self.optimizer.unscheduled.pop("lr", None)
 
     def forward(self, batch: Batch) -> torch.Tensor:
         """float32 [B, sum of dims], the features side by side; or [ids, dim] when every pooling is None."""
         if is_dynamo_compiling():
-            return self._handle.lookup(self._recording_anchor(), self._embeddings._resolver.batch(batch), True)
+            return self._handle.lookup(self._pending, self._embeddings._resolver.batch(batch), True)
         batch, query = self._embeddings._resolve(batch, True)
         return self._read(query, batch._weights, True)
 
@@ -136,14 +113,14 @@ class Embeddings(torch.nn.Module):
     def lookup_features(self, batch: Batch) -> dict[str, Any]:
         """For each feature of the batch, [B, dim], or (values, offsets) if it is unpooled. Each has its own B."""
         if is_dynamo_compiling():
-            return self._handle.lookup(self._recording_anchor(), self._embeddings._resolver.batch(batch), False)
+            return self._handle.lookup(self._pending, self._embeddings._resolver.batch(batch), False)
         batch, query = self._embeddings._resolve(batch, False)
         return self._embeddings._by_name(batch, query, self._read(query, batch._weights, False))
 
     def rows(self, table: TableName, ids: Any = None) -> torch.Tensor:
         """A differentiable copy of some rows, or of all. Their gradient joins that of the lookups in the same step."""
         if is_dynamo_compiling():
-            return self._handle.rows(self._recording_anchor(), table, ids)
+            return self._handle.rows(self._pending, table, ids)
         if ids is None:
             with self._embeddings._storage.ranks.failing_together():
                 ids = range(self.tables[self._embeddings._layout.table_number(table)].rows)
@@ -157,7 +134,7 @@ class Embeddings(torch.nn.Module):
         return torch.as_tensor(self._embeddings.read_rows(table, ids), device=tensor_device(self.device))
 
     def stats(self) -> Stats:
-        pending_bytes = self._pending.pending_bytes()
+        pending_bytes = self.optimizer.pending_bytes() if self.optimizer else 0
         return dataclasses.replace(self._embeddings.stats(), pending_bytes=pending_bytes)
 
     # The rest of `hotrow.Embeddings`, which describes them.
@@ -187,12 +164,12 @@ class Embeddings(torch.nn.Module):
 
     def restore(self, id: int | None = None) -> bytes | None:
         extra = self._at_current_rate().restore(id)
-        self._pending.clear()  # a gradient from before belongs to rows that are gone
+        self._drop_gradients()
         return extra
 
     def restore_from(self, path: Path, id: int | None = None) -> bytes | None:
         extra = self._embeddings.restore_from(path, id)
-        self._pending.clear()
+        self._drop_gradients()
         return extra
 
     def save(self, directory: Path) -> None:
@@ -200,7 +177,7 @@ class Embeddings(torch.nn.Module):
 
     def load(self, directory: Path) -> None:
         self._embeddings.load(directory)
-        self._pending.clear()
+        self._drop_gradients()
 
     def repair(self) -> dict[str, Ids]:
         return self._embeddings.repair()
@@ -224,18 +201,14 @@ class Embeddings(torch.nn.Module):
 
     def close(self) -> None:
         self._at_current_rate().close()
-        self._pending.clear()
+        self._drop_gradients()
 
     def __enter__(self) -> "Embeddings":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._pending.clear()
+        self._drop_gradients()
         self._at_current_rate().__exit__(kind, error, traceback)
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        super().zero_grad(set_to_none)
-        self._pending.clear()
 
     def extra_repr(self) -> str:
         return "\n".join(f"{table.name}: {table.rows} x {table.dim}" for table in self.tables)
@@ -245,50 +218,11 @@ class Embeddings(torch.nn.Module):
         self._embeddings.lr = float(self.lr)
         return self._embeddings
 
-    def _recording_anchor(self) -> torch.Tensor | None:
-        """The anchor, if a lookup now would give the tables a gradient."""
-        return anchor if self._trains and torch.is_grad_enabled() and (anchor := self.anchor).requires_grad else None
-
     def _read(self, query: Query, weights: Array, joined: bool) -> Any:
-        if torch.jit.is_tracing():  # type: ignore[attr-defined]
-            raise RuntimeError("torch.jit.trace would record this lookup's result as a constant; use torch.compile")
-        if torch.is_grad_enabled():
-            if (anchor := self._recording_anchor()) is not None:
-                self._pending.expect(anchor)
-            if anchor is not None or query.trains_weights:
-                if torch_compat.is_transforming():
-                    raise RuntimeError("torch.func cannot transform a lookup with a gradient; look up outside it")
-                return _recorded_lookup(anchor, weights, self._pending, query, joined)
-        return self._embeddings._storage.lookup(query, example_array(True), joined, False)
+        return look_up(
+            self._pending, self._own_anchor() if self._pending.is_recording() else None, query, weights, joined
+        )
 
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "Embeddings":
-        """`to`, `cuda` and `cpu` take the tables along. A dtype leaves them as they are."""
-        here = tensor_device(self.device)
-        if (there := fn(torch.empty(0, device=here)).device) != here:
-            if self._pending.pending_bytes():
-                raise RuntimeError("the tables have a pending gradient; step or zero it before moving them")
-            self._embeddings._move(there)
-            self._handle.device = there
-        return super()._apply(fn, recurse)
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update((prefix + key, tensor) for key, tensor in saved_tensors(self._at_current_rate()).items())
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        metadata: Any,
-        strict: bool,
-        missing: list[str],
-        unexpected: list[str],
-        errors: list[str],
-    ) -> None:
-        needed, spare, refusals = load_tensors(self._at_current_rate(), state_dict, prefix)
-        missing += sorted(needed - state_dict.keys())
-        errors += refusals
-        if not refusals:
-            self._pending.clear()
-        others = {key: value for key, value in state_dict.items() if key not in needed and key not in spare}
-        super()._load_from_state_dict(others, prefix, metadata, strict, missing, unexpected, errors)
+    def _drop_gradients(self) -> None:
+        """They belong to rows that are gone."""
+        (self.optimizer or self).zero_grad()

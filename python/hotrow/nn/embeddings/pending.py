@@ -1,20 +1,17 @@
-"""The tables' gradient between `backward` and `step`, kept in line with what happens to the anchor's.
+"""The tables' gradient between `backward` and the step, for one anchor.
 
 Backward *records* a gradient, and it becomes *pending* when autograd accumulates into the anchor, so `autograd.grad`
-leaves none behind. The anchor's gradient is then -0.0. That changes no optimizer and no norm, and survives scaling and
-averaging, yet differs from both the None and the +0.0 that any `zero_grad` leaves: so we can tell that one was called.
+leaves none behind. With sharded tables backward communicates nothing: the true gradient is the mean of the ranks'.
 """
 
 import math
 import threading
 import weakref
 from collections.abc import Sequence
-from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from hotrow.arrays import Array
 from hotrow.backend import tensor_device
@@ -22,21 +19,24 @@ from hotrow.devices import as_tensor, on_device
 from hotrow.nn.embeddings.ddp import DRIFT, check_lookup, shared_this_backward
 from hotrow.spec import Query
 from hotrow.tables.embeddings import Embeddings
-from hotrow.tables.gradient import Gradient
+from hotrow.tables.gradient import Gradient, TableGradient
 from hotrow.tables.max_pooling import has_max, to_winners
 from hotrow.torch_compat import after_backward, current_backward, share_memory_with_others, version_of
 
+TABLES_KEY = "hotrow_tables"  # marks the parameter group of some tables in another optimizer
+
+
 # By id. Unlike a WeakSet, it can be listed while another thread adds to it.
-_all_pending: "weakref.WeakValueDictionary[int, PendingGradient]" = weakref.WeakValueDictionary()
+all_pending: "weakref.WeakValueDictionary[int, PendingGradient]" = weakref.WeakValueDictionary()
 
 
-def _tensors(gradient: Gradient) -> list[torch.Tensor]:
-    values = gradient.values if isinstance(gradient.values, list) else [gradient.values]
-    return [value for value in values if isinstance(value, torch.Tensor)]
+def _tensors(gradients: list[Gradient]) -> list[torch.Tensor]:
+    return [array for gradient in gradients for array in gradient.arrays() if isinstance(array, torch.Tensor)]
 
 
-def _versions(gradient: Gradient) -> list[int | None]:
-    return list(map(version_of, _tensors(gradient)))
+def _cloned(gradient: Gradient) -> Gradient:
+    values = gradient.values
+    return gradient._replace(values=[each.clone() for each in values] if isinstance(values, list) else values.clone())
 
 
 def _combined_norm(norms: Array, order: float) -> float:
@@ -47,60 +47,78 @@ def _combined_norm(norms: Array, order: float) -> float:
     return largest * float(((norms.astype("float64") / largest) ** order).sum()) ** (1 / order)
 
 
-def _is_negative_zero(tensor: torch.Tensor) -> bool:
-    return (value := tensor.item()) == 0 and math.copysign(1, value) < 0
-
-
-class _Recorded(list[Gradient]):
+class _Pass:
     """What one backward pass has recorded. Only that pass holds it, so a pass that fails leaves nothing behind."""
 
+    __slots__ = ("__weakref__", "recorded")
 
-def _call_if_alive(pending: "weakref.ref[PendingGradient]", method: str, _: torch.Tensor) -> None:
-    if alive := pending():
-        getattr(alive, method)()
+    def __init__(self) -> None:
+        self.recorded: dict[PendingGradient, list[Gradient]] = {}
+
+    def end(self) -> None:
+        reached = [pending for pending in self.recorded if pending.gradients]
+        self.recorded.clear()
+        if (unsharded := [each for each in reached if not each.sharded]) and shared_this_backward():
+            for pending in unsharded:
+                pending.drop()
+            raise RuntimeError(DRIFT)
+        # Together first, since the gradients of several tables are often views of one tensor.
+        if share_memory_with_others([tensor for pending in reached for tensor in pending.tensors]):
+            for pending in reached:
+                pending.stop_sharing_memory()
+
+
+_passes: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
 
 
 class PendingGradient:
-    mark = -0.0  # the anchor's gradient while the tables' is pending
-    averaged = False  # over the ranks
+    """Of one `table`, or by default of all."""
 
-    def __init__(self, embeddings: Embeddings) -> None:
-        self.embeddings = embeddings
-        self.anchor: torch.Tensor | None = None
-        self._lock = threading.RLock()
-        self._recorded: weakref.WeakValueDictionary[int, _Recorded] = weakref.WeakValueDictionary()  # by backward pass
-        self._gradient: Gradient | None = None
-        self._versions: list[int | None] = []  # it is held, not copied
-        self._probe: torch.Tensor | None = None
-        self._backwards = 0
-        self._passed_by: dict[int, list[int]] = {}  # for each other optimizer, `_backwards` at each of its steps
-        _all_pending[id(self)] = self
-        _watch_optimizers()
+    def __init__(self, embeddings: Embeddings, table: int | None = None, sharded: bool = False) -> None:
+        self.embeddings, self.table, self.sharded = embeddings, table, sharded
+        self.wanted = False  # the anchor's `requires_grad`
+        self.dtype = torch.float32  # the anchor's, as the caller sees it
+        self.gradients: list[Gradient] = []  # several only for one table's lookups in one pass, which the step sums
+        self.tensors: list[torch.Tensor] = []  # theirs, which are held and not copied
+        self.applied = False  # by a step, which left it in place as torch does
+        self.backwards = 0
+        self.generation = 0  # how often it was set to None
+        self.lock = threading.RLock()
+        self.passed_by: dict[int, list[int]] = {}  # for each other optimizer, `backwards` at each of its steps
+        self.optimizer: Any = None  # a weak reference to the tables' own
+        self.trains = any(embeddings._layout.trains) and not embeddings.read_only
+        self._zero = torch.zeros(1, device="cpu")
+        self._versions: list[int | None] = []
+        self._unscaled = False
+        all_pending[id(self)] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.embeddings,)
+        return PendingGradient, (self.embeddings, self.table, self.sharded), {"dtype": self.dtype}
 
-    def expect(self, anchor: torch.Tensor) -> None:
-        """Called before each lookup that will give the tables a gradient."""
-        if not self.averaged:
+    @property
+    def device(self) -> torch.device:
+        return tensor_device(self.embeddings.device)
+
+    @property
+    def attached(self) -> bool:
+        """Whether another optimizer steps it."""
+        return bool(own := self.optimizer and self.optimizer()) and TABLES_KEY in own.param_groups[0]
+
+    def is_recording(self) -> bool:
+        """Whether a lookup now would give the tables a gradient."""
+        return self.wanted and self.trains and torch.is_grad_enabled()
+
+    def expect(self) -> None:
+        """Called before each lookup that will."""
+        if not self.sharded:
             check_lookup()
-        self.follow(anchor)
-
-    def follow(self, anchor: torch.Tensor) -> None:
-        """Copying or loading a module may give it a new anchor."""
-        with self._lock:  # or another thread's backward pass could come before the hooks
-            if anchor is not self.anchor:
-                self.anchor = anchor
-                anchor.register_hook(partial(_call_if_alive, weakref.ref(self), "notice_zero_grad"))
-                anchor.register_post_accumulate_grad_hook(partial(_call_if_alive, weakref.ref(self), "_commit"))
-            self.notice_zero_grad()
 
     def backward(
         self, query: Query, joined: bool, grads: Sequence[Any], for_tables: bool, for_weights: bool
     ) -> tuple[Any, Any]:
         """Records a lookup's gradient, and returns those of the anchor and of the batch's weights."""
-        anchor_grad = weights_grad = None
-        if all(grad is None for grad in grads):
+        weights_grad = None
+        if grads[0] is None and all(grad is None for grad in grads):
             return None, None
         if query.layout is not self.embeddings._layout:
             raise RuntimeError("the tables moved to another device between this lookup and its backward")
@@ -114,197 +132,112 @@ class PendingGradient:
             gradient = to_winners(query, grads, joined, self.embeddings._storage.winners(query, False))
         if gradient.query is not query:
             self._unlock(query)
-        if for_tables:
-            assert self.anchor is not None
-            self._record(gradient)
-            anchor_grad = torch.full_like(self.anchor, -0.0)
-        return anchor_grad, weights_grad
+        if not for_tables:
+            return None, weights_grad
+        if (running := _passes.get(number := current_backward())) is None:
+            running = _passes[number] = _Pass()
+            after_backward(running.end)
+        running.recorded.setdefault(self, []).append(gradient)
+        return self._zero if query.layout.device == "cpu" else torch.zeros(1, device=self.device), weights_grad
 
-    def _record(self, gradient: Gradient) -> None:
-        backward = current_backward()
-        if (recorded := self._recorded.get(backward)) is None:
-            recorded = self._recorded[backward] = _Recorded()
-            after_backward(partial(self._end_backward, recorded))
-        recorded.append(gradient)
+    def accumulate(self, _: object) -> None:
+        """Autograd calls it once it has accumulated into the anchor."""
+        running = _passes.get(current_backward())
+        if not (running and self.wanted and (recorded := running.recorded.get(self))):  # or frozen after the lookup
+            return
+        running.recorded[self] = []
+        with self.lock:
+            for gradients in [recorded] if self.table is not None else [[each] for each in recorded]:
+                if self.gradients:
+                    earlier, later = self.held(), Gradient.side_by_side(gradients)
+                    assert earlier is not None
+                    gradients = [earlier.plus(later)]
+                    self._unlock(earlier.query, later.query)
+                self._hold(gradients)
+            self.backwards += len(recorded)
+            self.applied = self._unscaled = False
 
-    def _end_backward(self, recorded: _Recorded) -> None:
-        recorded.clear()
-        with self._lock:
-            if self._gradient is not None and not self.averaged and shared_this_backward():
-                self._drop()
-                raise RuntimeError(DRIFT)
-            pending = self._gradient
-            # Clipping or accumulating that parameter's gradient would change ours.
-            if pending and share_memory_with_others(_tensors(pending)) and _versions(pending) == self._versions:
-                values = pending.values
-                copy = [value.clone() for value in values] if isinstance(values, list) else values.clone()
-                self._gradient = pending._replace(values=copy)
-                self._versions = _versions(self._gradient)
+    def stop_sharing_memory(self) -> None:
+        """With a parameter's gradient, whose clipping or accumulation would change ours."""
+        with self.lock:
+            if share_memory_with_others(self.tensors) and list(map(version_of, self.tensors)) == self._versions:
+                self._hold(list(map(_cloned, self.gradients)))
 
-    def _commit(self) -> None:
-        with self._lock:
-            assert self.anchor is not None
-            if (grad := self.anchor.grad) is None or not self.anchor.requires_grad:
-                return  # no gradient reached the tables, or they were frozen after the lookup
-            if not (grad.is_cpu and _is_negative_zero(grad) and self.mark == 0):  # looking is quicker than filling
-                grad.detach().fill_(self.mark)
-            recorded = self._recorded.get(current_backward())
-            while recorded:
-                gradient, earlier = recorded.pop(0), self._settled()
-                if earlier is not None:
-                    summed = earlier.plus(gradient)
-                    self._unlock(earlier.query, gradient.query)
-                    gradient = summed
-                self._gradient, self._versions = gradient, _versions(gradient)
-                self._backwards += 1
+    def _hold(self, gradients: list[Gradient]) -> None:
+        self.gradients, self.tensors = gradients, _tensors(gradients)
+        self._versions = list(map(version_of, self.tensors))
 
     def _unlock(self, *queries: Query) -> None:
         for query in queries:
             self.embeddings._storage.unlock(query)
             query.groups = None
 
-    def notice_zero_grad(self) -> None:
-        with self._lock:
-            if self._gradient is not None and self.anchor is not None:
-                grad = self.anchor.grad
-                if grad is None or ((mark := grad.item()) == 0 and math.copysign(1, mark) > 0):
-                    self._drop()
+    def checked(self) -> list[Gradient]:
+        if list(map(version_of, self.tensors)) != self._versions:
+            self.drop()
+            raise RuntimeError("a tensor given to backward() changed in place before the tables used it; pass a clone")
+        return self.gradients
 
-    def _drop(self) -> None:
-        if self._gradient is not None:
-            self._unlock(self._gradient.query)
-        self._gradient = self._probe = None
+    def held(self) -> Gradient | None:
+        if not self.checked():
+            return None
+        self.gradients = [Gradient.side_by_side(self.gradients)]
+        return self.gradients[0]
+
+    def drop(self) -> None:
+        with self.lock:
+            for gradient in self.gradients:
+                self._unlock(gradient.query)
+            self.gradients, self.tensors, self._versions = [], [], []
 
     def clear(self) -> None:
-        with self._lock:
-            self._drop()
-            self._passed_by.clear()
-
-    def _settled(self) -> Gradient | None:
-        """The pending gradient, with whatever a GradScaler did to the probe taken into its scale."""
-        probe, self._probe = self._probe, None
-        if self._gradient is not None:
-            if _versions(self._gradient) != self._versions:
-                self._drop()
-                raise RuntimeError(
-                    "a tensor given to backward() changed in place before the tables used it; pass a clone"
-                )
-            if probe is not None and math.isfinite(factor := probe.item()):
-                self._gradient = self._gradient._replace(scale=self._gradient.scale * factor)
-        return self._gradient
+        """Drops it on purpose, so that no later step complains of it."""
+        self.drop()
+        self.generation += 1
+        self.passed_by.clear()
 
     def scale(self, factor: float) -> None:
-        with self._lock:
-            if pending := self._settled():
-                self._gradient = pending._replace(scale=pending.scale * factor)
+        with self.lock:
+            self.gradients = [each._replace(scale=each.scale * factor) for each in self.gradients]
+
+    def unscale(self, factor: float) -> None:
+        """Once, though a GradScaler may come by way of two optimizers."""
+        with self.lock:
+            if factor != 1 and not self._unscaled:
+                self._unscaled = True
+                self.scale(factor)
+            self.passed_by.clear()  # the scaler may rightly skip the step
+
+    def by_row(self, call: str) -> list[TableGradient]:
+        """Collective. The sum over the ranks, for the rows that this rank holds."""
+        storage = self.embeddings._storage
+        with self.lock:
+            try:
+                held = self.held()
+            except Exception as error:
+                storage.ranks.fail(error)
+                raise
+            if (delivered := storage.deliver(call, held)) is not held:
+                self._hold([delivered] if delivered else [])
+            return [part for part in delivered.by_row() if len(part.ids)] if delivered else []
 
     def norm(self, order: float) -> float:
-        """Of the pending gradient, summed by row, and averaged over the ranks."""
         ranks, call = self.embeddings._storage.ranks, "clipping or unscaling"
-        with self._lock:
-            pending = self._delivered(call)
-            parts = [as_tensor(part.values) for part in pending.by_row() if len(part.ids)] if pending else []
-        by_row = [torch.linalg.vector_norm(part, order, dim=1) for part in parts]
-        own = _combined_norm(torch.cat(by_row).numpy(force=True), order) if parts else 0.0
+        norms = [torch.linalg.vector_norm(as_tensor(part.values), order, dim=1) for part in self.by_row(call)]
+        own = _combined_norm(torch.cat(norms).numpy(force=True), order) if norms else 0.0
         return _combined_norm(np.array(ranks.gather(call, lambda: own)), order) / ranks.count
 
-    def _delivered(self, call: str) -> Gradient | None:
-        """The pending gradient, once each row's is with the rank that holds the row."""
-        storage = self.embeddings._storage
-        try:
-            self.notice_zero_grad()
-            pending = self._settled()
-        except Exception as error:
-            storage.ranks.fail(error)
-            raise
-        if (delivered := storage.deliver(call, pending)) is not pending:
-            self._gradient, self._versions = delivered, []
-            if pending is None:
-                self._mark()
-        return delivered
+    def clamp(self, low: float | None, high: float | None) -> None:
+        if (low is not None and low > 0) or (high is not None and high < 0):
+            raise ValueError("the tables' gradient is zero in most rows, and can be clamped only to a range that has 0")
+        bounds = [None if bound is None else bound * self.embeddings._storage.ranks.count for bound in (low, high)]
+        with self.lock:
+            parts = self.by_row("clipping by value")
+            for part in parts:
+                as_tensor(part.values).clamp_(*bounds)
+            if self.gradients:
+                self.drop()
+                self._hold([Gradient.of_tables(self.embeddings._layout, parts)])
 
-    def _mark(self) -> None:
-        """Gives the anchor the gradient that stands for a pending one."""
-        if self.anchor is not None and self.anchor.grad is not None:
-            self.anchor.grad.detach().fill_(self.mark)
-        elif self.anchor is not None:
-            self.anchor.grad = torch.full_like(self.anchor, self.mark)
-
-    def probe(self) -> torch.Tensor:
-        """Stands for the whole gradient before a GradScaler: 1, or infinity if any of the gradient is not finite."""
-        with self._lock:
-            self.notice_zero_grad()
-            if self._probe is None:
-                value = 1.0 if math.isfinite(self.norm(math.inf)) else math.inf
-                self._probe = torch.full((1,), value, dtype=torch.float32, device=tensor_device(self.embeddings.device))
-            self._passed_by.clear()  # a scaler may rightly skip the step
-            return self._probe
-
-    def step(self) -> None:
-        with self._lock:
-            if pending := self._delivered("optimizer.step()"):
-                try:
-                    self.embeddings._storage.update(pending)
-                except FloatingPointError:  # no later gradient could mend it
-                    self.clear()
-                    raise
-            elif self._passed_by:
-                self._passed_by.clear()
-                raise RuntimeError(
-                    "zero_grad() on the model or another optimizer cleared the tables' gradient before this step; "
-                    "step every optimizer first, and zero the gradients afterwards"
-                )
-            self._gradient = None
-            self._passed_by.clear()
-
-    def pending_bytes(self) -> int:
-        self.notice_zero_grad()
-        if (pending := self._gradient) is None:
-            return 0
-        values = pending.values if isinstance(pending.values, list) else [pending.values]
-        return pending.query.indices.nbytes + sum(value.nbytes for value in values)
-
-    def other_optimizer_steps(self, optimizer: torch.optim.Optimizer) -> None:
-        self.notice_zero_grad()
-        if self._gradient is None:
-            return
-        with self._lock:
-            steps = self._passed_by.setdefault(id(optimizer), [])
-            steps[2:] = [self._backwards]
-            # Without a new backward, only an optimizer of this very model says anything about these tables.
-            if steps[0] == self._backwards and not (len(steps) > 2 and self._is_in(optimizer)):
-                return
-            self._passed_by.clear()
-        raise RuntimeError(
-            f"{type(optimizer).__name__} keeps stepping while the gradient of {self.embeddings} stays pending: call "
-            "emb.optimizer.step() too, or emb.optimizer.zero_grad() to drop it, or "
-            "emb.requires_grad_(False) to freeze the tables"
-        )
-
-    def _is_in(self, optimizer: torch.optim.Optimizer) -> bool:
-        return any(parameter is self.anchor for group in optimizer.param_groups for parameter in group["params"])
-
-
-@cache
-def _watch_optimizers() -> None:
-    def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if not getattr(optimizer, "steps_tables", False):
-            for reference in _all_pending.valuerefs():
-                if pending := reference():
-                    pending.other_optimizer_steps(optimizer)
-
-    register_optimizer_step_pre_hook(before_step)
-
-
-class AveragedGradient(PendingGradient):
-    """That of sharded tables. Backward communicates nothing: the true gradient is the mean of what the ranks hold."""
-
-    # DistributedDataParallel may average it with the +0.0 of a rank that has no gradient, which -0.0 would not survive.
-    mark = -(2.0**-100)
-    averaged = True
-
-    def _record(self, gradient: Gradient) -> None:
-        # A callback's callback runs after DistributedDataParallel has written its averages, perhaps through float16.
-        backwards = self._backwards
-        after_backward(lambda: after_backward(lambda: self._mark() if self._backwards > backwards else None))
-        super()._record(gradient)
+    def size_in_bytes(self) -> int:
+        return sum(array.nbytes for each in self.gradients for array in (each.query.indices, *each.arrays()))

@@ -6,7 +6,6 @@ from typing import Any
 from hotrow import torch_compat
 from hotrow.distributed.opening import read_description, sharded_embeddings
 from hotrow.nn.embeddings.module import Embeddings
-from hotrow.nn.embeddings.pending import AveragedGradient
 from hotrow.spec import Optimizer, Table
 from hotrow.tables.embeddings import Path
 
@@ -20,14 +19,12 @@ class ShardedEmbeddings(Embeddings):
     are collective: every rank must call them, in the same order. `backward`, `zero_grad` and `stats` are not.
     """
 
-    _pending_kind = AveragedGradient
+    _sharded = True
 
     def __init__(
         self, tables: Iterable[Table], optimizer: Optimizer | None = None, *, group: Any = None, **options: Any
     ) -> None:
         super().__init__(sharded_embeddings(tables, optimizer, group, **options))
-        if self._trains:
-            self._pending.follow(self.anchor)  # a rank may be given gradients before it records any
 
     @classmethod
     def open(cls, path: Path, **options: Any) -> Embeddings:

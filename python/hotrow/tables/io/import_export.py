@@ -60,7 +60,7 @@ def _import(storage: Storage, table: int, count: int, ids: Between, weights: Bet
             yield table, ids(start, end), encode(storage.layout, table, rows := weights(start, end))
             progress.done += 4 * rows.size
 
-    storage.overwrite(table, chunks(), whole=count == storage.layout.tables[table].rows)
+    storage.overwrite(table, chunks(), 0 if count == storage.layout.tables[table].rows else None)
 
 
 def import_weights(storage: Storage, number: int, weights: Array) -> None:

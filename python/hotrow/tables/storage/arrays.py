@@ -7,6 +7,7 @@ import copy
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -99,16 +100,19 @@ class ArrayStorage(LocalStorage):
         return self._row_counts
 
     def scan(self) -> Iterator[Chunk]:
-        for table, (weights, state) in enumerate(zip(self._weights, self._state, strict=True)):
-            for start, end in row_ranges(self.layout, table, self._row_counts[table]):
-                with self._access():
-                    records = np.concatenate([to_host(weights[start:end]), to_host(state[start:end])], axis=1)
-                yield table, self._ids_at(table, start, end), records
+        return chain.from_iterable(map(self.scan_table, range(len(self._weights))))
 
-    def overwrite(self, table: int, chunks: Iterable[Chunk], whole: bool) -> None:
+    def scan_table(self, table: int) -> Iterator[Chunk]:
+        for start, end in row_ranges(self.layout, table, self._row_counts[table]):
+            with self._access():
+                parts = [to_host(array[table][start:end]) for array in (self._weights, self._state)]
+                records = np.concatenate(parts, axis=1)
+            yield table, self._ids_at(table, start, end), records
+
+    def overwrite(self, table: int, chunks: Iterable[Chunk], steps: int | None) -> None:
         self.fill(chunks)
-        if whole:
-            self.steps[table] = 0
+        if steps is not None:
+            self.steps[table] = steps
 
     def fill(self, chunks: Iterable[Chunk]) -> None:
         for table, ids, records in chunks:
@@ -159,7 +163,7 @@ class ArrayStorage(LocalStorage):
         return Stats(bytes_held=sum(array.nbytes for array in self._weights + self._state))
 
     def row_arrays(self) -> RowArrays:
-        return RowArrays(self._weights, self._state, self.steps, [], self._access)
+        return RowArrays(self._weights, self._state, self.steps, self._all_ids, self._access)
 
     def moved_to(self, layout: Layout) -> Storage:
         moved = ArrayStorage(layout, self.read_only)
@@ -183,6 +187,9 @@ class ArrayStorage(LocalStorage):
 
     def _initialize(self) -> None:
         self.backend.initialize_tables(self.layout, self._rows.addressing)
+
+    def _all_ids(self, table: int) -> Ids:
+        return self._ids_at(table, 0, self._row_counts[table])
 
     @contextmanager
     def _access(self) -> Iterator[None]:

@@ -141,8 +141,7 @@ class CacheAccess:
     def _locate(self, cache: RowCache, query: Query, grouped: bool, reads: bool, background: bool = False) -> Located:
         """An update needs the query's distinct rows anyway, and they are fewer to probe; a lookup does without."""
         if not grouped:
-            runs = sorted(zip(*query.spans().T.tolist(), query.features[:, 0].tolist(), strict=True))
-            lease = cache.acquire(query.indices, runs, False, reads, background)
+            lease = cache.acquire(query.indices, query.runs(), False, reads, background)
             return Located(lease, Rows(self._addressing, id_places=lease.places))
         groups = groups_of(query, background)
         starts = groups.table_starts.tolist()

@@ -10,7 +10,7 @@ import numpy as np
 from hotrow.backend import CPU
 from hotrow.progress import Progress
 from hotrow.spec import Layout, Query, Rows
-from hotrow.store import Ids, Records, Store
+from hotrow.store import UNNAMED, Ids, Records, Store
 from hotrow.tables import schema
 from hotrow.tables.records import Chunk, row_ranges
 from hotrow.tables.storage.cache_access import CacheAccess
@@ -42,8 +42,8 @@ class StrandedRows:
     def row_counts(self) -> list[int]:
         return [len(self._ids(table)) for table in range(len(self._layout.tables))]
 
-    def scan(self) -> Iterator[Chunk]:
-        for table in range(len(self._layout.tables)):
+    def scan(self, tables: Iterable[int] | None = None) -> Iterator[Chunk]:
+        for table in tables or range(len(self._layout.tables)):
             ids = self._ids(table)
             for start, end in row_ranges(self._layout, table, len(ids)):
                 yield table, ids[start:end], self.read(table, ids[start:end])
@@ -96,6 +96,11 @@ class CachedStorage(LocalStorage):
     def scan(self) -> Iterator[Chunk]:
         return self._all_rows().scan()
 
+    def scan_table(self, table: int) -> Iterator[Chunk]:
+        with suppress(OSError):
+            self.flush()
+        return StrandedRows(self.layout, self._store, self._cache.dirty_rows()).scan([table])
+
     def reader(self) -> Callable[[int, Ids], Records]:
         stranded: StrandedRows | None = None
 
@@ -109,13 +114,13 @@ class CachedStorage(LocalStorage):
 
         return read
 
-    def overwrite(self, table: int, chunks: Iterable[Chunk], whole: bool) -> None:
+    def overwrite(self, table: int, chunks: Iterable[Chunk], steps: int | None) -> None:
         self._empty_cache()
         self.standing = Standing.CHANGED
         for chunk in chunks:
             self._store.append(*chunk)
-        if whole:
-            self.steps[table] = 0
+        if steps is not None:
+            self.steps[table] = steps
 
     def replace(self, source: Source) -> None:
         with Progress(f"loading {source.name}", source.size) as progress:
@@ -176,7 +181,7 @@ class CachedStorage(LocalStorage):
     def __reduce__(self) -> tuple[Any, ...]:
         if not (self.read_only and self.path):
             raise TypeError("tables in a store cannot be copied or pickled; use save(directory) and load(directory)")
-        return reopen, (self.layout, self.path, self._cache_bytes, self.current_name())
+        return reopen, (self.layout, self.path, self._cache_bytes, (UNNAMED, self._store.origin.fingerprint()))
 
     def _change(self, work: Callable[[Rows], Result], rows: Rows) -> Result:
         """Ctrl-C may come just after the rows have changed, and an error only before."""
@@ -208,6 +213,6 @@ class CachedStorage(LocalStorage):
 def reopen(layout: Layout, path: str, cache_bytes: int | None, name: tuple[int, int]) -> CachedStorage:
     """A copy or a pickle of read-only tables on disk opens the same rows again."""
     storage = CachedStorage.open(layout, path, cache_bytes, read_only=True)
-    if storage.current_name() != name:
+    if storage.store.origin.fingerprint() != name[1]:
         storage.restore(*name)
     return storage

@@ -16,7 +16,7 @@ from hotrow.backend import backend_on
 from hotrow.backend.embeddings import TablesBackend
 from hotrow.devices import example_array
 from hotrow.spec import Layout, Query, Rows, check_setting
-from hotrow.store import UNNAMED, Checkpoint, Ids, Json, Records, Store
+from hotrow.store import Checkpoint, Ids, Json, Records, Store
 from hotrow.tables import schema
 from hotrow.tables.gradient import Gradient
 from hotrow.tables.max_pooling import find_winners, has_max, without_max
@@ -109,11 +109,10 @@ class LocalStorage(Storage, ABC):
     def reader(self) -> Callable[[int, Ids], Records]:
         return self._read_records
 
-    def checkpoint(self, extra: bytes | None, *, keep: bool, automatic: bool, head: bool) -> tuple[int, int]:
-        made = self.store.checkpoint(self._flushed_state(), extra, keep=keep, automatic=automatic, head=head)
-        if head:
-            self.standing = Standing.COMMITTED
-        return made.id, made.token
+    def checkpoint(self, extra: bytes | None, keep: bool) -> int:
+        made = self.store.checkpoint(self._flushed_state(), extra, keep=keep)
+        self.standing = Standing.COMMITTED
+        return made.id
 
     def pin(self, extra: bytes | None) -> Checkpoint:
         """A checkpoint that stays until it is released."""
@@ -128,11 +127,11 @@ class LocalStorage(Storage, ABC):
     def checkpoints(self) -> list[int]:
         return self.store.checkpoints()
 
-    def current_name(self) -> tuple[int, int]:
-        return UNNAMED, self.store.origin.fingerprint()
-
     def release(self, id: int) -> None:
         self.store.release(id)
+
+    def local(self) -> tuple[Storage, list[int]]:
+        return self, []
 
     def _noting_winners(self, query: Query, like: Array, work: Callable[[Rows], Result], rows: Rows) -> Result:
         query.winners = find_winners(self.backend, query, like, rows)

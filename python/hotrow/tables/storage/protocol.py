@@ -67,7 +67,7 @@ class RowArrays(NamedTuple):
     weights: list[Array]  # for each table, uint8 [rows, bytes]
     state: list[Array]
     steps: Array
-    shard: list[int]  # if they hold one rank's rows: that rank, the number of ranks, and each table's owner
+    ids: Callable[[int], Ids]  # of a table's rows, in order
     access: Callable[[], AbstractContextManager[object]]  # for touching them
 
 
@@ -154,11 +154,14 @@ class Storage(Protocol):
     def scan(self) -> Iterator[Chunk]:
         """Every row that may differ from its first value, once. Rank 0 gets them all."""
 
+    def scan_table(self, table: int) -> Iterator[Chunk]:
+        """The same for one table."""
+
     def reader(self) -> Callable[[int, Ids], Records]:
         """What reads the records of a table's rows, on the host. Like `scan`, it needs no room on the disk."""
 
-    def overwrite(self, table: int, chunks: Iterable[Chunk], whole: bool) -> None:
-        """Takes records that every rank has. If they are the `whole` table, its steps count from 0 again."""
+    def overwrite(self, table: int, chunks: Iterable[Chunk], steps: int | None) -> None:
+        """Takes records, of which each rank keeps its own, and sets the table's count of `steps` if that is given."""
 
     def replace(self, source: Source) -> None:
         """If the source is damaged, nothing changes."""
@@ -166,14 +169,14 @@ class Storage(Protocol):
     def repair(self) -> dict[int, Ids]:
         """Local. Gives damaged rows their first values, and returns their ids."""
 
-    # Checkpoints. The caller holds `exclusive`. A name is a checkpoint's id and its token, as in `Store`.
+    # Checkpoints. The caller holds `exclusive`.
 
     @property
     def durable(self) -> bool:
         """Local. Whether a commit is possible, and would outlast the process."""
 
-    def checkpoint(self, extra: bytes | None, *, keep: bool, automatic: bool, head: bool) -> tuple[int, int]:
-        """As `Store.checkpoint`. Returns its name."""
+    def checkpoint(self, extra: bytes | None, keep: bool) -> int:
+        """As `Store.checkpoint`. Returns its id."""
 
     def commit(self) -> None:
         """Makes the current rows those that the directory opens with."""
@@ -184,9 +187,6 @@ class Storage(Protocol):
     def checkpoints(self) -> list[int]:
         """Local."""
 
-    def current_name(self) -> tuple[int, int]:
-        """Local. What `restore` takes to give a reader the rows that it sees now."""
-
     def restore(self, id: int | None, token: int | None) -> bytes | None: ...
 
     def release(self, id: int) -> None: ...
@@ -194,6 +194,9 @@ class Storage(Protocol):
     # The storage itself. All of these are local. One that cannot be pickled raises TypeError.
 
     def stats(self) -> Stats: ...
+
+    def local(self) -> tuple["Storage", list[int]]:
+        """The storage of this rank's rows. If it is a shard: the rank, the number of ranks, and each table's owner."""
 
     def row_arrays(self) -> RowArrays | None:
         """None if a store holds the rows."""

@@ -148,6 +148,15 @@ def snapshot_ids(indices, offsets):
     return copies
 
 
+def are_rows(ids, int64_t rows):
+    """Whether none of a query's ids is bad, or -1."""
+    cdef const int64_t* values = <int64_t*>data_of(ids)
+    cdef int64_t position, signs = 0, count = len(ids)
+    for position in range(count):
+        signs |= values[position]
+    return signs >= 0 and not kernels.any_bad_id(<const char*>values, INT64, count, rows)
+
+
 def find_bad_ids(query, repaired):
     cdef QueryView seen = view_query(query)
     cdef Scan scan = _new_scan(seen.size, seen.feature_count)

@@ -1,0 +1,114 @@
+"""Functions of a whole model, which find the tables in it."""
+
+import math
+from typing import Any, TypeVar
+
+import torch
+
+from hotrow.arrays import as_number
+from hotrow.nn.embeddings.anchor import Anchor
+from hotrow.nn.embeddings.anchored import REPLACED
+from hotrow.nn.embeddings.module import Embeddings
+from hotrow.nn.embeddings.other_optimizers import follow_groups
+from hotrow.nn.embeddings.pending import TABLES_KEY
+from hotrow.nn.embeddings.stand_ins import StandIn
+from hotrow.spec import Adam
+
+AnyOptimizer = TypeVar("AnyOptimizer", bound=torch.optim.Optimizer)
+
+
+def _require_model(model: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"this takes the model, to find its tables, not a {type(model).__name__}")
+
+
+def tables_of(model: torch.nn.Module) -> list[Embeddings]:
+    """The model's sets of tables, those that `hotrow.optimize` made included."""
+    _require_model(model)
+    modules = (module.tables if isinstance(module, StandIn) else module for module in model.modules())
+    return list(dict.fromkeys(module for module in modules if isinstance(module, Embeddings)))
+
+
+def table_parameters(model: torch.nn.Module) -> set[torch.nn.Parameter]:
+    """The parameters that stand for the model's tables."""
+    _require_model(model)
+    return {parameter for parameter in model.parameters() if isinstance(parameter, Anchor)}
+
+
+def attach_tables(optimizer: AnyOptimizer, model: torch.nn.Module) -> AnyOptimizer:
+    """Has the optimizer step and clear the model's tables too, and returns it.
+
+    Each set of tables keeps its own rule and rate, in a parameter group of its own.
+    """
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}")
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise ValueError("LBFGS searches along one direction for all parameters; step emb.optimizer by itself after it")
+    if not (sets := tables_of(model)):
+        raise ValueError("the model has no tables; call hr.optimize(model, tables=...) first")
+    attached = [own for own, _ in follow_groups(optimizer)]
+    sets = [tables for tables in sets if tables.optimizer and not tables.read_only and tables.optimizer not in attached]
+    if sets and any("initial_lr" in group for group in optimizer.param_groups):
+        raise ValueError("a scheduler has counted this optimizer's groups already; attach the tables before making it")
+    for tables in sets:
+        named = {
+            name: parameter
+            for name, parameter in model.named_parameters()
+            if isinstance(parameter, Anchor) and parameter.pending.embeddings is tables._embeddings
+        }
+        if not named:
+            raise ValueError(REPLACED)
+        _leave_groups(optimizer, set(named.values()))
+        own = tables.optimizer
+        keys = ("lr", "betas") if isinstance(tables._embeddings._layout.optimizer, Adam) else ("lr",)
+        own.unscheduled = {key: own.param_groups[0][key] for key in keys} | own.unscheduled
+        parameters = list(named.items() if "param_names" in optimizer.param_groups[0] else named.values())
+        # A wrapper's defaults may lack what the optimizer inside it reads from every group.
+        others = {key: value for key, value in optimizer.param_groups[0].items() if not key.startswith("param")}
+        optimizer.add_param_group(
+            others | optimizer.defaults | own.unscheduled | {"params": parameters, TABLES_KEY: True}
+        )
+        optimizer.register_load_state_dict_post_hook(_follow)
+    _follow(optimizer)
+    return optimizer
+
+
+def _follow(optimizer: torch.optim.Optimizer) -> None:
+    follow_groups(optimizer)
+
+
+def _leave_groups(optimizer: torch.optim.Optimizer, anchors: set[Any]) -> None:
+    for group in optimizer.param_groups:
+        kept = [parameter not in anchors for parameter in group["params"]]
+        for key in {"params", "param_names"} & group.keys():
+            group[key] = [each for each, stays in zip(group[key], kept, strict=True) if stays]
+    for anchor in anchors:
+        optimizer.state.pop(anchor, None)
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    model: torch.nn.Module, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
+) -> torch.Tensor:
+    """`torch.nn.utils.clip_grad_norm_` for a model. It also works beside FSDP2, and on a rank that ran no backward."""
+    _require_model(model)
+    max_norm = as_number("max_norm", max_norm)
+    norm_type = math.inf if isinstance(norm_type, str) and norm_type == "inf" else as_number("norm_type", norm_type)
+    if not norm_type > 0 or not max_norm >= 0:
+        raise ValueError(f"norm_type must be positive and max_norm not negative; they are {norm_type} and {max_norm}")
+    tables = [parameter.pending for parameter in model.parameters() if isinstance(parameter, Anchor)]
+    dense = [parameter for parameter in model.parameters() if not isinstance(parameter, Anchor)]
+    grads = [parameter.grad for parameter in dense if parameter.grad is not None]
+    spread = [grad for grad in grads if hasattr(grad, "full_tensor")]
+    grads = [grad for grad in grads if not hasattr(grad, "full_tensor")]
+    norms = [0.0, *(pending.norm(norm_type) for pending in tables)]
+    if spread:
+        norms.append(float(torch.nn.utils.get_total_norm(spread, norm_type).full_tensor()))  # type: ignore[attr-defined]
+    grads.append(torch.tensor(norms, device=grads[0].device if grads else "cpu"))
+    norm = torch.nn.utils.get_total_norm(grads, norm_type, error_if_nonfinite)
+    for is_spread in False, True:  # torch's lists must be of one kind
+        kind = [parameter for parameter in dense if hasattr(parameter, "full_tensor") == is_spread]
+        torch.nn.utils.clip_grads_with_norm_(kind, max_norm, norm)
+    for pending in tables:
+        pending.scale(float((max_norm / (norm + 1e-6)).clamp(max=1.0)))
+    return norm

@@ -1,0 +1,233 @@
+"""Loads the tables' part of a `state_dict`, whichever placement saved it."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from hotrow.backend import CPU
+from hotrow.devices import to_host
+from hotrow.nn.embeddings.saving import SHARD, first_values_of, named_views
+from hotrow.spec import QUANTIZED_DTYPES, Layout, Table
+from hotrow.tables.embeddings import Embeddings
+from hotrow.tables.records import Chunk, counted, encode, row_ranges
+from hotrow.tables.schema import Stored
+from hotrow.tables.storage.protocol import RowArrays, Source, Storage
+
+Tensors = dict[str, Any]
+MOST_ROWS_REDRAWN = 10**7  # into a store, whose size would otherwise follow from the rows that were written
+
+
+class Outcome(NamedTuple):
+    missing: list[str]
+    unexpected: list[str]
+    errors: list[str]
+
+
+class Part(NamedTuple):
+    """What one process saved."""
+
+    tables: dict[int, Tensors]  # by number, those that have weights
+    saved_as: dict[int, Table]  # where some rows may be left out: the table whose first values they had
+    steps: dict[int, int]
+    seed: int | None
+    shard: list[int]
+
+
+def _from_bytes(tensor: torch.Tensor) -> Any:
+    return json.loads(bytes(tensor.tolist()))
+
+
+def _whose(shard: list[int]) -> str:
+    return f"rank {shard[0]} of {shard[1]}" if shard else "unsharded tables"
+
+
+def _parts_to_load(given: Tensors, own_shard: list[int], outcome: Outcome) -> list[str]:
+    """The starts of their keys: those of all ranks if all are there, and otherwise this rank's."""
+    shards = {
+        key.removesuffix(SHARD): given[key].tolist() for key in given if re.fullmatch(rf"(rank-\d+\.)?{SHARD}", key)
+    }
+    if not shards or ("" not in shards and all(shard[1] == len(shards) for shard in shards.values())):
+        return list(shards) or [""]
+    if not (own := [start for start, shard in shards.items() if shard == own_shard]):
+        outcome.errors.append(
+            f"the rows are those of {_whose(next(iter(shards.values())))}, and not of {_whose(own_shard)}; load the "
+            "state_dicts of all ranks as one, or use save(directory) and load(directory)"
+        )
+    return own
+
+
+def _take_part(layout: Layout, table: int | None, given: Tensors, start: str, outcome: Outcome) -> Part:
+    """Takes its keys out of `given`, and checks their tensors."""
+
+    def take(key: str, shape: tuple[int, ...] | None, required: bool) -> Any:
+        if (tensor := given.pop(start + key, None)) is None:
+            outcome.missing.extend([start + key] * required)
+        elif (
+            not isinstance(tensor, torch.Tensor)
+            or tensor.is_meta
+            or tuple(tensor.shape) != (shape or (tensor.numel(),))
+        ):
+            found = list(getattr(tensor, "shape", ()))
+            outcome.errors.append(f"{start}{key} must be a tensor of the shape {list(shape or ['n'])}, not {found}")
+            return None
+        return None if tensor is None else tensor.detach()
+
+    numbers = range(len(layout.tables)) if table is None else [table]
+    steps, seed, shard = (
+        take("steps", (len(numbers),), table is None),
+        take("seed", None, False),
+        take(SHARD, None, False),
+    )
+    tables, saved_as = {}, {}
+    for n in numbers:
+        described, name = layout.tables[n], f"{layout.tables[n].name}." if table is None else ""
+        ids, first_values = take(name + "ids", None, False), take(name + "first_values", None, False)
+        if ids is not None and (
+            ids.dtype != torch.int64 or (len(ids) and not 0 <= ids.min() <= ids.max() < described.rows)
+        ):
+            outcome.errors.append(f"{start}{name}ids must be int64 ids below {described.rows}")
+        rows = described.rows if ids is None else len(ids)
+        if shard is not None and ids is None:  # as 0.1.0 saved a shard, which only the same arrays take
+            rows = len(given.get(f"{start}{name}{'codes' if described.dtype in QUANTIZED_DTYPES else 'weight'}", ()))
+        one_row = (np.zeros((1, size), np.uint8) for size in (layout.weight_bytes[n], layout.state_bytes[n]))
+        fields = {
+            field: take(name + field, (rows, view.shape[1]), table is None or field == "weight")
+            for field, view in named_views(described, *one_row).items()
+        }
+        if not layout.trains[n]:  # so that trained rows load for serving
+            given.pop(f"{start}{name}optimizer_state", None)
+        if all(tensor is not None for field, tensor in fields.items() if field != "optimizer_state"):
+            tables[n] = {field: tensor for field, tensor in (fields | {"ids": ids}).items() if tensor is not None}
+            if first_values is not None:
+                saved_as[n] = dataclasses.replace(described, **_from_bytes(first_values))
+    counts = [0] * len(numbers) if steps is None else steps.tolist()
+    seed = None if seed is None else _from_bytes(seed)
+    return Part(
+        tables, saved_as, dict(zip(numbers, counts, strict=True)), seed, [] if shard is None else shard.tolist()
+    )
+
+
+def _chunks(layout: Layout, table: int, tensors: Tensors) -> Iterator[Chunk]:
+    size, weights = layout.weight_bytes[table], tensors["weight" if "weight" in tensors else "codes"]
+    for start, end in row_ranges(layout, table, len(weights)):
+        if "weight" in tensors:
+            records = encode(layout, table, to_host(weights[start:end].float()))
+        else:
+            records = np.pad(to_host(weights[start:end]), [(0, 0), (0, layout.state_bytes[table])])
+        if (state := tensors.get("optimizer_state", tensors.get("scale_and_bias"))) is not None:
+            records[:, size:] = to_host(state[start:end].float().contiguous()).view(np.uint8)
+        yield table, to_host(tensors["ids"][start:end]) if "ids" in tensors else np.arange(start, end), records
+
+
+def _copy_in_place(layout: Layout, arrays: RowArrays, part: Part) -> None:
+    """The tensors may be views of these very arrays."""
+    with arrays.access(), torch.no_grad():
+        for n, tensors in part.tables.items():
+            arrays.steps[n] = part.steps[n] * layout.trains[n]
+            for field, own in named_views(layout.tables[n], arrays.weights[n], arrays.state[n]).items():
+                own[: len(tensors[field])].copy_(tensors[field]) if field in tensors else own.zero_()
+                if own.itemsize == 2:  # 16-bit tables saturate
+                    own.clamp_(-torch.finfo(own.dtype).max, torch.finfo(own.dtype).max)
+
+
+def _first_values(storage: Storage, table: int) -> Iterator[Chunk]:
+    """For each row of this rank that has been written."""
+    for ids in [ids for _, ids, _ in storage.local()[0].scan_table(table)]:
+        yield table, ids, CPU.initial_records(storage.layout, table, ids)
+
+
+def _other_first_values(layout: Layout, parts: list[Part], seed: int) -> dict[int, Layout]:
+    """For each table whose left-out rows would differ here, a layout of one table that gives them."""
+    first, found = parts[0], {}
+    for n, saved in first.saved_as.items():
+        left_out = saved.rows > sum(len(part.tables[n].get("ids", ())) for part in parts)
+        own = layout.tables[n]
+        differs = (first_values_of(saved), first.seed) != (first_values_of(own), seed)
+        if left_out and differs and (saved.init_range or own.init_range):
+            found[n] = Layout([saved], layout.optimizer, first.seed or 0)
+    return found
+
+
+def _write(storage: Storage, parts: list[Part], seed: int, redrawn: dict[int, Layout]) -> None:
+    layout, numbers = storage.layout, list(parts[0].tables)
+    steps = {n: max(part.steps[n] for part in parts) * layout.trains[n] for n in numbers}
+    counts = [sum(len(next(iter(part.tables[n].values()))) for part in parts) for n in numbers]
+
+    def chunks(tables: list[int]) -> Iterator[Chunk]:
+        for n in tables:
+            for ids in (np.arange(*bounds) for bounds in row_ranges(layout, n)) if n in redrawn else ():
+                yield n, ids, CPU.initial_records(redrawn[n], 0, ids)
+            for part in parts:
+                yield from _chunks(layout, n, part.tables[n])
+
+    if len(numbers) == len(layout.tables):
+        stored = Stored(Layout(layout.tables, layout.optimizer, seed), list(steps.values()), seed)
+        size = sum(count * layout.record_bytes[n] for n, count in zip(numbers, counts, strict=True))
+        storage.replace(
+            Source("a state_dict", stored, counts, size, lambda progress: counted(chunks(numbers), progress))
+        )
+        return
+    for n, count in zip(numbers, counts, strict=True):
+        others = _first_values(storage, n) if count < layout.tables[n].rows and n not in redrawn else ()
+        storage.overwrite(n, chain(others, chunks([n])), steps[n])
+
+
+def _has_already(embeddings: Embeddings, parts: list[Part]) -> bool:
+    with embeddings._whole("load_state_dict()") as storage:
+        only_own = len(parts) == 1 and parts[0].shard
+        read, layout = (storage.local()[0] if only_own else storage).reader(), storage.layout
+        given = (chunk for part in parts for n, its in part.tables.items() for chunk in _chunks(layout, n, its))
+        same = all(np.array_equal(read(n, ids), records) for n, ids, records in given)
+        return all(storage.ranks.gather("load_state_dict()", lambda: same))
+
+
+def load_tensors(embeddings: Embeddings, table: int | None, given: Mapping[str, Any]) -> Outcome:
+    """Into one table, or into all. It loads the tables that are given, or none if any tensor is unfit."""
+    outcome, given, layout = Outcome([], [], []), dict(given), embeddings._layout
+    local, own_shard = embeddings._storage.local()
+    if (name := given.pop("checkpoint", None)) is not None:  # as 0.1.0 saved a store
+        embeddings._restore(*name.tolist())
+        return Outcome([], list(given), [])
+    starts = _parts_to_load(given, own_shard, outcome)
+    parts = [_take_part(layout, table, given, start, outcome) for start in starts]
+    outcome.unexpected.extend(key for key in given if not re.match(r"rank-\d+\.", key))
+    if outcome.errors or not all(part.tables and part.tables.keys() == parts[0].tables.keys() for part in parts):
+        return outcome
+    first, arrays, whole = parts[0], local.row_arrays(), len(parts[0].tables) == len(layout.tables)
+    sparse = any("ids" in tensors for tensors in first.tables.values())
+    seed = first.seed if whole and first.seed is not None else layout.seed
+    redrawn = _other_first_values(layout, parts, seed)
+    if arrays and len(parts) == 1 and first.shard == own_shard and _has_the_same_rows(arrays, first):
+        _copy_in_place(layout, arrays, first)
+    elif first.shard and not sparse:
+        outcome.errors.append("these are one rank's plain arrays, which load only into the same")
+    elif too_large := [its for its in redrawn.values() if not arrays and its.tables[0].rows > MOST_ROWS_REDRAWN]:
+        saved = too_large[0].tables[0]
+        outcome.errors.append(
+            f"the rows that were never written follow from the name {saved.name!r}, init_range={saved.init_range} and "
+            f"seed={first.seed}; make the table with those"
+        )
+    elif arrays or not embeddings.read_only:
+        with embeddings._looking_back() as storage:
+            _write(storage, parts, seed, redrawn)
+    elif redrawn or seed != layout.seed or not _has_already(embeddings, parts):
+        outcome.errors.append(
+            "these tables are read-only, and have other rows; leave out read_only, or call restore(id)"
+        )
+    return outcome
+
+
+def _has_the_same_rows(arrays: RowArrays, part: Part) -> bool:
+    """In the same order."""
+    return all(
+        np.array_equal(to_host(tensors["ids"]), arrays.ids(n))
+        if "ids" in tensors
+        else len(next(iter(tensors.values()))) == len(arrays.weights[n])
+        for n, tensors in part.tables.items()
+    )
