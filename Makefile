@@ -45,6 +45,7 @@ lint-stubs: build
 
 bench: build $(VENV)/peers
 	$(INSTALL) -r bench/requirements.txt
+	$(INSTALL) --no-deps torch-rechub==0.9.0  # its dependencies would bring another torch
 	$(BIN)/python -m bench
 
 # It installs nothing, so it needs no network: $(PYTHON) must have requirements-dev.txt, with a CUDA build of torch.
