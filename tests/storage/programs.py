@@ -8,7 +8,6 @@ import os
 import signal
 import sys
 
-import hotrow as hr
 from tests.store.counting import count, make, step
 
 
@@ -37,7 +36,7 @@ def play(emb, directory, calls):
 
 def run(directory, calls, ending):
     global emb
-    emb = make(os.path.join(directory, "tables"), hr.nn.Embeddings)
+    emb = make(os.path.join(directory, "tables"))
     print(json.dumps(play(emb, directory, calls)), flush=True)
     if ending == "close":
         emb.close()
@@ -52,7 +51,7 @@ def run(directory, calls, ending):
 
 
 if __name__ == "__main__":
-    make(None, hr.nn.Embeddings).close()  # so that the children need not import it
+    make(None).close()  # so that the children need not import it
     for line in sys.stdin:
         if child := os.fork():
             os.waitpid(child, 0)

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from tests.storage.programs import play
 from tests.store.counting import count_at, make
 
 CALLS = ["step", "step", "checkpoint", "keep", "restore", "restore id", "release", "save", "load"]
-CALLS += ["state_dict", "load_state_dict"]
+MODULE_CALLS = [*CALLS, "state_dict", "load_state_dict"]
 
 
 class Model:
@@ -83,8 +84,8 @@ class Model:
         return calls, [counts, list(self.checkpoints)]
 
 
-def lives(*endings):
-    steps = st.lists(st.tuples(st.sampled_from(CALLS), st.integers(0, 5)), min_size=2, max_size=9)
+def lives(calls, *endings):
+    steps = st.lists(st.tuples(st.sampled_from(calls), st.integers(0, 5)), min_size=2, max_size=9)
     return st.lists(st.tuples(steps, st.sampled_from(endings)), min_size=2, max_size=4)
 
 
@@ -110,20 +111,25 @@ def in_a_process():
         yield run
 
 
-@given(lives("close", "drop", "exit", "exception", "kill"))
+@given(lives(CALLS, "close", "drop", "exit", "exception", "kill"))
 def test_every_reopening_gives_what_the_model_says(in_a_process, life):
     check(life, in_a_process)
 
 
-def on_a_rank(directory, calls, ending):
-    emb = make(Path(directory, "tables"), hr.nn.ShardedEmbeddings)
+def as_a_module(kind, directory, calls, ending):
+    emb = make(Path(directory, "tables"), kind)
     result = play(emb, directory, calls)
     if ending != "drop":
         emb.__exit__(None, ZeroDivisionError() if ending == "exception" else None, None)
     return result
 
 
+@given(lives(MODULE_CALLS, "close", "drop", "exception"))
+def test_so_it_does_for_a_module(life):
+    check(life, partial(as_a_module, hr.nn.Embeddings))
+
+
 @settings(max_examples=settings().max_examples // 2)
-@given(lives("close", "drop", "exception"))
+@given(lives(MODULE_CALLS, "close", "drop", "exception"))
 def test_so_it_does_for_sharded_tables(two_ranks, life):
-    check(life, lambda *program: two_ranks(on_a_rank, *program)[1])
+    check(life, lambda *program: two_ranks(as_a_module, hr.nn.ShardedEmbeddings, *program)[1])
