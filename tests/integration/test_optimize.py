@@ -218,3 +218,15 @@ OTHER_INPUTS = {
 @pytest.mark.parametrize("use", OTHER_INPUTS.values(), ids=OTHER_INPUTS)
 def test_inputs_that_only_torch_takes_still_work(use, inference):
     assert_near(use(hr.optimize(mlp(), inference=inference)), use(mlp()))
+
+
+@pytest.mark.parametrize("features", [0, 1, 5])
+def test_torchrecs_interaction(features):
+    theirs = pytest.importorskip("torchrec.models.dlrm").InteractionArch(features)
+    ours = hr.optimize(copy.deepcopy(theirs))
+    assert type(ours) is not type(theirs)
+    inputs, results = [torch.randn(shape, requires_grad=True) for shape in ((3, 4), (3, features, 4))], []
+    for layer in ours, theirs:
+        output = layer(*inputs)
+        results.append([output, torch.autograd.grad(output.sin().sum(), inputs, materialize_grads=True)])
+    torch.testing.assert_close(*results)

@@ -1,9 +1,10 @@
 """Swaps a model's layers for hotrow's.
 
 A layer changes its class in place, so its parameters, hooks and `state_dict` keys stay, as does every reference to it.
-Only torch's exact classes are touched: a subclass may compute anything.
+Only exact classes are touched: a subclass may compute anything.
 """
 
+import sys
 from typing import Any, TypeVar
 
 import torch
@@ -27,6 +28,14 @@ _REPLACEMENTS = {
     torch.nn.Dropout: Dropout,
     torch.nn.Sequential: FusedSequential,
 }
+
+
+def _replacements() -> dict[Any, Any]:
+    if "torchrec.models.dlrm" not in sys.modules:
+        return _REPLACEMENTS
+    from hotrow.nn import torchrec_layers
+
+    return _REPLACEMENTS | torchrec_layers.REPLACEMENTS
 
 
 def _can_reproduce(layer: torch.nn.Module) -> bool:
@@ -70,9 +79,10 @@ def optimize(
     elif path is not None or cache_bytes is not None:
         raise ValueError("path and cache_bytes are the tables', so they need tables=hr.Adagrad(0.05) or the like")
 
+    replacements = _replacements()
     for layer in model.modules():
-        if type(layer) in _REPLACEMENTS and _can_reproduce(layer):
-            layer.__class__ = _REPLACEMENTS[type(layer)]
+        if type(layer) in replacements and _can_reproduce(layer):
+            layer.__class__ = replacements[type(layer)]
             if isinstance(layer, Linear):
                 layer.activation = None
     if inference:
