@@ -14,6 +14,7 @@ from torch.optim import lr_scheduler, swa_utils
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+import hotrow as hr
 from tests.twins.sides import Torch, ids_at, loss_at, train
 
 SCRIPTS = {}
@@ -210,6 +211,47 @@ def nested_optimizers(side, nest):
     return (model,)
 
 
+class EveryOther(Wrapper):
+    calls = 0
+
+    def step(self, closure=None):
+        self.calls += 1
+        if self.calls % 2 == 0:
+            self.inner.step()
+            self.inner.zero_grad()
+
+
+@script()
+def a_wrapper_that_accumulates_and_zeroes(side):
+    model, optimizer = side.start()
+    optimizer.register_step_pre_hook(lambda *_: utils.clip_grad_value_(model.parameters(), 0.02))
+    wrapper = EveryOther(optimizer)
+    for step in range(4):
+        loss_at(model, step).backward()
+        wrapper.step()
+    return (model,)
+
+
+@script(always, "attach_tables")
+def an_optimizer_made_of_anothers_groups(side):
+    model, optimizer = side.start()
+    train(model, torch.optim.SGD(optimizer.param_groups))
+
+
+@script(module_not_in_memory, "table_parameters")
+def what_other_optimizers_and_a_subclasss_hooks_see(side):
+    def look(*_):
+        seen.append(sum(parameter.detach().sum() for parameter in model.parameters()))
+
+    (model, optimizer), seen = side.start(), []
+    CallsItsParent([torch.zeros(1)])
+    optimizer.__class__ = CallsItsParent
+    optimizer.register_step_post_hook(look)
+    unrelated = Wrapper(type("Looks", (), {"param_groups": [{"params": [torch.zeros(1)]}], "step": look}), 1)
+    unrelated.step(lambda: train(model, optimizer))
+    return model, seen
+
+
 @script(always, "clip before")
 def clipping_inside_the_step(side):
     class Clips(Wrapper):
@@ -230,7 +272,7 @@ def loading_between_backward_and_the_step(side):
 @script(always, "emb.optimizer")
 def two_gradients_in_a_step(side):
     model, optimizer = side.start()
-    Wrapper(optimizer, 2).step(lambda: loss_at(model, 0).backward())
+    hr.nn.attach_tables(Wrapper(optimizer, 2), model).step(lambda: loss_at(model, 0).backward())
 
 
 @script(module_not_in_memory, "table_parameters")

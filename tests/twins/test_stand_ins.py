@@ -1,6 +1,8 @@
 """`hr.optimize(model, tables=...)`, against the modules that it replaces."""
 
+import contextlib
 import copy
+import gc
 import io
 
 import pytest
@@ -133,6 +135,8 @@ def test_tensors_like_the_weight_have_its_shape(cache_bytes):
     torch.testing.assert_close(*results)
     huge = hr.optimize(nn.Embedding(2**40, 3, device="meta"), tables=hr.SGD(1), cache_bytes=500)
     assert hr.nn.attach_tables(torch.optim.Adagrad(huge.parameters()), huge).state == {}
+    with pytest.raises(RuntimeError, match="read-only"):
+        torch.ones_like(huge.weight)[torch.tensor([0])] = 0
 
 
 def test_a_compiled_model_may_use_the_weight_and_its_optimizer_be_compiled():
@@ -152,6 +156,28 @@ def test_a_compiled_model_may_use_the_weight_and_its_optimizer_be_compiled():
         torch.compile(lambda optimizer=optimizer: optimizer.step(), backend="eager")()
     torch.testing.assert_close(*(model(IDS) for model in models))
     torch.compiler.reset()
+
+
+def test_the_parts_of_a_model_can_be_attached_one_by_one():
+    model = hr.optimize(nn.Sequential(nn.Embedding(4, 3), nn.Embedding(4, 3)), tables=hr.SGD(1))
+    optimizer, before = torch.optim.SGD([torch.zeros(1)]), [each.weight.detach().clone() for each in model]
+    for each in *model, model[0]:
+        hr.nn.attach_tables(optimizer, each)
+    sum(each(torch.arange(4)).sum() for each in model).backward()
+    optimizer.step()
+    torch.testing.assert_close([each.weight.detach() + 1 for each in model], before)
+
+
+def test_a_step_that_raises_keeps_no_tables_open(tmp_path):
+    def fail():
+        model = hr.optimize(nn.Embedding(4, 3, device="meta"), tables=hr.SGD(1), path=tmp_path)
+        with contextlib.suppress(ZeroDivisionError):
+            hr.nn.attach_tables(torch.optim.SGD(model.parameters()), model).step(lambda: 1 / 0)
+
+    fail()
+    gc.collect()
+    with hr.Embeddings.open(tmp_path) as tables:
+        assert not tables.read_only
 
 
 def test_max_pooling_remembers_its_winners():

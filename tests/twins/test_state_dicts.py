@@ -189,8 +189,8 @@ def saved_by_rank_0(placement, directory):
     dist.barrier()
     own, others = (torch.load(directory / str(rank)) for rank in (dist.get_rank(), 1 - dist.get_rank()))
     expected = contents(emb)
-    with pytest.raises(RuntimeError, match=f"are those of rank {1 - dist.get_rank()} of 2"):
-        emb.load_state_dict(others)
+    with pytest.raises(RuntimeError, match="are those of rank 0 of 2" if dist.get_rank() else "another rank's"):
+        emb.load_state_dict(others if dist.get_rank() else own)
     trained(emb).load_state_dict(own)
     assert contents(emb) == expected
 

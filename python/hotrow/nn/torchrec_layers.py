@@ -7,7 +7,7 @@ from hotrow.nn.inputs import needs_torch
 from hotrow.ops.dense.interaction import dot_interaction
 
 
-class InteractionArch(dlrm.InteractionArch):
+class InteractionArch(dlrm.InteractionArch):  # type: ignore[misc]
     def forward(self, dense_features: torch.Tensor, sparse_features: torch.Tensor) -> torch.Tensor:
         if self.F <= 0 or needs_torch(dense_features) or needs_torch(sparse_features):
             return super().forward(dense_features, sparse_features)

@@ -27,9 +27,11 @@ _SET_GRAD = torch.Tensor.grad.__set__  # type: ignore[union-attr]
 
 def _on_weights(_: type, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     name, kwargs, first = overriding.name_of(function), kwargs or {}, args[0] if args else None
-    if in_optimizer_code():  # it has found no gradient here, and whatever it does besides is not meant for the tables
+    kinds, given = (Anchor, Detached), list[Any]()
+    overriding.replaced((args, kwargs), kinds, given.append)
+    if any(in_optimizer_code(each.pending) for each in given):  # whatever it does is not meant for the tables
         return call_plainly(function, *args, **kwargs)
-    if isinstance(first, Anchor | Detached):
+    if isinstance(first, kinds):
         if overriding.asks_for_shape(function):
             return function(overriding.shaped_like(first.pending, first.pending.dtype), *args[1:], **kwargs)
         if overriding.takes_an_example(function):
@@ -57,7 +59,6 @@ def _on_weights(_: type, function: Function, types: Any, args: Any = (), kwargs:
         copies.append((tensor, values, torch_compat.version_of(values)))
         return values if writes or tracked else overriding.read_only(values)
 
-    kinds = Anchor, Detached
     result = function(*overriding.replaced(args, kinds, weights), **overriding.replaced(kwargs, kinds, weights))
     if (collective := overriding.is_collective(function)) and hasattr(result, "wait"):
         result.wait()
@@ -111,9 +112,10 @@ class Anchor(torch.nn.Parameter):
     @property
     def grad(self) -> AnchorGradient | None:
         pending = self.pending
-        if not in_optimizer_code():
+        caller = sys._getframe(1) if in_optimizer_code(pending) else None
+        if caller is None or caller.f_code.co_name == "zero_grad":
             return AnchorGradient.of(pending, pending.device) if pending.gradients else None
-        if pending.attached and sys._getframe(1).f_globals.get("__name__") == torch.nn.utils.clip_grad.__name__:
+        if pending.attached and caller.f_globals.get("__name__") == torch.nn.utils.clip_grad.__name__:
             raise RuntimeError(
                 "this optimizer clips inside its step, after the tables' update; clip before it, or in a step_pre_hook"
             )

@@ -1,6 +1,7 @@
 """Functions of a whole model, which find the tables in it."""
 
 import math
+import weakref
 from typing import Any, TypeVar
 
 import torch
@@ -47,8 +48,9 @@ def attach_tables(optimizer: AnyOptimizer, model: torch.nn.Module) -> AnyOptimiz
     if not (sets := tables_of(model)):
         raise ValueError("the model has no tables; call hr.optimize(model, tables=...) first")
     attached = [own for own, _ in follow_groups(optimizer)]
-    sets = [tables for tables in sets if tables.optimizer and not tables.read_only and tables.optimizer not in attached]
-    if sets and any("initial_lr" in group for group in optimizer.param_groups):
+    sets = [tables for tables in sets if tables.optimizer and not tables.read_only]
+    new = [tables for tables in sets if tables.optimizer not in attached]
+    if new and any("initial_lr" in group for group in optimizer.param_groups):
         raise ValueError("a scheduler has counted this optimizer's groups already; attach the tables before making it")
     for tables in sets:
         named = {
@@ -59,7 +61,12 @@ def attach_tables(optimizer: AnyOptimizer, model: torch.nn.Module) -> AnyOptimiz
         if not named:
             raise ValueError(REPLACED)
         _leave_groups(optimizer, set(named.values()))
-        own = tables.optimizer
+        (own := tables.optimizer).attached_to = weakref.ref(optimizer)
+        if own in attached:  # for another part of the model, or the same
+            group = own.param_groups[0]
+            group["params"] += named.values()
+            group.get("param_names", []).extend(named)
+            continue
         keys = ("lr", "betas") if isinstance(tables._embeddings._layout.optimizer, Adam) else ("lr",)
         own.unscheduled = {key: own.param_groups[0][key] for key in keys} | own.unscheduled
         parameters = list(named.items() if "param_names" in optimizer.param_groups[0] else named.values())

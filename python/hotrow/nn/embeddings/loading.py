@@ -4,6 +4,7 @@ import dataclasses
 import json
 import re
 from collections.abc import Iterator, Mapping
+from enum import Enum
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -20,7 +21,16 @@ from hotrow.tables.schema import Stored
 from hotrow.tables.storage.protocol import RowArrays, Source, Storage
 
 Tensors = dict[str, Any]
+_CALL = "load_state_dict()"
 MOST_ROWS_REDRAWN = 10**7  # into a store, whose size would otherwise follow from the rows that were written
+
+
+class _Way(Enum):
+    """All ranks take the last that any of them needs."""
+
+    COPY = 0
+    WRITE = 1
+    NONE = 2
 
 
 class Outcome(NamedTuple):
@@ -179,12 +189,12 @@ def _write(storage: Storage, parts: list[Part], seed: int, redrawn: dict[int, La
 
 
 def _has_already(embeddings: Embeddings, parts: list[Part]) -> bool:
-    with embeddings._whole("load_state_dict()") as storage:
+    with embeddings._whole(_CALL) as storage:
         only_own = len(parts) == 1 and parts[0].shard
         read, layout = (storage.local()[0] if only_own else storage).reader(), storage.layout
         given = (chunk for part in parts for n, its in part.tables.items() for chunk in _chunks(layout, n, its))
         same = all(np.array_equal(read(n, ids), records) for n, ids, records in given)
-        return all(storage.ranks.gather("load_state_dict()", lambda: same))
+        return all(storage.ranks.gather(_CALL, lambda: same))
 
 
 def load_tensors(embeddings: Embeddings, table: int | None, given: Mapping[str, Any]) -> Outcome:
@@ -194,18 +204,20 @@ def load_tensors(embeddings: Embeddings, table: int | None, given: Mapping[str, 
     if (name := given.pop("checkpoint", None)) is not None:  # as 0.1.0 saved a store
         embeddings._restore(*name.tolist())
         return Outcome([], list(given), [])
+    is_local = SHARD in given  # as 0.1.0 saved one rank's arrays
     starts = _parts_to_load(given, own_shard, outcome)
     parts = [_take_part(layout, table, given, start, outcome) for start in starts]
     outcome.unexpected.extend(key for key in given if not re.match(r"rank-\d+\.", key))
     if outcome.errors or not all(part.tables and part.tables.keys() == parts[0].tables.keys() for part in parts):
+        if outcome.errors and not is_local:
+            embeddings._storage.ranks.gather(_CALL, lambda: _Way.NONE.value)
         return outcome
     first, arrays, whole = parts[0], local.row_arrays(), len(parts[0].tables) == len(layout.tables)
-    sparse = any("ids" in tensors for tensors in first.tables.values())
     seed = first.seed if whole and first.seed is not None else layout.seed
-    redrawn = _other_first_values(layout, parts, seed)
+    redrawn, way = _other_first_values(layout, parts, seed), _Way.WRITE
     if arrays and len(parts) == 1 and first.shard == own_shard and _has_the_same_rows(arrays, first):
-        _copy_in_place(layout, arrays, first)
-    elif first.shard and not sparse:
+        way = _Way.COPY
+    elif is_local:
         outcome.errors.append("these are one rank's plain arrays, which load only into the same")
     elif too_large := [its for its in redrawn.values() if not arrays and its.tables[0].rows > MOST_ROWS_REDRAWN]:
         saved = too_large[0].tables[0]
@@ -213,6 +225,13 @@ def load_tensors(embeddings: Embeddings, table: int | None, given: Mapping[str, 
             f"the rows that were never written follow from the name {saved.name!r}, init_range={saved.init_range} and "
             f"seed={first.seed}; make the table with those"
         )
+    way = _Way.NONE if outcome.errors else way
+    if not is_local:
+        way = _Way(max(embeddings._storage.ranks.gather(_CALL, lambda: way.value)))
+    if way is _Way.NONE:
+        outcome.errors.extend([] if outcome.errors else ["another rank's tensors are unfit"])
+    elif arrays and way is _Way.COPY:
+        _copy_in_place(layout, arrays, first)
     elif arrays or not embeddings.read_only:
         with embeddings._looking_back() as storage:
             _write(storage, parts, seed, redrawn)

@@ -32,9 +32,12 @@ class TableOptimizer(torch.optim.Optimizer):
     The rows' state is in the module's `state_dict`.
     """
 
+    attached_to: Any = None  # a weak reference to another optimizer
+
     def __init__(self, pending: PendingGradient) -> None:
         self._pending, self._parts = pending, [pending]
         self.unscheduled: dict[str, Any] = {}  # the settings from before they were attached to another optimizer
+        self.awaited: dict[PendingGradient, int] = {}  # the generations that a wrapper of that one has seen unapplied
         # Cyclic schedulers insist on one of the two. A rule without momentum has nothing that the second could change.
         rule = pending.embeddings._layout.optimizer
         momentum = {"betas": rule.betas} if isinstance(rule, Adam) else {"momentum": 0.0}
@@ -106,6 +109,7 @@ class TableOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(upgraded(state))
         self._parts, self.unscheduled = vars(self).get("_parts", [self._pending]), vars(self).get("unscheduled", {})
+        self.awaited = {}
         self.param_groups[0]["params"] = list(map(self._adopt, self._parts))
 
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, wraps
 from typing import Any
 
 import torch
@@ -23,15 +23,26 @@ def follow_groups(optimizer: Optimizer) -> list[tuple[TableOptimizer, list[Pendi
     for group in optimizer.param_groups:
         if TABLES_KEY in group:
             parts = [anchor.pending for anchor in group["params"]]
-            (own := parts[0].optimizer()).param_groups[0] = group
+            if not (own := parts[0].optimizer and parts[0].optimizer()):
+                raise RuntimeError("this optimizer's tables have no model; copy or keep the two together")
+            own.param_groups[0] = group
             found.append((own, parts))
     return found
+
+
+def _wraps_the_attached(optimizer: Optimizer, own: TableOptimizer) -> bool:
+    attached = own.attached_to and own.attached_to()
+    groups = attached.param_groups if attached and attached is not optimizer else ()
+    return any(group is own.param_groups[0] for group in groups)
 
 
 def _step_attached(optimizer: Any, step: Step) -> None:
     """Before the dense parameters change, so that a refused gradient changes neither."""
     for own, parts in follow_groups(optimizer):
-        if id(own) in step.applied:
+        if any(id(own) in each.applied for each in step.and_outer()):
+            continue
+        if _wraps_the_attached(optimizer, own):  # which it calls when it sees fit
+            _notice_lost_gradient(optimizer, own, parts)
             continue
         step.applied.add(id(own))
         if (scale := getattr(optimizer, "grad_scale", None)) is not None:  # a GradScaler leaves these to fused ones
@@ -39,7 +50,17 @@ def _step_attached(optimizer: Any, step: Step) -> None:
                 pending.unscale(float(scale.double().reciprocal().float()))
         if not getattr(optimizer, "found_inf", 0):
             own.apply(parts, keep=True)
-    step.in_own_code = True
+        own.awaited.clear()
+
+
+def _notice_lost_gradient(optimizer: Optimizer, own: TableOptimizer, parts: list[PendingGradient]) -> None:
+    for pending in parts:
+        if pending.gradients and own.awaited.setdefault(pending, pending.generation) != pending.generation:
+            own.awaited.clear()
+            raise RuntimeError(
+                f"{type(optimizer).__name__} has the tables' parameter group, but never steps the optimizer that they "
+                "are attached to; call hr.nn.attach_tables(optimizer, model) on this one"
+            )
 
 
 def _notice_passing_by(optimizer: Optimizer, pending: PendingGradient, has_anchor: bool) -> None:
@@ -65,65 +86,76 @@ def _notice_all_passed_by(optimizer: Optimizer) -> None:
             _notice_passing_by(optimizer, pending, pending in own)
 
 
+def _step_of(optimizer: Optimizer) -> Step | None:
+    return step if (step := current_step()) and step.optimizer_id == id(optimizer) else None
+
+
 @never_compiled
-def _last_before_step(step: Step, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _last_before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A closure computes the gradient, and may clip it, inside the step."""
-    closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
-    if not callable(closure):
-        _step_attached(optimizer, step)
+    if not (step := _step_of(optimizer)):
         return None
-
-    @never_compiled
-    def then_the_tables() -> Any:
-        if any(id(own) in step.applied for own, _ in follow_groups(optimizer)):
-            raise RuntimeError(
-                f"{type(optimizer).__name__} computes a second gradient in one step, and the tables have had their "
-                "update; do not attach them to it, and step emb.optimizer by itself after it"
-            )
-        step.in_own_code = False
-        loss = closure()
+    closure: Any = args[1] if len(args) > 1 else kwargs.get("closure")
+    step.awaits_closure = callable(closure) and not isinstance(closure, torch.nn.Module)
+    if not step.awaits_closure:
         _step_attached(optimizer, step)
-        return loss
+    step.in_own_code = True
+    if not step.awaits_closure:
+        return None
+    wrapped = never_compiled(wraps(closure)(lambda *its, **named: _run_closure(optimizer, step, closure, its, named)))
+    return ((args[0], wrapped, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": wrapped})
 
-    if len(args) > 1:
-        return (args[0], then_the_tables, *args[2:]), kwargs
-    return args, kwargs | {"closure": then_the_tables}
+
+def _run_closure(optimizer: Optimizer, step: Step, closure: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if step.applied:
+        raise RuntimeError(
+            f"{type(optimizer).__name__} computes a second gradient in one step, and the tables have had their "
+            "update; do not attach them to it, and step emb.optimizer by itself after it"
+        )
+    step.awaits_closure = False
+    with step.in_closure():
+        loss = closure(*args, **kwargs)
+        _step_attached(optimizer, step)
+    return loss
 
 
 @never_compiled
 def _first_after_step(optimizer: Optimizer, *_: Any) -> None:
-    if step := current_step():
+    if step := _step_of(optimizer):
         step.in_own_code = False
+        if step.awaits_closure:  # in vain
+            _step_attached(optimizer, step)
 
 
 @never_compiled
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
+    outer = current_step(starting=True)
     if not all_pending or isinstance(optimizer, TableOptimizer):
         return
     _notice_all_passed_by(optimizer)
-    for parameter in (each for group in optimizer.param_groups for each in group["params"]):
-        if hasattr(parameter, "forget_autograds_zero"):
-            parameter.forget_autograds_zero()
-    _remove_own_hooks(optimizer)
+    parameters = (each for group in optimizer.param_groups for each in group["params"])
+    if not (anchors := [each for each in parameters if hasattr(each, "forget_autograds_zero")]):
+        return
+    for anchor in anchors:
+        anchor.forget_autograds_zero()
+    Step(optimizer, {id(anchor.pending) for anchor in anchors})
+    if outer and any(step.optimizer_id == id(optimizer) for step in outer.and_outer()):
+        return
     # Anew each time, so that they stand between the caller's own hooks and the step.
-    before = optimizer.register_step_pre_hook(partial(_last_before_step, Step(optimizer)))
+    for hook in _own_hooks.get(optimizer, ()):
+        hook.remove()
+    before = optimizer.register_step_pre_hook(_last_before_step)
     after = optimizer.register_step_post_hook(_first_after_step)
     after.hooks_dict_ref().move_to_end(after.id, last=False)  # type: ignore[union-attr]
     _own_hooks[optimizer] = [before, after]
 
 
-def _remove_own_hooks(optimizer: Optimizer) -> None:
-    for hook in _own_hooks.pop(optimizer, ()):
-        hook.remove()
-
-
 @never_compiled
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
-    if (step := current_step()) and step.optimizer_id == id(optimizer):
-        step.end()
-        _remove_own_hooks(optimizer)
-    if optimizer.state and not isinstance(optimizer, TableOptimizer):
-        # Then torch.distributed.checkpoint expects some state for every parameter.
+    if not (step := _step_of(optimizer)):
+        return
+    step.end()
+    if optimizer.state:  # then torch.distributed.checkpoint expects some for every parameter
         for anchor in (each for group in optimizer.param_groups if TABLES_KEY in group for each in group["params"]):
             if anchor not in optimizer.state:
                 optimizer.state[anchor] = {"step": torch.zeros(())}

@@ -90,7 +90,7 @@ def make_like(pending: PendingGradient, kind: torch.dtype, function: Function, /
     one, shape = torch.empty((), dtype=kind, device=pending.device), shaped_like(pending, kind).shape
     constant = name_of(function) in ("zeros_like", "ones_like", "full_like")
     if constant and not _in_memory(pending) and shape.numel() > _LARGEST_DENSE_CONSTANT:
-        return function(one, *args, **kwargs).expand(shape)  # optimizers ask for one for each parameter
+        return read_only(function(one, *args, **kwargs).expand(shape))  # optimizers ask for one for each parameter
     if not constant and pending.table is None and _in_memory(pending):  # one random number must not go to every row
         shape = torch.Size([sum(table.rows * table.dim for table in pending.embeddings.tables)])
     return function(one.expand(shape), *args, **kwargs)
@@ -135,7 +135,7 @@ def replaced(value: Any, kind: Any, replace: Function) -> Any:
 
 
 class ReadOnlyCopy(torch.Tensor):
-    """A copy that its caller may take for a view, and so must not write to."""
+    """A copy that its caller may take for a view, or one number in place of many."""
 
     @classmethod
     @never_compiled
@@ -144,7 +144,7 @@ class ReadOnlyCopy(torch.Tensor):
             return NotImplemented
         kwargs = kwargs or {}
         if args and isinstance(args[0], cls) and writes(function, kwargs) and not needs_no_values(function):
-            raise RuntimeError("this is a copy of the tables' values, so changing it would do nothing; use write_rows")
+            raise RuntimeError("this tensor was made from stored tables, and is read-only; clone it, or use write_rows")
         memory: set[int] = set()
         replaced(args, cls, lambda copy: memory.add(_address(copy)))
         result = call_plainly(function, *args, **kwargs)
