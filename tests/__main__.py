@@ -42,8 +42,9 @@ def main():
         runs["all"] = pool.submit(run, "all", [*everything, *options], live=True)
         if not chosen.cpu_only:
             runs["emulated"] = pool.submit(run, "emulated", ["--backend=emulated", *SHARED_WITH_GPU, *options])
+        marked = [str(file) for file in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.kernels" in file.read_text()]
         for name in instruction_sets[:-1]:
-            runs[name] = pool.submit(run, name, ["-m", "kernels", *options], HOTROW_ISA=name)
+            runs[name] = pool.submit(run, name, ["-m", "kernels", *marked, *options], HOTROW_ISA=name)
     for name, result in runs.items():
         if printed := result.result().stdout:
             print(f"\n{name}:\n{printed}", end="")
