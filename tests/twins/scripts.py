@@ -232,6 +232,24 @@ def a_wrapper_that_accumulates_and_zeroes(side):
     return (model,)
 
 
+@script(to_none=lambda each: setattr(each, "grad", None), to_zeros=lambda each: each.grad.zero_())
+def an_optimizer_that_zeroes_by_hand(side, zero):
+    class Zeroes(torch.optim.SGD):
+        def step(self, closure=None):
+            super().step()
+            for parameter in grouped(self):
+                if parameter.grad is not None:
+                    zero(parameter)
+
+    model, optimizer = side.start()
+    Zeroes([torch.zeros(1)])  # which puts torch's hooks on that class
+    optimizer.__class__ = Zeroes
+    for step in range(3):
+        loss_at(model, step).backward()
+        optimizer.step()
+    return (model,)
+
+
 @script(always, "attach_tables")
 def an_optimizer_made_of_anothers_groups(side):
     model, optimizer = side.start()

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from hotrow.nn.embeddings.optimizer import TableOptimizer
 from hotrow.nn.embeddings.pending import TABLES_KEY, PendingGradient, all_pending
 from hotrow.nn.embeddings.stepping import Step, current_step
-from hotrow.torch_compat import never_compiled
+from hotrow.torch_compat import never_compiled, version_of
 
 _own_hooks: weakref.WeakKeyDictionary[Optimizer, list[Any]] = weakref.WeakKeyDictionary()
 
@@ -51,6 +51,19 @@ def _step_attached(optimizer: Any, step: Step) -> None:
         if not getattr(optimizer, "found_inf", 0):
             own.apply(parts, keep=True)
         own.awaited.clear()
+        step.has_zeroed = _watch_for_zeroing(optimizer)
+
+
+def _watch_for_zeroing(optimizer: Optimizer) -> Callable[[], bool]:
+    """An optimizer that zeroes the gradients by hand passes the tables' by, so one of the others has to tell."""
+    for parameter in (each for group in optimizer.param_groups if TABLES_KEY not in group for each in group["params"]):
+        if type(grad := parameter.grad) is torch.Tensor and grad.layout is torch.strided:
+            return partial(_was_zeroed, weakref.ref(parameter), version_of(grad))
+    return bool
+
+
+def _was_zeroed(reference: Any, version: int | None) -> bool:
+    return (grad := reference().grad) is None or (version_of(grad) != version and not grad.any())
 
 
 def _notice_lost_gradient(optimizer: Optimizer, own: TableOptimizer, parts: list[PendingGradient]) -> None:
@@ -125,6 +138,9 @@ def _first_after_step(optimizer: Optimizer, *_: Any) -> None:
         step.in_own_code = False
         if step.awaits_closure:  # in vain
             _step_attached(optimizer, step)
+        for _own, parts in follow_groups(optimizer) if step.has_zeroed() else ():
+            for pending in parts:
+                pending.clear()
 
 
 @never_compiled
