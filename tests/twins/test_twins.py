@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.twins.scripts import SCRIPTS, compare
+from tests.twins.rule import compare
+from tests.twins.scripts import SCRIPTS
 from tests.twins.sides import Ours
 
 FORMS = ["stand-ins", "module"]
