@@ -25,6 +25,7 @@ from hotrow.tables.records import row_ranges
 _SET_GRAD = torch.Tensor.grad.__set__  # type: ignore[union-attr]
 
 
+@torch_compat.never_compiled
 def _on_weights(_: type, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     name, kwargs, first = overriding.name_of(function), kwargs or {}, args[0] if args else None
     kinds, given = (Anchor, Detached), list[Any]()
@@ -66,9 +67,6 @@ def _on_weights(_: type, function: Function, types: Any, args: Any = (), kwargs:
         if collective or version != torch_compat.version_of(values):
             _store(tensor.pending, values)
     return first if writes and isinstance(first, kinds) and isinstance(result, torch.Tensor) else result
-
-
-_on_weights = torch_compat.never_compiled(_on_weights)
 
 
 class Detached(torch.Tensor):
@@ -194,8 +192,7 @@ def _withhold(grad: torch.Tensor | None, made: dict[torch.device, AnchorGradient
 
 
 def _live_weights(pending: PendingGradient) -> torch.Tensor | None:
-    arrays = None if pending.table is None or pending.sharded else pending.embeddings._storage.row_arrays()
-    if arrays is None or pending.table is None:
+    if pending.table is None or pending.sharded or (arrays := pending.embeddings._storage.row_arrays()) is None:
         return None
     table = pending.embeddings.tables[pending.table]
     if getattr(torch, table.dtype) is not pending.dtype:

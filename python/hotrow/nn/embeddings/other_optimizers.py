@@ -30,6 +30,11 @@ def follow_groups(optimizer: Optimizer) -> list[tuple[TableOptimizer, list[Pendi
     return found
 
 
+def _parameters(optimizer: Optimizer, attached: bool) -> list[Any]:
+    """Those in its groups of tables, or those in the others."""
+    return [each for group in optimizer.param_groups if (TABLES_KEY in group) == attached for each in group["params"]]
+
+
 def _wraps_the_attached(optimizer: Optimizer, own: TableOptimizer) -> bool:
     attached = own.attached_to and own.attached_to()
     groups = attached.param_groups if attached and attached is not optimizer else ()
@@ -56,7 +61,7 @@ def _step_attached(optimizer: Any, step: Step) -> None:
 
 def _watch_for_zeroing(optimizer: Optimizer) -> Callable[[], bool]:
     """An optimizer that zeroes the gradients by hand passes the tables' by, so one of the others has to tell."""
-    for parameter in (each for group in optimizer.param_groups if TABLES_KEY not in group for each in group["params"]):
+    for parameter in _parameters(optimizer, attached=False):
         if type(grad := parameter.grad) is torch.Tensor and grad.layout is torch.strided:
             return partial(_was_zeroed, weakref.ref(parameter), version_of(grad))
     return bool
@@ -92,11 +97,10 @@ def _notice_passing_by(optimizer: Optimizer, pending: PendingGradient, has_ancho
 
 
 def _notice_all_passed_by(optimizer: Optimizer) -> None:
-    groups = [group["params"] for group in optimizer.param_groups if TABLES_KEY not in group]
-    own = {getattr(parameter, "pending", None) for group in groups for parameter in group}
+    anchored = {getattr(parameter, "pending", None) for parameter in _parameters(optimizer, attached=False)}
     for pending in filter(None, (reference() for reference in all_pending.valuerefs())):
-        if pending.gradients and not pending.applied and (pending in own or not pending.attached):
-            _notice_passing_by(optimizer, pending, pending in own)
+        if pending.gradients and not pending.applied and (pending in anchored or not pending.attached):
+            _notice_passing_by(optimizer, pending, pending in anchored)
 
 
 def _step_of(optimizer: Optimizer) -> Step | None:
@@ -112,9 +116,9 @@ def _last_before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[
     step.awaits_closure = callable(closure) and not isinstance(closure, torch.nn.Module)
     if not step.awaits_closure:
         _step_attached(optimizer, step)
-    step.in_own_code = True
-    if not step.awaits_closure:
+        step.in_own_code = True
         return None
+    step.in_own_code = True
     wrapped = never_compiled(wraps(closure)(lambda *its, **named: _run_closure(optimizer, step, closure, its, named)))
     return ((args[0], wrapped, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": wrapped})
 
@@ -172,7 +176,7 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
         return
     step.end()
     if optimizer.state:  # then torch.distributed.checkpoint expects some for every parameter
-        for anchor in (each for group in optimizer.param_groups if TABLES_KEY in group for each in group["params"]):
+        for anchor in _parameters(optimizer, attached=True):
             if anchor not in optimizer.state:
                 optimizer.state[anchor] = {"step": torch.zeros(())}
 
