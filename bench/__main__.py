@@ -55,7 +55,7 @@ def main() -> None:
     from bench import harness
 
     torch.set_num_threads(options.threads or torch.get_num_threads())
-    hotrow.__main__.main()
+    hotrow.__main__.describe_installation()
     harness.wait_for_threads_to_spread(1.0)
     records, ranked = [], []
     for name in options.suites:

@@ -85,7 +85,7 @@ class Lease:
 
 class RowCache:
     def __init__(self, layout: Layout, plan: CachePlan, log: Log) -> None:
-        self.retired = False
+        self.retired, self._log = False, log
         self._specs, self._streams = layout.specs, streams_of(layout)
         self._streams.works_aside = True
         self._counts = dict.fromkeys(COUNTS, 0)
@@ -122,6 +122,17 @@ class RowCache:
         Each table that has any gives its number, int64 ids and uint8 records. The caller keeps updates out.
         """
         return self._call(self._copy_dirty) or []
+
+    def contains(self, table: int, ids: Array) -> Array:
+        """Which rows exist. The caller keeps updates out."""
+        self.flush()
+        return self._log.read_records(table, ids, None)
+
+    def replace(self, table: int, ids: Array, records: Array) -> None:
+        """Gives the store these records, or without any deletes the rows. That retires the cache."""
+        self.flush()
+        self.retire()
+        self._log.change_records(table, ids[self.contains(table, ids)] if records is None else ids, records)
 
     def retire(self) -> None:
         """Waits for the calls in progress, and drops the lines."""

@@ -159,10 +159,9 @@ def check_gradient(query: Query, gradients: Array, scale: float) -> None:
 
 
 def update_rows(
-    query: Query, gradients: Array, scale: float, lr: float, steps: Array, checked: bool, rows: Rows
+    query: Query, gradients: Array, scale: float, rules: Array, steps: Array, checked: bool, rows: Rows
 ) -> None:
-    layout, optimizer = query.layout, query.layout.optimizer
-    assert optimizer is not None
+    layout = query.layout
     with streams_of(layout) as stream:
         terms, held = _terms(query, gradients, stream)
         suspect = None if checked else _screen(query, held, scale, stream)
@@ -170,9 +169,8 @@ def update_rows(
         partials = _partials(query, terms)
         if suspect is not None and any(suspect.read()):
             _check_rows(query, order, terms, scale)
-        described = layout.specs, rows.addressing, features_of(query), steps
-        settings = optimizer.rule, lr, scale, *optimizer.settings()
-        kernels.update_rows(*described, order, terms, partials, ids, places, *settings)
+        described = layout.specs, rows.addressing, features_of(query), steps, rules
+        kernels.update_rows(*described, order, terms, partials, ids, places, scale)
 
 
 def sum_by_row(query: Query, groups: Groups, gradients: Array) -> dict[int, Tensor]:

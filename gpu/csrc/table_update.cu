@@ -13,7 +13,7 @@ namespace {
 
 constexpr int PIECE = 64;  // results depend on this
 constexpr int IN_FLIGHT = 4;
-constexpr int NO_RULE = -1, CHECK = -2;  // in place of a rule: to hand the sums back, or only to check them
+constexpr int NO_RULE = -1, CHECK = -2;  // in place of a shape of state: to hand the sums back, or only to check them
 
 // A table's entries, and the slots for its partial sums.
 struct Summed {
@@ -138,19 +138,17 @@ __global__ void __launch_bounds__(TABLE_THREADS, 4)
     }
 }
 
-template <int RULE_NUMBER>
+template <int STATE>
 __device__ void step_quad(const Update& job, int64_t place, uint64_t noise, float rate, int column, Quad gradient) {
     const int dim = job.table.dim;
     float* state = job.rows.state(place);
     Quad weights = load_weights(job.rows.weights(place), job.format, column, dim), first{}, second{};
-    constexpr bool HAS_SECOND = RULE_NUMBER == RULE_ADAM, HAS_FIRST = HAS_SECOND || RULE_NUMBER == RULE_ADAGRAD;
+    constexpr bool HAS_SECOND = STATE == TWO_PER_WEIGHT, HAS_FIRST = HAS_SECOND || STATE == ONE_PER_WEIGHT;
     if (HAS_FIRST) first = load_floats(state, column, dim);
     if (HAS_SECOND) second = load_floats(state + dim, column, dim);
     FOR_QUAD(i) {
-        const float change = HAS_SECOND  ? adam_change(&job.step, gradient.at[i], &first.at[i], &second.at[i])
-                             : HAS_FIRST ? adagrad_change(&job.step, gradient.at[i], &first.at[i])
-                                         : rate * gradient.at[i];
-        weights.at[i] = stepped_weight(&job.step, weights.at[i], change, job.format);
+        weights.at[i] = stepped_weight(&job.step, STATE, rate, weights.at[i], gradient.at[i], &first.at[i],
+                                       &second.at[i], job.format);
         if (job.format != ROW_FLOAT32)
             weights.at[i] = round_stochastically(weights.at[i], column_bits(noise, column + i), job.format);
     }
@@ -183,25 +181,25 @@ __device__ Quad gradient_of(const Update& job, const Row& row, const Terms& term
     return sum;
 }
 
-template <int RULE_NUMBER>
+template <int STATE>
 __device__ void prefetch_row(const Update& job, const Row& row, int column) {
     if (column >= job.table.dim) return;
     prefetch_to_l2(row.first.gradient + column);
-    if (RULE_NUMBER < 0) return;
+    if (STATE < 0) return;
     prefetch_to_l2(job.rows.weights(row.place) + (job.format == ROW_FLOAT32 ? column : column / 2));
     const float* state = job.rows.state(row.place);
-    if (RULE_NUMBER == RULE_ROWWISE_ADAGRAD && column == 0) prefetch_to_l2(state);
-    if (RULE_NUMBER == RULE_ADAGRAD || RULE_NUMBER == RULE_ADAM) prefetch_to_l2(state + column);
-    if (RULE_NUMBER == RULE_ADAM) prefetch_to_l2(state + job.table.dim + column);
+    if (STATE == ONE_PER_ROW && column == 0) prefetch_to_l2(state);
+    if (STATE == ONE_PER_WEIGHT || STATE == TWO_PER_WEIGHT) prefetch_to_l2(state + column);
+    if (STATE == TWO_PER_WEIGHT) prefetch_to_l2(state + job.table.dim + column);
 }
 
-template <int RULE_NUMBER>
+template <int STATE>
 __device__ void update_row(const Update& job, Team team, const Row& row, const Terms& terms, const int64_t* id) {
     const int dim = job.table.dim, own_column = QUAD * team.lane();
     const uint64_t noise = job.format == ROW_FLOAT32 ? 0 : row_key(job.noise_key, *id);
     float rate = job.step.rate;
     Quad kept{};  // all of a lane's gradient, up to a dim of 128
-    if (RULE_NUMBER == RULE_ROWWISE_ADAGRAD || RULE_NUMBER == CHECK) {
+    if (STATE == ONE_PER_ROW || STATE == CHECK) {
         float squares = 0;
         for (int column = own_column; column < dim; column += QUAD * team.size) {
             const Quad gradient = gradient_of(job, row, terms, column);
@@ -209,7 +207,7 @@ __device__ void update_row(const Update& job, Team team, const Row& row, const T
             FOR_QUAD(i) squares = fmaf(gradient.at[i], gradient.at[i], squares);
         }
         squares = team.sum(squares);
-        if (RULE_NUMBER == CHECK) {
+        if (STATE == CHECK) {
             if (team.lane() == 0 && !(squares <= FLT_MAX)) *reinterpret_cast<int64_t*>(job.rows.weight_base) = 1;
             return;
         }
@@ -217,18 +215,18 @@ __device__ void update_row(const Update& job, Team team, const Row& row, const T
         rate = team.from_leader(rate);
     }
     for (int column = own_column; column < dim; column += QUAD * team.size) {
-        const bool known = RULE_NUMBER == RULE_ROWWISE_ADAGRAD && column == own_column;
+        const bool known = STATE == ONE_PER_ROW && column == own_column;
         const Quad gradient = known ? kept : gradient_of(job, row, terms, column);
         float* sums = reinterpret_cast<float*>(job.rows.weights(row.place));
-        if (RULE_NUMBER == NO_RULE) store_floats(sums, column, dim, gradient);
-        else step_quad<RULE_NUMBER>(job, row.place, noise, rate, column, gradient);
+        if (STATE == NO_RULE) store_floats(sums, column, dim, gradient);
+        else step_quad<STATE>(job, row.place, noise, rate, column, gradient);
     }
 }
 
 // Each load on the way to a row waits for the one before. So a team's lanes first describe its next rows, one each, and
 // a row is on its way to the cache while the one before it is stepped.
-template <int RULE_NUMBER>
-__global__ void __launch_bounds__(TABLE_THREADS, RULE_NUMBER == RULE_ROWWISE_ADAGRAD ? 3 : 4)
+template <int STATE>
+__global__ void __launch_bounds__(TABLE_THREADS, STATE == ONE_PER_ROW ? 3 : 4)
     update_kernel(const __grid_constant__ Jobs<Update> jobs, Sorted sorted, const Term* by_position, const int64_t* ids,
                   const int64_t* places) {
     const Terms terms{by_position, sorted.positions};
@@ -244,16 +242,16 @@ __global__ void __launch_bounds__(TABLE_THREADS, RULE_NUMBER == RULE_ROWWISE_ADA
         const int count = int(lesser(end_row - top, job.rounds));
         if (const int64_t row = top + team.lane(); team.lane() < count) {
             const int start = sorted.starts[row], end = sorted.ends[row];
-            const int64_t place = RULE_NUMBER < 0 ? row - first_row : places[row];
+            const int64_t place = STATE < 0 ? row - first_row : places[row];
             rows[team.lane()] = {end - start > PIECE ? job.table.partial_term(start, true) : terms.at(start), place,
                                  start, end};
         }
         __syncwarp(team.mask());
-        prefetch_row<RULE_NUMBER>(job, rows[0], QUAD * team.lane());
+        prefetch_row<STATE>(job, rows[0], QUAD * team.lane());
 #pragma unroll 1
         for (int round = 0; round < count; ++round) {
-            if (round + 1 < count) prefetch_row<RULE_NUMBER>(job, rows[round + 1], QUAD * team.lane());
-            update_row<RULE_NUMBER>(job, team, rows[round], terms, ids + top + round);
+            if (round + 1 < count) prefetch_row<STATE>(job, rows[round + 1], QUAD * team.lane());
+            update_row<STATE>(job, team, rows[round], terms, ids + top + round);
         }
         __syncwarp(team.mask());
     }
@@ -295,21 +293,24 @@ void sum_heavy_rows(cudaStream_t stream, HostBytes specs, HostBytes features, Ar
 
 // Also counts the step of each table in `steps`, so that Ctrl-C cannot come between the two.
 void update_rows(cudaStream_t stream, HostBytes specs, HostBytes addressing, HostBytes features, HostBytes steps,
-                 Array order, const Term* terms, float* partials, const int64_t* ids, const int64_t* places, int rule,
-                 double lr, double scale, double weight_decay, double eps, double beta1, double beta2) {
+                 HostBytes rules, Array order, const Term* terms, float* partials, const int64_t* ids,
+                 const int64_t* places, double scale) {
     constexpr decltype(&update_kernel<0>) KERNELS[] = {update_kernel<0>, update_kernel<1>, update_kernel<2>,
                                                        update_kernel<3>};
-    require(0 <= rule && rule <= RULE_ADAM, "there is no such optimizer");
     const HostRows<int64_t> counts(steps);
-    JobList<Update> jobs;
-    for_training_tables(specs, features, partials, [&](int number, const Summed& table) {
-        const TableSpec& spec = HostRows<const TableSpec>(specs)[number];
-        const StepSpec step = plan_step(rule, lr, scale, weight_decay, eps, beta1, beta2, counts[number] + 1);
-        const Addressing rows = HostRows<Addressing>(addressing)[number];
-        add_job(jobs, {table, rows, step, step_key(spec.key, step.number), int(spec.format)}, spec.rows, order);
-    });
     sum_heavy_rows(stream, specs, features, order, terms, partials);
-    jobs.run(KERNELS[rule], stream, Sorted(order), terms, ids, places);
+    for (int state = NO_STATE; state <= ONE_PER_ROW; ++state) {
+        JobList<Update> jobs;
+        for_training_tables(specs, features, partials, [&](int number, const Summed& table) {
+            const RuleSpec& rule = HostRows<const RuleSpec>(rules)[number];
+            if (rule.state != state) return;
+            const TableSpec& spec = HostRows<const TableSpec>(specs)[number];
+            const StepSpec step = plan_step(&rule, scale, counts[number] + 1);
+            const Addressing rows = HostRows<Addressing>(addressing)[number];
+            add_job(jobs, {table, rows, step, step_key(spec.key, step.number), int(spec.format)}, spec.rows, order);
+        });
+        jobs.run(KERNELS[state], stream, Sorted(order), terms, ids, places);
+    }
     for_training_tables(specs, features, nullptr, [&](int number, const Summed&) { ++counts[number]; });
 }
 HOTROW_EXPORT(update_rows);

@@ -31,7 +31,7 @@ from hotrow.ops.jagged import (
     lengths_to_offsets,
 )
 from hotrow.ops.normalization import layer_norm, rms_norm, softmax
-from hotrow.spec import SGD, Adagrad, Adam, RowwiseAdagrad, Table
+from hotrow.spec import SGD, Adagrad, Adam, Ftrl, RowwiseAdagrad, Table
 from hotrow.tables.batch import Batch
 
 if TYPE_CHECKING:
@@ -47,6 +47,7 @@ __all__ = [
     "Adam",
     "Batch",
     "Embeddings",
+    "Ftrl",
     "GemmPlan",
     "PackedLayers",
     "PackedWeight",

@@ -13,7 +13,7 @@ TABLES = [hr.Table("a", 300, 4), hr.Table("b", 300, 7, dtype="float16"), hr.Tabl
 
 def listed(emb):
     with emb._storage.exclusive():
-        found = emb._storage._cache.dirty_rows()
+        found = [chunk[:3] for chunk in emb._storage._cache.dirty_rows()]
     for table, ids, records in found:
         assert (type(table), ids.dtype, records.dtype) == (int, np.int64, np.uint8)
         assert records.shape == (len(set(ids.tolist())), emb._layout.record_bytes[table])

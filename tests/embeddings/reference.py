@@ -8,9 +8,10 @@ import hotrow as hr
 
 OPTIMIZERS = [
     hr.SGD(0.3, weight_decay=0.1),
-    hr.Adagrad(0.2, eps=0.1, weight_decay=0.1),
-    hr.RowwiseAdagrad(0.2, eps=0.1, weight_decay=0.1),
+    hr.Adagrad(0.2, eps=0.1, weight_decay=0.1, initial_accumulator_value=0.3),
+    hr.RowwiseAdagrad(0.2, eps=0.1, weight_decay=0.1, initial_accumulator_value=0.3),
     hr.Adam(0.1, betas=(0.8, 0.9), eps=0.1, weight_decay=0.1),
+    hr.Ftrl(0.4, l1=0.3, l2=0.2, beta=0.5),
 ]
 
 
@@ -80,9 +81,19 @@ class Reference:
         for table, by_id in sums.items():
             self.steps[table] += 1
             for id, grad in by_id.items():
-                direction = self._direction(grad, self.first[table][id], self.second[table][id], self.steps[table])
-                row = self.rows[table][id]
-                row -= self.optimizer.lr * (direction + self.optimizer.weight_decay * row)
+                row, *state = self.rows[table][id], self.first[table][id], self.second[table][id]
+                if isinstance(self.optimizer, hr.Ftrl):
+                    row[:] = self._follow_the_leader(grad, row, *state)
+                else:
+                    direction = self._direction(grad, *state, self.steps[table])
+                    row -= self.optimizer.lr * (direction + self.optimizer.weight_decay * row)
+
+    def _follow_the_leader(self, grad, row, z, n):
+        """Algorithm 1 of McMahan et al., 2013."""
+        alpha, l1, l2, beta = vars(self.optimizer).values()
+        z += grad - (np.sqrt(n + grad**2) - np.sqrt(n)) / alpha * row
+        n += grad**2
+        return np.where(np.abs(z) <= l1, 0, -(z - np.sign(z) * l1) / ((beta + np.sqrt(n)) / alpha + l2))
 
     def _direction(self, grad, first, second, step):
         optimizer = self.optimizer
@@ -94,7 +105,7 @@ class Reference:
             second[:] = beta2 * second + (1 - beta2) * grad**2
             return first / (1 - beta1**step) / (np.sqrt(second / (1 - beta2**step)) + optimizer.eps)
         second += np.mean(grad**2) if isinstance(optimizer, hr.RowwiseAdagrad) else grad**2
-        return grad / (np.sqrt(second) + optimizer.eps)
+        return grad / (np.sqrt(optimizer.initial_accumulator_value + second) + optimizer.eps)
 
 
 def values_of(outputs):

@@ -164,6 +164,8 @@ def test_the_check_by_row_changes_no_bits(optimizer):
 def test_a_checked_gradient_is_not_checked_again():
     emb = one_table()
     query, storage = emb._resolver.query(singles([0])), emb._storage
-    update = partial(storage.backend.update_rows, query, floats([2.0**70]), 1.0, 1.0, storage.steps, True)
+    update = partial(
+        storage.backend.update_rows, query, floats([2.0**70]), 1.0, storage.layout.rules(), storage.steps, True
+    )
     storage.visit(query, Access.UPDATE, update)
     assert emb.read_rows("w", [0]) == -(2.0**70)

@@ -6,6 +6,7 @@ import torch
 
 import hotrow as hr
 from hotrow.arrays import LARGEST_FLOATS
+from hotrow.store import Chunk
 from tests.cache.support import singles
 from tests.embeddings.reference import OPTIMIZERS
 from tests.support import assert_same_bits
@@ -77,7 +78,7 @@ def test_writing_a_row_heals_its_state(options, optimizer, dtype, ruin):
     records = emb._storage.reader()(0, ids)
     records.view(np.float32)[1:, -1] = ruin
     with emb._storage.exclusive():
-        emb._storage.overwrite(0, [(0, ids, records)], None)
+        emb._storage.overwrite(0, [Chunk(0, ids, records)], None)
     expected = state_of(emb, ids)
     assert_same_bits(expected[1:, -1], np.full(2, ruin, np.float32))
     emb.write_rows("w", [0, 1], ones[:2])

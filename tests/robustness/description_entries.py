@@ -21,7 +21,10 @@ def described(**arguments):
     return dataclasses.astuple(table)[:3], table.poolings, table.dtype, table.init_range
 
 
-def description(name, rows, dim, pooling, features, dtype, init_range, trainable):
+def description(name, rows, dim, pooling, features, dtype, init_range, trainable, optimizer, expire_after, **counts):
+    require(isinstance(optimizer, hr.SGD | None) and (expire_after is None or 0 <= number(expire_after) < 1e38))
+    for option, value in counts.items():
+        require((value is None and option != "max_waiting") or count(value))
     features = [name] if features is None else features
     features = dict(features) if isinstance(features, Mapping) else dict.fromkeys(features, pooling)
     require(all(isinstance(each, str) for each in (name, *features)) and dtype == "float16")
@@ -84,12 +87,14 @@ DESCRIPTIONS = [
         described,
         description,
         {"name": "t", "rows": 9, "dim": 4, "pooling": "mean", "features": ["x", "y"], "dtype": "float16"}
-        | {"init_range": 0.5, "trainable": True},
+        | {"init_range": 0.5, "trainable": True, "optimizer": hr.SGD(1)}
+        | {"admit_after": 2, "max_waiting": 8, "expire_after": 1.5, "max_rows": 3},
     ),
     optimizer_entry(hr.SGD, lr=0.5, weight_decay=0.25),
-    optimizer_entry(hr.Adagrad, lr=0.5, eps=0.125, weight_decay=0.25),
-    optimizer_entry(hr.RowwiseAdagrad, lr=0.5, eps=0.125, weight_decay=0.25),
+    optimizer_entry(hr.Adagrad, lr=0.5, eps=0.125, weight_decay=0.25, initial_accumulator_value=0.75),
+    optimizer_entry(hr.RowwiseAdagrad, lr=0.5, eps=0.125, weight_decay=0.25, initial_accumulator_value=0.75),
     optimizer_entry(hr.Adam, lr=0.5, betas=(0.5, 0.75), eps=0.125, weight_decay=0.25),
+    optimizer_entry(hr.Ftrl, lr=0.5, l1=0.125, l2=0.25, beta=0.75),
     Entry("Batch.from_dict", ids_by_name, bags_by_name, {"features": {"a": [[1, 2], []], "b": [3, 4]}}),
     Entry(
         "Batch.from_dict",

@@ -1,5 +1,6 @@
 """The methods of tables, each with good arguments and a reference. A call gets the tables first."""
 
+import dataclasses
 import math
 import operator
 import os
@@ -57,6 +58,39 @@ def stepped_at(emb, lr):
         emb.lr = before
         raise
     return all_rows(emb)
+
+
+def named(tables):
+    return ROWS if tables is None else map(name_of, [tables] if isinstance(tables, str | int) else tables)
+
+
+def deleted(emb, table, ids):
+    emb.delete_rows(table, ids)
+    return emb.contains(table, range(len(ROWS[name_of(table)]))) * 1.0
+
+
+def is_among(table, ids):
+    rows = torch.arange(len(ROWS[name_of(table)]), dtype=float) + 1
+    return torch.isin(rows, rows_at(rows[:, None], ids))
+
+
+def scanned(emb, table):
+    ids, rows = map(np.concatenate, zip(*emb.scan(table), strict=True))
+    return rows[np.argsort(ids)]
+
+
+def advanced(emb, time):
+    (other := type(emb)(TABLES)).advance(time)
+    return float(other.time)
+
+
+def finite(time):
+    return require(math.isfinite(time)) or float(time)
+
+
+def rate_set(emb, table, value):
+    (other := type(emb)([dataclasses.replace(each, optimizer=hr.SGD(1)) for each in TABLES])).set_lr(table, value)
+    return other.get_lr(table)
 
 
 def saved(emb, directory):
@@ -256,8 +290,31 @@ METHODS = [
     Entry(
         "Embeddings.load",
         then_rows("load"),
-        lambda directory: require_path(directory, "saved") or wide(EARLIER),
-        {"directory": Path("saved")},
+        lambda directory, tables: (
+            require_path(directory, "saved") or wide(ROWS | {n: EARLIER[n] for n in named(tables)})
+        ),
+        {"directory": Path("saved"), "tables": ["b"]},
+    ),
+    Entry(
+        "Embeddings.delete_rows",
+        deleted,
+        lambda table, ids: 1.0 - 1.0 * is_among(table, ids),
+        {"table": "a", "ids": np.array([6, 0])},
+    ),
+    Entry(
+        "Embeddings.contains",
+        lambda emb, **arguments: emb.contains(**arguments) * 1.0,
+        lambda table, ids: rows_at(torch.ones(len(ROWS[name_of(table)]), 1, dtype=float), ids)[:, 0],
+        {"table": "a", "ids": np.array([6, -1, 0])},
+    ),
+    Entry("Embeddings.scan", scanned, lambda table: exact(ROWS[name_of(table)]), {"table": "a"}),
+    Entry("Embeddings.advance", advanced, finite, {"time": 2.5}),
+    Entry("Embeddings.get_lr", method("get_lr"), lambda table: name_of(table) and LR, {"table": "a"}),
+    Entry(
+        "Embeddings.set_lr",
+        rate_set,
+        lambda table, value: name_of(table) and number(value),
+        {"table": "a", "value": 0.5},
     ),
     Entry(
         "Embeddings.restore_from",

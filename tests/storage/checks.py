@@ -13,6 +13,7 @@ import torch
 
 import hotrow as hr
 from hotrow.spec import MAX_POOLED, Query
+from tests.living.model import everywhere
 
 TABLES = [hr.Table("large", 900, 4, init_range=1), hr.Table("small", 9, 2, "mean", dtype="float16", init_range=0)]
 BATCH = hr.Batch.from_dict({"large": [[1, 2, 2], [], [899, -1]], "small": [[3], [3, 4], []]})
@@ -179,7 +180,25 @@ def a_quantized_copy_has_every_row(make, directory):
             half.write_rows("small", [0], [[1, 1]])
 
 
+def deleted_rows_start_afresh_and_a_restore_brings_them_back(make, directory):
+    emb, fresh, ids = train(make(hr.Adagrad(1))), train(make(hr.Adagrad(1), "fresh")), [1, 2, 3, -1, 899]
+    emb.checkpoint()
+    emb.delete_rows("large", [2, 2, 3, -1])
+    emb.compact()
+    assert emb.contains("large", ids).tolist() == [True, False, False, False, True]
+    assert torch.equal(emb.read_rows("large", [2]), torch.from_numpy(FIRST[0][[2]]))
+    own = {id: row for ids, rows in emb.scan("large") for id, row in zip(ids.tolist(), rows.tolist(), strict=True)}
+    found = {id: row for its in everywhere(own) for id, row in its.items()}
+    assert found == dict(zip([1, 899], fresh.read_rows("large", [1, 899]).tolist(), strict=True))
+    assert torch.equal(train(emb).read_rows("large", [2]), fresh.read_rows("large", [2]))
+    emb.delete_rows("large", ids)
+    assert emb.advance(5) == {"large": 0, "small": 0}
+    emb.restore()
+    assert (emb.contains("large", ids).tolist(), emb.time) == ([True, True, False, False, True], None)
+
+
 CHECKS = [
+    deleted_rows_start_afresh_and_a_restore_brings_them_back,
     lookups_pool_the_rows,
     autograd_and_update_take_the_same_step,
     sample_weights_get_their_gradient,

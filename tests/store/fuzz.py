@@ -50,7 +50,7 @@ def make_original(path):
         for _ in range(2):
             for _ in range(8):
                 write_random(store, model, rng, count=20, ids_below=30)
-            store.checkpoint({}, b"extra")
+            store.checkpoint({}, b"extra", attachments={"counts": b"attached"})
     return {file.name: file.read_bytes() for file in path.iterdir()}, model
 
 
@@ -83,7 +83,11 @@ def forge_segment(files, manifest, rng):
     name = f"{entry[0]:08}.rows"
     data = files[name]
     records, keys = struct.unpack_from("<II", data, len(data) - 16)
-    if rng.random() < 0.7:
+    if rng.random() < 0.5:  # the keys of the last block, whose entry ends the footer
+        start, size = struct.unpack_from("<II", data, records + keys - 24)
+        data = mutate_bytes(data, rng, start, start + size)
+        struct.pack_into("<I", data, records + keys - 12, crc32c(bytes(data[start:records])))
+    elif rng.random() < 0.6:
         data = mutate_bytes(data, rng, records, records + keys)
     else:
         shift = rng.choice([*NUMBERS, rng.randrange(-50, 50), -records])
@@ -109,20 +113,25 @@ def mutate(files, rng):
     else:
         manifest = mutate_json(manifest, rng)
     body = json.dumps(manifest).encode()
-    files["manifest"] = b"hotrow-store 1 %08x\n" % crc32c(body) + body
+    files["manifest"] = b"hotrow-store 2 %08x\n" % crc32c(body) + body
     return True
 
 
 def exercise(path, model, rng):
     """`model` is None where the rows are anybody's guess."""
     indexed = rng.random() < 0.8
-    with Store(path, None, indexed=indexed, direct=rng.random() < 0.3, smallest_segment=8192) as store:
+    options = {"indexed": indexed, "read_only": not indexed, "direct": rng.random() < 0.3}
+    with Store(path, None, smallest_segment=8192, **options) as store:
+        assert [read() for read in store.attachments.values()] == [b"attached"] or not model
         scanned = list(store.scan())
         if indexed and model:
             assert_holds(store, model)
-        for table, ids, records in scanned * 2 if indexed else ():  # rewriting the rows brings on compaction
+        for table, ids, records, _ in scanned * 2 if indexed else ():  # rewriting the rows brings on compaction
             assert store.read(table, ids, records).all()
             store.append(table, ids[::2].copy(), records[::2].copy())
+        if indexed:
+            list(store.rows_before([0] if store.numbers else [], np.arange(len(store.numbers)) == 0))
+            store.purge()
         for id in store.checkpoints():
             store.restore(id)
 

@@ -1,8 +1,8 @@
 """Kills a training process at random moments: `python -m tests.store.kill --kills 1000`.
 
-The trainer resumes from its directory, trains through a small cache with compaction running, and checkpoints every few
-steps. After each kill the tables must open at the last checkpoint that it reported complete, or at the one that it had
-begun, with the bits of tables in memory that were never interrupted.
+The trainer resumes from its directory, trains through a small cache with admission, expiry, deletions and compaction
+running, and checkpoints every few steps. After each kill the tables must open at the last checkpoint that it reported
+complete, or at the one that it had begun, with the bits of tables in memory that were never interrupted.
 """
 
 import argparse
@@ -17,10 +17,11 @@ from functools import partial
 
 import hotrow as hr
 from tests.store.support import start_child
-from tests.store.training import contents, make, train
+from tests.store.training import LIVING, TABLES, contents, make, train
 
 STEPS_PER_CHECKPOINT = 3
 STARTED, BEGUN, COMPLETED = range(3)
+make = partial(make, tables=(*TABLES, LIVING))
 
 
 def resumed_step(emb):
@@ -53,7 +54,7 @@ def run_and_kill(path, rng):
 
 def kill_repeatedly(kills, seed):
     hr.set_num_threads(1)
-    rng, reference, step, outcomes = random.Random(seed), make(), 0, Counter()
+    rng, reference, step, outcomes = random.Random(seed), make(cache_bytes=1 << 24), 0, Counter()
     with tempfile.TemporaryDirectory() as path:
         make(path).close()
         for _ in range(kills):

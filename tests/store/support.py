@@ -32,8 +32,13 @@ def write_random(store, model, rng, count=200, ids_below=300):
     table = int(rng.integers(len(store.record_bytes)))
     ids = rng.integers(ids_below, size=count) * (1, 1 << 40, 3, 1 << 54)[table % 4]
     records = rng.integers(256, size=(count, store.record_bytes[table]), dtype=np.uint8)
+    store.set_clock(float(rng.integers(3)))
     store.append(table, ids, records)
     model.update(((table, id), record.tobytes()) for id, record in zip(ids.tolist(), records, strict=True))
+    if rng.integers(3) == 0:
+        store.delete(table, gone := ids[: count // 2] + rng.integers(-1, 1, count // 2) * (ids[: count // 2] > 0))
+        for id in gone.tolist():
+            model.pop((table, id), None)
 
 
 def churn(store, model, rng, rounds=30):

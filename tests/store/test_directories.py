@@ -131,16 +131,13 @@ def test_an_export_to_a_file_system_that_reports_no_size(tmp_path, monkeypatch):
 
 
 def test_the_advice_for_another_optimizer_works_on_hashed_tables(tmp_path):
-    step(make(tmp_path / "old"), 3).close()
-    advice = "load it into tables that have a new path and no optimizer, close those, and load their path"
-    with pytest.raises(ValueError, match=advice):
+    step(hr.Embeddings([TABLE], hr.Adagrad(3), path=tmp_path / "old")).close()
+    with pytest.raises(ValueError, match=r"load\(old_path, tables="):
         hr.Embeddings([TABLE], hr.Adam(1), path=tmp_path / "old")
-    with hr.Embeddings([TABLE], hr.Adam(1), path=tmp_path / "third") as emb:
-        with pytest.raises(ValueError, match=advice):
+    with hr.Embeddings([TABLE], hr.Adam(1), path=tmp_path / "new") as emb:
+        with pytest.raises(ValueError, match=r"load\(path, tables="):
             emb.load(tmp_path / "old")
-        with hr.Embeddings([TABLE], path=tmp_path / "weights") as weights:
-            weights.load(tmp_path / "old")
-        emb.load(tmp_path / "weights")
+        emb.load(tmp_path / "old", tables=["t"])
         assert count(step(emb)) == pytest.approx(4)
 
 
@@ -151,5 +148,5 @@ def test_copying_many_tables_takes_a_few_chunks_for_each(tmp_path):
         batch = hr.Batch(np.tile(np.arange(20), 3000), np.arange(3001) * 20)
         emb.update(batch, np.ones((1, 6000), np.float32))
     with Store.open(tmp_path, read_only=True) as store:
-        sizes = [len(ids) for _, ids, _ in store.scan()]
+        sizes = [len(chunk.ids) for chunk in store.scan()]
     assert sizes == [20] * 3000

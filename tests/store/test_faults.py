@@ -114,13 +114,13 @@ def test_compaction_reports_damage_instead_of_copying_it(tmp_path):
                 store.append(0, np.r_[1:400, 1000 + 3 * round : 1003 + 3 * round], np.ones((402, 100), np.uint8))
                 store.append(0, np.random.default_rng(round).integers(1, 500, 99), np.ones((99, 100), np.uint8))
         store.append(0, np.array([0]), np.ones((1, 100), np.uint8))  # a new value heals the row
-        assert all(records.shape[1] == 100 for _, _, records in store.scan())
+        assert all(records.shape[1] == 100 for _, _, records, _ in store.scan())
 
 
 def test_a_newer_format_is_refused(filled, tmp_path):
     manifest = tmp_path / "manifest"
-    manifest.write_bytes(b"hotrow-store 2 anything at all\n\xff")
-    with pytest.raises(OSError, match=r"format version 2.*manifest"):
+    manifest.write_bytes(b"hotrow-store 3 anything at all\n\xff")
+    with pytest.raises(OSError, match=r"format version 3.*manifest"):
         Store.open(tmp_path, read_only=True)
 
 

@@ -1,6 +1,7 @@
 """`version1/` must open in every release, so never write it again. The reader here follows docs/storage-format.md."""
 
 import hashlib
+import io
 import json
 import shutil
 import struct
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 import hotrow as hr
+from tests.store.releases import FIXTURES, write_version2
 from tests.store.support import bitwise_crc32c
 
 FIXTURE = Path(__file__).with_name("version1")
@@ -41,32 +43,52 @@ def write_like_the_fixture(path):
         emb.write_rows("half", [99], [[-0.75]])
 
 
-def varints(data):
+def varint(keys):
     value = shift = 0
-    for byte in data:
+    while (byte := keys.read(1)[0]) >= 128:
         value, shift = value | (byte & 127) << shift, shift + 7
-        if byte < 128:
-            yield value
-            value = shift = 0
+    return value | byte << shift
+
+
+def read_keys(data, number, checksum, version1_sizes):
+    """Yields each key's table, id, record and time. A deletion has no record."""
+    magic, own_number, start, size, version, own_checksum = struct.unpack("<8sQIIII", data[-32:])
+    assert (magic, own_number, len(data) % 4096) == (b"hotrowsg", number, 0)
+    assert checksum == own_checksum == bitwise_crc32c(data[start:-4])
+    sizes, blocks, offset = version1_sizes, [(start, size, None, None, None)], 0
+    if version == 2:
+        sizes = struct.unpack_from(f"<{struct.unpack_from('<I', data, start)[0]}I", data, start + 4)
+        blocks = struct.iter_unpack("<IIIId", data[start + 4 + 4 * len(sizes) : start + size])
+    for start, size, count, checksum, oldest in blocks:
+        keys, time, times = io.BytesIO(data[start : start + size]), -np.inf, []
+        while keys.tell() < size:
+            if (code := varint(keys) if version == 2 else 1 + 2 * varint(keys)) == 0:
+                (time,), code = struct.unpack("<d", keys.read(8)), varint(keys)
+            table, id, record = (code - 1) // 2, varint(keys), None
+            if code % 2:
+                record, offset = data[offset : offset + sizes[table]], offset + sizes[table] + 4
+                assert data[offset - 4 : offset] == struct.pack(
+                    "<I", bitwise_crc32c(struct.pack("<qq", table, id) + record)
+                )
+            times.append(time if record else np.inf)
+            yield table, id, record, time
+        assert offset == start
+        offset = start + size + -size % 4
+        assert version == 1 or (count, checksum, oldest) == (len(times), bitwise_crc32c(data[start:offset]), min(times))
 
 
 def read_directory(path):
     first_line, body = (path / "manifest").read_bytes().split(b"\n", 1)
-    assert first_line == b"hotrow-store 1 %08x" % bitwise_crc32c(body)
+    assert first_line in [b"hotrow-store %d %08x" % (version, bitwise_crc32c(body)) for version in (1, 2)]
     manifest, records = json.loads(body), {}
+    manifest["times"] = {}
     for number, size, checksum in manifest["head"]["segments"]:
         data = (path / f"{number:08}.rows").read_bytes()
-        magic, own_number, records_end, keys_size, version, own_checksum = struct.unpack("<8sQIIII", data[-32:])
-        assert (magic, own_number, version, len(data), size % 4096) == (b"hotrowsg", number, 1, size, 0)
-        assert checksum == own_checksum == bitwise_crc32c(data[records_end:-4])
-        numbers, offset = varints(data[records_end : records_end + keys_size]), 0
-        for table, id in zip(numbers, numbers, strict=True):
-            end = offset + manifest["record_bytes"][table]
-            records[table, id] = record = data[offset:end]
-            assert data[end : end + 4] == struct.pack("<I", bitwise_crc32c(struct.pack("<qq", table, id) + record))
-            offset = end + 4
-        assert offset == records_end
-    return manifest, records
+        assert len(data) == size
+        version1_sizes = manifest.get("version1_record_bytes", manifest["record_bytes"])
+        for table, id, record, time in read_keys(data, number, checksum, version1_sizes):
+            records[table, id], manifest["times"][table, id] = record, time
+    return manifest, {key: record for key, record in records.items() if record}
 
 
 def scrambled(key, id):
@@ -105,16 +127,38 @@ def test_the_bytes_are_as_documented(directory):
         (3, 0): struct.pack("<3Bx2f", 0, 255, 17, 1, -1),
         (4, 1): struct.pack("<2B2x2f", 0x0F, 0x03, 2, 2),
     }
-    assert manifest["schema"] == read_directory(FIXTURE)[0]["schema"]
-    assert manifest["head"]["state"] == read_directory(FIXTURE)[0]["head"]["state"]
+    earlier = read_directory(FIXTURE)[0]
+    for table, then in zip(manifest["schema"]["tables"], earlier["schema"]["tables"], strict=True):
+        assert table.items() >= then.items()
+    assert manifest["head"]["state"]["steps"] == earlier["head"]["state"]["steps"]
+
+
+@pytest.mark.parametrize("kept", [True, False])
+def test_what_version2_added_is_as_documented(tmp_path, kept):
+    shutil.copytree(FIXTURES / ("version2" if kept else "version1"), tmp_path, dirs_exist_ok=True)
+    if not kept:
+        write_version2(tmp_path)
+    manifest, records = read_directory(tmp_path)
+    assert (manifest["numbers"], manifest["schema"]) == (
+        [5, 0, 1, 2, 3, 4],
+        read_directory(FIXTURES / "version2")[0]["schema"],
+    )
+    assert (records.keys() & {(1, 7), (5, 1)}, records[2, 98]) == (set(), struct.pack("<e10x", 2))
+    assert [(records[5, id], manifest["times"][5, id]) for id in (2, 3)] == [
+        (struct.pack("<6f", 0.375, 0.375, -1.5, -1.5, 9, 9), time) for time in (4, 7)
+    ]
+    state, (size, digest) = manifest["head"]["state"], manifest["head"]["attachments"]["waiting"]
+    assert (state["clock"], state["waiting"], size) == ([7, 0], [0, 0, 0, 0, 0, 1], 13)
+    assert (data := (tmp_path / f"{digest}.data").read_bytes()) == struct.pack("<qIB", 4, 1, 0)
+    assert hashlib.sha256(data).hexdigest()[:32] == digest
 
 
 @pytest.mark.parametrize(
     ("optimizer", "record", "settings"),
     [
         (hr.SGD(0.5), [0, 3], {}),
-        (hr.Adagrad(0.5, eps=0), [0.5, 1.5, 4, 16], {"eps": 0}),
-        (hr.RowwiseAdagrad(10**0.5, eps=0), [-1, 5, 10], {"eps": 0}),
+        (hr.Adagrad(0.5, eps=0), [0.5, 1.5, 4, 16], {"eps": 0, "initial_accumulator_value": 0}),
+        (hr.RowwiseAdagrad(10**0.5, eps=0), [-1, 5, 10], {"eps": 0, "initial_accumulator_value": 0}),
     ],
     ids=["SGD", "Adagrad", "RowwiseAdagrad"],
 )
@@ -125,7 +169,7 @@ def test_the_other_optimizers_are_stored_as_documented(tmp_path, request, optimi
     manifest, records = read_directory(tmp_path)
     assert np.frombuffer(records[0, 3], "<f4") == pytest.approx(record)
     assert manifest["schema"]["optimizer"] == request.node.callspec.id
-    assert manifest["head"]["state"]["settings"] == {"lr": optimizer.lr, "weight_decay": 0} | settings
+    assert manifest["schema"]["settings"] == {"lr": optimizer.lr, "weight_decay": 0} | settings
 
 
 @pytest.mark.kernels

@@ -118,11 +118,11 @@ def test_an_exception_in_a_with_block_leaves_the_last_checkpoint(tmp_path):
     ("options", "cause"),
     [
         ({"tables": changed(dim=16)}, "dim of table 'users' is 32, not 16"),
-        ({"tables": changed(rows=3001)}, "rows of table 'users' is 3000, not 3001"),
+        ({"tables": changed(rows=2999)}, "rows of table 'users' is 3000, not 2999"),
         ({"tables": changed(init_range=1)}, "init_range"),
-        ({"tables": changed(name="people")}, "named"),
-        ({"tables": TABLES[:2]}, "named"),
-        ({"optimizer": hr.SGD(0.1)}, "optimizer is Adam, not SGD"),
+        ({"tables": changed(name="people")}, "a table 'users' too"),
+        ({"tables": TABLES[:2]}, "a table 'frozen' too"),
+        ({"optimizer": hr.SGD(0.1)}, "is Adam, not SGD"),
         ({"seed": 1}, "seed is 0, not 1"),
     ],
 )
@@ -192,7 +192,7 @@ def test_a_training_directory_loads_too(tmp_path, placement):
 def test_optimizer_state_is_dropped_only_where_nothing_trains(tmp_path):
     trained = train(make(), 0, 5)
     trained.save(tmp_path / "trained")
-    with pytest.raises(ValueError, match="optimizer is Adam, not Adagrad"):
+    with pytest.raises(ValueError, match="is Adam, not Adagrad"):
         make(optimizer=hr.Adagrad(0.1)).load(tmp_path / "trained")
     serving = make(optimizer=None)
     serving.load(tmp_path / "trained")

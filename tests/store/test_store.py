@@ -46,7 +46,9 @@ def test_random_operations_agree_with_a_dictionary(make, seed):
             store.close()
             store, model = make(), dict(committed)
         elif action == 4:
-            found = [(table, *row) for table, ids, rows in store.scan() for row in zip(ids.tolist(), rows, strict=True)]
+            found = [
+                (table, *row) for table, ids, rows, _ in store.scan() for row in zip(ids.tolist(), rows, strict=True)
+            ]
             assert len(found) == len(model)
             assert {(table, id): record.tobytes() for table, id, record in found} == model
         else:
@@ -154,16 +156,35 @@ def test_frequent_checkpoints_leave_few_files():
     assert_holds(store, {(0, step): bytes([step % 256]) * 4000 for step in range(600)})
 
 
-def test_the_index_takes_at_most_24_bytes_a_row(tmp_path):
+def test_the_index_takes_at_most_10_bytes_a_row_and_a_megabyte(tmp_path):
     rng = np.random.default_rng(0)
-    store = Store(tmp_path, [1, 1])
-    for step in range(300):
-        store.append(0, rng.integers(2**48, size=1000), np.zeros((1000, 1), np.uint8))
-        store.append(1, (np.arange(1000) + 1000 * step) << 32, np.zeros((1000, 1), np.uint8))
-        assert store.stats().index_bytes <= 22.5 * store.stats().rows
+    store = Store(tmp_path, [4, 4])
+    hashed, strided = rng.integers(2**48, size=(150, 4000)), np.arange(600_000).reshape(150, -1) << 28
+    for both in zip(hashed, strided, strict=True):
+        for table, ids in enumerate(both):
+            store.append(table, ids, np.zeros((4000, 4), np.uint8))
+        assert store.stats().index_bytes <= 10 * store.stats().rows + 2**20
+    store.delete(0, hashed[::2].ravel())
     store.checkpoint({})
+    for each in store, Store.open(tmp_path, read_only=True):
+        assert each.stats().index_bytes <= 10 * 1_200_000
+        assert (each.log.read_records(0, hashed.ravel(), None).reshape(75, 2, -1) == [[False], [True]]).all()
+        assert (np.sort(each.log.stored_ids(1)) == strided.ravel()).all()
+
+
+def test_deletions_do_not_pile_up_behind_a_segment_that_hardly_changes():
+    store, records = Store(None, [400], smallest_segment=1 << 16), np.zeros((500, 400), np.uint8)
+    for start in range(0, 4000, 500):
+        store.append(0, np.arange(start, start + 500), records)
+    store.delete(0, np.arange(0, 4000, 50))
+    for start in range(4000, 300_000, 500):
+        store.append(0, ids := np.arange(start, start + 500) << 30, records)
+        store.delete(0, ids)
+    assert store.stats().bytes_held < 2 * 4000 * 400 and len(store.seal().segments) < 100
+    store.checkpoint({})
+    store.append(0, ids, records)
     store.restore()
-    assert store.stats().index_bytes <= 22.5 * store.stats().rows
+    assert store.stats().rows == 4000 - 80
 
 
 def test_readers_beside_a_compacting_writer_see_whole_recent_rows(make):

@@ -30,7 +30,7 @@ def test_the_order_is_that_of_a_scan_after_compaction(tmp_path):
     with small_store(tmp_path) as store:
         churn(store, {}, np.random.default_rng(0))
         found, scanned = [store.log.stored_ids(table).tolist() for table in range(len(SIZES))], [[] for _ in SIZES]
-        for table, ids, _ in store.scan():
+        for table, ids, *_ in store.scan():
             scanned[table] += ids.tolist()
         assert found == scanned
 

@@ -9,6 +9,7 @@ TABLES = (
     hr.Table("products", 500, 5, "mean", dtype="bfloat16"),
     hr.Table("frozen", 50, 3, trainable=False),
 )
+LIVING = hr.Table("living", 2000, 8, admit_after=2, expire_after=9, max_rows=150, optimizer=hr.Ftrl(0.5))
 OPTIMIZER = hr.Adam(0.05)
 SMALL_CACHE = 60_000
 
@@ -33,6 +34,9 @@ def train(emb, start, end):
             emb.prefetch(following)
         emb.update(batch, emb.lookup(batch) - np.float32(step % 3))
         batch = following
+        if LIVING in emb.tables and step % 2:
+            emb.advance(step)
+            emb.delete_rows("users", np.arange(step % 7, 300, 7))
     return emb
 
 

@@ -53,11 +53,12 @@ class TablesBackend(Protocol):
         """
 
     def update_rows(
-        self, query: Query, gradients: Array, scale: float, lr: float, steps: Array, checked: bool, rows: Rows, /
+        self, query: Query, gradients: Array, scale: float, rules: Array, steps: Array, checked: bool, rows: Rows, /
     ) -> None:
         """Steps each row once with `scale` times its gradient, and counts a step for each training table queried.
 
-        Unless the gradient is `checked` already, it first raises what `check_gradient` would, and changes nothing.
+        `rules` is from `Layout.rules`. Unless the gradient is `checked` already, it first raises what
+        `check_gradient` would, and changes nothing.
         """
 
     def sum_by_row(self, query: Query, groups: Groups, gradients: Array, /) -> dict[int, Array]:

@@ -8,13 +8,12 @@ from collections.abc import Iterable
 import numpy as np
 
 from hotrow.arrays import Array
-from hotrow.backend import CPU, groups_of
+from hotrow.backend import groups_of
 from hotrow.cpu.sharding.owners import owned_ids
 from hotrow.devices import beside, copy_of
 from hotrow.distributed.partition import SPREAD, Partition
 from hotrow.spec import Layout, Query, Rows
 from hotrow.store import Ids
-from hotrow.tables.records import row_ranges
 from hotrow.tables.storage.arrays import ArrayStorage
 from hotrow.tables.storage.local import Access
 
@@ -45,10 +44,8 @@ class ShardArrays(ArrayStorage):
         return np.arange(start, end)
 
     def _initialize(self) -> None:
-        for table, count in enumerate(self._row_counts):
-            for start, end in row_ranges(self.layout, table, count):
-                ids = self._ids_at(table, start, end)
-                self.fill([(table, ids, CPU.initial_records(self.layout, table, ids))])
+        for table in range(len(self._row_counts)):
+            self._reset(table)
 
     def _places(self, ids: Array, runs: Iterable[Iterable[int]]) -> Array:
         """The ids, but for these runs of them, which are of spread tables. -1 stays."""

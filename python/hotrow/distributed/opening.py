@@ -2,10 +2,14 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
+
+from hotrow.arrays import Array
 from hotrow.backend import device_name
 from hotrow.distributed.arrays import ShardArrays
 from hotrow.distributed.catalog import Catalog
@@ -16,22 +20,35 @@ from hotrow.distributed.storage import ShardedStorage
 from hotrow.distributed.transport import transports_of
 from hotrow.ops.bounds import check_mode
 from hotrow.spec import Layout, Optimizer, Table
-from hotrow.store import Store, local_path
+from hotrow.store import MANIFEST, Store, local_path
 from hotrow.tables import schema
 from hotrow.tables.embeddings import Embeddings, Path, over_storage
-from hotrow.tables.io.copies import shard_path
+from hotrow.tables.io.copies import extent, shard_path
 from hotrow.tables.storage.cache_planning import cache_budget
 from hotrow.tables.storage.cached import CachedStorage
 from hotrow.tables.storage.local import LocalStorage
 
 
 def _require_alike(channel: Channel, layout: Layout, choices: dict[str, Any]) -> None:
-    described = schema.describe(layout) | {"settings": schema.describe_state(layout, [])["settings"]}
+    described = schema.describe(layout) | {"seed": layout.seed}
     described["tables"] = hashlib.sha256(json.dumps(described["tables"]).encode()).hexdigest()
     first, *others = channel.gather("the constructor", lambda: described | choices)
     for rank, other in enumerate(others, 1):
         if differences := [name for name in first if other[name] != first[name]]:
             raise ValueError(f"ranks 0 and {rank} differ in their {', '.join(differences)}; these must be alike")
+
+
+def _stored_owners(path: str | None, ranks: int, sharding: str) -> dict[str, int]:
+    """A table stays with its owners, whatever is added later. Version 1 had no additions, and does not list them."""
+    if path is None or not os.path.exists(os.path.join(path, MANIFEST)):
+        return {}
+    with Store(path, None, read_only=True, indexed=False, at_head=False) as store:
+        layout = schema.interpret(store)
+        return store.schema.get("owners") or _by_name(layout, choose_table_owners(layout, ranks, sharding))
+
+
+def _by_name(layout: Layout, owners: Array) -> dict[str, int]:
+    return dict(zip((table.name for table in layout.tables), owners.tolist(), strict=True))
 
 
 def sharded_embeddings(
@@ -54,7 +71,7 @@ def sharded_embeddings(
         if unknown:
             raise TypeError(f"sharded tables have no options {sorted(unknown)}")
         layout, path = Layout(tables, optimizer, seed, device_name(device)), None if path is None else local_path(path)
-        partition = Partition(choose_table_owners(layout, channel.count, sharding), channel.rank, channel.count)
+        owners = _by_name(layout, choose_table_owners(layout, channel.count, sharding))
         cache_budget(cache_bytes)
         check_mode("bounds_check", bounds_check)
     cached = path is not None or cache_bytes is not None
@@ -62,13 +79,20 @@ def sharded_embeddings(
     _require_alike(channel, layout, choices | {"use of a cache": cached})
     with ExitStack() as on_failure:
         on_failure.callback((catalog := Catalog(channel, path, sharding, bool(path) and read_only)).close)
+        own_path = path and shard_path(path, channel.rank)
+        if catalog.current:
+            for stored in channel.gather("the constructor", lambda: _stored_owners(own_path, channel.count, sharding)):
+                owners |= stored
+        partition = Partition(np.array([owners[table.name] for table in layout.tables]), channel.rank, channel.count)
         with channel.together("the constructor"):
             shard: LocalStorage = (
-                CachedStorage.open(layout, path and shard_path(path, channel.rank), cache_bytes, read_only)
+                CachedStorage.open(layout, own_path, cache_bytes, read_only)
                 if cached
                 else ShardArrays(layout, read_only, partition)
             )
             on_failure.callback(shard.close)
+            if path:
+                shard.store.schema |= {"owners": owners}
         router = Router(shard, partition, transports.prefetcher, channel, Channel(transports.prefetch, user))
         storage = ShardedStorage(shard, partition, router, catalog)
         on_failure.pop_all()
@@ -89,5 +113,6 @@ def read_description(path: Path, group: Any) -> tuple[Layout, str]:
     with channel.together("open()"):
         if ranks != channel.count:
             raise ValueError(f"{path} holds tables for {ranks} ranks, not {channel.count}; see load(path)")
-        layout = schema.read_layout(shard_path(local_path(path), channel.rank))
-    return layout, sharding
+        own = schema.read_layout(shard_path(local_path(path), channel.rank))
+    described = channel.gather("open()", lambda: (schema.describe(own), own.seed))
+    return max((schema.to_layout(*each) for each in described), key=extent), sharding

@@ -1,6 +1,6 @@
 """Which rank owns a row. Rows keep their ids, so their values do not depend on the number of ranks."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from hotrow.arrays import Array
 from hotrow.cpu.sharding.owners import owners_of
 from hotrow.spec import Layout
-from hotrow.tables.records import Chunk
+from hotrow.store import Chunk
 
 SPREAD = -1
 SHARDINGS = ("auto", "rows")
@@ -50,6 +50,9 @@ class Partition:
         return [owners == rank for rank in range(self.ranks)]
 
     def own_rows(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-        for table, ids, records in chunks:
-            if (own := self.owners(table, ids) == self.rank).any():
-                yield table, ids[own], records[own]
+        for chunk in chunks:
+            if (own := self.owners(chunk.table, chunk.ids) == self.rank).any():
+                yield chunk.at(own)
+
+    def own_entries(self, waiting: Mapping[int, Array]) -> dict[int, Array]:
+        return {table: its[self.owners(table, its["id"].copy()) == self.rank] for table, its in waiting.items()}

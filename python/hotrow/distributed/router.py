@@ -27,7 +27,7 @@ from hotrow.devices import example_array, on_device, to_host
 from hotrow.distributed.channel import Channel
 from hotrow.distributed.partition import Partition
 from hotrow.spec import UNPOOLED, Groups, Layout, Query, Rows
-from hotrow.tables.gradient import Gradient, by_feature
+from hotrow.tables.gradient import Gradient, by_feature, repeats_of
 from hotrow.tables.storage.local import Access, LocalStorage
 
 # In place of a serial number.
@@ -60,6 +60,7 @@ class Request(NamedTuple):
     second: Query  # of the replies
     groups: Groups  # of `second`
     starts: Array  # in the replies, for each table of `groups`
+    distinct: Groups  # the ids that are asked for once, however often they occur
 
 
 class Route(NamedTuple):
@@ -106,6 +107,7 @@ class Router:
         as_floats = [dataclasses.replace(table, dtype="float32") for table in layout.tables]
         self._reply_specs = Layout(as_floats, layout.optimizer, layout.seed).specs
         self._trains = np.array(layout.trains)
+        self._counting = [table for table in layout.admitting if layout.trains[table]]
         self._dims = [table.dim for table in layout.tables]
 
     def nothing(self) -> Query:
@@ -162,6 +164,8 @@ class Router:
         if gradient.scale != 1:
             torch.from_numpy(ours).mul_(gradient.scale)
         self._channel.swap(served, asked, route.served_sizes, route.asked_sizes)
+        if self._counting:
+            route.served.repeats = self._send_repeats(call, gradient.query, request.distinct)
         self.unlock(gradient.query)
         return Gradient(route.served, self._by_feature(route, buffer))
 
@@ -170,6 +174,14 @@ class Router:
             self._shard.unlock(query)
         else:
             query.reservation = None  # the owner's query dies with the route, and its locks with it
+
+    def _send_repeats(self, call: str, query: Query, distinct: Groups) -> Array:
+        """Tells the owners of the occurrences that the ids' messages leave out."""
+        parts = [repeats_of(query, distinct, table) for table in self._counting]
+        owners = [self._partition.owners(n, its[:, 1].copy()) for n, its in zip(self._counting, parts, strict=True)]
+        repeats, owner = np.concatenate(parts), np.concatenate(owners)
+        received = self._channel.all_to_all(call, [repeats[owner == rank] for rank in range(self._channel.count)])
+        return np.concatenate(received).view(np.int64).reshape(-1, 3)
 
     def _read_into(self, query: Query, out: Array, starts: Array, keep: bool) -> None:
         """Each feature's rows go to the flat float32 ndarray `out`, from its entry of `starts` on."""
@@ -217,7 +229,7 @@ class Router:
                 query, groups, pooled, owners, channel.count, channel.rank, background
             )
         layout: Any = SimpleNamespace(specs=self._reply_specs[tables])
-        return Request(*requests, Query(layout, *second), Groups(*reply_groups), starts)
+        return Request(*requests, Query(layout, *second), Groups(*reply_groups), starts, groups)
 
     def _send(self, channel: Channel, request: Request, sizes: list[int]) -> Route:
         rank, words = self._partition.rank, new_floats(sum(sizes)).view(np.int32)

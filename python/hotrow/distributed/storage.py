@@ -3,6 +3,7 @@
 Whatever one rank raises is raised on all. The ranks meet just before rows change, so a step happens on all or on none.
 """
 
+import dataclasses
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,17 +15,18 @@ import numpy as np
 
 from hotrow.arrays import Array, is_tensor
 from hotrow.backend import CPU, tensor_device
+from hotrow.cpu.cache.waiting import WAITING
 from hotrow.devices import example_array, to_host
 from hotrow.distributed.catalog import Catalog, Pin
 from hotrow.distributed.channel import Channel
 from hotrow.distributed.partition import Partition
 from hotrow.distributed.router import Replies, Router, Served
 from hotrow.spec import Layout, Query
-from hotrow.store import Ids, Json, Records, Store
+from hotrow.store import Chunk, Ids, Json, Records, Store
 from hotrow.tables.gradient import Gradient
+from hotrow.tables.history import Clock, History
 from hotrow.tables.io.copies import ended_together
 from hotrow.tables.max_pooling import find_winners, has_max, without_max
-from hotrow.tables.records import Chunk
 from hotrow.tables.resolver import rows_query
 from hotrow.tables.storage.local import LocalStorage, Result
 from hotrow.tables.storage.protocol import RowArrays, Source, Standing, Stats, Storage
@@ -45,6 +47,10 @@ class ShardedStorage(Storage):
         self._program = self.ranks.from_first("the constructor", lambda: int.from_bytes(os.urandom(7), "little"))
         if catalog.path:
             self._resume(shard.store)
+
+    @property
+    def clock(self) -> Clock | None:
+        return self._shard.clock
 
     def lookup(self, query: Query, like: Array, joined: bool, keep: bool) -> Array:
         self._require_in_step()
@@ -116,39 +122,73 @@ class ShardedStorage(Storage):
         """Only its owner counts the steps of a whole table."""
         return np.max(self.ranks.gather("counting steps", self._shard.count_steps), axis=0).tolist()
 
+    def history(self) -> History:
+        with self.ranks.failing_together():
+            own = self._shard.history()
+        none = np.empty(0, WAITING)
+        parts = {n: self._gather_on_rank_0("a scan", own.waiting.get(n, none)) for n in self.layout.admitting}
+        waiting = {table: np.concatenate(its).view(WAITING) for table, its in parts.items()}
+        return dataclasses.replace(own, steps=self.count_steps(), waiting=waiting)
+
+    def contains(self, table: int, ids: Ids) -> Array:
+        self._require_in_step()
+        return self._ask_owners(f"contains({table})", table, ids, self._shard.contains, 1)[:, 0].view(bool)
+
+    def delete(self, table: int, ids: Ids) -> None:
+        call, owned = f"delete_rows({table})", self._partition.by_owner(table, ids)
+        own = np.concatenate(self.ranks.all_to_all(call, [ids[mask] for mask in owned])).view(np.int64)
+        self._agree_to_change(call)
+        self._changes += 1  # one that stops half way can be repeated
+        self._shard.delete(table, own)
+
+    def advance(self, time: int | float) -> list[int]:
+        self._agree_to_change("advance()")
+        self._changes += 1  # likewise
+        return np.sum(self.ranks.gather("advance()", partial(self._shard.advance, time, self.ranks)), axis=0).tolist()
+
+    def purge(self) -> None:
+        with self.ranks.together("compact()"):
+            self._shard.purge()
+
+    def existing(self, table: int) -> Iterator[Chunk]:
+        return self._shard.existing(table)
+
     def scan(self) -> Iterator[Chunk]:
         return self._to_rank_0(self._shard.scan())
 
     def scan_table(self, table: int) -> Iterator[Chunk]:
         return self._to_rank_0(self._shard.scan_table(table))
 
+    def _gather_on_rank_0(self, call: str, part: Array) -> list[Array]:
+        return self.ranks.all_to_all(call, [_NOTHING if part is None else part, *[_NOTHING] * (self.ranks.count - 1)])
+
     def _to_rank_0(self, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
         self._require_in_step()
         going = True
         while going:
-            table, ids, records = next(chunks, (-1, _NOTHING, _NOTHING))
+            table, *own = next(chunks, (-1, None, None, None))
             tables = self.ranks.meet("a scan", table).numbers
-            going, others = max(tables) >= 0, [_NOTHING] * (self.ranks.count - 1)
-            all_ids, all_records = (self.ranks.all_to_all("a scan", [part, *others]) for part in (ids, records))
-            for table, ids, records in zip(tables, all_ids, all_records, strict=True):
+            going, parts = max(tables) >= 0, [self._gather_on_rank_0("a scan", part) for part in own]
+            for table, ids, records, times in zip(tables, *parts, strict=True):
                 if ids.size:
-                    yield table, ids.view(np.int64), records.reshape(-1, self.layout.record_bytes[table])
+                    records = records.reshape(-1, self.layout.record_bytes[table])
+                    yield Chunk(table, ids.view(np.int64), records, times.view(np.float64) if times.size else None)
 
     def reader(self) -> Callable[[int, Ids], Records]:
         self._require_in_step()
-        read_own = self._shard.reader()
+        read = self._shard.reader()
+        return lambda n, ids: self._ask_owners(f"reading table {n}", n, ids, read, self.layout.record_bytes[n])
 
-        def read(table: int, ids: Ids) -> Records:
-            call, owned = f"reading table {table}", self._partition.by_owner(table, ids)
-            asked = self.ranks.all_to_all(call, [ids[mask] for mask in owned])
-            with self.ranks.failing_together():
-                answers = [read_own(table, each.view(np.int64)) for each in asked]
-            records = np.empty((len(ids), self.layout.record_bytes[table]), np.uint8)
-            for mask, answer in zip(owned, self.ranks.all_to_all(call, answers), strict=True):
-                records[mask] = answer.reshape(-1, records.shape[1])
-            return records
-
-        return read
+    def _ask_owners(self, call: str, table: int, ids: Ids, answer: Callable[[int, Ids], Array], size: int) -> Records:
+        """`size` bytes for each id."""
+        owned = self._partition.by_owner(table, ids)
+        asked = self.ranks.all_to_all(call, [ids[mask] for mask in owned])
+        with self.ranks.failing_together():
+            answers = [answer(table, each.view(np.int64)) for each in asked]
+        results = np.empty((len(ids), size), np.uint8)
+        for mask, its in zip(owned, self.ranks.all_to_all(call, answers), strict=True):
+            results[mask] = its.reshape(-1, size)
+        return results
 
     def overwrite(self, table: int, chunks: Iterable[Chunk], steps: int | None) -> None:
         self._agree_to_change("an import")
@@ -157,7 +197,10 @@ class ShardedStorage(Storage):
 
     def replace(self, source: Source) -> None:
         self.ranks.meet("loading")  # no rank's rows change unless all have found the source
-        own = source._replace(chunks=lambda progress: self._partition.own_rows(source.chunks(progress)))
+        history = dataclasses.replace(source.history, waiting=self._partition.own_entries(source.history.waiting))
+        own = source._replace(
+            history=history, chunks=lambda progress: self._partition.own_rows(source.chunks(progress))
+        )
         self._switch_rows("loading", partial(self._shard.replace, own), Standing.LOADED)
 
     def repair(self) -> dict[int, Ids]:

@@ -14,6 +14,8 @@ from hotrow.examples import click_log, console, ranks
 from hotrow.examples.click_log import ClickLog
 from hotrow.examples.saving import Checkpoints, export
 
+TICKS_PER_LIFETIME = 10  # of the tables' clock, which counts samples
+
 
 class DLRM(torch.nn.Module):
     """The dense layers: numbers become one more embedding, and the embeddings' dot products predict the click."""
@@ -53,7 +55,8 @@ def train(model: DLRM, tables: hr.nn.Embeddings, log: ClickLog, options: argpars
     parallel = ranks.averaging_gradients(model)
     with console.Progress(options.epochs * len(log), done, hidden=ranks.rank() > 0) as progress:
         for epoch in range(done // len(log), options.epochs):
-            remaining = log.shuffled(options.seed + epoch)[done % len(log) :]
+            in_order = options.expire_after  # or a row's age would say nothing about its value
+            remaining = (log if in_order else log.shuffled(options.seed + epoch))[done % len(log) :]
             for logits, labels, samples in forward(parallel, tables, remaining, options.batch_size):
                 loss = F.binary_cross_entropy_with_logits(logits, labels, reduction="sum") * (ranks.count() / samples)
                 loss.backward()
@@ -62,6 +65,8 @@ def train(model: DLRM, tables: hr.nn.Embeddings, log: ClickLog, options: argpars
                     each.zero_grad()
 
                 done += samples
+                if options.expire_after and done - (tables.time or 0) >= options.expire_after / TICKS_PER_LIFETIME:
+                    tables.advance(done)
                 if options.path and (done - saved >= options.checkpoint_every or done == options.epochs * len(log)):
                     checkpoints.save(saved := done)
                 stats = tables.stats()
@@ -87,6 +92,8 @@ def parse_options() -> argparse.Namespace:
         metavar="DIR",
         help="keep the tables here, and resume from them (default: a temporary folder)",
     )
+    add("--admit-after", type=console.positive, metavar="N", help="give a value a row once it has occurred N times")
+    add("--expire-after", type=console.positive, metavar="N", help="remove a row after N samples without its value")
     add("--export", type=console.path, metavar="DIR", help="write the model here for hotrow.examples.score")
     add("--export-dtype", choices=["float32", "bfloat16", "int8", "int4"], default="float32")
     console.add_training_options(
@@ -113,11 +120,12 @@ def main() -> None:
 
     warnings.filterwarnings("ignore", "Initializing zero-element")  # the first layer is empty without --dense
     torch.manual_seed(options.seed)
+    lifetime = {"admit_after": options.admit_after, "expire_after": options.expire_after}
     with (
         ranks.joined(options.device) as device,
         tempfile.TemporaryDirectory(prefix="hotrow-") as temporary,
         ranks.embeddings(
-            [hr.Table(name, click_log.TABLE_ROWS, options.dim) for name in log.bags],
+            [hr.Table(name, click_log.TABLE_ROWS, options.dim, **lifetime) for name in log.bags],
             hr.Adagrad(lr=0.02),
             path=options.path or temporary,
             cache_bytes=options.cache_mib << 20,
@@ -129,6 +137,9 @@ def main() -> None:
             print(f"numeric: {log.dense_names}, categorical: {list(log.bags)}", file=sys.stderr)
         model = DLRM(len(log.dense_names), len(log.bags), options.dim).to(device)
         train(model, tables, training, options)
+        if ranks.rank() == 0 and any(lifetime.values()):
+            counts = {name: getattr(tables.stats(), name).total() for name in ("admitted", "waiting", "expired")}
+            print(", ".join(f"{count:,} {name}" for name, count in counts.items()), file=sys.stderr)
         with torch.no_grad():
             scores, labels, _ = zip(*forward(model, tables, test, options.batch_size), strict=True)
         if options.export:

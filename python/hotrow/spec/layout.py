@@ -7,13 +7,14 @@ the two side by side, which is how rows travel between storages.
 import hashlib
 import operator
 from collections import Counter
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from hotrow.spec.optimizers import OPTIMIZERS, Optimizer
-from hotrow.spec.table import POOLINGS, QUANTIZED_DTYPES, Table
+from hotrow.arrays import Array
+from hotrow.spec.optimizers import OPTIMIZERS, SGD, Optimizer, check_setting
+from hotrow.spec.table import POOLINGS, QUANTIZED_DTYPES, Table, check_optimizer
 
 # In the order of the row formats in specs.h.
 BITS_PER_WEIGHT = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8, "int4": 4}
@@ -41,19 +42,29 @@ def _key(seed: int, name: str) -> int:
 
 
 class Layout:
-    """Only the seed, the optimizer's settings and `lr` ever change. `device` is "cpu", or "cuda:" and an index."""
+    """Only the seed and the optimizers' settings ever change. `device` is "cpu", or "cuda:" and an index.
 
-    def __init__(self, tables: Iterable[Table], optimizer: Optimizer | None, seed: int, device: str = "cpu") -> None:
+    `kept_state` names, for tables that do not train now, the kind of optimizer whose state their records hold.
+    """
+
+    def __init__(
+        self,
+        tables: Iterable[Table],
+        optimizer: Optimizer | None,
+        seed: int,
+        device: str = "cpu",
+        kept_state: Mapping[str, str | None] | None = None,
+    ) -> None:
         self.device = device
         self.tables = (tables,) if isinstance(tables, Table) else tuple(tables)
         if not all(isinstance(table, Table) for table in self.tables):
             raise TypeError("tables must be a list of hotrow.Table")
         if not self.tables:
             raise ValueError("there must be at least one table")
-        if not isinstance(optimizer, Optimizer | None):
-            raise TypeError(f"optimizer must be hotrow's {', '.join(OPTIMIZERS)}, or None, not {type(optimizer)}")
-        self.optimizer = optimizer
+        self.optimizer = check_optimizer("optimizer", optimizer)
         self.lr = optimizer.lr if optimizer else 0.0
+        self.own_optimizers = {n: table.optimizer for n, table in enumerate(self.tables) if table.optimizer}
+        self._rules: tuple[Any, Array] = None, None
         self.seed = operator.index(seed)
         self.features = tuple(
             Feature(name, number, POOLINGS.index(pooling))
@@ -63,22 +74,61 @@ class Layout:
         _refuse_repeats("tables", (table.name for table in self.tables))
         _refuse_repeats("features", (feature.name for feature in self.features))
         self._table_numbers = {table.name: number for number, table in enumerate(self.tables)}
-        self.trains = tuple(table.trainable and optimizer is not None for table in self.tables)
+        self.trains = tuple(table.trainable and bool(table.optimizer or optimizer) for table in self.tables)
+        self.state_kinds = tuple(self._state_kind(table, kept_state or {}) for table in self.tables)
+        self.admitting = [number for number, table in enumerate(self.tables) if table.admit_after]
         # Padded to four bytes, so that the state in a record is aligned.
         self.weight_bytes = tuple(-(-table.dim * BITS_PER_WEIGHT[table.dtype] // 32) * 4 for table in self.tables)
-        self.state_bytes = tuple(4 * self._state_size(table) for table in self.tables)
+        self.state_bytes = tuple(4 * self._state_size(number) for number in range(len(self.tables)))
         self.record_bytes = tuple(map(operator.add, self.weight_bytes, self.state_bytes))
         self.specs = np.array([self._spec(number) for number in range(len(self.tables))], np.int64)
 
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        """A pickle from an earlier release lacks some."""
+        Layout.__init__(self, fields["tables"], fields["optimizer"], fields["seed"])
+        vars(self).update(fields)
+
+    @property
+    def has_optimizer(self) -> bool:
+        return bool(self.optimizer or self.own_optimizers)
+
+    def optimizer_of(self, table: int) -> Optimizer | None:
+        return self.own_optimizers.get(table, self.optimizer)
+
+    def counts_steps(self, table: int) -> bool:
+        """One that has stopped training keeps its count with its optimizer's state."""
+        return self.trains[table] or self.state_kinds[table] is not None
+
+    def rules(self) -> Array:
+        """float64 [tables, fields of `RuleSpec`], for the next step."""
+        settings = (lr := check_setting("lr", self.lr)), self.optimizer, *self.own_optimizers.values()
+        if settings != self._rules[0]:
+            rules = np.array([(self.optimizer or SGD(0)).rule_spec(lr)], np.float64).repeat(len(self.tables), 0)
+            for table, own in self.own_optimizers.items():
+                rules[table] = own.rule_spec(own.lr)
+            self._rules = settings, rules
+        return self._rules[1]
+
+    def like(self, device: str | None = None, kept_state: Mapping[str, str | None] | None = None) -> "Layout":
+        """The same tables and settings, on another device or with other kept state."""
+        kinds = {table.name: kind for table, kind in zip(self.tables, self.state_kinds, strict=True)}
+        layout = Layout(self.tables, self.optimizer, self.seed, device or self.device, kept_state or kinds)
+        layout.lr, layout.own_optimizers = self.lr, dict(self.own_optimizers)
+        return layout
+
     def set_seed(self, seed: int) -> None:
         if seed != self.seed:
-            self.specs[:] = Layout(self.tables, self.optimizer, seed).specs  # in place, for the caches that hold it
             self.seed = seed
+            self.specs[:] = self.like().specs  # in place, for the caches that hold it
 
-    def _state_size(self, table: Table) -> int:
-        if table.dtype in QUANTIZED_DTYPES:
-            return 2
-        return self.optimizer.state_size(table.dim) if self.optimizer and table.trainable else 0
+    def _state_kind(self, table: Table, kept_state: Mapping[str, str | None]) -> str | None:
+        if table.trainable and (optimizer := table.optimizer or self.optimizer):
+            return optimizer.kind if optimizer.state_size(table.dim) else None
+        return kept_state.get(table.name)
+
+    def _state_size(self, number: int) -> int:
+        table, kind = self.tables[number], self.state_kinds[number]
+        return 2 if table.dtype in QUANTIZED_DTYPES else OPTIMIZERS[kind].state_size(table.dim) if kind else 0
 
     def _spec(self, number: int) -> tuple[int, ...]:
         """The fields of `TableSpec` in specs.h."""

@@ -1,16 +1,18 @@
-"""The optimizers' settings. Their formulas are in rules.h, which both back ends include.
+"""The optimizers, each a declaration of its settings, its formula in rules.h, and the shape of its state.
 
 In each, g is the sum of all of a row's gradients in the step. Rows that the step does not touch neither move nor decay.
-A touched row is first multiplied by 1 - lr * weight_decay.
+A touched row is first multiplied by 1 - lr * weight_decay. State starts as zeros.
 """
 
+import dataclasses
 from dataclasses import dataclass
 from typing import ClassVar
 
 from hotrow.arrays import LARGEST_FLOATS, as_number
 
-# The root of the least normal float32. With less, a gradient whose square is zero would be divided by nearly nothing.
-LEAST_EPS = 2.0**-63
+# These two are as in specs.h.
+NO_STATE, ONE_PER_WEIGHT, TWO_PER_WEIGHT, ONE_PER_ROW = range(4)
+RULE_FIELDS = "rule state lr weight_decay eps beta1 beta2 initial_accumulator_value l1 l2 beta".split()  # noqa: SIM905
 
 
 def check_setting(name: str, value: float, below: float = LARGEST_FLOATS["float32"]) -> float:
@@ -24,6 +26,7 @@ class Optimizer:
     lr: float
 
     rule: ClassVar[int]  # from specs.h
+    state: ClassVar[int]
 
     def __post_init__(self) -> None:
         for name, value in list(vars(self).items()):
@@ -35,15 +38,22 @@ class Optimizer:
                 value = check_setting(name, value)
             object.__setattr__(self, name, value)
 
-    def state_size(self, dim: int) -> int:
-        """How many float32 numbers it keeps for a row."""
-        return 0
+    @property
+    def kind(self) -> str:
+        """Its name in `OPTIMIZERS`."""
+        return next(name for name, kind in OPTIMIZERS.items() if isinstance(self, kind))
 
-    def settings(self) -> tuple[float, float, float, float]:
-        """weight_decay, eps and the two betas, whether or not its rule uses them."""
-        given = vars(self)
-        beta1, beta2 = given.get("betas", (0.0, 0.0))
-        return given["weight_decay"], max(given.get("eps", 0.0), LEAST_EPS), beta1, beta2
+    @classmethod
+    def state_size(cls, dim: int) -> int:
+        """How many float32 numbers it keeps for a row."""
+        return (0, dim, 2 * dim, 1)[cls.state]
+
+    def rule_spec(self, lr: float) -> list[float]:
+        """The fields of `RuleSpec` in specs.h."""
+        given = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        given |= dict(zip(("beta1", "beta2"), given.get("betas", ()), strict=False))
+        given |= {"rule": self.rule, "state": self.state, "lr": lr}
+        return [given.get(name, 0.0) for name in RULE_FIELDS]
 
 
 @dataclass(frozen=True)
@@ -52,20 +62,18 @@ class SGD(Optimizer):
 
     weight_decay: float = 0.0
 
-    rule = 0
+    rule, state = 0, NO_STATE
 
 
 @dataclass(frozen=True)
 class Adagrad(Optimizer):
-    """s += g * g; w -= lr * g / (sqrt(s) + eps)"""
+    """s += g * g; w -= lr * g / (sqrt(initial_accumulator_value + s) + eps)"""
 
     eps: float = 1e-8
     weight_decay: float = 0.0
+    initial_accumulator_value: float = 0.0
 
-    rule = 1
-
-    def state_size(self, dim: int) -> int:
-        return dim
+    rule, state = 1, ONE_PER_WEIGHT
 
 
 @dataclass(frozen=True)
@@ -74,11 +82,9 @@ class RowwiseAdagrad(Optimizer):
 
     eps: float = 1e-8
     weight_decay: float = 0.0
+    initial_accumulator_value: float = 0.0
 
-    rule = 2
-
-    def state_size(self, dim: int) -> int:
-        return 1
+    rule, state = 1, ONE_PER_ROW
 
 
 @dataclass(frozen=True)
@@ -89,10 +95,21 @@ class Adam(Optimizer):
     eps: float = 1e-8
     weight_decay: float = 0.0
 
-    rule = 3
+    rule, state = 2, TWO_PER_WEIGHT
 
-    def state_size(self, dim: int) -> int:
-        return 2 * dim
+
+@dataclass(frozen=True)
+class Ftrl(Optimizer):
+    """FTRL-Proximal (McMahan et al., 2013), whose `l1` makes weights exactly zero.
+
+    z += g - (sqrt(n + g * g) - sqrt(n)) / lr * w; n += g * g; w = (clip(z, -l1, l1) - z) / ((beta + sqrt(n)) / lr + l2)
+    """
+
+    l1: float = 0.0
+    l2: float = 0.0
+    beta: float = 1.0
+
+    rule, state = 3, TWO_PER_WEIGHT
 
 
 OPTIMIZERS = {kind.__name__: kind for kind in Optimizer.__subclasses__()}  # the names are stored in manifests

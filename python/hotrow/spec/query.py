@@ -1,5 +1,6 @@
 """What a back end is given: a batch as one set of tables sees it, and where its rows are."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,7 @@ class Rows(NamedTuple):
     groups: Groups | None = None  # for an update, and whenever there are `places`
     places: Array = None  # int64, one for each of `groups.ids`; None if a row's place is its id
     id_places: Array = None  # int64, one for each of `query.indices`, -1 for -1; derived if missing
+    admit: Callable[[], object] | None = None  # to call just before the rows change; `places` then has -1 for some
 
 
 class Query:
@@ -51,6 +53,7 @@ class Query:
         "layout",
         "offsets",
         "on_device",
+        "repeats",
         "reservation",
         "trains_weights",
         "weights",
@@ -63,6 +66,7 @@ class Query:
         self.indices = indices  # int64
         self.offsets = offsets  # int64 [bags + 1]
         self.weights = weights  # float32 like `indices`, or None
+        self.repeats: Array = None  # int64 [n, 3]: a table, an id, and its occurrences beyond those in `indices`
         self.trains_weights = False  # whether their gradient may be asked for
         self.groups: Groups | None = None  # kept from their first use until an update
         self.reservation: Any = None  # the storage's own

@@ -6,12 +6,13 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from hotrow.arrays import FLOAT_DTYPES, LARGEST_FLOATS
-from hotrow.spec.optimizers import check_setting
+from hotrow.spec.optimizers import OPTIMIZERS, Optimizer, check_setting
 
 POOLINGS = ("sum", "mean", None, "max")
 QUANTIZED_DTYPES = ("int8", "int4")
 MOST_ROWS = 2**63 - 1
 WIDEST_ROW = 2**24
+HIGHEST_THRESHOLD = 2**29
 
 
 def check_count(name: str, value: Any, most: int) -> int:
@@ -22,6 +23,12 @@ def check_count(name: str, value: Any, most: int) -> int:
     return operator.index(value)
 
 
+def check_optimizer(name: str, optimizer: Any) -> Optimizer | None:
+    if not isinstance(optimizer, Optimizer | None):
+        raise TypeError(f"{name} must be hotrow's {', '.join(OPTIMIZERS)}, or None, not {type(optimizer)}")
+    return optimizer
+
+
 @dataclass(frozen=True)
 class Table:
     """`rows` vectors of `dim` numbers, which start uniform in [-init_range, init_range).
@@ -29,6 +36,11 @@ class Table:
     `pooling` is "sum", "mean", "max" or None. `features` names the inputs that share the table, by default `[name]`;
     a mapping gives each its own pooling. Either way, `poolings` maps each feature to its pooling.
     `dtype` is "float32", "bfloat16" or "float16"; `Embeddings.quantize` makes tables of "int8" and "int4".
+    Its own `optimizer` takes the place of the one that the other tables share.
+
+    The other options need a store. With `admit_after`, an id reads as zeros until updates have seen it so many times,
+    and about `max_waiting` ids are counted at once. `Embeddings.advance` removes the rows that are more than
+    `expire_after` old, and then the oldest beyond `max_rows`.
     """
 
     name: str
@@ -40,6 +52,11 @@ class Table:
     dtype: str = "float32"
     init_range: float = 0.01
     trainable: bool = True
+    optimizer: Optimizer | None = None
+    admit_after: int | None = None
+    max_waiting: int = 2**22
+    expire_after: float | None = None
+    max_rows: int | None = None
     poolings: Mapping[str, str | None] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -57,11 +74,28 @@ class Table:
             "dtype": dtype,
             "init_range": check_setting(f"init_range {of_table}", self.init_range, largest),
             "trainable": bool(self.trainable) and dtype in FLOAT_DTYPES,
+            "optimizer": check_optimizer(f"the optimizer {of_table}", self.optimizer),
+            "max_waiting": check_count(f"max_waiting {of_table}", self.max_waiting, MOST_ROWS),
         }
+        for name, most in ("admit_after", HIGHEST_THRESHOLD), ("max_rows", MOST_ROWS):
+            if (value := getattr(self, name)) is not None:
+                settled[name] = check_count(f"{name} {of_table}", value, most)
+        if self.expire_after is not None:
+            settled["expire_after"] = check_setting(f"expire_after {of_table}", self.expire_after)
         if self.features is not None:  # a copy of the same kind, so that `dataclasses.replace` means what it says
             settled["features"] = dict(poolings) if isinstance(self.features, Mapping) else tuple(poolings)
         for name, value in settled.items():
             object.__setattr__(self, name, value)
+
+    @property
+    def ages(self) -> bool:
+        """Whether `advance` may remove its rows."""
+        return self.expire_after is not None or self.max_rows is not None
+
+    @property
+    def absent_range(self) -> float:
+        """The `init_range` of what an id without a row reads as."""
+        return 0.0 if self.admit_after else self.init_range
 
     def _feature_poolings(self, of_table: str) -> dict[str, str | None]:
         features = [self.name] if self.features is None else self.features

@@ -4,20 +4,23 @@ import errno
 import os
 import re
 import resource
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from hotrow.cpu.store.checksum import crc32c
-from hotrow.cpu.store.control import Log, Sealed
+from hotrow.cpu.store.control import Log
 from hotrow.cpu.store.segment import segment_name
+from hotrow.cpu.store.walk import Sealed
 from hotrow.store import lock
-from hotrow.store.manifest import Checkpoint, Manifest, Snapshot, damage, decode, encode
+from hotrow.store.manifest import Attachment, Checkpoint, Manifest, Snapshot, damage, decode, encode
 
 MANIFEST = "manifest"
 _NEW_MANIFEST = "manifest.new"
-_OUR_FILES = re.compile(r"(?P<segment>[0-9]{8,18})\.rows|[0-9]{8,}-[0-9a-f]{16}\.extra")
+_OUR_FILES = re.compile(r"(?P<segment>[0-9]{8,18})\.rows|[0-9]{8,}-[0-9a-f]{16}\.extra|[0-9a-f]{32}\.data")
 _FILES_OF_A_STORE = 300  # its segments, twice over during a restore
 _OTHER_FILES = 512
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")  # `pathlib` leaves it one slash
@@ -143,8 +146,22 @@ class Directory:
             raise damage("the checkpoint's extra bytes are damaged", os.path.join(self.path, checkpoint.extra_name))
         return extra
 
-    def open_segments(self, log: Log, snapshot: Snapshot) -> list[Sealed]:
-        return [log.open_sealed(*entry) for entry in snapshot.segments]
+    def open_attachment(self, attachment: Attachment) -> Callable[[], bytes]:
+        """What reads it. That works even after the writer has deleted the file."""
+
+        def read() -> bytes:
+            with self._naming(attachment.name), open(fd, "rb", closefd=False) as file:
+                file.seek(0)
+                if Attachment.of(data := file.read()) != attachment:
+                    raise damage("the file is damaged", attachment.name)
+            return data
+
+        with self._naming(attachment.name) as name:
+            weakref.finalize(read, os.close, fd := self._open(name, os.O_RDONLY))
+        return read
+
+    def open_segments(self, log: Log, manifest: Manifest, snapshot: Snapshot) -> list[Sealed]:
+        return [log.open_sealed(*entry, manifest.version1_record_bytes) for entry in snapshot.segments]
 
     def require_segments(self, snapshot: Snapshot) -> None:
         """An open file still reads after someone has deleted it, and no checkpoint may be built on that."""
@@ -166,14 +183,14 @@ class Directory:
             finally:
                 os.close(fd)
 
-    def publish(self, manifest: Manifest, sealed: Sequence[Sealed], extras: Mapping[str, bytes]) -> None:
+    def publish(self, manifest: Manifest, sealed: Sequence[Sealed], others: Mapping[str, bytes]) -> None:
         """Replaces the manifest, once all that the new one names is durable."""
         needed = set(manifest.segments())
         for number in sorted(needed - self._durable):
             self._sync_segment(number)
         self._durable = needed
-        for name, extra in extras.items():
-            self._write(name, extra)
+        for name, data in others.items():
+            self._write(name, data)
         self._has_spare = False
         self._write(_NEW_MANIFEST, encode(manifest))
         self.sync()
@@ -182,7 +199,7 @@ class Directory:
         self.sync()
 
     def _our_files(self) -> dict[str, int]:
-        """Each segment's number by its name, and 0 for the extras."""
+        """Each segment's number by its name, and 0 for the other files."""
         matches = filter(None, map(_OUR_FILES.fullmatch, os.listdir(self.fd)))
         return {match[0]: int(match["segment"] or 0) for match in matches}
 
@@ -209,7 +226,7 @@ class HostMemory:
 
     def __init__(self) -> None:
         self._segments: dict[str, Sealed] = {}
-        self._extras: dict[str, bytes] = {}
+        self._others: dict[str, bytes] = {}
 
     def open_manifest(self, fresh: Manifest | None) -> Manifest:
         if fresh is None:
@@ -230,19 +247,22 @@ class HostMemory:
         self.sweep(set(), 0)
 
     def read_extra(self, checkpoint: Checkpoint) -> bytes:
-        return self._extras[checkpoint.extra_name]
+        return self._others[checkpoint.extra_name]
 
-    def open_segments(self, log: Log, snapshot: Snapshot) -> list[Sealed]:
+    def open_attachment(self, attachment: Attachment) -> Callable[[], bytes]:
+        return partial(bytes, self._others[attachment.name])
+
+    def open_segments(self, log: Log, manifest: Manifest, snapshot: Snapshot) -> list[Sealed]:
         return [self._segments[segment_name(entry.number)] for entry in snapshot.segments]
 
     def require_segments(self, snapshot: Snapshot) -> None:
         """Nobody else can reach them."""
 
-    def publish(self, manifest: Manifest, sealed: Sequence[Sealed], extras: Mapping[str, bytes]) -> None:
+    def publish(self, manifest: Manifest, sealed: Sequence[Sealed], others: Mapping[str, bytes]) -> None:
         self._segments |= {segment_name(segment.describe()[0]): segment for segment in sealed}
-        self._extras |= extras
+        self._others |= others
         self._manifest = manifest
 
     def sweep(self, needed: set[str], next_segment: int) -> None:
         self._segments = {name: segment for name, segment in self._segments.items() if name in needed}
-        self._extras = {name: extra for name, extra in self._extras.items() if name in needed}
+        self._others = {name: data for name, data in self._others.items() if name in needed}

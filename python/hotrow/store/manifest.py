@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from hotrow.cpu.store.checksum import crc32c
 
-VERSION = 1
+VERSION = 2
 LARGEST_RECORD = 1 << 28
 _HEADER = re.compile(rb"hotrow-store ([0-9]{1,9}) (.*)")
 _SMALLEST_STORED_ROW = 7  # one byte, its checksum and its key
@@ -31,16 +31,34 @@ class ExtraEntry(NamedTuple):
     checksum: int
 
 
+class Attachment(NamedTuple):
+    """Bytes that belong to a snapshot. Their file is named after them, so snapshots share those that are the same."""
+
+    size: int
+    digest: str
+
+    @classmethod
+    def of(cls, data: bytes) -> "Attachment":
+        return cls(len(data), hashlib.sha256(data).hexdigest()[:32])
+
+    @property
+    def name(self) -> str:
+        return f"{self.digest}.data"
+
+
 @dataclass(frozen=True)
 class Snapshot:
-    """The rows at one moment, and the owner's `state` at that moment."""
+    """The rows at one moment, and the owner's `state` and `attachments` at that moment."""
 
     segments: tuple[SegmentEntry, ...]
-    rows: tuple[int, ...]
+    rows: tuple[int, ...]  # by the tables' numbers, without those that were added later
     state: Json
+    attachments: dict[str, Attachment] = field(default_factory=dict)
 
     def fingerprint(self) -> int:
-        return int.from_bytes(hashlib.sha256(json.dumps(vars(self)).encode()).digest()[:8], "little") >> 2
+        """Catalogs and pickles hold these, so that of a snapshot of version 1 must stay what it was."""
+        fields = {name: value for name, value in vars(self).items() if value or name != "attachments"}
+        return int.from_bytes(hashlib.sha256(json.dumps(fields).encode()).digest()[:8], "little") >> 2
 
 
 @dataclass(frozen=True)
@@ -62,11 +80,14 @@ class Checkpoint:
 @dataclass(frozen=True)
 class Manifest:
     record_bytes: tuple[int, ...]
+    numbers: tuple[int, ...]  # each table's in the files
     schema: Json
     head: Snapshot
     checkpoints: tuple[Checkpoint, ...] = ()
     next_segment: int = 1
     next_checkpoint: int = 1
+    version1_record_bytes: tuple[int, ...] = ()  # those of the segments that do not list their own
+    version: int = field(default=VERSION, compare=False)  # of the file that it was read from
 
     def snapshots(self) -> list[Snapshot]:
         return [self.head, *(checkpoint.snapshot for checkpoint in self.checkpoints)]
@@ -75,8 +96,10 @@ class Manifest:
         """The size of every segment that it needs, by number."""
         return {entry.number: entry.size for snapshot in self.snapshots() for entry in snapshot.segments}
 
-    def extras(self) -> dict[str, int]:
-        return {checkpoint.extra_name: checkpoint.extra.size for checkpoint in self.checkpoints if checkpoint.extra}
+    def other_files(self) -> dict[str, int]:
+        """The size of every extra and attachment, by name."""
+        attached = {each.name: each.size for snapshot in self.snapshots() for each in snapshot.attachments.values()}
+        return attached | {each.extra_name: each.extra.size for each in self.checkpoints if each.extra}
 
 
 def damage(what: str, path: str) -> OSError:
@@ -84,7 +107,8 @@ def damage(what: str, path: str) -> OSError:
 
 
 def encode(manifest: Manifest) -> bytes:
-    body = json.dumps(manifest, default=vars, separators=(",", ":")).encode() + b"\n"
+    fields = {name: value for name, value in vars(manifest).items() if name != "version"}
+    body = json.dumps(fields, default=vars, separators=(",", ":")).encode() + b"\n"
     return b"hotrow-store %d %08x\n" % (VERSION, crc32c(body)) + body
 
 
@@ -94,10 +118,10 @@ def decode(data: bytes, path: str) -> Manifest:
     if header and int(header[1]) > VERSION:
         message = f"the store has format version {int(header[1])}, and this release of hotrow reads up to {VERSION}"
         raise OSError(errno.ENOTSUP, message, path)
-    if not header or header[1] != b"1" or header[2] != b"%08x" % crc32c(body):
+    if not header or header[1] not in (b"1", b"2") or header[2] != b"%08x" % crc32c(body):
         raise damage("the manifest is damaged", path)
     try:
-        return _manifest(json.loads(body))
+        return _manifest(json.loads(body), int(header[1]))
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise damage(f"the manifest is malformed ({error!r})", path) from error
 
@@ -120,19 +144,35 @@ def _require_ascending(numbers: list[int]) -> None:
 
 
 def _snapshot(fields: Json, tables: int, next_segment: int) -> Snapshot:
+    _typed(fields, dict)
     segments = tuple(
         SegmentEntry(_integer(number, 1, next_segment), _integer(size, 1, 1 << 32), _integer(checksum, 0, 1 << 32))
         for number, size, checksum in _typed(fields["segments"], list)
     )
     _require_ascending([entry.number for entry in segments])
     rows = tuple(map(_integer, _typed(fields["rows"], list)))
-    if len(rows) != tables or sum(rows) * _SMALLEST_STORED_ROW > sum(entry.size for entry in segments):
+    if len(rows) > tables or sum(rows) * _SMALLEST_STORED_ROW > sum(entry.size for entry in segments):
         raise ValueError("the row counts do not fit the segments")
-    return Snapshot(segments, rows, _typed(fields["state"], dict))
+    attachments = {name: _attachment(*entry) for name, entry in _typed(fields.get("attachments", {}), dict).items()}
+    return Snapshot(segments, rows, _typed(fields["state"], dict), attachments)
 
 
-def _manifest(fields: Json) -> Manifest:
-    record_bytes = tuple(_integer(size, 1, LARGEST_RECORD + 1) for size in _typed(fields["record_bytes"], list))
+def _attachment(size: Any, digest: Any) -> Attachment:
+    if not re.fullmatch("[0-9a-f]{32}", digest):
+        raise ValueError("an attachment's name is malformed")
+    return Attachment(_integer(size), digest)
+
+
+def _sizes(sizes: Any) -> tuple[int, ...]:
+    return tuple(_integer(size, 1, LARGEST_RECORD + 1) for size in _typed(sizes, list))
+
+
+def _manifest(fields: Json, version: int) -> Manifest:
+    record_bytes = _sizes(fields["record_bytes"])
+    if version == 1:
+        fields |= {"numbers": list(range(len(record_bytes))), "version1_record_bytes": list(record_bytes)}
+    if sorted(numbers := tuple(map(_integer, fields["numbers"]))) != list(range(len(record_bytes))):
+        raise ValueError("the tables' numbers do not fit their records")
     next_segment, next_checkpoint = _integer(fields["next_segment"], 1), _integer(fields["next_checkpoint"], 1)
     checkpoints = tuple(
         Checkpoint(
@@ -147,4 +187,7 @@ def _manifest(fields: Json) -> Manifest:
     )
     _require_ascending([checkpoint.id for checkpoint in checkpoints])
     head = _snapshot(fields["head"], len(record_bytes), next_segment)
-    return Manifest(record_bytes, _typed(fields["schema"], dict), head, checkpoints, next_segment, next_checkpoint)
+    schema, of_version1 = _typed(fields["schema"], dict), _sizes(fields["version1_record_bytes"])
+    return Manifest(
+        record_bytes, numbers, schema, head, checkpoints, next_segment, next_checkpoint, of_version1, version
+    )

@@ -10,9 +10,10 @@ import operator
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -20,21 +21,31 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotrow.cpu.store.checksum import crc32c
-from hotrow.cpu.store.control import Log, Sealed
+from hotrow.cpu.store.control import Log
 from hotrow.cpu.store.segment import segment_name
+from hotrow.cpu.store.walk import LogChanged, Sealed
 from hotrow.forking import renew_after_fork
+from hotrow.store.ages import Ages
+from hotrow.store.chunks import Chunk, Found, Ids, Records, Sealing, by_table, damaged_rows, scan
 from hotrow.store.directory import Directory, HostMemory, make_directory, make_room_for_files
-from hotrow.store.manifest import LARGEST_RECORD, Checkpoint, ExtraEntry, Json, Manifest, SegmentEntry, Snapshot
+from hotrow.store.manifest import (
+    LARGEST_RECORD,
+    Attachment,
+    Checkpoint,
+    ExtraEntry,
+    Json,
+    Manifest,
+    SegmentEntry,
+    Snapshot,
+)
 
-Ids = NDArray[np.int64]
-Records = NDArray[np.uint8]
 Result = TypeVar("Result")
 Step = Callable[[], object]  # the owner's part of a change of rows; it is repeated if Ctrl-C cuts it short
+Attachments = Mapping[str, bytes] | None  # None for those of `origin`
 
 KEPT_CHECKPOINTS = 2
 UNNAMED = 0
 SMALLEST_SEGMENT = 256 << 10
-SCANNED_BYTES, SCANNED_BYTES_A_TABLE = 256 << 10, 8 << 10
 
 _stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
@@ -43,25 +54,31 @@ def _nothing() -> None:
     pass
 
 
+class Contents(NamedTuple):
+    """What the owner committed with some rows."""
+
+    state: Json
+    attachments: Mapping[str, Callable[[], bytes]]
+
+
 class StoreStats(NamedTuple):
     rows: int
     bytes_read: int
     bytes_written: int
     live_bytes: int  # of the rows' latest values
     index_bytes: int
-    bytes_held: int  # all segments and extras, those that only checkpoints need included
+    bytes_held: int  # all files, those that only checkpoints need included
 
 
 class Store:
     """Records of one fixed size per table, by table number and id. Safe to call from several threads.
 
     With `record_bytes` an unused `path` becomes a new store, and None one in host memory. `schema` and `state` are the
-    owner's, and `check` may refuse an existing store by raising, before anything in it changes. `direct=False` goes
-    through the page cache, as happens anyway on file systems without direct I/O.
+    owner's. `check` may refuse an existing store by raising, before anything in it changes, or may `redefine` it.
+    `direct=False` goes through the page cache, as happens anyway on file systems without direct I/O.
 
-    `indexed=False` is for copying in bounded memory. Such a store cannot `read`; it may be scanned, which then gives
-    the older values of a row before the latest, or have its rows replaced by distinct ones. With `at_head=False`
-    a reader has no rows until it calls `restore`, and so needs no files but that checkpoint's.
+    `indexed=False` is for copying. Such a store cannot `read`; it may be scanned, or have its rows replaced by distinct
+    ones. With `at_head=False` a reader has no rows until it calls `restore`, and so needs only that checkpoint's files.
     """
 
     def __init__(
@@ -83,6 +100,7 @@ class Store:
         self.read_only = read_only
         self.closed = False
         self._lock = threading.RLock()
+        self._in_log: tuple[tuple[SegmentEntry, ...], int] | None = None  # what it last loaded, and its `changes`
         self._maybe_published: list[Manifest] = []  # by commits that failed
         if self.path and fresh and not read_only:
             make_directory(Path(self.path))
@@ -96,15 +114,18 @@ class Store:
         renew_after_fork(self)
         try:
             self._manifest = self._files.open_manifest(fresh)
-            self.origin = self._manifest.head
+            self.schema, self.record_bytes = dict(self._manifest.schema), self._manifest.record_bytes
+            self.numbers = self._manifest.numbers
+            self.origin, self.attachments = self._manifest.head, dict[str, Callable[[], bytes]]()
             if check and self.path:
                 check(self)
-            if fresh and fresh.record_bytes != self.record_bytes:
+            elif fresh and fresh.record_bytes != self.record_bytes:
                 raise ValueError(f"{self.path} holds records of {self.record_bytes} bytes, not {fresh.record_bytes}")
             next_segment = max(self._manifest.next_segment, self._files.last_segment() + 1)
-            self.log = Log(
-                self.path, self._files.fd, self.record_bytes, next_segment, read_only, indexed, direct, smallest_segment
-            )
+            new_log = partial(Log, self.path, self._files.fd, self.record_bytes, self.numbers, next_segment)
+            self._new_reader = partial(new_log, True, True, direct, smallest_segment)
+            self.log = new_log(read_only, indexed, direct, smallest_segment)
+            self._start, self._ages = -np.inf, Ages(self.log, ())
             self._logs.append(self.log)
             if at_head:
                 self._following_writer(lambda: self._load(self._manifest.head))
@@ -123,86 +144,112 @@ class Store:
         return bool(self.path) and not self.read_only and not self.closed
 
     @property
-    def record_bytes(self) -> tuple[int, ...]:
-        return self._manifest.record_bytes
-
-    @property
-    def schema(self) -> Json:
-        return self._manifest.schema
+    def manifest(self) -> Manifest:
+        return self._manifest
 
     @property
     def state(self) -> Json:
         """That of `origin`, the snapshot that was last loaded or committed."""
         return self.origin.state
 
+    @property
+    def contents(self) -> Contents:
+        """Those of the snapshot that was last loaded, until a commit."""
+        return Contents(self.state, self.attachments)
+
+    def redefine(self, record_bytes: Sequence[int], numbers: Sequence[int | None]) -> None:
+        """For `check`: other tables, each with its number in the files or None if it is new. A commit stores this."""
+        unused = iter(range(len(self.numbers), len(numbers)))
+        self.record_bytes = _checked_sizes(record_bytes)
+        self.numbers = tuple(next(unused) if number is None else number for number in numbers)
+
+    def by_position(self, counts: Sequence[int]) -> list[int]:
+        """From a list by the tables' numbers in the files, which lacks those that were added later."""
+        return [counts[number] if number < len(counts) else 0 for number in self.numbers]
+
+    def by_number(self, counts: Sequence[int]) -> list[int]:
+        return [count for _, count in sorted(zip(self.numbers, counts, strict=True))]
+
+    def set_clock(self, time: float = -np.inf, start: float = -np.inf) -> None:
+        """Rows are stamped with `time` from now on. Those without a stamp count as stamped with `start`."""
+        self.log.time, self._start = time, start
+
     def read(self, table: int | Ids, ids: Ids, out: Records) -> NDArray[np.bool_]:
-        """Fills in the rows of `out` that were ever written, and returns which. Each may have its own table."""
+        """Fills in the rows of `out` that exist, and returns which. Each may have its own table."""
         return self.log.read_records(table, ids, out)
 
-    def append(self, table: int | Ids, ids: Ids, records: Records) -> None:
-        self.log.append_records(table, ids, records)
+    def append(self, table: int | Ids, ids: Ids, records: Records, times: NDArray[np.float64] | None = None) -> None:
+        if times is None:
+            self.log.append_records(table, ids, records)
+        else:
+            self.log.change_records(table, ids, records, times)
+            self.log.catch_up()
 
-    def scan(self) -> Iterator[tuple[int, Ids, Records]]:
-        """Every written row, a few at a time, each table's in the order on disk. Nothing may be appended meanwhile."""
-        # Tables lie interleaved, so the more there are, the more must be read for each to have a chunk's worth.
-        enough = max(SCANNED_BYTES, SCANNED_BYTES_A_TABLE * len(self.record_bytes))
-        keys, parts, size = [], [], 0
-        for segment in self.seal()[0]:
-            cursor = self.log.check_keys(segment)
-            while step := self.log.read_next(segment, cursor):
-                keys.append(step[0] + np.array([0, 0, size]))
-                parts.append(step[1])
-                if (size := size + len(step[1])) >= enough:
-                    yield from self._by_table(keys, b"".join(parts))
-                    keys, parts, size = [], [], 0
-        yield from self._by_table(keys, b"".join(parts))
+    def delete(self, table: int, ids: Ids) -> None:
+        self.log.change_records(table, ids[self.log.read_records(table, ids, None)], None)
+        self.log.catch_up()
 
-    def _by_table(self, keys: list[Ids], data: bytes) -> Iterator[tuple[int, Ids, Records]]:
-        if data:
-            tables, ids, starts = np.concatenate(keys).T
-            order = np.argsort(tables, kind="stable")
-            for its in np.split(order, np.flatnonzero(np.diff(tables[order])) + 1):
-                size = self.record_bytes[table := tables.item(its[0])]
-                at_every_byte: Records = np.ndarray((len(data) - size + 1, size), np.uint8, data, 0, (1, 1))
-                yield table, ids[its], at_every_byte[starts[its]]
+    def scan(self, tables: Collection[int] | None = None) -> Iterator[Chunk]:
+        """Every row that exists now, whatever is appended meanwhile."""
+        tables, log = range(len(self.record_bytes)) if tables is None else tables, self.log
+        has_dead_records = self.read_only and not log.indexed
+        return scan(
+            None if has_dead_records else log, self._new_reader, self.seal(), self.record_bytes, tables, self._start
+        )
+
+    def rows_before(self, tables: list[int], limits: NDArray[np.float64]) -> Iterator[Found]:
+        """As `Ages.rows_before`. Only `tables`, which should be the same each time, may have limits above -inf."""
+        if self._ages.tables != tables:
+            self._ages = Ages(self.log, tables)
+        return self._ages.rows_before(self.seal().segments, limits, self._start)
+
+    def purge(self) -> None:
+        """Compacts every segment that has dead records or deletions. The next commit deletes their files."""
+        self.seal()
+        while self.log.purge_step():
+            pass
 
     def repair(self, records_for: Callable[[int, Ids], Records]) -> dict[int, Ids]:
         """Reads every row, gives the damaged ones new records, and returns their ids by table."""
         self.log.check_usable(True)
         damaged: dict[int, list[Ids]] = {}
-        for segment in self.seal()[0]:
-            keys = np.array(self.log.damaged_rows(segment), np.int64).reshape(-1, 2)
-            for table in np.unique(keys[:, 0]).tolist():
-                ids = keys[keys[:, 0] == table, 1]
-                self.log.append_records(table, ids, records_for(table, ids), compact=False)  # it would meet the others
-                damaged.setdefault(table, []).append(ids)
+        for segment in self.seal().segments:
+            with suppress(LogChanged):  # compaction has read all of it
+                for table, found in by_table(damaged_rows(self.log, segment)):
+                    damaged.setdefault(table, []).append(ids := found["id"].copy())
+                    self.log.change_records(table, ids, records_for(table, ids))  # compaction would meet the others
         return {table: np.sort(np.concatenate(parts)) for table, parts in damaged.items()}
 
     def row_counts(self) -> list[int]:
-        """How many rows of each table were ever written."""
-        return self.seal()[1]
+        return self.seal().rows
 
-    def seal(self) -> tuple[list[Sealed], list[int]]:
-        """Writes out the last rows, and returns all segments and the row counts."""
+    def seal(self) -> Sealing:
+        """Writes out the last rows."""
         with self._lock:
-            snapshot = self.log.snapshot()
+            sealing = Sealing(*self.log.snapshot())
             self._sweep()  # nothing needs to stay pinned
-            return snapshot
+            return sealing
 
     def stats(self) -> StoreStats:
         rows, read, written, live, index, segments = self.log.counters()
-        held = sum((self._pinned_segments | segments).values()) + self._extra_bytes
+        held = sum((self._pinned_segments | segments).values()) + self._other_bytes
         return StoreStats(rows, read, written, live, index, held)
 
     def checkpoint(
-        self, state: Json, extra: bytes | None = None, *, keep: bool = False, automatic: bool = False
+        self,
+        state: Json,
+        extra: bytes | None = None,
+        *,
+        attachments: Attachments = None,
+        keep: bool = False,
+        automatic: bool = False,
     ) -> Checkpoint:
         """Commits under a new id. Kept are the last two, and those marked `keep` until they are released.
 
         An `automatic` one is made on the caller's behalf: it is neither one of the two nor what `restore` prefers.
         """
         with self._lock:
-            snapshot, sealed = self._snapshot(state)
+            snapshot, sealed, files = self._snapshot(state, attachments)
             manifest = self._manifest
             entry = None if extra is None else ExtraEntry(len(extra), crc32c(extra))
             token = int.from_bytes(os.urandom(8), "little") >> 2
@@ -210,19 +257,18 @@ class Store:
             checkpoints = [*manifest.checkpoints, made]
             recent = [each.id for each in checkpoints if not each.automatic][-KEPT_CHECKPOINTS:]
             kept = tuple(each for each in checkpoints if each.keep or each.id in recent)
-            manifest = replace(manifest, checkpoints=kept, next_checkpoint=made.id + 1)
-            extras = {} if extra is None else {made.extra_name: extra}
-            self._publish(replace(manifest, head=snapshot), sealed, extras)
-            self.origin = snapshot
+            manifest = replace(self._headed_by(snapshot), checkpoints=kept, next_checkpoint=made.id + 1)
+            self._publish(manifest, sealed, files if extra is None else files | {made.extra_name: extra})
+            self.origin, self.attachments = snapshot, {}
             return made
 
-    def commit(self, state: Json) -> None:
+    def commit(self, state: Json, attachments: Attachments = None) -> None:
         """Makes the current rows the ones that the store opens with."""
         with self._lock:
-            snapshot, sealed = self._snapshot(state)
-            if snapshot != self._manifest.head or self._maybe_published:
-                self._publish(replace(self._manifest, head=snapshot), sealed, {})
-            self.origin = snapshot
+            snapshot, sealed, files = self._snapshot(state, attachments)
+            if (manifest := self._headed_by(snapshot)) != self._manifest or self._maybe_published:
+                self._publish(manifest, sealed, files)
+            self.origin, self.attachments = snapshot, {}
 
     def checkpoints(self) -> list[int]:
         with self._lock:
@@ -241,7 +287,7 @@ class Store:
             kept = tuple(each for each in self._manifest.checkpoints if each is not released)
             head = self._manifest.head
             if not self.path:  # nothing will open this store again
-                head = replace(head, segments=(), rows=(0,) * len(head.rows))
+                head = Snapshot((), (), head.state)
             self._publish(replace(self._manifest, head=head, checkpoints=kept), [], {})
 
     def restore(
@@ -249,11 +295,11 @@ class Store:
         id: int | None = None,
         token: int | None = None,
         *,
-        prepare: Callable[[Json], Step] = lambda _: _nothing,
+        prepare: Callable[[Contents], Step] = lambda _: _nothing,
     ) -> bytes | None:
         """Goes back to a checkpoint and returns its extra bytes.
 
-        `prepare` gets its state and may refuse it. The step that it returns runs if and only if the rows change.
+        `prepare` gets its contents and may refuse it. The step that it returns runs if and only if the rows change.
         The id `UNNAMED` stands for whichever kept snapshot has `token` as its fingerprint.
         """
 
@@ -273,17 +319,31 @@ class Store:
             self._sweep()
             return extra
 
-    def refill(self, chunks: Iterable[tuple[int, Ids, Records]], then: Step = _nothing) -> None:
-        """Replaces all rows, or after an exception none. `then` runs at once if it did, before the slow deleting."""
+    def refill(
+        self,
+        chunks: Iterable[Chunk],
+        then: Step = _nothing,
+        tables: Iterable[int] | None = None,
+        time: float | None = None,
+    ) -> None:
+        """Replaces all rows or those of some `tables`, or after an exception none. Rows without a time get `time`.
+
+        `then` runs at once if the rows were replaced, before the slow deleting.
+        """
         with self._lock:
             self.log.check_usable(True)
-            sealed, rows = self.log.snapshot()
+            before, own_time = Sealing(*self.log.snapshot()), self.log.time
             try:
-                self.log.load([], [0] * len(rows))
+                self._ages, self.log.time = Ages(self.log, ()), own_time if time is None else time
+                if tables is None:
+                    self.log.load([], [0] * len(before.rows))
+                for table in tables or ():
+                    self.delete(table, self.log.stored_ids(table))
                 for chunk in chunks:
                     self.append(*chunk)
             except BaseException:
-                self.log.load(sealed, rows)
+                self.log.time = own_time
+                self.log.load(before.segments, before.rows)
                 raise
             else:
                 try:
@@ -297,7 +357,7 @@ class Store:
     def close(self) -> None:
         """Lets go of the files and the lock. What was not committed is dropped."""
         with self._lock:
-            self.closed = True
+            self.closed, self.attachments = True, {}
             _shut(self._logs, self._files)  # not the finalizer, which would not run again after Ctrl-C
 
     def __enter__(self) -> "Store":
@@ -341,34 +401,48 @@ class Store:
                 if not self._refresh():
                     raise
 
-    def _load(self, snapshot: Snapshot, prepare: Callable[[Json], Step] | None = None) -> None:
-        sealed = self._files.open_segments(self.log, snapshot)
+    def _load(self, snapshot: Snapshot, prepare: Callable[[Contents], Step] | None = None) -> None:
+        sealed = self._files.open_segments(self.log, self._manifest, snapshot)
+        attachments = {name: self._files.open_attachment(each) for name, each in snapshot.attachments.items()}
         for segment in sealed if prepare else ():
-            self.log.check_keys(segment)
-        step = prepare(snapshot.state) if prepare else _nothing
+            segment.check_keys(self.log)
+        step = prepare(Contents(snapshot.state, attachments)) if prepare else _nothing
         try:
             step()
         except KeyboardInterrupt:
             step()
             raise
         finally:
-            self.origin = snapshot
-            self.log.load(sealed, snapshot.rows)
+            self.origin, self.attachments, self._ages = snapshot, attachments, Ages(self.log, ())
+            if self._in_log != (snapshot.segments, self.log.changes):  # as when a restore follows the opening
+                self._in_log = None
+                self.log.load(sealed, self.by_position(snapshot.rows))
+                self._in_log = snapshot.segments, self.log.changes
 
-    def _snapshot(self, state: Json) -> tuple[Snapshot, list[Sealed]]:
+    def _snapshot(self, state: Json, given: Attachments) -> tuple[Snapshot, list[Sealed], dict[str, bytes]]:
+        """With its segments, and the files that it needs and the store lacks."""
         self.log.check_usable(True)
-        sealed, rows = self.log.snapshot()
+        sealed, rows, _ = self.log.snapshot()
         entries = tuple(SegmentEntry(*segment.describe()) for segment in sealed)
-        snapshot = Snapshot(entries, tuple(rows), json.loads(json.dumps(state)))
+        attached = self.origin.attachments if given is None else {name: Attachment.of(given[name]) for name in given}
+        snapshot = Snapshot(entries, tuple(self.by_number(rows)), json.loads(json.dumps(state)), attached)
         self._files.require_segments(snapshot)
-        return snapshot, sealed
+        stored = self._manifest.other_files()
+        files = {attached[name].name: data for name, data in (given or {}).items() if attached[name].name not in stored}
+        return snapshot, sealed, files
 
-    def _publish(self, manifest: Manifest, sealed: Sequence[Sealed], extras: Mapping[str, bytes]) -> None:
+    def _headed_by(self, snapshot: Snapshot) -> Manifest:
+        schema = json.loads(json.dumps(self.schema))
+        return replace(
+            self._manifest, head=snapshot, schema=schema, record_bytes=self.record_bytes, numbers=self.numbers
+        )
+
+    def _publish(self, manifest: Manifest, sealed: Sequence[Sealed], files: Mapping[str, bytes]) -> None:
         manifest = replace(manifest, next_segment=max(manifest.next_segment, max(manifest.segments(), default=0) + 1))
         # Should this fail or be interrupted, a crash could leave either manifest: both keep their files.
         self._maybe_published.append(manifest)
         try:
-            self._files.publish(manifest, sealed, extras)
+            self._files.publish(manifest, sealed, files)
         except OSError:
             with suppress(OSError):  # going back frees the room that the attempt took, which a full disk needs
                 self._files.publish(self._manifest, [], {})
@@ -381,14 +455,14 @@ class Store:
 
     def _sweep(self) -> None:
         self._pinned_segments = self._manifest.segments()
-        self._extra_bytes = sum(self._manifest.extras().values())
+        self._other_bytes = sum(self._manifest.other_files().values())
         if self.read_only:
             return
         manifests = [self._manifest, *self._maybe_published]
         named = {number for each in manifests for number in each.segments()}
         in_use, next_segment = self.log.pin_only(named)
-        extras = (each.extras() for each in manifests)
-        self._files.sweep(set(map(segment_name, named | in_use)).union(*extras), next_segment)
+        others = (each.other_files() for each in manifests)
+        self._files.sweep(set(map(segment_name, named | in_use)).union(*others), next_segment)
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()
@@ -398,12 +472,16 @@ class Store:
             log.after_fork()
 
 
-def _new_manifest(record_bytes: Sequence[int], schema: Json, state: Json) -> Manifest:
-    sizes = tuple(map(operator.index, record_bytes))
-    for size in sizes:
+def _checked_sizes(record_bytes: Sequence[int]) -> tuple[int, ...]:
+    for size in (sizes := tuple(map(operator.index, record_bytes))):
         if not 1 <= size <= LARGEST_RECORD:
             raise ValueError(f"a stored row takes from 1 to {LARGEST_RECORD} bytes, not {size}")
-    return Manifest(sizes, json.loads(json.dumps(schema)), Snapshot((), (0,) * len(sizes), state))
+    return sizes
+
+
+def _new_manifest(record_bytes: Sequence[int], schema: Json, state: Json) -> Manifest:
+    numbers, head = tuple(range(len(record_bytes))), Snapshot((), (0,) * len(record_bytes), state)
+    return Manifest(_checked_sizes(record_bytes), numbers, json.loads(json.dumps(schema)), head)
 
 
 def _shut(logs: list[Log], files: Directory | HostMemory) -> None:

@@ -1,5 +1,6 @@
 """`hotrow.Embeddings`. Each method checks its arguments, and hands the work to a `Storage`."""
 
+import dataclasses
 import operator
 import os
 import warnings
@@ -11,8 +12,9 @@ import numpy as np
 
 from hotrow.arrays import Array, as_floats, check_strided, is_tensor
 from hotrow.backend import device_name
-from hotrow.devices import beside, detached, example_array
+from hotrow.devices import beside, detached, example_array, to_host
 from hotrow.old_pickles import upgraded
+from hotrow.ops.bounds import check_mode
 from hotrow.progress import Progress
 from hotrow.spec import UNPOOLED, Layout, Optimizer, Query, Table
 from hotrow.store import Ids, local_path
@@ -20,11 +22,13 @@ from hotrow.tables import schema
 from hotrow.tables.batch import Batch
 from hotrow.tables.ending import commit_at_end, is_clean_end
 from hotrow.tables.gradient import Gradient
+from hotrow.tables.history import check_time
 from hotrow.tables.io import import_export
 from hotrow.tables.io.copies import open_source, write_copy
 from hotrow.tables.io.quantize import quantize
 from hotrow.tables.max_pooling import to_winners
 from hotrow.tables.pipeline import Item, prefetched
+from hotrow.tables.records import decode
 from hotrow.tables.resolver import Resolver, check_shape, feature_offsets, feature_shape
 from hotrow.tables.storage.arrays import ArrayStorage
 from hotrow.tables.storage.cached import CachedStorage
@@ -56,12 +60,12 @@ class Embeddings:
         read_only: bool = False,
     ) -> None:
         layout = Layout(tables, optimizer, seed, device_name(device))
-        resolver = Resolver(layout, bounds_check)
+        check_mode("bounds_check", bounds_check)
         if path is None and cache_bytes is None:
-            self._use(ArrayStorage(layout, read_only), resolver)
+            self._use(ArrayStorage(layout, read_only), bounds_check)
         else:
             path = None if path is None else local_path(path)
-            self._use(CachedStorage.open(layout, path, cache_bytes, read_only), resolver)
+            self._use(CachedStorage.open(layout, path, cache_bytes, read_only), bounds_check)
 
     @classmethod
     def open(
@@ -90,11 +94,30 @@ class Embeddings:
 
     @property
     def lr(self) -> float:
+        """That of the optimizer which the tables without their own share."""
         return self._layout.lr
 
     @lr.setter
     def lr(self, value: float) -> None:
+        if self._layout.own_optimizers and not self._layout.optimizer:
+            raise ValueError("these tables share no optimizer; call set_lr(table, value) for each that has its own")
         self._layout.lr = value
+
+    @property
+    def time(self) -> int | float | None:
+        """The clock, which is None until the first `advance`."""
+        return self._storage.clock and self._storage.clock.time
+
+    def get_lr(self, table: TableName) -> float:
+        """The rate of a table's own optimizer, or else `lr`."""
+        own = self._layout.own_optimizers.get(self._layout.table_number(table))
+        return own.lr if own else self.lr
+
+    def set_lr(self, table: TableName, value: float) -> None:
+        """For a table that has its own optimizer."""
+        if (number := self._layout.table_number(table)) not in (own := self._layout.own_optimizers):
+            raise ValueError(f"table {self.tables[number].name!r} has no optimizer of its own; set lr instead")
+        own[number] = dataclasses.replace(own[number], lr=value)
 
     def lookup(self, batch: Batch) -> Array:
         """float32 [B, sum of dims], the features side by side; or [ids, dim] when every pooling is None."""
@@ -108,13 +131,13 @@ class Embeddings:
         return self._by_name(batch, query, outputs)
 
     def update(self, batch: Batch, grad: Array | Mapping[str, Array]) -> None:
-        """One step at `self.lr`: each row's gradients are summed, and then applied once.
+        """One step: each row's gradients are summed, and then applied once.
 
         `grad` is the gradient of what `lookup` returned, or a mapping with those of some of `lookup_features`' values.
         """
         try:
             self._storage.require_writable()
-            if self._layout.optimizer is None:
+            if not self._layout.has_optimizer:
                 raise RuntimeError("these tables have no optimizer; pass one, such as hotrow.RowwiseAdagrad(lr=0.05)")
             query = self._resolver.query(batch := self._resolver.batch(batch))
             if type(grad) is not np.ndarray and isinstance(grad, Mapping):
@@ -169,6 +192,53 @@ class Embeddings:
             raise
         weights = detached(values.float()) if is_tensor(values) else values.astype(np.float32, copy=False)
         self._storage.write(query, weights)
+
+    def delete_rows(self, table: TableName, ids: Any) -> None:
+        """Removes rows with their optimizer state, and forgets how often the ids were seen. Others are ignored."""
+        query = self._resolve_rows(table, ids)
+        with self._whole("delete_rows()", commits=True) as storage:
+            storage.require_writable()
+            storage.delete(query.features.item(0), (given := to_host(query.indices))[given >= 0])
+
+    def contains(self, table: TableName, ids: Any) -> Array:
+        """For each id, whether it has a row: whether it was updated or written, and not removed since."""
+        query = self._resolve_rows(table, ids)
+        found = (given := to_host(query.indices)) >= 0
+        with self._whole("contains()") as storage:
+            found[found.copy()] = storage.contains(query.features.item(0), given[found])
+        return beside(found, ids)
+
+    def scan(self, table: TableName) -> Iterator[tuple[Ids, Array]]:
+        """Yields the ids and float32 rows of those that exist, a few megabytes at a time and in no particular order.
+
+        The loop may change the tables. Each row that exists throughout comes once. A rank gets the rows that it holds.
+        """
+        number, layout = self._layout.table_number(table), self._layout
+        with self._storage.exclusive():
+            chunks = self._storage.existing(number)
+        return ((chunk.ids, decode(layout, number, chunk.records)) for chunk in chunks)
+
+    def advance(self, time: int | float) -> dict[str, int]:
+        """Sets the clock, removes the rows past `expire_after` and then past `max_rows`, and returns how many by table.
+
+        The time is in any unit, and never goes back. Rows from before the first call take that call's time.
+        """
+        with self._whole("advance()", commits=True) as storage:
+            storage.require_writable()
+            time = max(storage.ranks.gather("advance()", lambda: check_time(time)))
+            if storage.clock and time < storage.clock.time:
+                raise ValueError(f"the clock is at {storage.clock.time}, and cannot go back to {time}")
+            return {table.name: rows for table, rows in zip(self.tables, storage.advance(time), strict=True)}
+
+    def compact(self) -> None:
+        """Commits the current rows so that nothing remains of removed or older ones, but in kept checkpoints."""
+        with self._whole("compact()", commits=True) as storage:
+            storage.require_writable()
+            if storage.durable and storage.standing is Standing.RESTORED:
+                raise RuntimeError("compact() would replace later rows by the restored ones; call checkpoint() first")
+            storage.purge()
+            if storage.durable:
+                storage.commit()
 
     def stats(self) -> Stats:
         return self._storage.stats()
@@ -227,17 +297,23 @@ class Embeddings:
     def save(self, directory: Path) -> None:
         """Writes a self-contained copy for `load` or `open`. It replaces only an earlier copy, atomically."""
         with self._whole("save()") as storage:
-            write_copy(storage, local_path(directory), self._layout, storage.count_steps(), storage.scan())
+            write_copy(storage, local_path(directory), self._layout, storage.history(), storage.scan())
 
-    def load(self, directory: Path) -> None:
-        """Takes the rows, optimizer state, step counts and seed of a saved copy, or of any tables' `path`."""
-        self._load("load()", directory, False, None)
+    def load(self, directory: Path, tables: Iterable[TableName] | None = None) -> None:
+        """Takes the rows, optimizer state, step counts, seed and clock of a saved copy, or of any tables' `path`.
+
+        With `tables` it takes only those, as if written now, and their optimizer state only where the rule is the same.
+        """
+        with self._storage.ranks.failing_together():
+            names = [tables] if isinstance(tables, str | int | Table) else tables
+            numbers = None if names is None else sorted(set(map(self._layout.table_number, names)))
+        self._load("load()", directory, numbers, False, None)
 
     def restore_from(self, path: Path, id: int | None = None) -> bytes | None:
         """Loads a checkpoint of the tables at another path, by default their last, and returns its `extra`."""
         with self._storage.ranks.failing_together():
             is_own = os.path.realpath(local_path(path)) == self._storage.path
-        return self.restore(id) if is_own else self._load("restore_from()", path, True, id)
+        return self.restore(id) if is_own else self._load("restore_from()", path, None, True, id)
 
     def repair(self) -> dict[str, Ids]:
         """Reads every stored row, and returns the ids of the damaged ones by table.
@@ -291,8 +367,8 @@ class Embeddings:
     def __repr__(self) -> str:
         return f"Embeddings({[table.name for table in self.tables]}, {self._layout.optimizer})"
 
-    def _use(self, storage: Storage, resolver: Resolver) -> None:
-        self._storage, self._resolver, self._layout = storage, resolver, storage.layout
+    def _use(self, storage: Storage, bounds_check: str) -> None:
+        self._storage, self._resolver, self._layout = storage, Resolver(storage.layout, bounds_check), storage.layout
         commit_at_end(self, storage)
 
     def _resolve(self, given: Any, joined: bool) -> tuple[Batch, Query]:
@@ -370,10 +446,12 @@ class Embeddings:
                 self._keep_training()
             return storage.restore(id, token)
 
-    def _load(self, call: str, directory: Path, restore: bool, id: int | None) -> bytes | None:
+    def _load(
+        self, call: str, directory: Path, tables: list[int] | None, restore: bool, id: int | None
+    ) -> bytes | None:
         with self._whole(call, commits=True) as storage:
             storage.require_writable()
-            with open_source(local_path(directory), self._layout, restore, id) as (source, extra):
+            with open_source(local_path(directory), storage, tables, restore, id) as (source, extra):
                 self._keep_training()
                 storage.replace(source)
         return extra
@@ -389,14 +467,12 @@ class Embeddings:
     def _move(self, device: Any) -> None:
         """Takes the arrays, or the cache, to another device. If there is no room, they stay where they are."""
         if (name := device_name(device)) != self.device:
-            layout = Layout(self.tables, self._layout.optimizer, self._layout.seed, name)
-            layout.lr = self.lr
             with self._storage.exclusive():
-                self._use(self._storage.moved_to(layout), Resolver(layout, self._resolver.bounds_check))
+                self._use(self._storage.moved_to(self._layout.like(name)), self._resolver.bounds_check)
 
 
 def over_storage(storage: Storage, bounds_check: str) -> Embeddings:
     """Tables whose storage exists already."""
     embeddings = Embeddings.__new__(Embeddings)
-    embeddings._use(storage, Resolver(storage.layout, bounds_check))
+    embeddings._use(storage, bounds_check)
     return embeddings

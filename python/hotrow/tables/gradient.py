@@ -5,7 +5,7 @@ one update serves both, and accumulated gradients take memory in proportion to t
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from hotrow.arrays import Array
 from hotrow.backend import backend_on, groups_of
 from hotrow.devices import concatenate
-from hotrow.spec import UNPOOLED, Layout, Query
+from hotrow.spec import UNPOOLED, Groups, Layout, Query
 from hotrow.tables.resolver import feature_shape
 
 _ZERO = np.zeros(1, np.int64)
@@ -31,6 +31,25 @@ class TableGradient(NamedTuple):
     table: int
     ids: Array
     values: Array
+    repeats: Array = None  # as in `Query`
+
+
+def _joined_repeats(parts: Iterable[Array]) -> Array:
+    return np.concatenate(given) if (given := [part for part in parts if part is not None]) else None
+
+
+def repeats_of(query: Query, groups: Groups, table: int) -> Array:
+    """`Query.repeats` for a query of one table's distinct rows, so that admission still counts every occurrence."""
+    if not query.layout.tables[table].admit_after:
+        return None
+    first, end = groups.table_starts[table : table + 2].tolist()
+    more = np.diff(groups.starts[first : end + 1]) - 1
+    ids, counts = groups.ids[first:end][more > 0], more[more > 0]
+    if query.repeats is not None:
+        _, earlier_ids, earlier = query.repeats[query.repeats[:, 0] == table].T
+        ids, rows = np.unique(np.concatenate([ids, earlier_ids]), return_inverse=True)
+        counts = np.bincount(rows, np.concatenate([counts, earlier]), len(ids))
+    return np.column_stack([np.full(len(ids), table), ids, counts.astype(np.int64)])
 
 
 class Gradient(NamedTuple):
@@ -43,7 +62,8 @@ class Gradient(NamedTuple):
         """Features whose gradient is None are left out, so their rows stay untouched."""
         present = [number for number, value in enumerate(values) if value is not None]
         if len(present) < len(values):
-            query = Query(query.layout, query.features[present], query.indices, query.offsets, query.weights)
+            whole, query = query, Query(query.layout, query.features[present], query.indices, query.offsets)
+            query.weights, query.repeats = whole.weights, whole.repeats
         return cls(query, [values[number] for number in present])
 
     @classmethod
@@ -57,6 +77,7 @@ class Gradient(NamedTuple):
         features = np.array([(part.table, UNPOOLED, bag, 1) for bag, part in enumerate(parts)], np.int64)
         ids = [np.empty(0, np.int64), *(part.ids for part in parts)]
         query = Query(layout, features.reshape(-1, 4), concatenate(ids), np.cumsum(list(map(len, ids))))
+        query.repeats = _joined_repeats(part.repeats for part in parts)
         return cls(query, [part.values for part in parts])
 
     @classmethod
@@ -73,6 +94,7 @@ class Gradient(NamedTuple):
         features[:, 2] += np.repeat(first_bags, [len(query.features) for query in queries])
         offsets = [query.offsets[1:] + first for query, first in zip(queries, first_ids, strict=False)]
         joined = Query(layout, features, concatenate([q.indices for q in queries]), concatenate([_ZERO, *offsets]))
+        joined.repeats = _joined_repeats(query.repeats for query in queries)
         if any(query.weights is not None for query in queries):
             ones = [np.ones(len(q.indices), np.float32) if q.weights is None else q.weights for q in queries]
             joined.weights = concatenate(ones)
@@ -88,7 +110,8 @@ class Gradient(NamedTuple):
         for values in sums.values() if self.scale != 1 else ():
             values *= self.scale
         starts = groups.table_starts.tolist()
-        return [TableGradient(table, groups.ids[starts[table] : starts[table + 1]], sums[table]) for table in sums]
+        ids = {table: groups.ids[starts[table] : starts[table + 1]] for table in sums}
+        return [TableGradient(table, ids[table], sums[table], repeats_of(self.query, groups, table)) for table in sums]
 
     def plus(self, other: "Gradient") -> "Gradient":
         layout = self.query.layout

@@ -10,9 +10,7 @@ from hotrow.arrays import Array
 from hotrow.backend import CPU
 from hotrow.progress import Progress
 from hotrow.spec import UNPOOLED, Layout, Query, Rows
-from hotrow.store import Ids, Records
-
-Chunk = tuple[int, Ids, Records]  # a table's number, ids, and their records
+from hotrow.store import Chunk, Ids, Records
 
 CHUNK_BYTES = 4 << 20
 _ONE_BAG = np.array([[0, UNPOOLED, 0, 1]], np.int64)
@@ -46,6 +44,13 @@ def encode(layout: Layout, table: int, weights: Array) -> Records:
     return records
 
 
+def absent_records(layout: Layout, table: int, ids: Ids) -> Records:
+    """What ids without a row read as."""
+    if layout.tables[table].admit_after:
+        return np.zeros((len(ids), layout.record_bytes[table]), np.uint8)
+    return CPU.initial_records(layout, table, ids)
+
+
 def total_bytes(layout: Layout, row_counts: Iterable[int]) -> int:
     return sum(rows * size for rows, size in zip(row_counts, layout.record_bytes, strict=True))
 
@@ -53,4 +58,4 @@ def total_bytes(layout: Layout, row_counts: Iterable[int]) -> int:
 def counted(chunks: Iterable[Chunk], progress: Progress) -> Iterator[Chunk]:
     for chunk in chunks:
         yield chunk
-        progress.done += chunk[2].nbytes
+        progress.done += chunk.records.nbytes

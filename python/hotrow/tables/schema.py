@@ -1,4 +1,4 @@
-"""How tables and their training state are written in a store's manifest, and which stores they may use.
+"""How tables and their optimizers are written in a store's manifest, and how they may change from run to run.
 
 The field names are part of the storage format.
 """
@@ -7,56 +7,57 @@ import dataclasses
 import errno
 import os
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from hotrow.spec import OPTIMIZERS, Layout, Optimizer, Table, check_setting
 from hotrow.store import MANIFEST, SMALLEST_SEGMENT, Json, Store, damage
 
 SEGMENTS_PER_COPY = 32
 _TABLE_FIELDS = ("name", "rows", "dim", "pooling", "features", "dtype", "init_range", "trainable")
-_FIELDS_OF_ROWS = ("rows", "dim", "dtype", "init_range")
+_OPTIONS = ("admit_after", "max_waiting", "expire_after", "max_rows")
 
 
-class Stored(NamedTuple):
-    """What a store's current rows mean. `load` may have brought in another seed than the tables were made with."""
-
-    layout: Layout
-    steps: list[int]
-    first_seed: int
+def _describe_optimizer(optimizer: Optimizer | None) -> Json:
+    settings = dataclasses.asdict(optimizer) if optimizer else {}
+    return {"optimizer": optimizer and optimizer.kind, "settings": settings}
 
 
-def _optimizer_name(layout: Layout) -> str | None:
-    return next((name for name, kind in OPTIMIZERS.items() if isinstance(layout.optimizer, kind)), None)
+def _optimizer(fields: Json) -> Optimizer | None:
+    return None if fields.get("optimizer") is None else OPTIMIZERS[fields["optimizer"]](**fields["settings"])
 
 
-def _fields(table: Table) -> Json:
-    return {field: table.poolings if field == "features" else getattr(table, field) for field in _TABLE_FIELDS}
+def _describe_table(layout: Layout, number: int) -> Json:
+    fields = {field: getattr(layout.tables[number], field) for field in _TABLE_FIELDS + _OPTIONS}
+    fields |= {"features": layout.tables[number].poolings, "state": layout.state_kinds[number]}
+    return fields | _describe_optimizer(layout.own_optimizers.get(number))
 
 
 def _table(fields: Json) -> Table:
     """With its features in their plainest form."""
-    table = Table(**fields)
+    options = {name: fields[name] for name in _OPTIONS if name in fields}
+    table = Table(**{name: fields[name] for name in _TABLE_FIELDS}, **options, optimizer=_optimizer(fields))
     forms = (dataclasses.replace(table, features=features) for features in (None, list(table.poolings)))
     return next((form for form in forms if form == table), table)
 
 
 def describe(layout: Layout) -> Json:
-    tables = list(map(_fields, layout.tables))
-    return {"tables": tables, "optimizer": _optimizer_name(layout), "seed": layout.seed}
-
-
-def describe_state(layout: Layout, steps: list[int]) -> Json:
-    settings = dataclasses.asdict(layout.optimizer) if layout.optimizer else {}
-    if settings:
+    """With the optimizers' current settings."""
+    described = _describe_optimizer(layout.optimizer)
+    if layout.optimizer:
         with suppress(TypeError, ValueError):  # no step takes such a rate, and the tables would not open with it
-            settings["lr"] = check_setting("lr", layout.lr)
-    return {"steps": steps, "seed": layout.seed, "settings": settings}
+            described["settings"]["lr"] = check_setting("lr", layout.lr)
+    return {"tables": [_describe_table(layout, number) for number in range(len(layout.tables))]} | described
 
 
-def interpret(store: Store, state: Json | None = None, allow_unfinished: bool = False) -> Stored:
-    """With the `state` of a checkpoint, what that one's rows mean."""
+def to_layout(described: Json, seed: int) -> Layout:
+    kept_state = {fields["name"]: fields.get("state") for fields in described["tables"]}
+    return Layout(list(map(_table, described["tables"])), _optimizer(described), seed, kept_state=kept_state)
+
+
+def interpret(store: Store, allow_unfinished: bool = False) -> Layout:
+    """The tables of a store that has not been redefined. `load` may have brought in another seed than their first."""
     manifest = os.path.join(store.path or "", MANIFEST)
-    schema, state = store.schema, store.state if state is None else state
+    schema, state = store.schema, store.state
     if "ranks" in schema:
         raise ValueError(
             f"{store.path} holds tables sharded over {schema['ranks']} ranks; load(path) reads them into others"
@@ -64,83 +65,73 @@ def interpret(store: Store, state: Json | None = None, allow_unfinished: bool = 
     if state.get("copy") == "unfinished" and not allow_unfinished:
         raise damage("these tables were being saved, and the save never finished", manifest)
     try:
-        optimizer: Optimizer | None = None
-        if schema["optimizer"] is not None:
-            optimizer = OPTIMIZERS[schema["optimizer"]](**state["settings"])
-        layout = Layout(list(map(_table, schema["tables"])), optimizer, state["seed"])
-        steps = list(state["steps"])
-        if not all(type(count) is int and 0 <= count < 1 << 63 for count in steps):
-            raise ValueError("a step count is out of range")
-        if layout.record_bytes != store.record_bytes or len(steps) != len(layout.tables):
+        layout = to_layout({"settings": state.get("settings")} | schema, state["seed"])  # where version 1 has them
+        if layout.record_bytes != store.record_bytes or type(schema["seed"]) is not int:
             raise ValueError("the tables do not fit their records")
-        return Stored(layout, steps, schema["seed"])
-    except (ValueError, TypeError, KeyError, OverflowError) as error:
+        return layout
+    except (ValueError, TypeError, KeyError, OverflowError, AttributeError) as error:
         raise damage(f"the manifest's description of the tables is malformed ({error!r})", manifest) from error
 
 
-def _refuse(path: str | None, differences: list[str], advice: str) -> None:
+def refuse(path: str | None, differences: list[str], advice: str) -> None:
     if differences:
         raise ValueError(f"{path} holds other tables than these: {'; '.join(differences[:5])}. {advice}")
 
 
-def _table_differences(stored: Layout, given: Layout, fields: tuple[str, ...]) -> list[str]:
-    names = [table.name for table in stored.tables], [table.name for table in given.tables]
-    if names[0] != names[1]:
-        return [f"they are named {names[0]}, not {names[1]}"]
-    return [
-        f"{field} of table {theirs['name']!r} is {theirs[field]!r}, not {ours[field]!r}"
-        for theirs, ours in zip(map(_fields, stored.tables), map(_fields, given.tables), strict=True)
-        for field in fields
-        if theirs[field] != ours[field]
-    ]
+def row_differences(stored: Table, given: Table, fields: tuple[str, ...] = ()) -> list[str]:
+    """Why the one's rows are not rows of the other. It may have more of them."""
+    fields = ("dim", "dtype", *fields, *(["rows"] if stored.rows > given.rows else []))
+    pairs = {field: (getattr(stored, field), getattr(given, field)) for field in fields}
+    return [f"{field} of table {given.name!r} is {a!r}, not {b!r}" for field, (a, b) in pairs.items() if a != b]
 
 
-def _optimizer_difference(stored: Layout, given: Layout) -> list[str]:
-    theirs, ours = _optimizer_name(stored), _optimizer_name(given)
-    return [f"the optimizer is {theirs}, not {ours}"] if theirs != ours else []
+def optimizer_difference(table: Table, stored: str | None, given: Optimizer | None) -> list[str]:
+    if stored and given and table.trainable and stored != given.kind:
+        return [f"the optimizer of table {table.name!r} is {stored}, not {given.kind}"]
+    return []
 
 
-def _taking_the_weights(given: Layout) -> str:
-    return (
-        f"To go on from its weights with {_optimizer_name(given)}: load it into tables that have a new path and no "
-        "optimizer, close those, and load their path into tables that have a third path."
+def _redefine(store: Store, given: Layout, stored: Layout) -> Layout:
+    """Refuses what would lose rows or state. A table that stops training keeps its optimizer's state."""
+    ours = {table.name: number for number, table in enumerate(given.tables)}
+    theirs = {table.name: number for table, number in zip(stored.tables, store.numbers, strict=True)}
+    differences = [f"there is a table {name!r} too" for name in theirs if name not in ours]
+    differences += [f"there is no table {name!r}" for name in ours if name not in theirs and store.read_only]
+    for table, kind in zip(stored.tables, stored.state_kinds, strict=True):
+        if (number := ours.get(table.name)) is not None:
+            differences += row_differences(table, given.tables[number], ("init_range",))
+            differences += optimizer_difference(given.tables[number], kind, given.optimizer_of(number))
+    if given.seed not in (store.schema["seed"], stored.seed):
+        differences.append(f"the seed is {stored.seed}, not {given.seed}")
+    advice = (
+        "Take them as they are with Embeddings.open(path), or give these a new path and call "
+        "load(old_path, tables=[...]) with the names of those whose weights should carry over."
     )
-
-
-def _check_resumable(path: str | None, stored: Stored, given: Layout) -> None:
-    """Only the optimizer's settings may change from one run to the next."""
-    differences = _table_differences(stored.layout, given, _TABLE_FIELDS)
-    if given.seed not in (stored.first_seed, stored.layout.seed):
-        differences.append(f"the seed is {stored.layout.seed}, not {given.seed}")
-    optimizer = _optimizer_difference(stored.layout, given)
-    advice = "Choose another path, or take them as they are with Embeddings.open(path)."
-    _refuse(path, differences + optimizer, advice if differences else f"{advice} {_taking_the_weights(given)}")
-
-
-def check_loadable(path: str | None, stored: Layout, given: Layout) -> None:
-    """Optimizers may differ as long as no table would go on training with another's state."""
-    _refuse(path, _table_differences(stored, given, _FIELDS_OF_ROWS), "Embeddings.open(path) takes them as they are.")
-    if any(theirs and ours for theirs, ours in zip(stored.trains, given.trains, strict=True)):
-        _refuse(path, _optimizer_difference(stored, given), _taking_the_weights(given))
+    refuse(store.path, differences, advice)
+    layout = given.like(kept_state=dict(zip(theirs, stored.state_kinds, strict=True)))
+    store.redefine(layout.record_bytes, [theirs.get(name) for name in ours])
+    store.schema = store.schema | describe(layout)
+    return layout
 
 
 def read_layout(path: str) -> Layout:
     with Store(path, None, read_only=True, indexed=False, at_head=False) as store:
-        return interpret(store).layout
+        return interpret(store)
 
 
 def _store_for(path: str | None, layout: Layout, notes: Json, **options: Any) -> Store:
-    state = describe_state(layout, [0] * len(layout.tables)) | notes
-    return Store(path, layout.record_bytes, describe(layout), state=state, **options)
+    state = {"steps": [], "seed": layout.seed} | notes
+    return Store(path, layout.record_bytes, describe(layout) | {"seed": layout.seed}, state=state, **options)
 
 
-def resume(path: str | None, layout: Layout, read_only: bool) -> Store:
-    """A new store, or the one at `path` if it holds the same tables."""
+def resume(path: str | None, layout: Layout, read_only: bool) -> tuple[Store, Layout]:
+    """A new store, or the one at `path` if these tables take all of its rows; and their layout there."""
 
     def check(store: Store) -> None:
-        _check_resumable(store.path, interpret(store), layout)
+        nonlocal layout
+        layout = _redefine(store, layout, interpret(store))
 
-    return _store_for(path, layout, {}, read_only=read_only, check=check)
+    return _store_for(path, layout, {}, read_only=read_only, check=check), layout
 
 
 def new_copy(path: str | None, layout: Layout, size: int) -> Store:
@@ -149,7 +140,9 @@ def new_copy(path: str | None, layout: Layout, size: int) -> Store:
     def check(store: Store) -> None:
         if "copy" not in store.state or store.checkpoints():
             raise FileExistsError(errno.EEXIST, "the directory holds tables that are not just a saved copy", store.path)
-        _check_resumable(store.path, interpret(store, allow_unfinished=True), layout)
+        _redefine(store, layout, interpret(store, allow_unfinished=True))
+        store.redefine(layout.record_bytes, store.numbers)  # none of its state will stay
+        store.schema |= describe(layout)
 
     segment = max(size // SEGMENTS_PER_COPY, SMALLEST_SEGMENT)
     return _store_for(path, layout, {"copy": "unfinished"}, check=check, indexed=False, smallest_segment=segment)

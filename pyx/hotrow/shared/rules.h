@@ -85,29 +85,44 @@ RULE rule_real round_stochastically(rule_real x, rule_bits noise, int format) {
     return real_of(bits_of(rounded - lift) | sign);
 }
 
-/* ---- Optimizers: each gives the amount to take from a weight, and advances its state. ---- */
+/* ---- Optimizers: each gives a weight's new value, and advances its state. ---- */
 
-RULE rule_real adagrad_change(const StepSpec *step, rule_real gradient, rule_real *squares) {
+RULE rule_real adagrad(const StepSpec *step, rule_real weight, rule_real gradient, rule_real *squares) {
     *squares = rule_at_most(*squares + gradient * gradient, FLT_MAX);
-    return step->rate * gradient / (rule_sqrt(*squares) + step->eps);
+    return weight * step->shrink - step->rate * gradient / (rule_sqrt(*squares + step->first_squares) + step->eps);
 }
 
-/* The rate for a whole row, which is then that of plain SGD. */
+/* Adagrad's rate for a whole row, which then steps as in plain SGD. */
 RULE float rowwise_rate(const StepSpec *step, float mean_square, float *squares) {
     const float sum = *squares + mean_square;
     *squares = sum > FLT_MAX ? FLT_MAX : sum;
-    const float rate = step->rate / (__builtin_sqrtf(*squares) + step->eps);
+    const float rate = step->rate / (__builtin_sqrtf(*squares + step->first_squares) + step->eps);
     return rate > FLT_MAX ? FLT_MAX : rate;
 }
 
-RULE rule_real adam_change(const StepSpec *step, rule_real gradient, rule_real *first, rule_real *second) {
+RULE rule_real adam(const StepSpec *step, rule_real weight, rule_real gradient, rule_real *first, rule_real *second) {
     *first += (gradient - *first) * step->one_minus_beta1;
     *second += (gradient * gradient - *second) * step->one_minus_beta2;
-    return step->rate * *first / (rule_sqrt(*second) * step->second_correction + step->eps);
+    return weight * step->shrink - step->rate * *first / (rule_sqrt(*second) * step->second_correction + step->eps);
 }
 
-RULE rule_real stepped_weight(const StepSpec *step, rule_real weight, rule_real change, int format) {
-    return saturated(weight * step->shrink - change, format);
+/* The linear term is kept multiplied by lr, so that a schedule may change the rate or bring it to zero. */
+RULE rule_real ftrl(const StepSpec *step, rule_real weight, rule_real gradient, rule_real *linear, rule_real *squares) {
+    const rule_real old_root = rule_sqrt(*squares);
+    *squares = rule_at_most(*squares + gradient * gradient, FLT_MAX);
+    const rule_real root = rule_sqrt(*squares), pull = saturated((root - old_root) * weight, ROW_FLOAT32);
+    *linear = saturated(*linear + (step->rate * gradient - pull), ROW_FLOAT32);
+    return (rule_at_least(rule_at_most(*linear, step->threshold), -step->threshold) - *linear) / (root + step->eps);
+}
+
+/* `state` is the step's shape of state, as a constant. `rate` is the step's, or with ONE_PER_ROW the row's. */
+RULE rule_real stepped_weight(const StepSpec *step, int state, float rate, rule_real weight, rule_real gradient,
+                              rule_real *first, rule_real *second, int format) {
+    if (state == ONE_PER_WEIGHT) weight = adagrad(step, weight, gradient, first);
+    else if (state != TWO_PER_WEIGHT) weight = weight * step->shrink - rate * gradient;
+    else if (step->rule == RULE_ADAM) weight = adam(step, weight, gradient, first, second);
+    else weight = ftrl(step, weight, gradient, first, second);
+    return saturated(weight, format);
 }
 
 #endif

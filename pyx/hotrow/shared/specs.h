@@ -7,7 +7,8 @@
 #include <stdint.h>
 
 enum { ROW_FLOAT32, ROW_BFLOAT16, ROW_FLOAT16, ROW_INT8, ROW_INT4 }; /* the first three equal their dtype codes */
-enum { RULE_SGD, RULE_ADAGRAD, RULE_ROWWISE_ADAGRAD, RULE_ADAM };
+enum { RULE_SGD, RULE_ADAGRAD, RULE_ADAM, RULE_FTRL };
+enum { NO_STATE, ONE_PER_WEIGHT, TWO_PER_WEIGHT, ONE_PER_ROW }; /* the kernels know only these shapes of state */
 enum { POOL_SUM, POOL_MEAN, POOL_NONE };
 
 /* One row of `Layout.specs`. A quantized row's state is its scale and its bias: weight = code * scale + bias. */
@@ -17,27 +18,42 @@ typedef struct {
     double init_range;
 } TableSpec;
 
+/* One row of `Layout.rules`. The settings that a rule lacks are 0. */
+typedef struct {
+    double rule, state, lr, weight_decay, eps, beta1, beta2, initial_accumulator_value, l1, l2, beta;
+} RuleSpec;
+
 /* One update of one table. */
 typedef struct {
-    int rule;
-    float rate;   /* lr; for Adam, lr / (1 - beta1^t) */
-    float shrink; /* 1 - lr * weight_decay */
-    float eps;
-    float one_minus_beta1, one_minus_beta2;
-    float second_correction;         /* 1 / sqrt(1 - beta2^t) */
-    float gradient_scale;            /* what clipping and loss scaling ask for */
-    int64_t number;                  /* t, from 1 */
+    int rule, state;
+    float rate;           /* lr / (1 - beta1^t) */
+    float shrink;         /* 1 - lr * weight_decay */
+    float gradient_scale; /* what clipping and loss scaling ask for */
+    float eps;            /* what a root of squares is added to; for FTRL, beta + lr * l2 */
+    union {
+        float one_minus_beta1, first_squares, threshold; /* Adam's, Adagrad's, and FTRL's lr * l1 */
+    };
+    float one_minus_beta2;
+    float second_correction; /* 1 / sqrt(1 - beta2^t) */
+    int64_t number;          /* t, from 1 */
 } StepSpec;
 
-static inline StepSpec plan_step(int rule, double lr, double scale, double weight_decay, double eps, double beta1,
-                                 double beta2, int64_t number) {
-    const int adam = rule == RULE_ADAM;
-    const double rate = adam ? lr / (1 - pow(beta1, (double)number)) : lr;
-    const StepSpec step = {
-        rule, (float)fmin(rate, FLT_MAX), (float)fmax(1 - lr * weight_decay, -FLT_MAX), (float)eps,
-        (float)(1 - beta1), (float)(1 - beta2), (float)(adam ? 1 / sqrt(1 - pow(beta2, (double)number)) : 1),
-        (float)scale, number,
-    };
+static inline float as_finite(double x) { return (float)fmax(fmin(x, FLT_MAX), -FLT_MAX); }
+
+static inline StepSpec plan_step(const RuleSpec *given, double scale, int64_t number) {
+    const double lr = given->lr;
+    StepSpec step;
+    step.rule = (int)given->rule, step.state = (int)given->state, step.number = number;
+    step.rate = as_finite(lr / (1 - pow(given->beta1, (double)number)));
+    step.shrink = as_finite(1 - lr * given->weight_decay);
+    step.gradient_scale = (float)scale;
+    /* At least the root of the least normal float32, or a gradient whose square is zero would be divided by nothing. */
+    step.eps = as_finite(fmax(given->eps + given->beta + lr * given->l2, 0x1p-63));
+    step.one_minus_beta2 = (float)(1 - given->beta2);
+    step.second_correction = (float)(1 / sqrt(1 - pow(given->beta2, (double)number)));
+    if (step.rule == RULE_ADAM) step.one_minus_beta1 = (float)(1 - given->beta1);
+    else if (step.rule == RULE_FTRL) step.threshold = as_finite(lr * given->l1);
+    else step.first_squares = (float)given->initial_accumulator_value;
     return step;
 }
 

@@ -23,7 +23,7 @@ def table_arrays(layout: Layout, shapes: Sequence[tuple[int, int]]) -> list[Arra
 
 
 def row_cache(layout: Layout, plan: CachePlan, log: Log, inherited: bool) -> RowCache:
-    return RowCache(plan, log, layout.specs, inherited)
+    return RowCache(plan, log, layout.specs, bytes(bool(table.admit_after) for table in layout.tables), inherited)
 
 
 def turn(layout: Layout) -> AbstractContextManager[object]:

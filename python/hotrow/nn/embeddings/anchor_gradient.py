@@ -147,6 +147,6 @@ def _dense(gradient: AnchorGradient) -> torch.Tensor:
     tables = {n: pending.embeddings.tables[n] for n in overriding.table_numbers(pending, "reading the gradient")}
     require_room(sum(4 * table.rows * table.dim for table in tables.values()), "a dense gradient", "take its norm")
     dense = {n: torch.zeros(table.rows, table.dim, device=pending.device) for n, table in tables.items()}
-    for table, ids, values in pending.by_row("reading the gradient"):
+    for table, ids, values, _ in pending.by_row("reading the gradient"):
         dense[table][as_tensor(ids)] = as_tensor(values)
     return overriding.read_only(overriding.joined(pending, list(dense.values())))

@@ -60,6 +60,9 @@ class Anchored(torch.nn.Module):
                 raise RuntimeError("the tables have a pending gradient; step or zero it before moving them")
             pending.embeddings._move(probe.device)
             anchor.follow_tables()
+            for key in self.parameters(recurse=False):
+                if key is not anchor:
+                    key.data = key.new_empty(0, device=probe.device)
             self._handle = Handle(anchor)
         pending.dtype = probe.dtype
         return self

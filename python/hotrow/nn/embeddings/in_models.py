@@ -10,10 +10,10 @@ from hotrow.arrays import as_number
 from hotrow.nn.embeddings.anchor import Anchor
 from hotrow.nn.embeddings.anchored import REPLACED
 from hotrow.nn.embeddings.module import Embeddings
+from hotrow.nn.embeddings.optimizer import group_tables, scheduled_settings
 from hotrow.nn.embeddings.other_optimizers import follow_groups
 from hotrow.nn.embeddings.pending import TABLES_KEY
 from hotrow.nn.embeddings.stand_ins import StandIn
-from hotrow.spec import Adam
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=torch.optim.Optimizer)
 
@@ -33,13 +33,14 @@ def tables_of(model: torch.nn.Module) -> list[Embeddings]:
 def table_parameters(model: torch.nn.Module) -> set[torch.nn.Parameter]:
     """The parameters that stand for the model's tables."""
     _require_model(model)
-    return {parameter for parameter in model.parameters() if isinstance(parameter, Anchor)}
+    anchors = {parameter for parameter in model.parameters() if isinstance(parameter, Anchor)}
+    return anchors.union(*(tables.parameters() for tables in model.modules() if isinstance(tables, Embeddings)))
 
 
 def attach_tables(optimizer: AnyOptimizer, model: torch.nn.Module) -> AnyOptimizer:
     """Has the optimizer step and clear the model's tables too, and returns it.
 
-    Each set of tables keeps its own rule and rate, in a parameter group of its own.
+    Each set of tables keeps its own rules and rates, in parameter groups of its own.
     """
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}")
@@ -53,28 +54,33 @@ def attach_tables(optimizer: AnyOptimizer, model: torch.nn.Module) -> AnyOptimiz
     if new and any("initial_lr" in group for group in optimizer.param_groups):
         raise ValueError("a scheduler has counted this optimizer's groups already; attach the tables before making it")
     for tables in sets:
-        named = {
+        named: dict[str, Any] = {
             name: parameter
             for name, parameter in model.named_parameters()
             if isinstance(parameter, Anchor) and parameter.pending.embeddings is tables._embeddings
         }
         if not named:
             raise ValueError(REPLACED)
-        _leave_groups(optimizer, set(named.values()))
+        keys = {key for key in tables.parameters() if not isinstance(key, Anchor)}
+        further = [{name: key} for name, key in model.named_parameters() if key in keys]
+        _leave_groups(optimizer, {*named.values(), *(keys if tables.optimizer not in attached else ())})
         (own := tables.optimizer).attached_to = weakref.ref(optimizer)
         if own in attached:  # for another part of the model, or the same
             group = own.param_groups[0]
             group["params"] += named.values()
             group.get("param_names", []).extend(named)
             continue
-        keys = ("lr", "betas") if isinstance(tables._embeddings._layout.optimizer, Adam) else ("lr",)
-        own.unscheduled = {key: own.param_groups[0][key] for key in keys} | own.unscheduled
-        parameters = list(named.items() if "param_names" in optimizer.param_groups[0] else named.values())
+        layout, has_names = tables._embeddings._layout, "param_names" in optimizer.param_groups[0]
         # A wrapper's defaults may lack what the optimizer inside it reads from every group.
         others = {key: value for key, value in optimizer.param_groups[0].items() if not key.startswith("param")}
-        optimizer.add_param_group(
-            others | optimizer.defaults | own.unscheduled | {"params": parameters, TABLES_KEY: True}
-        )
+        for number, (table, group) in enumerate(zip(group_tables(layout), own.param_groups, strict=True)):
+            settings = group.keys() & {"table", *scheduled_settings(layout, table)}
+            own.unscheduled[number] = {key: group[key] for key in sorted(settings)} | own.unscheduled[number]
+            its = [named, *further][number]
+            parameters = {"params": list(its.items() if has_names else its.values())}
+            optimizer.add_param_group(
+                others | optimizer.defaults | own.unscheduled[number] | parameters | {TABLES_KEY: True}
+            )
         optimizer.register_load_state_dict_post_hook(_follow)
     _follow(optimizer)
     return optimizer

@@ -5,24 +5,26 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from enum import Enum
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.lib.recfunctions import unstructured_to_structured
 
-from hotrow.backend import CPU
+from hotrow.arrays import Array
+from hotrow.cpu.cache.waiting import AGES, WAITING
 from hotrow.devices import to_host
-from hotrow.nn.embeddings.saving import SHARD, first_values_of, named_views
+from hotrow.nn.embeddings.saving import SHARD, named_views
 from hotrow.spec import QUANTIZED_DTYPES, Layout, Table
+from hotrow.store import Chunk
 from hotrow.tables.embeddings import Embeddings
-from hotrow.tables.records import Chunk, counted, encode, row_ranges
-from hotrow.tables.schema import Stored
+from hotrow.tables.history import Clock, History, check_time
+from hotrow.tables.io.absent import AbsentRows
+from hotrow.tables.records import counted, encode, row_ranges, total_bytes
 from hotrow.tables.storage.protocol import RowArrays, Source, Storage
 
 Tensors = dict[str, Any]
 _CALL = "load_state_dict()"
-MOST_ROWS_REDRAWN = 10**7  # into a store, whose size would otherwise follow from the rows that were written
 
 
 class _Way(Enum):
@@ -47,10 +49,22 @@ class Part(NamedTuple):
     steps: dict[int, int]
     seed: int | None
     shard: list[int]
+    clock: Clock | None
+    waiting: dict[int, Array]
 
 
 def _from_bytes(tensor: torch.Tensor) -> Any:
     return json.loads(bytes(tensor.tolist()))
+
+
+def _waiting(triples: torch.Tensor, rows: int) -> Array:
+    """None if they are unfit."""
+    if triples.dtype != torch.int64 or len(triples) % 3:
+        return None
+    fields = to_host(triples).reshape(-1, 3)
+    return (
+        unstructured_to_structured(fields, WAITING) if ((fields >= 0) & (fields < [rows, 2**32, AGES])).all() else None
+    )
 
 
 def _whose(shard: list[int]) -> str:
@@ -94,7 +108,7 @@ def _take_part(layout: Layout, table: int | None, given: Tensors, start: str, ou
         take("seed", None, False),
         take(SHARD, None, False),
     )
-    tables, saved_as = {}, {}
+    tables, saved_as, waiting, clock = {}, {}, {}, take("clock", None, False)
     for n in numbers:
         described, name = layout.tables[n], f"{layout.tables[n].name}." if table is None else ""
         ids, first_values = take(name + "ids", None, False), take(name + "first_values", None, False)
@@ -112,15 +126,22 @@ def _take_part(layout: Layout, table: int | None, given: Tensors, start: str, ou
         }
         if not layout.trains[n]:  # so that trained rows load for serving
             given.pop(f"{start}{name}optimizer_state", None)
+        times, counts = take(name + "times", None, False), take(name + "waiting", None, False)
+        if times is not None and len(times) and not (len(times) == rows and times.isfinite().all()):
+            outcome.errors.append(f"{start}{name}times must have a finite time for each row")
+        if counts is not None and (entries := _waiting(counts, described.rows)) is not None:
+            waiting[n] = entries
+        elif counts is not None:
+            outcome.errors.append(f"{start}{name}waiting must hold int64 triples of an id, its count and its age")
         if all(tensor is not None for field, tensor in fields.items() if field != "optimizer_state"):
-            tables[n] = {field: tensor for field, tensor in (fields | {"ids": ids}).items() if tensor is not None}
+            fields |= {"ids": ids, "times": times if times is not None and len(times) else None}
+            tables[n] = {field: tensor for field, tensor in fields.items() if tensor is not None}
             if first_values is not None:
-                saved_as[n] = dataclasses.replace(described, **_from_bytes(first_values))
-    counts = [0] * len(numbers) if steps is None else steps.tolist()
-    seed = None if seed is None else _from_bytes(seed)
-    return Part(
-        tables, saved_as, dict(zip(numbers, counts, strict=True)), seed, [] if shard is None else shard.tolist()
-    )
+                saved_as[n] = dataclasses.replace(described, admit_after=None, **_from_bytes(first_values))
+    steps = dict(zip(numbers, [0] * len(numbers) if steps is None else steps.tolist(), strict=True))
+    seed, clock = (None if each is None else _from_bytes(each) for each in (seed, clock))
+    shard = [] if shard is None else shard.tolist()
+    return Part(tables, saved_as, steps, seed, shard, clock and Clock(*map(check_time, clock)), waiting)
 
 
 def _chunks(layout: Layout, table: int, tensors: Tensors) -> Iterator[Chunk]:
@@ -132,7 +153,8 @@ def _chunks(layout: Layout, table: int, tensors: Tensors) -> Iterator[Chunk]:
             records = np.pad(to_host(weights[start:end]), [(0, 0), (0, layout.state_bytes[table])])
         if (state := tensors.get("optimizer_state", tensors.get("scale_and_bias"))) is not None:
             records[:, size:] = to_host(state[start:end].float().contiguous()).view(np.uint8)
-        yield table, to_host(tensors["ids"][start:end]) if "ids" in tensors else np.arange(start, end), records
+        ids = to_host(tensors["ids"][start:end]) if "ids" in tensors else np.arange(start, end)
+        yield Chunk(table, ids, records, to_host(tensors["times"][start:end].double()) if "times" in tensors else None)
 
 
 def _copy_in_place(layout: Layout, arrays: RowArrays, part: Part) -> None:
@@ -146,46 +168,25 @@ def _copy_in_place(layout: Layout, arrays: RowArrays, part: Part) -> None:
                     own.clamp_(-torch.finfo(own.dtype).max, torch.finfo(own.dtype).max)
 
 
-def _first_values(storage: Storage, table: int) -> Iterator[Chunk]:
-    """For each row of this rank that has been written."""
-    for ids in [ids for _, ids, _ in storage.local()[0].scan_table(table)]:
-        yield table, ids, CPU.initial_records(storage.layout, table, ids)
+def _count_rows(layout: Layout, parts: list[Part]) -> list[int]:
+    given = [[part.tables[n] for part in parts if n in part.tables] for n in range(len(layout.tables))]
+    return [sum(len(next(iter(tensors.values()))) for tensors in its) for its in given]
 
 
-def _other_first_values(layout: Layout, parts: list[Part], seed: int) -> dict[int, Layout]:
-    """For each table whose left-out rows would differ here, a layout of one table that gives them."""
-    first, found = parts[0], {}
-    for n, saved in first.saved_as.items():
-        left_out = saved.rows > sum(len(part.tables[n].get("ids", ())) for part in parts)
-        own = layout.tables[n]
-        differs = (first_values_of(saved), first.seed) != (first_values_of(own), seed)
-        if left_out and differs and (saved.init_range or own.init_range):
-            found[n] = Layout([saved], layout.optimizer, first.seed or 0)
-    return found
-
-
-def _write(storage: Storage, parts: list[Part], seed: int, redrawn: dict[int, Layout]) -> None:
+def _write(storage: Storage, parts: list[Part], seed: int, absent: AbsentRows) -> None:
     layout, numbers = storage.layout, list(parts[0].tables)
-    steps = {n: max(part.steps[n] for part in parts) * layout.trains[n] for n in numbers}
-    counts = [sum(len(next(iter(part.tables[n].values()))) for part in parts) for n in numbers]
+    whole, counts = len(numbers) == len(layout.tables), _count_rows(layout, parts)
+    steps = [max(part.steps.get(n, 0) for part in parts) for n in range(len(layout.tables))]
+    waiting = {n: np.concatenate([part.waiting[n] for part in parts if n in part.waiting]) for n in parts[0].waiting}
 
-    def chunks(tables: list[int]) -> Iterator[Chunk]:
-        for n in tables:
-            for ids in (np.arange(*bounds) for bounds in row_ranges(layout, n)) if n in redrawn else ():
-                yield n, ids, CPU.initial_records(redrawn[n], 0, ids)
-            for part in parts:
-                yield from _chunks(layout, n, part.tables[n])
+    def chunks() -> Iterator[Chunk]:
+        yield from absent.chunks()
+        for chunk in (chunk for n in numbers for part in parts for chunk in _chunks(layout, n, part.tables[n])):
+            yield chunk if whole and parts[0].clock else chunk._replace(times=None)
 
-    if len(numbers) == len(layout.tables):
-        stored = Stored(Layout(layout.tables, layout.optimizer, seed), list(steps.values()), seed)
-        size = sum(count * layout.record_bytes[n] for n, count in zip(numbers, counts, strict=True))
-        storage.replace(
-            Source("a state_dict", stored, counts, size, lambda progress: counted(chunks(numbers), progress))
-        )
-        return
-    for n, count in zip(numbers, counts, strict=True):
-        others = _first_values(storage, n) if count < layout.tables[n].rows and n not in redrawn else ()
-        storage.overwrite(n, chain(others, chunks([n])), steps[n])
+    history, size = History(steps, seed, parts[0].clock, waiting), total_bytes(layout, counts)
+    tables = None if whole else numbers
+    storage.replace(Source("a state_dict", history, tables, counts, size, lambda progress: counted(chunks(), progress)))
 
 
 def _has_already(embeddings: Embeddings, parts: list[Part]) -> bool:
@@ -193,7 +194,7 @@ def _has_already(embeddings: Embeddings, parts: list[Part]) -> bool:
         only_own = len(parts) == 1 and parts[0].shard
         read, layout = (storage.local()[0] if only_own else storage).reader(), storage.layout
         given = (chunk for part in parts for n, its in part.tables.items() for chunk in _chunks(layout, n, its))
-        same = all(np.array_equal(read(n, ids), records) for n, ids, records in given)
+        same = all(np.array_equal(read(n, ids), records) for n, ids, records, _ in given)
         return all(storage.ranks.gather(_CALL, lambda: same))
 
 
@@ -214,17 +215,13 @@ def load_tensors(embeddings: Embeddings, table: int | None, given: Mapping[str, 
         return outcome
     first, arrays, whole = parts[0], local.row_arrays(), len(parts[0].tables) == len(layout.tables)
     seed = first.seed if whole and first.seed is not None else layout.seed
-    redrawn, way = _other_first_values(layout, parts, seed), _Way.WRITE
+    absent, way = AbsentRows(local, first.saved_as, _count_rows(layout, parts), first.seed or 0, seed), _Way.WRITE
     if arrays and len(parts) == 1 and first.shard == own_shard and _has_the_same_rows(arrays, first):
         way = _Way.COPY
     elif is_local:
         outcome.errors.append("these are one rank's plain arrays, which load only into the same")
-    elif too_large := [its for its in redrawn.values() if not arrays and its.tables[0].rows > MOST_ROWS_REDRAWN]:
-        saved = too_large[0].tables[0]
-        outcome.errors.append(
-            f"the rows that were never written follow from the name {saved.name!r}, init_range={saved.init_range} and "
-            f"seed={first.seed}; make the table with those"
-        )
+    elif absent.refusal:
+        outcome.errors.append(absent.refusal)
     way = _Way.NONE if outcome.errors else way
     if not is_local:
         way = _Way(max(embeddings._storage.ranks.gather(_CALL, lambda: way.value)))
@@ -234,8 +231,8 @@ def load_tensors(embeddings: Embeddings, table: int | None, given: Mapping[str, 
         _copy_in_place(layout, arrays, first)
     elif arrays or not embeddings.read_only:
         with embeddings._looking_back() as storage:
-            _write(storage, parts, seed, redrawn)
-    elif redrawn or seed != layout.seed or not _has_already(embeddings, parts):
+            _write(storage, parts, seed, absent)
+    elif absent.tables or seed != layout.seed or not _has_already(embeddings, parts):
         outcome.errors.append(
             "these tables are read-only, and have other rows; leave out read_only, or call restore(id)"
         )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ class Embeddings(Anchored):
     """Takes the arguments of `hotrow.Embeddings`, or one to wrap, and has its methods. Lookups are differentiable.
 
     `optimizer` is a `torch.optim.Optimizer` to step beside the model's other ones, unless `attach_tables` has given the
-    tables to one of those. It is None for tables made without one. The only parameter, `anchor`, stands for all tables.
+    tables to one of those. It is None for tables made without one. The parameter `anchor` stands for all tables.
     """
 
     anchor: Anchor
@@ -47,7 +47,11 @@ class Embeddings(Anchored):
         self._embeddings = tables
         pending = PendingGradient(tables, None, self._sharded)
         self._anchor_to(Anchor(pending, any(tables._layout.trains) and not tables.read_only))
-        self.optimizer: Any = TableOptimizer(pending) if tables._layout.optimizer else None
+        self.optimizer: Any = TableOptimizer(pending) if tables._layout.has_optimizer else None
+        # An empty parameter for each further group, since torch.distributed.checkpoint tells groups apart by theirs.
+        for group in range(1, len(self.optimizer.param_groups) if self.optimizer else 0):
+            empty = torch.empty(0, device=self._handle.device)
+            self.register_parameter(f"group{group}", torch.nn.Parameter(empty, requires_grad=False))
 
     @classmethod
     def open(cls, path: Path, **options: Any) -> "Embeddings":
@@ -92,14 +96,24 @@ class Embeddings(Anchored):
 
     @property
     def lr(self) -> float:
-        return self.optimizer.param_groups[0]["lr"] if self.optimizer else self._embeddings.lr
+        return self.optimizer.param_groups[0]["lr"] if self._embeddings._layout.optimizer else self._embeddings.lr
 
     @lr.setter
     def lr(self, value: float) -> None:
         self._embeddings.lr = check_setting("lr", value)
         if self.optimizer:
-            self.optimizer.param_groups[0]["lr"] = value
-            self.optimizer.unscheduled.pop("lr", None)
+            self._schedule(None, value)
+
+    @property
+    def time(self) -> int | float | None:
+        return self._embeddings.time
+
+    def get_lr(self, table: TableName) -> float:
+        return self._at_current_rate().get_lr(table)
+
+    def set_lr(self, table: TableName, value: float) -> None:
+        self._embeddings.set_lr(table, value)
+        self._schedule(self._embeddings._layout.table_number(table), value)
 
     def forward(self, batch: Batch) -> torch.Tensor:
         """float32 [B, sum of dims], the features side by side; or [ids, dim] when every pooling is None."""
@@ -145,6 +159,21 @@ class Embeddings(Anchored):
     def write_rows(self, table: TableName, ids: Any, values: Array) -> None:
         self._embeddings.write_rows(table, ids, values)
 
+    def delete_rows(self, table: TableName, ids: Any) -> None:
+        self._embeddings.delete_rows(table, ids)
+
+    def contains(self, table: TableName, ids: Any) -> torch.Tensor:
+        return torch.as_tensor(self._embeddings.contains(table, ids))
+
+    def scan(self, table: TableName) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        return ((torch.from_numpy(ids), torch.from_numpy(rows)) for ids, rows in self._embeddings.scan(table))
+
+    def advance(self, time: int | float) -> dict[str, int]:
+        return self._embeddings.advance(time)
+
+    def compact(self) -> None:
+        self._at_current_rate().compact()
+
     def prefetch(self, batch: Batch) -> None:
         self._embeddings.prefetch(batch)
 
@@ -175,8 +204,8 @@ class Embeddings(Anchored):
     def save(self, directory: Path) -> None:
         self._at_current_rate().save(directory)
 
-    def load(self, directory: Path) -> None:
-        self._embeddings.load(directory)
+    def load(self, directory: Path, tables: Iterable[TableName] | None = None) -> None:
+        self._embeddings.load(directory, tables)
         self._drop_gradients()
 
     def repair(self) -> dict[str, Ids]:
@@ -214,9 +243,13 @@ class Embeddings(Anchored):
         return "\n".join(f"{table.name}: {table.rows} x {table.dim}" for table in self.tables)
 
     def _at_current_rate(self) -> embeddings.Embeddings:
-        """A scheduler sets the rate in the optimizer's group."""
-        self._embeddings.lr = float(self.lr)
+        if self.optimizer:
+            self.optimizer.pass_on_settings()
         return self._embeddings
+
+    def _schedule(self, table: int | None, lr: float) -> None:
+        self.optimizer.param_groups[group := self.optimizer.group_of(table)]["lr"] = lr
+        self.optimizer.unscheduled[group].pop("lr", None)
 
     def _read(self, query: Query, weights: Array, joined: bool) -> Any:
         return look_up(

@@ -10,7 +10,7 @@ import torch
 from hotrow.nn.embeddings.anchor_gradient import AnchorGradient
 from hotrow.nn.embeddings.pending import PendingGradient
 from hotrow.old_pickles import upgraded
-from hotrow.spec import Adam
+from hotrow.spec import Adam, Layout
 from hotrow.tables.gradient import Gradient
 
 
@@ -26,22 +26,58 @@ class _Handle(torch.Tensor):
         return gradient
 
 
-class TableOptimizer(torch.optim.Optimizer):
-    """Steps the tables at the `lr`, and for Adam the `betas`, of its one parameter group.
+def group_tables(layout: Layout) -> list[int | None]:
+    """For each parameter group, the table whose own optimizer it stands for, or None for the one that others share."""
+    return [*([None] if layout.optimizer else []), *layout.own_optimizers]
 
-    The rows' state is in the module's `state_dict`.
+
+def scheduled_settings(layout: Layout, table: int | None) -> dict[str, Any]:
+    """What a group decides."""
+    optimizer = layout.optimizer if table is None else layout.own_optimizers[table]
+    lr = layout.lr if table is None else layout.own_optimizers[table].lr
+    return {"lr": lr} | ({"betas": optimizer.betas} if isinstance(optimizer, Adam) else {})
+
+
+class TableOptimizer(torch.optim.Optimizer):
+    """Steps the tables at the `lr`, and for Adam the `betas`, of their parameter groups.
+
+    The optimizer that tables share has the first group. Each table with its own has another, with its name under
+    "table". All parameters are in the first. The rows' state is in the module's `state_dict`.
     """
 
     attached_to: Any = None  # a weak reference to another optimizer
 
     def __init__(self, pending: PendingGradient) -> None:
         self._pending, self._parts = pending, [pending]
-        self.unscheduled: dict[str, Any] = {}  # the settings from before they were attached to another optimizer
         self.awaited: dict[PendingGradient, int] = {}  # the generations that a wrapper of that one has seen unapplied
+        layout, groups = pending.embeddings._layout, list[dict[str, Any]]()
+        for table in group_tables(layout):
+            named = {} if table is None else {"table": layout.tables[table].name}
+            groups.append({"params": []} | named | scheduled_settings(layout, table))
+        groups[0]["params"] = [self._adopt(pending)]
+        # For each group, the settings from before the tables were attached to another optimizer.
+        self.unscheduled: list[dict[str, Any]] = [{} for _ in groups]
         # Cyclic schedulers insist on one of the two. A rule without momentum has nothing that the second could change.
-        rule = pending.embeddings._layout.optimizer
-        momentum = {"betas": rule.betas} if isinstance(rule, Adam) else {"momentum": 0.0}
-        super().__init__([self._adopt(pending)], {"lr": pending.embeddings.lr} | momentum)
+        momentum = next(({"betas": group["betas"]} for group in groups if "betas" in group), {"momentum": 0.0})
+        super().__init__(groups, {"lr": groups[0]["lr"]} | momentum)
+
+    def group_of(self, table: int | None) -> int:
+        """The position of a table's group, or of the shared one."""
+        layout = self._pending.embeddings._layout
+        return group_tables(layout).index(table if table in layout.own_optimizers else None)
+
+    def pass_on_settings(self) -> None:
+        """A scheduler sets them in the groups."""
+        layout = self._pending.embeddings._layout
+        for table, group in zip(group_tables(layout), self.param_groups, strict=True):
+            now = scheduled_settings(layout, table)
+            given: dict[str, Any] = {key: float(group[key]) if key == "lr" else tuple(group[key]) for key in now}
+            if table is None:
+                layout.lr = now["lr"] = given["lr"]
+            if given != now and table is not None:
+                layout.own_optimizers[table] = dataclasses.replace(layout.own_optimizers[table], **given)
+            elif given != now and isinstance(layout.optimizer, Adam):
+                layout.optimizer = dataclasses.replace(layout.optimizer, betas=group["betas"])
 
     def also_step(self, pending: PendingGradient) -> None:
         """The gradient of another anchor of the same tables."""
@@ -66,10 +102,8 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def apply(self, parts: Sequence[PendingGradient], keep: bool) -> None:
         """One update. With `keep` the gradient stays until it is zeroed, as torch's do."""
-        embeddings, group = self._pending.embeddings, self.param_groups[0]
-        storage, embeddings.lr = embeddings._storage, float(group["lr"])
-        if isinstance(rule := embeddings._layout.optimizer, Adam) and tuple(group["betas"]) != rule.betas:
-            embeddings._layout.optimizer = dataclasses.replace(rule, betas=group["betas"])
+        storage = self._pending.embeddings._storage
+        self.pass_on_settings()
         with self._pending.lock:
             try:
                 gradient = _joined(sorted(parts, key=lambda pending: -1 if pending.table is None else pending.table))
@@ -108,7 +142,7 @@ class TableOptimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(upgraded(state))
-        self._parts, self.unscheduled = vars(self).get("_parts", [self._pending]), vars(self).get("unscheduled", {})
+        self._parts, self.unscheduled = vars(self).get("_parts", [self._pending]), vars(self).get("unscheduled", [{}])
         self.awaited = {}
         self.param_groups[0]["params"] = list(map(self._adopt, self._parts))
 

@@ -18,14 +18,14 @@ _own_hooks: weakref.WeakKeyDictionary[Optimizer, list[Any]] = weakref.WeakKeyDic
 
 
 def follow_groups(optimizer: Optimizer) -> list[tuple[TableOptimizer, list[PendingGradient]]]:
-    """Has the own optimizer of each of its groups of tables share that group, which loading replaces."""
+    """Has the own optimizer of each of its sets of tables share that set's groups, which loading replaces."""
     found = []
-    for group in optimizer.param_groups:
-        if TABLES_KEY in group:
+    for position, group in enumerate(optimizer.param_groups):
+        if TABLES_KEY in group and hasattr(group["params"][0], "pending"):
             parts = [anchor.pending for anchor in group["params"]]
             if not (own := parts[0].optimizer and parts[0].optimizer()):
                 raise RuntimeError("this optimizer's tables have no model; copy or keep the two together")
-            own.param_groups[0] = group
+            own.param_groups[:] = optimizer.param_groups[position : position + len(own.param_groups)]
             found.append((own, parts))
     return found
 

@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.lib.recfunctions import structured_to_unstructured
 
 from hotrow import torch_compat
 from hotrow.arrays import Array
+from hotrow.cpu.cache.waiting import WAITING
 from hotrow.cpu.runtime.pool import require_room
 from hotrow.devices import as_tensor
 from hotrow.nn.embeddings.overriding import call_plainly, name_of
@@ -31,6 +33,7 @@ class TableRows(NamedTuple):
     ids: Array  # None for all rows in order
     weights: Array  # uint8 [rows, bytes]
     state: Array
+    times: Array = None  # for a table whose rows age
 
 
 class StoredTensor(torch.Tensor):
@@ -79,7 +82,7 @@ def named_views(table: Table, weights: Array, state: Array) -> dict[str, torch.T
 
 def first_values_of(table: Table) -> dict[str, Any]:
     """What, with the seed, decides the rows that were never written."""
-    return {"name": table.name, "init_range": table.init_range}
+    return {"name": table.name, "init_range": table.absent_range}
 
 
 def _as_bytes(value: Any) -> torch.Tensor:
@@ -101,16 +104,23 @@ def _scratch_arrays(storage: Storage, shapes: list[tuple[int, int]]) -> list[Arr
 def _copied_rows(storage: Storage, numbers: list[int], without_ids: bool) -> dict[int, TableRows]:
     """A table that has all its rows has them in order."""
     layout, counts = storage.layout, storage.count_rows()
-    shapes = [(counts[n], size) for n in numbers for size in (8, layout.weight_bytes[n], layout.state_bytes[n])]
-    arrays, done = iter(_scratch_arrays(storage, shapes)), dict.fromkeys(numbers, 0)
-    rows = {n: TableRows(next(arrays).reshape(-1).view(np.int64), next(arrays), next(arrays)) for n in numbers}
+    timed = {n: layout.tables[n].ages and storage.clock is not None for n in numbers}
+    sizes = {n: (8, layout.weight_bytes[n], layout.state_bytes[n], 8 * timed[n]) for n in numbers}
+    arrays = iter(_scratch_arrays(storage, [(counts[n], size) for n in numbers for size in sizes[n]]))
+    rows, done = {}, dict.fromkeys(numbers, 0)
+    for n in numbers:
+        ids, weights, state, times = (next(arrays) for _ in sizes[n])
+        times = times.reshape(-1).view(np.float64) if timed[n] else None
+        rows[n] = TableRows(ids.reshape(-1).view(np.int64), weights, state, times)
     full = {n: counts[n] == layout.tables[n].rows for n in numbers}
     chunks = storage.scan() if len(numbers) == len(counts) else storage.scan_table(*numbers)
     with Progress("copying the rows for a state_dict", total_bytes(layout, counts)) as progress:
-        for n, ids, records in counted(chunks, progress):
+        for n, ids, records, times in counted(chunks, progress):
             places, its = ids if full[n] else slice(done[n], done[n] + len(ids)), rows[n]
             its.ids[places] = ids
             its.weights[places], its.state[places] = np.hsplit(records, [layout.weight_bytes[n]])
+            if timed[n] and storage.clock:
+                its.times[places] = storage.clock.time if times is None else times
             done[n] += len(ids)
     return {n: its._replace(ids=None) for n, its in rows.items()} if without_ids and all(full.values()) else rows
 
@@ -127,14 +137,23 @@ def saved_tensors(embeddings: Embeddings, table: int | None, all_written: bool) 
                 rows[n] = TableRows(ids, arrays.weights[n][: len(ids)], arrays.state[n][: len(ids)])
         else:
             steps, rows = np.array(storage.count_steps()), _copied_rows(storage, numbers, all_written and not shard)
+        history = storage.history()
     tensors = {"steps": torch.from_numpy(steps if table is None else steps[table : table + 1])}
     if sparse := any(its.ids is not None for its in rows.values()):
         tensors["seed"] = _as_bytes(storage.layout.seed)
-    for n, (ids, weights, state) in rows.items():
+    if table is None and any(its.admit_after or its.ages for its in tables):
+        tensors["clock"] = _as_bytes(history.clock)
+    for n, (ids, weights, state, times) in rows.items():
         # Safetensors takes no view with gaps, and torch.save would keep what lies in them.
         views = named_views(tables[n], weights, state)
         if sparse:
             views |= {"ids": torch.from_numpy(ids), "first_values": _as_bytes(first_values_of(tables[n]))}
+        if tables[n].ages:
+            views["times"] = torch.from_numpy(np.empty(0) if times is None else times)
+        if tables[n].admit_after:
+            entries = history.waiting.get(n, np.empty(0, WAITING))
+            entries = entries[np.argsort(entries["id"])]
+            views["waiting"] = torch.from_numpy(structured_to_unstructured(entries, np.int64).reshape(-1))
         start = f"{tables[n].name}." if table is None else ""
         tensors |= {start + name: view.contiguous() for name, view in views.items()}
     if sparse:

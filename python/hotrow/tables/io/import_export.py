@@ -15,8 +15,9 @@ from hotrow.cpu.runtime.pool import require_room
 from hotrow.devices import beside, to_host
 from hotrow.progress import Progress
 from hotrow.spec import QUANTIZED_DTYPES, Layout, Table
+from hotrow.store import Chunk
 from hotrow.tables.io import safetensors
-from hotrow.tables.records import Chunk, decode, encode, row_ranges
+from hotrow.tables.records import decode, encode, row_ranges
 from hotrow.tables.storage.protocol import Storage
 
 Between = Callable[[int, int], Array]  # gives what belongs to a range of a source's rows
@@ -57,7 +58,7 @@ def export_weights(storage: Storage, number: int, out: Array) -> Array:
 def _import(storage: Storage, table: int, count: int, ids: Between, weights: Between, progress: Progress) -> None:
     def chunks() -> Iterator[Chunk]:
         for start, end in row_ranges(storage.layout, table, count):
-            yield table, ids(start, end), encode(storage.layout, table, rows := weights(start, end))
+            yield Chunk(table, ids(start, end), encode(storage.layout, table, rows := weights(start, end)))
             progress.done += 4 * rows.size
 
     storage.overwrite(table, chunks(), 0 if count == storage.layout.tables[table].rows else None)
@@ -95,7 +96,7 @@ def _every_row(storage: Storage, tables: list[int]) -> Iterator[Chunk]:
     for table in tables:
         for start, end in row_ranges(storage.layout, table):
             ids = np.arange(start, start if storage.ranks.rank else end)
-            yield table, ids, read(table, ids)
+            yield Chunk(table, ids, read(table, ids))
 
 
 def export_safetensors(storage: Storage, file: str, names: Mapping[str, str] | None, written_only: bool) -> None:
@@ -112,7 +113,7 @@ def export_safetensors(storage: Storage, file: str, names: Mapping[str, str] | N
     if written_only:
         shapes |= {f"{key}.ids": ("int64", [counts[number]]) for number, key in keys.items()}
     with safetensors.writing(file, shapes) as writer, Progress(f"exporting to {file}", writer.size) as progress:
-        for number, ids, records in chunks:
+        for number, ids, records, _ in chunks:
             if number in keys:
                 size, coded = tables[number].dim * safetensors.item_bytes(dtypes[number]), number in quantized
                 weights = decode(layout, number, records) if coded else records[:, :size]

@@ -2,14 +2,17 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from hotrow.arrays import LARGEST_FLOATS
 from hotrow.backend import CPU
-from hotrow.spec import QUANTIZED_DTYPES, Layout
+from hotrow.spec import QUANTIZED_DTYPES, Layout, Table
+from hotrow.store import Chunk
+from hotrow.tables.history import History
 from hotrow.tables.io.copies import write_copy
-from hotrow.tables.records import Chunk, decode, encode
+from hotrow.tables.records import decode, encode
 from hotrow.tables.storage.arrays import ArrayStorage
 from hotrow.tables.storage.cached import CachedStorage
 from hotrow.tables.storage.protocol import Storage
@@ -21,7 +24,7 @@ _LARGEST |= dict.fromkeys(QUANTIZED_DTYPES, LARGEST_FLOATS["float32"] * 0.4999)
 
 
 def _converted(source: Layout, target: Layout, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-    for table, ids, records in chunks:
+    for table, ids, records, _ in chunks:
         values = decode(source, table, records)
         name, dtype = target.tables[table].name, target.tables[table].dtype
         if not (fits := (np.abs(values) <= _LARGEST[dtype]).all(axis=1)).all():
@@ -30,24 +33,30 @@ def _converted(source: Layout, target: Layout, chunks: Iterator[Chunk]) -> Itera
                 f"so it cannot be quantized to {dtype}"
             )
         codes = encode(target, table, values)
-        if source.tables[table].dtype != "float32":
+        if source.tables[table].dtype != "float32" and not source.tables[table].admit_after:
             # A store leaves out the rows never written, and the copy makes those from unrounded first values.
             # Arrays have them rounded, and must give the same bits.
             size = source.weight_bytes[table]
             untouched = (records[:, :size] == CPU.initial_records(source, table, ids)[:, :size]).all(axis=1)
             codes[untouched] = CPU.initial_records(target, table, ids[untouched])
-        yield table, ids, codes
+        yield Chunk(table, ids, codes)
+
+
+def _for_serving(table: Table, dtype: str) -> Table:
+    """Its ids without a row read as they do in training."""
+    options: dict[str, Any] = dict.fromkeys(("optimizer", "admit_after", "expire_after", "max_rows"))
+    return dataclasses.replace(table, dtype=dtype, init_range=table.absent_range, **options)
 
 
 def quantize(source: Storage, dtype: str, path: str | None) -> Storage:
     if not isinstance(dtype, str) or dtype not in _LARGEST:
         raise ValueError(f"dtype must be 'bfloat16', 'float16', 'int8' or 'int4', not {dtype!r}")
-    tables = [dataclasses.replace(table, dtype=dtype) for table in source.layout.tables]
+    tables = [_for_serving(table, dtype) for table in source.layout.tables]
     layout = Layout(tables, None, source.layout.seed, source.layout.device)
     chunks = _converted(source.layout, layout, source.scan())
     if path is not None:
         with source.ranks.together("quantize()"):
-            write_copy(source, path, layout, [0] * len(tables), chunks)
+            write_copy(source, path, layout, History([0] * len(tables), layout.seed), chunks)
         return CachedStorage.open(layout, path, None, read_only=True)
     if source.ranks.count > 1:
         raise ValueError("sharded tables need a path for their quantized copy")

@@ -13,14 +13,15 @@ from typing import Any
 import numpy as np
 
 from hotrow.arrays import Array, is_tensor
-from hotrow.backend import groups_of
+from hotrow.backend import CPU, groups_of
 from hotrow.devices import beside, to_host
 from hotrow.forking import renew_after_fork
 from hotrow.progress import Progress
 from hotrow.spec import QUANTIZED_DTYPES, Layout, Query, Rows
-from hotrow.store import Ids, Store
+from hotrow.store import Chunk, Ids, Records, Store
 from hotrow.tables import schema
-from hotrow.tables.records import Chunk, row_ranges, total_bytes
+from hotrow.tables.history import Clock, History, from_contents
+from hotrow.tables.records import row_ranges, total_bytes
 from hotrow.tables.storage.local import Access, LocalStorage, Result
 from hotrow.tables.storage.protocol import RowArrays, Source, Stats, Storage
 
@@ -50,8 +51,22 @@ def _base_and_stride(array: Array) -> tuple[int, int]:
 
 
 class ArrayStorage(LocalStorage):
-    def __init__(self, layout: Layout, read_only: bool = False, row_counts: Sequence[int] | None = None) -> None:
+    """It keeps no list of the rows that exist. Those are the ones that differ from their first values."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        read_only: bool = False,
+        row_counts: Sequence[int] | None = None,
+        clock: Clock | None = None,
+    ) -> None:
+        if names := [table.name for table in layout.tables if table.admit_after or table.ages]:
+            raise ValueError(
+                f"table {names[0]!r} has admit_after, expire_after or max_rows, which need a store; "
+                "give the tables a path, or cache_bytes for one in memory"
+            )
         super().__init__(layout, read_only)
+        self.clock = clock
         self._row_counts = list(row_counts or (table.rows for table in layout.tables))
         self._weights, self._state = self._allocate()  # for each table, uint8 [rows, bytes]
         self._lock = WriteLock()
@@ -99,6 +114,23 @@ class ArrayStorage(LocalStorage):
     def count_rows(self) -> list[int]:
         return self._row_counts
 
+    def contains(self, table: int, ids: Ids) -> Array:
+        parts = (ids[start:end] for start, end in row_ranges(self.layout, table, len(ids)))
+        return np.concatenate(
+            [ids[:0] < 0, *(self._differ(table, its, self._read_records(table, its)) for its in parts)]
+        )
+
+    def delete(self, table: int, ids: Ids) -> None:
+        self.fill(self._first_rows(table, ids[start:end]) for start, end in row_ranges(self.layout, table, len(ids)))
+
+    def purge(self) -> None:
+        """A deleted row is overwritten at once."""
+
+    def existing(self, table: int) -> Iterator[Chunk]:
+        for chunk in self.scan_table(table):
+            if (exists := self._differ(table, chunk.ids, chunk.records)).any():
+                yield chunk.at(exists)
+
     def scan(self) -> Iterator[Chunk]:
         return chain.from_iterable(map(self.scan_table, range(len(self._weights))))
 
@@ -107,7 +139,7 @@ class ArrayStorage(LocalStorage):
             with self._access():
                 parts = [to_host(array[table][start:end]) for array in (self._weights, self._state)]
                 records = np.concatenate(parts, axis=1)
-            yield table, self._ids_at(table, start, end), records
+            yield Chunk(table, self._ids_at(table, start, end), records)
 
     def overwrite(self, table: int, chunks: Iterable[Chunk], steps: int | None) -> None:
         self.fill(chunks)
@@ -115,10 +147,10 @@ class ArrayStorage(LocalStorage):
             self.steps[table] = steps
 
     def fill(self, chunks: Iterable[Chunk]) -> None:
-        for table, ids, records in chunks:
+        for table, ids, records, _ in chunks:
             weights, state, size = self._weights[table], self._state[table], self.layout.weight_bytes[table]
             if is_tensor(weights):
-                # A log has a row once for each time that it was written. NumPy keeps the last of them, and torch any.
+                # Of an id that comes twice, NumPy keeps the last record, and torch any.
                 ids, from_end = np.unique(ids[::-1], return_index=True)
                 records = records[::-1][from_end]
             with self._access():
@@ -131,7 +163,7 @@ class ArrayStorage(LocalStorage):
             for _ in source.chunks(progress):
                 pass
         with Progress(f"loading {source.name}", source.size) as progress:
-            self._refill(source.stored, source.row_counts, source.chunks(progress))
+            self._refill(self._after_loading(source), source.tables, source.row_counts, source.chunks(progress))
 
     def repair(self) -> dict[int, Ids]:
         return {}
@@ -152,7 +184,7 @@ class ArrayStorage(LocalStorage):
 
     def restore(self, id: int | None, token: int | None) -> bytes | None:
         extra = self.store.restore(id, token)
-        self._refill(schema.interpret(self.store), self.store.row_counts(), self.store.scan())
+        self._refill(from_contents(self.store, self.store.contents), None, self.store.row_counts(), self.store.scan())
         return extra
 
     def release(self, id: int) -> None:
@@ -166,7 +198,7 @@ class ArrayStorage(LocalStorage):
         return RowArrays(self._weights, self._state, self.steps, self._all_ids, self._access)
 
     def moved_to(self, layout: Layout) -> Storage:
-        moved = ArrayStorage(layout, self.read_only)
+        moved = ArrayStorage(layout, self.read_only, clock=self.clock)
         moved.fill(self.scan())
         moved.steps[:], moved._store = self.steps, self._store
         return moved
@@ -197,9 +229,24 @@ class ArrayStorage(LocalStorage):
         with self._lock, self.backend.turn(self.layout):
             yield
 
-    def _refill(self, stored: schema.Stored, row_counts: list[int], chunks: Iterator[Chunk]) -> None:
-        self._adopt(stored)
-        if row_counts != [table.rows for table in self.layout.tables]:
+    def _differ(self, table: int, ids: Ids, records: Records) -> Array:
+        return (records.view(np.uint32) != self._first_rows(table, ids).records.view(np.uint32)).any(axis=1)
+
+    def _first_rows(self, table: int, ids: Ids) -> Chunk:
+        return Chunk(table, ids, CPU.initial_records(self.layout, table, ids))
+
+    def _reset(self, table: int) -> None:
+        ranges = row_ranges(self.layout, table, self._row_counts[table])
+        self.fill(self._first_rows(table, self._ids_at(table, start, end)) for start, end in ranges)
+
+    def _refill(
+        self, history: History, tables: list[int] | None, row_counts: list[int], chunks: Iterator[Chunk]
+    ) -> None:
+        self._adopt(history)
+        for table in tables or ():
+            if row_counts[table] != self.layout.tables[table].rows:
+                self._reset(table)
+        if tables is None and row_counts != [table.rows for table in self.layout.tables]:
             with self._access():
                 for array in self._state:
                     array[...] = 0
@@ -211,7 +258,8 @@ class ArrayStorage(LocalStorage):
 
     def __reduce__(self) -> tuple[Any, ...]:
         with self._access():  # copies, since the pickler reads them later
-            return ArrayStorage, (self.layout, self.read_only), tuple(np.array(to_host(a)) for a in self._arrays())
+            arrays = tuple(np.array(to_host(array)) for array in self._arrays())
+        return ArrayStorage, (self.layout, self.read_only, None, self.clock), arrays
 
     def __setstate__(self, arrays: tuple[Array, ...]) -> None:
         with self._access():
@@ -220,7 +268,7 @@ class ArrayStorage(LocalStorage):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ArrayStorage":
         """Copies straight from these arrays, where the default would make a third set on the way."""
-        twin = ArrayStorage(copy.deepcopy(self.layout, memo), self.read_only)
+        twin = ArrayStorage(copy.deepcopy(self.layout, memo), self.read_only, clock=self.clock)
         with self._access():
             twin.__setstate__(self._arrays())
         return twin

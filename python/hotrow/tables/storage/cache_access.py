@@ -17,14 +17,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hotrow.arrays import Array
 from hotrow.backend import backend_on, groups_of
 from hotrow.background import Background
 from hotrow.cpu.cache.gate import Gate
 from hotrow.cpu.cache.rowcache import Lease, RowCache
+from hotrow.cpu.cache.waiting import Waiting
 from hotrow.forking import renew_after_fork
 from hotrow.spec import CachePlan, Layout, Query, Rows
-from hotrow.store import Store
-from hotrow.tables.records import Chunk
+from hotrow.store import Chunk, Ids, Records, Store
 from hotrow.tables.storage.local import Access, Result
 
 # One prepares the next batch while the other waits for the disk.
@@ -53,7 +54,7 @@ class LeaseEnded(Exception):
 
 
 class CacheAccess:
-    def __init__(self, layout: Layout, plan: CachePlan, store: Store) -> None:
+    def __init__(self, layout: Layout, plan: CachePlan, store: Store, waiting: Waiting) -> None:
         self.gate = Gate()
         self.closed = False
         self._backend = backend_on(layout.device)
@@ -61,6 +62,7 @@ class CacheAccess:
         self._new_cache = partial(self._backend.row_cache, layout, plan, store.log, not store.commits)
         self._addressing = np.array([(0, 1, size, 1) for size in layout.weight_bytes], np.int64)
         self._changed_by = {Access.UPDATE: bytes(layout.trains), Access.WRITE: bytes([1] * len(layout.tables))}
+        self._waiting = waiting if layout.admitting else None
         self._trains = any(layout.trains) and not store.read_only
         self._background = Background(PREFETCH_THREADS)
         self._earlier_counts = dict.fromkeys(("hits", "misses", "conflict_misses", "evictions"), 0)
@@ -72,7 +74,7 @@ class CacheAccess:
             while True:
                 try:
                     if access in self._changed_by:
-                        return self._write(query, self._changed_by[access], work)
+                        return self._write(query, access, work)
                     return self._read(query, access is Access.READ_AND_KEEP, work)
                 except LeaseEnded:
                     continue
@@ -94,7 +96,7 @@ class CacheAccess:
         now = {"locked_lines": 0 if cache.retired else counts["locked_lines"], "pad_bytes": counts["pad_bytes"]}
         return now | {name: earlier + counts[name] for name, earlier in self._earlier_counts.items()}
 
-    # The caller holds the gate for these four.
+    # The caller holds the gate for the rest.
 
     def flush(self) -> None:
         """Gives the store every row that is newer in the cache."""
@@ -102,7 +104,16 @@ class CacheAccess:
         self._cache.flush()
 
     def dirty_rows(self) -> list[Chunk]:
-        return self._cache.dirty_rows()
+        return [Chunk(*rows) for rows in self._cache.dirty_rows()]
+
+    def contains(self, table: int, ids: Ids) -> Array:
+        self._require_open()
+        return self._cache.contains(table, ids)
+
+    def replace(self, table: int, ids: Ids, records: Records | None) -> None:
+        """Gives the store these records, or without any deletes the rows. It compacts nothing."""
+        self._require_open()
+        self._cache.replace(table, ids, records)
 
     def discard(self) -> None:
         """Forgets the cache, dirty rows too. Other threads start a new one only once the caller leaves the gate."""
@@ -179,10 +190,13 @@ class CacheAccess:
         finally:
             located.lease.release()
 
-    def _write(self, query: Query, changed: bytes, work: Callable[[Rows], Result]) -> Result:
-        located = self._reserved(query, grouped=True, reads=False)
+    def _write(self, query: Query, access: Access, work: Callable[[Rows], Result]) -> Result:
+        lease, rows = located = self._reserved(query, grouped=True, reads=False)
+        if self._waiting is not None and rows.groups is not None:
+            counted = (rows.groups.starts, query.repeats) if access is Access.UPDATE else (None, None)
+            located = Located(lease, rows._replace(admit=partial(lease.admit, self._waiting, *counted)))
         with self.gate:
-            return self.gate.read(located.lease.write, changed, _work_if_live, located, work)
+            return self.gate.read(lease.write, self._changed_by[access], _work_if_live, located, work)
 
 
 def _work_if_live(located: Located, work: Callable[[Rows], Result]) -> Result:

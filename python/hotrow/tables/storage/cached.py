@@ -1,56 +1,32 @@
 """Tables in a store, behind a row cache. A checkpoint flushes the cache and commits the store."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
+from hotrow.arrays import Array
 from hotrow.backend import CPU
 from hotrow.progress import Progress
 from hotrow.spec import Layout, Query, Rows
-from hotrow.store import UNNAMED, Ids, Records, Store
+from hotrow.store import UNNAMED, Chunk, Contents, Ids, Records, Store
 from hotrow.tables import schema
-from hotrow.tables.records import Chunk, row_ranges
+from hotrow.tables.history import History, from_contents
+from hotrow.tables.storage.admission import Admission
 from hotrow.tables.storage.cache_access import CacheAccess
 from hotrow.tables.storage.cache_planning import affordable_plan
+from hotrow.tables.storage.expiry import expire
 from hotrow.tables.storage.local import Access, LocalStorage, Result
-from hotrow.tables.storage.protocol import Source, Standing, Stats, Storage
+from hotrow.tables.storage.protocol import Ranks, Source, Standing, Stats, Storage
+from hotrow.tables.storage.stranded import StrandedRows
 
 
-class StrandedRows:
-    """The way out of a full disk: a store's rows, and the newer ones that it had no room for. Nothing here writes."""
-
-    def __init__(self, layout: Layout, store: Store, newer: Iterable[Chunk]) -> None:
-        self._layout, self._store = layout, store
-        self._newer: dict[int, list[tuple[Ids, Records]]] = {}
-        for table, ids, records in newer:
-            order = np.argsort(ids)
-            self._newer.setdefault(table, []).append((ids[order], records[order]))
-
-    def read(self, table: int, ids: Ids) -> Records:
-        records = np.empty((len(ids), self._layout.record_bytes[table]), np.uint8)
-        unwritten = ~self._store.read(table, ids, records)
-        records[unwritten] = CPU.initial_records(self._layout, table, ids[unwritten])
-        for newer_ids, newer in self._newer.get(table, ()):
-            at = np.minimum(np.searchsorted(newer_ids, ids), len(newer_ids) - 1)
-            found = newer_ids[at] == ids
-            records[found] = newer[at[found]]
-        return records
-
-    def row_counts(self) -> list[int]:
-        return [len(self._ids(table)) for table in range(len(self._layout.tables))]
-
-    def scan(self, tables: Iterable[int] | None = None) -> Iterator[Chunk]:
-        for table in tables or range(len(self._layout.tables)):
-            ids = self._ids(table)
-            for start, end in row_ranges(self._layout, table, len(ids)):
-                yield table, ids[start:end], self.read(table, ids[start:end])
-
-    def _ids(self, table: int) -> Ids:
-        stored = self._store.log.stored_ids(table)
-        return np.concatenate([stored, *(ids[~np.isin(ids, stored)] for ids, _ in self._newer.get(table, ()))])
+def _check_device(layout: Layout) -> None:
+    if layout.admitting and layout.device != "cpu":
+        name = layout.tables[layout.admitting[0]].name
+        raise ValueError(f"table {name!r} has admit_after, which works only on the CPU; serve it from a quantized copy")
 
 
 class CachedStorage(LocalStorage):
@@ -58,16 +34,21 @@ class CachedStorage(LocalStorage):
         super().__init__(layout, store.read_only, store.path)
         self._store, self._cache_bytes = store, cache_bytes
         self._plan = affordable_plan(layout, cache_bytes)
-        self._cache = CacheAccess(layout, self._plan, store)
+        self._admission, self._expired = (
+            Admission(layout),
+            Counter({table.name: 0 for table in layout.tables if table.ages}),
+        )
+        self._cache = CacheAccess(layout, self._plan, store, self._admission.waiting)
 
     @classmethod
     def open(cls, layout: Layout, path: str | None, cache_bytes: int | None, read_only: bool) -> "CachedStorage":
         """Makes the store, in host memory if there is no `path`, or resumes it."""
         affordable_plan(layout, cache_bytes)  # refuses a bad size before a directory is made
-        store = schema.resume(path, layout, read_only)
+        _check_device(layout)
+        store, layout = schema.resume(path, layout, read_only)
         try:
             storage = cls(layout, store, cache_bytes)
-            storage._adopt(schema.interpret(store))
+            storage._adopt(storage._history_in(store.contents))
         except BaseException:
             store.close()
             raise
@@ -92,6 +73,49 @@ class CachedStorage(LocalStorage):
 
     def count_rows(self) -> list[int]:
         return self._all_rows().row_counts()
+
+    def history(self) -> History:
+        if self.read_only:  # they are left in their file
+            return replace(super().history(), waiting=from_contents(self._store, self._store.contents).waiting)
+        return replace(super().history(), waiting=self._admission.entries())
+
+    def contains(self, table: int, ids: Ids) -> Array:
+        return self._cache.contains(table, ids)
+
+    def delete(self, table: int, ids: Ids) -> None:
+        self.standing = Standing.CHANGED
+        self._admission.forget(table, ids)
+        self._cache.replace(table, ids, None)
+        self._store.log.catch_up()
+
+    def advance(self, time: int | float, ranks: Ranks | None = None) -> list[int]:
+        """Rows are stamped as the store takes them, so it must have all that changed at the earlier time."""
+        removed, earlier = [0] * len(self.layout.tables), self.clock
+
+        def remove(table: int, ids: Ids) -> None:
+            self._cache.replace(table, ids, None)
+            removed[table] += len(ids)
+            self._expired[self.layout.tables[table].name] += len(ids)
+
+        with (ranks := ranks or self.ranks).together("advance()"):
+            self.flush()
+        self.standing = Standing.CHANGED
+        try:
+            super().advance(time)
+            self._admission.fade(earlier.time if earlier else time, time)
+        finally:
+            self._store.set_clock(*self.clock or ())
+        expire(self.layout, self._store, time, remove, ranks)
+        self._store.log.catch_up()
+        return removed
+
+    def purge(self) -> None:
+        with Progress("compacting", count=lambda: self._store.stats().bytes_written):
+            self.flush()
+            self._store.purge()
+
+    def existing(self, table: int) -> Iterator[Chunk]:
+        return self._all_rows().scan([table])
 
     def scan(self) -> Iterator[Chunk]:
         return self._all_rows().scan()
@@ -119,13 +143,16 @@ class CachedStorage(LocalStorage):
         self.standing = Standing.CHANGED
         for chunk in chunks:
             self._store.append(*chunk)
+            self._admission.forget(table, chunk.ids)
         if steps is not None:
             self.steps[table] = steps
 
     def replace(self, source: Source) -> None:
         with Progress(f"loading {source.name}", source.size) as progress:
             self._empty_cache()
-            self._store.refill(source.chunks(progress), then=partial(self._switch, source.stored, Standing.LOADED))
+            history = self._after_loading(source)
+            then = partial(self._switch, history, Standing.LOADED, source.tables)
+            self._store.refill(source.chunks(progress), then, source.tables, history.clock and history.clock.time)
 
     def repair(self) -> dict[int, Ids]:
         with Progress("checking the rows", count=lambda: self._store.stats().bytes_read):
@@ -145,21 +172,26 @@ class CachedStorage(LocalStorage):
         self._cache.flush()
 
     def restore(self, id: int | None, token: int | None) -> bytes | None:
-        def prepare(state: Any) -> Callable[[], None]:
-            return partial(self._switch, schema.interpret(self._store, state), Standing.RESTORED)
+        def prepare(contents: Contents) -> Callable[[], None]:
+            return partial(self._switch, self._history_in(contents), Standing.RESTORED)
 
         return self._store.restore(id, token, prepare=prepare)
 
     def stats(self) -> Stats:
         stored = self._store.stats()
+        counts: dict[str, Any] = self._cache.counts() | self._admission.counts()
+        if self.read_only:
+            waiting = self._store.by_position(self._store.state.get("waiting", []))
+            counts["waiting"] = Counter({self.layout.tables[n].name: waiting[n] for n in self.layout.admitting})
         return Stats(
-            **self._cache.counts(),
+            **counts,
+            expired=self._expired.copy(),
             cache_bytes=self._plan.bytes,
             lines=sum(bank.lines for bank in self._plan.banks),
             bytes_read=stored.bytes_read,
             bytes_written=stored.bytes_written,
             bytes_held=stored.bytes_held,
-            index_bytes=stored.index_bytes,
+            index_bytes=stored.index_bytes + self._admission.waiting.size_in_bytes * bool(self.layout.admitting),
             rows_stored=stored.rows,
         )
 
@@ -167,9 +199,11 @@ class CachedStorage(LocalStorage):
         return None
 
     def moved_to(self, layout: Layout) -> Storage:
+        _check_device(layout)
         self.flush()
         moved = CachedStorage(layout, self._store, self._cache_bytes)
         moved.steps[:], moved.standing = self.steps, self.standing
+        moved.clock, moved._expired = self.clock, self._expired
         self._cache.close()
         return moved
 
@@ -192,9 +226,17 @@ class CachedStorage(LocalStorage):
             self.standing = before
             raise
 
-    def _switch(self, stored: schema.Stored, standing: Standing) -> None:
+    def _history_in(self, contents: Contents) -> History:
+        return from_contents(self._store, contents, with_waiting=not self.read_only and bool(self.layout.admitting))
+
+    def _adopt(self, history: History, tables: list[int] | None = None) -> None:
+        super()._adopt(history)
+        self._store.set_clock(*history.clock or ())
+        self._admission.replace(history.waiting, self.layout.admitting if tables is None else tables)
+
+    def _switch(self, history: History, standing: Standing, tables: list[int] | None = None) -> None:
         self._cache.discard()
-        self._adopt(stored)
+        self._adopt(history, tables)
         self.standing = standing
 
     def _empty_cache(self) -> None:

@@ -6,6 +6,7 @@ Each says only where a query's rows are, in `visit`. The back end's drivers do a
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,13 +16,14 @@ from hotrow.arrays import Array
 from hotrow.backend import backend_on
 from hotrow.backend.embeddings import TablesBackend
 from hotrow.devices import example_array
-from hotrow.spec import Layout, Query, Rows, check_setting
+from hotrow.spec import Layout, Query, Rows
 from hotrow.store import Checkpoint, Ids, Json, Records, Store
 from hotrow.tables import schema
 from hotrow.tables.gradient import Gradient
+from hotrow.tables.history import Clock, History, to_contents
 from hotrow.tables.max_pooling import find_winners, has_max, without_max
 from hotrow.tables.resolver import rows_query
-from hotrow.tables.storage.protocol import Ranks, Standing, Storage
+from hotrow.tables.storage.protocol import Ranks, Source, Standing, Storage
 
 Result = TypeVar("Result")
 
@@ -39,6 +41,8 @@ def _after(agree: Callable[[], object], work: Callable[[Rows], None], rows: Rows
 
 
 class LocalStorage(Storage, ABC):
+    clock: Clock | None = None
+
     def __init__(self, layout: Layout, read_only: bool, path: str | None = None) -> None:
         self.layout, self.path, self.read_only, self.standing = layout, path, read_only, Standing.COMMITTED
         self.ranks = Ranks()
@@ -84,8 +88,8 @@ class LocalStorage(Storage, ABC):
 
     def update(self, gradient: Gradient, agree: Callable[[], object] | None = None) -> None:
         """`agree` is called once nothing else can fail, and may still refuse."""
-        (query, values, scale), lr = gradient, check_setting("lr", self.layout.lr)
-        work = partial(self.backend.update_rows, query, values, scale, lr, self.steps, agree is not None)
+        (query, values, scale), rules = gradient, self.layout.rules()
+        work = partial(self.backend.update_rows, query, values, scale, rules, self.steps, agree is not None)
         if agree is not None:
             self.backend.check_gradient(query, values, scale)
             work = partial(_after, agree, work)
@@ -106,20 +110,31 @@ class LocalStorage(Storage, ABC):
     def count_steps(self) -> list[int]:
         return self.steps.tolist()
 
+    def history(self) -> History:
+        return History(self.count_steps(), self.layout.seed, self.clock)
+
+    def advance(self, time: int | float, ranks: Ranks | None = None) -> list[int]:
+        """`ranks` are those over which a limit of rows holds."""
+        self.clock = Clock(time, self.clock.start if self.clock else time)
+        return [0] * len(self.layout.tables)
+
     def reader(self) -> Callable[[int, Ids], Records]:
         return self._read_records
 
     def checkpoint(self, extra: bytes | None, keep: bool) -> int:
-        made = self.store.checkpoint(self._flushed_state(), extra, keep=keep)
+        state, attachments = self._flushed_contents()
+        made = self.store.checkpoint(state, extra, attachments=attachments, keep=keep)
         self.standing = Standing.COMMITTED
         return made.id
 
     def pin(self, extra: bytes | None) -> Checkpoint:
         """A checkpoint that stays until it is released."""
-        return self.store.checkpoint(self._flushed_state(), extra, keep=True, automatic=True)
+        state, attachments = self._flushed_contents()
+        return self.store.checkpoint(state, extra, attachments=attachments, keep=True, automatic=True)
 
     def commit(self, **notes: Any) -> None:
-        self.store.commit(self._flushed_state() | notes)
+        state, attachments = self._flushed_contents()
+        self.store.commit(state | notes, attachments)
         self.standing = Standing.COMMITTED
 
     commit_at_end = commit
@@ -141,11 +156,20 @@ class LocalStorage(Storage, ABC):
         query = rows_query(self.layout, table, ids)
         return self.visit(query, Access.READ, partial(self.backend.read_records, query))
 
-    def _flushed_state(self) -> Json:
+    def _flushed_contents(self) -> tuple[Json, dict[str, bytes]]:
         self.flush()
-        return schema.describe_state(self.layout, self.count_steps())
+        self.store.schema = self.store.schema | schema.describe(self.layout)
+        return to_contents(self.store, self.history())
 
-    def _adopt(self, stored: schema.Stored) -> None:
+    def _after_loading(self, source: Source) -> History:
+        """Without a clock of its own, a source is written at the current time."""
+        if source.tables is None:
+            return replace(source.history, clock=source.history.clock or self.clock)
+        steps = [source.history.steps[n] if n in source.tables else own for n, own in enumerate(self.count_steps())]
+        return History(steps, self.layout.seed, self.clock, source.history.waiting)
+
+    def _adopt(self, history: History) -> None:
         """Rows never written, and the rounding of 16-bit ones, follow the seed: so it travels with the rows."""
-        self.layout.set_seed(stored.layout.seed)
-        self.steps[:] = [count * trains for count, trains in zip(stored.steps, self.layout.trains, strict=True)]
+        layout, self.clock = self.layout, history.clock
+        layout.set_seed(history.seed)
+        self.steps[:] = [count * layout.counts_steps(table) for table, count in enumerate(history.steps)]

@@ -4,18 +4,18 @@ With several ranks, every method is collective and concerns all ranks' rows, unl
 """
 
 import enum
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from hotrow.arrays import Array
 from hotrow.progress import Progress
 from hotrow.spec import Layout, Query
-from hotrow.store import Ids, Records
+from hotrow.store import Chunk, Ids, Records
 from hotrow.tables.gradient import Gradient
-from hotrow.tables.records import Chunk
-from hotrow.tables.schema import Stored
+from hotrow.tables.history import Clock, History
 
 
 class Standing(enum.Enum):
@@ -45,6 +45,9 @@ class Stats:
     pad_bytes: int = 0
     index_bytes: int = 0
     rows_stored: int = 0
+    admitted: Counter[str] = field(default_factory=Counter, hash=False)  # these three by table
+    waiting: Counter[str] = field(default_factory=Counter, hash=False)
+    expired: Counter[str] = field(default_factory=Counter, hash=False)
 
     @property
     def hit_rate(self) -> float:
@@ -52,10 +55,11 @@ class Stats:
 
 
 class Source(NamedTuple):
-    """Rows to take the place of all others."""
+    """Rows to take the place of all others, or of those of some `tables`. Only the former bring a seed and a clock."""
 
     name: str
-    stored: Stored
+    history: History
+    tables: list[int] | None
     row_counts: list[int]
     size: int  # about that of all chunks
     chunks: Callable[[Progress], Iterator[Chunk]]  # a row may come several times, and the last counts
@@ -108,6 +112,9 @@ class Storage(Protocol):
     ranks: Ranks
     standing: Standing
 
+    @property
+    def clock(self) -> Clock | None: ...
+
     # Some rows. Any thread may call these.
 
     def lookup(self, query: Query, like: Array, joined: bool, keep: bool) -> Array:
@@ -150,6 +157,24 @@ class Storage(Protocol):
 
     def count_steps(self) -> list[int]:
         """How many updates each table has had."""
+
+    def history(self) -> History:
+        """Rank 0 gets all the waiting ids."""
+
+    def contains(self, table: int, ids: Ids) -> Array:
+        """Which of the rows exist, as an ndarray. No id is -1."""
+
+    def delete(self, table: int, ids: Ids) -> None:
+        """No id is -1."""
+
+    def advance(self, time: int | float) -> list[int]:
+        """Sets the clock, and returns how many rows of each table that has removed."""
+
+    def purge(self) -> None:
+        """Leaves nothing of dead rows in the files that the next commit will name."""
+
+    def existing(self, table: int) -> Iterator[Chunk]:
+        """Local. The rows that exist, each once. The caller may leave `exclusive` before it takes any."""
 
     def scan(self) -> Iterator[Chunk]:
         """Every row that may differ from its first value, once. Rank 0 gets them all."""

@@ -17,9 +17,10 @@ from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_
 
 from hotrow.cpu.cache.gate cimport lock_exclusive, lock_shared, make_rwlock, try_exclusive, unlock
 from hotrow.cpu.cache.pad cimport pad_add, pad_find, pad_free, pad_record, pad_sweep
-from hotrow.cpu.cache.slots cimport (ALREADY_MINE, FIRST_LOCK, MOST_WAYS, SLOT_DIRTY, SLOT_IN_PAD, SLOT_LOCKS,
-                                     SLOT_ONE_LOCK, SLOT_READY, cache_set, cache_tag, cache_window_bits, fetch_soon,
-                                     line_at, lock_slot, slots_of, stamped, tags_of, unlock_slot, word_add, word_load)
+from hotrow.cpu.cache.slots cimport (ALREADY_MINE, FIRST_LOCK, MOST_WAYS, SLOT_ABSENT, SLOT_DIRTY, SLOT_IN_PAD,
+                                     SLOT_LOCKS, SLOT_ONE_LOCK, SLOT_READY, cache_set, cache_tag, cache_window_bits,
+                                     fetch_soon, line_at, lock_slot, slots_of, stamped, tags_of, unlock_slot, word_add,
+                                     word_load)
 from hotrow.cpu.kernels.sets cimport Kernels
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport take
@@ -133,7 +134,10 @@ cdef inline void _hold(Claim* claim, Miss* miss, Slot* slot, char* record, Count
     claim.places[miss.position] = <int64_t>record
     if locked != ALREADY_MINE:
         miss.slot = slot
-        counts.hits += claim.counts_hits
+        if locked == FIRST_LOCK and not word_load(&slot.state) & (SLOT_READY | SLOT_ABSENT):  # it was emptied
+            counts.misses += 1
+        else:
+            counts.hits += claim.counts_hits
     if locked == FIRST_LOCK and word_load(&slot.state) & SLOT_IN_PAD:
         counts.locked_pad_rows += 1
     elif locked == FIRST_LOCK:
@@ -245,7 +249,8 @@ cdef void _unlock_span(void* argument, int64_t item, int worker) noexcept nogil:
     for i in range(claim.miss_count * item // claim.span_count, count):
         fetch_soon(misses[min(i + UNLOCK_AHEAD, count - 1)].slot)
         if misses[i].slot != NULL:
-            _unlock(misses[i].slot, changed != NULL and changed[misses[i].table], False, &counts)
+            span_changed = changed != NULL and changed[misses[i].table]
+            _unlock(misses[i].slot, span_changed and not word_load(&misses[i].slot.state) & SLOT_ABSENT, False, &counts)
     _add_counts(&(<Directory>job.directory).counts, &counts)
 
 
@@ -317,6 +322,21 @@ cdef class Directory:
             first = middle if (middle.bank < bank) | ((middle.bank == bank) & (middle.first_key <= key)) else first
             count -= count // 2
         return first
+
+    cdef void prefetch_set(self, int64_t table, int64_t row_id) noexcept nogil:
+        cdef const Bank* bank = self.members[table].bank
+        fetch_soon(tags_of(bank, cache_set(self.members[table].first_key + row_id, bank.sets, bank.window_bits)))
+
+    cdef Slot* slot_of(self, int64_t table, int64_t row_id) noexcept nogil:
+        """A row's slot, in a line or in the pad, or NULL. Nobody may be assigning places."""
+        cdef const Bank* bank = self.members[table].bank
+        cdef uint64_t key = self.members[table].first_key + row_id
+        cdef uint64_t set_number = cache_set(key, bank.sets, bank.window_bits)
+        cdef int way = kernels.find_way(bank, set_number, key)
+        if way >= 0:
+            return slots_of(bank, set_number) + way
+        cdef PadRow* row = pad_find(&self.pad[set_number % SHARDS], table, row_id)
+        return &row.slot if row else NULL
 
     cdef void lock_hits(self, Claim* claim, int team) noexcept nogil:
         """Gives the batch its timestamp, and locks the rows that are ready in lines."""

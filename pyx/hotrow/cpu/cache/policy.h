@@ -22,8 +22,9 @@
 #define SLOT_LOADING 2ull /* somebody is reading the row into the line */
 #define SLOT_DIRTY 4ull   /* the line is newer than the store */
 #define SLOT_IN_PAD 8ull
-#define SLOT_ONE_LOCK 16ull
-#define SLOT_LOCKS 0xfffffff0ull
+#define SLOT_ABSENT 16ull /* in place of SLOT_READY: the row awaits admission, and the line holds zeros */
+#define SLOT_ONE_LOCK 32ull
+#define SLOT_LOCKS 0xffffffe0ull
 
 #define COST_OF_LOCKED (1ull << 33)
 
@@ -45,7 +46,7 @@ CACHE_RULE uint64_t cache_set(uint64_t key, uint64_t sets, int window_bits) {
 /* Sixteen bits of a key, never zero. A set's tags fill one line of the processor's cache. */
 CACHE_RULE uint16_t cache_tag(uint64_t key) { return (uint16_t)(key * 0xd6e8feb86659fd93ull >> 48 | 1); }
 
-/* Nothing for an empty slot, then more the later its last use. The clock may wrap around. */
+/* Nothing for a slot without a row, then more the later its last use. The clock may wrap around. */
 CACHE_RULE uint64_t slot_cost(uint64_t state, uint32_t clock) {
     uint64_t recency = 1 + (uint64_t)(uint32_t)((state >> 32) - clock - 1);
     return state & SLOT_LOCKS ? COST_OF_LOCKED : state & SLOT_READY ? recency : 0;

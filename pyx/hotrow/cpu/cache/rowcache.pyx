@@ -9,21 +9,23 @@ import weakref
 from threading import get_ident
 
 cimport cython
-from libc.stdint cimport int64_t
+from libc.stdint cimport int32_t, int64_t
 from posix.mman cimport MADV_DONTNEED, madvise
 
+from hotrow.cpu.cache.admission cimport admit
 from hotrow.cpu.cache.directory cimport Claim, Directory, count_misses
 from hotrow.cpu.cache.gate cimport RWLock, lock_exclusive, lock_shared, make_rwlock, unlock
-from hotrow.cpu.cache.slots cimport SPAN_IDS, Finding, Span
+from hotrow.cpu.cache.slots cimport SLOT_DIRTY, SPAN_IDS, Finding, Slot, Span, word_load
 from hotrow.cpu.cache.transfer cimport Copies, Mover
-from hotrow.cpu.embeddings.queries cimport new_vector
+from hotrow.cpu.cache.waiting cimport Waiting
+from hotrow.cpu.embeddings.queries cimport data_of, new_vector
 from hotrow.cpu.runtime.arrays cimport contiguous, empty
 from hotrow.cpu.runtime.dtypes cimport INT32, INT64
 from hotrow.cpu.runtime.pool cimport Block, allocate, give_back, new_block
 from hotrow.cpu.runtime.rounding cimport ceil_div, clamp
 from hotrow.cpu.runtime.threads cimport team_size
 from hotrow.cpu.runtime.views cimport View
-from hotrow.cpu.store.types cimport OUT_OF_MEMORY, Fault, fail
+from hotrow.cpu.store.types cimport OUT_OF_MEMORY, Fault, Row, fail
 
 import numpy as np
 
@@ -46,12 +48,13 @@ cdef class RowCache:
     cdef object __weakref__
     cdef bint inherited
     cdef readonly bint retired
+    cdef int64_t epoch  # rises when a locked row is forgotten, which ends every lease
 
-    def __cinit__(self, plan, log, specs, bint inherited):
+    def __cinit__(self, plan, log, specs, admits, bint inherited):
         make_rwlock(&self.activity)
         self.inherited = inherited
         self.directory = Directory(plan, inherited)
-        self.mover = Mover(self.directory, log, specs)
+        self.mover = Mover(self.directory, log, specs, admits)
         _caches.add(weakref.ref(self, _caches.discard))
 
     def acquire(self, ids, runs, bint distinct=False, bint counts_hits=True, bint background=False):
@@ -69,7 +72,7 @@ cdef class RowCache:
         with nogil:
             lock_shared(&self.activity)
             if not self.retired:
-                lease.locked = True
+                lease.locked, lease.epoch = True, self.epoch
                 self.directory.lock_hits(&lease.claim, clamp(count // IDS_PER_THREAD, 1, threads))
                 status = self._bring_misses(&lease.claim, threads, &fault)
             unlock(&self.activity)
@@ -139,6 +142,64 @@ cdef class RowCache:
             for table, ids, records in found if by_table[table].count
         ]
 
+    cdef Block _describe(self, int64_t table, ids, char* records=NULL):
+        cdef View view
+        ids = contiguous(ids, &view)
+        if view.dtype != INT64 or not 0 <= table < self.directory.table_count or (view.size and ids.min() < 0):
+            raise ValueError("ids must be int64 and not negative, of a table that the cache has")
+        cdef Block rows = new_block(view.size * sizeof(Row))
+        cdef int64_t i, size = 0 if records == NULL else self.directory.record_bytes[table]
+        for i in range(view.size):
+            (<Row*>rows.data)[i] = Row((<int64_t*>view.data)[i], records + i * size, table, 0, 0)
+        return rows
+
+    def contains(self, int64_t table, ids):
+        """Which rows exist, in the store or so far only here. The caller keeps updates out."""
+        cdef Block memory = self._describe(table, ids)
+        cdef Row* rows = <Row*>memory.data
+        cdef int64_t i, count = len(ids)
+        cdef const Slot* slot
+        cdef Fault fault
+        found = np.empty(count, np.bool_)
+        cdef char* flags = <char*>data_of(found)
+        with nogil:
+            lock_exclusive(&self.activity)
+            status = self.mover.log.read(rows, count, &fault)
+            for i in range(0 if status else count):
+                slot = NULL if rows[i].found or self.retired else self.directory.slot_of(table, rows[i].id)
+                flags[i] = rows[i].found or (slot != NULL and word_load(&slot.state) & SLOT_DIRTY != 0)
+            unlock(&self.activity)
+        if status:
+            self.mover.log.raise_fault(&fault)
+        return found
+
+    def replace(self, int64_t table, ids, records):
+        """Gives the store these records, or without any deletes the rows, and forgets the cache's own copies.
+
+        After an error each row has its old value or its new one. The caller keeps lookups and updates out.
+        """
+        if records is not None:
+            records = np.ascontiguousarray(records, np.uint8).reshape(len(ids), self.directory.record_bytes[table])
+        cdef Block memory = self._describe(table, ids, <char*>data_of(records))
+        cdef Row* rows = <Row*>memory.data
+        cdef int64_t i, count = len(ids), changed = count if records is not None else 0
+        cdef Fault fault
+        cdef int status = 0
+        with nogil:
+            lock_exclusive(&self.activity)
+            if changed < count:  # only the rows that the store has need a deletion there
+                status = self.mover.log.read(rows, count, &fault)
+                for i in range(0 if status else count):
+                    if rows[i].found:
+                        rows[changed], rows[i] = rows[i], rows[changed]
+                        changed += 1
+            status = status or self.mover.log.change(rows, changed, False, &fault)
+            if not self.retired:
+                self.epoch += self.mover.forget(rows, count, SLOT_DIRTY if status else 0)
+            unlock(&self.activity)
+        if status:
+            self.mover.log.raise_fault(&fault)
+
     def retire(self):
         """Waits for the calls in progress, and drops the lines, which nobody may be reading.
 
@@ -164,6 +225,7 @@ cdef class Lease:
     cdef object ids
     cdef Claim claim
     cdef bint locked
+    cdef int64_t epoch
 
     cdef int64_t describe(self, ids, list runs, int64_t table_count) except -1:
         """Cuts the runs into spans, and returns the number of ids."""
@@ -189,7 +251,20 @@ cdef class Lease:
     @property
     def live(self):
         """Whether `places` may be used."""
-        return self.locked and not self.cache.retired
+        return self.locked and not self.cache.retired and self.epoch == self.cache.epoch
+
+    def admit(self, Waiting waiting not None, starts, repeats):
+        """Before a change of distinct rows, makes those that are due, and sets the others' `places` to -1.
+
+        `starts` are those of the ids' groups, and `repeats` those of their query. Without `starts` all are due.
+        """
+        cdef const int32_t* occurrences = <const int32_t*>data_of(starts)
+        cdef const int64_t* more = <const int64_t*>data_of(repeats)
+        cdef int64_t count = 0 if repeats is None else len(repeats)
+        with nogil:
+            admitted = admit(self.cache.mover, &self.claim, waiting, occurrences, more, count)
+        if not admitted:
+            raise MemoryError("there is no memory to count the ids that await admission")
 
     cdef void end(self, const char* changed_tables, int team) noexcept:
         cdef bint live = self.locked and not self.cache.retired
@@ -209,6 +284,8 @@ cdef class Lease:
         cdef int team = team_size(len(self.places), IDS_PER_THREAD)
         if len(changed_tables) != self.cache.directory.table_count:
             raise ValueError("there must be one flag for each table")
+        if not self.live:
+            changed_tables = bytes(len(changed_tables))
         try:
             return work(*arguments)
         except FloatingPointError:

@@ -6,7 +6,8 @@ from libc.stdint cimport int32_t, int64_t, uint16_t, uint32_t, uint64_t
 cdef extern from "hotrow/cpu/cache/policy.h" nogil:
     enum:
         MOST_WAYS
-    const uint64_t SLOT_READY, SLOT_LOADING, SLOT_DIRTY, SLOT_IN_PAD, SLOT_ONE_LOCK, SLOT_LOCKS, COST_OF_LOCKED
+    const uint64_t SLOT_READY, SLOT_LOADING, SLOT_DIRTY, SLOT_IN_PAD, SLOT_ABSENT, SLOT_ONE_LOCK, SLOT_LOCKS
+    const uint64_t COST_OF_LOCKED
     int cache_window_bits(uint64_t sets)
     uint64_t cache_set(uint64_t key, uint64_t sets, int window_bits)
     uint16_t cache_tag(uint64_t key)

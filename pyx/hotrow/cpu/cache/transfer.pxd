@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from hotrow.cpu.cache.directory cimport Claim, Directory
 from hotrow.cpu.embeddings.rows cimport TableSpec
@@ -28,12 +28,15 @@ cdef class Mover:
     cdef RowLog log
     cdef object specs_array
     cdef const TableSpec* specs
+    cdef bytes admits_bytes
+    cdef const char* admits  # for each table, whether its ids must be admitted before they have rows
     cdef pthread_mutex_t writing_back  # so that two versions of a row reach the store in order
     cdef pthread_mutex_t arrival_mutex
     cdef pthread_cond_t arrival
     cdef bint behind  # the last write-back failed
 
     cdef void copy_dirty(self, Copies* by_table) noexcept nogil
+    cdef bint forget(self, const Row* rows, int64_t count, uint64_t spared) noexcept nogil
 
     # Each returns 0, or -1 with a fault.
     cdef int load(self, const Claim* claim, int team, Fault* fault) noexcept nogil

@@ -7,13 +7,14 @@ the store has taken it.
 
 cimport cython
 from libc.stdint cimport int64_t, uint64_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from hotrow.cpu.cache.directory cimport SHARDS, Member, Miss
 from hotrow.cpu.cache.gate cimport lock_exclusive, lock_shared, unlock
 from hotrow.cpu.cache.pad cimport PadRow, PadShard, pad_record
-from hotrow.cpu.cache.slots cimport (SLOT_DIRTY, SLOT_LOADING, SLOT_LOCKS, SLOT_READY, Bank, Slot, fetch_soon, line_at,
-                                     slots_of, word_add, word_clear_bits, word_load, word_replace, word_set_bits)
+from hotrow.cpu.cache.slots cimport (SLOT_ABSENT, SLOT_DIRTY, SLOT_LOADING, SLOT_LOCKS, SLOT_READY, Bank, Slot,
+                                     fetch_soon, line_at, slots_of, word_add, word_clear_bits, word_load, word_replace,
+                                     word_set_bits)
 from hotrow.cpu.embeddings.rows cimport initialize_record
 from hotrow.cpu.runtime.arrays cimport contiguous
 from hotrow.cpu.runtime.pool cimport give_back, take
@@ -57,7 +58,7 @@ cdef inline bint _open_parcel(Parcel* parcel, int64_t capacity) noexcept nogil:
 
 
 cdef inline void _pack(Parcel* parcel, Slot* slot, int table, int64_t row_id, char* record) noexcept nogil:
-    parcel.rows[parcel.count] = Row(row_id, record, table, 0)
+    parcel.rows[parcel.count] = Row(row_id, record, table, 0, 0)
     parcel.slots[parcel.count] = slot
     parcel.count += 1
 
@@ -65,7 +66,7 @@ cdef inline void _pack(Parcel* parcel, Slot* slot, int table, int64_t row_id, ch
 cdef inline bint _start_loading(Slot* slot, bint* busy) noexcept nogil:
     """Whether it falls to us to load a row. Sets `busy` if somebody else is doing so."""
     cdef uint64_t state = word_load(&slot.state)
-    while not state & (SLOT_READY | SLOT_LOADING):
+    while not state & (SLOT_READY | SLOT_ABSENT | SLOT_LOADING):
         if word_replace(&slot.state, &state, state | SLOT_LOADING):
             return True
     busy[0] |= state & SLOT_LOADING != 0
@@ -74,15 +75,21 @@ cdef inline bint _start_loading(Slot* slot, bint* busy) noexcept nogil:
 
 cdef int _read(Mover mover, Parcel* parcel, Fault* fault) noexcept nogil:
     cdef int status = mover.log.read(parcel.rows, parcel.count, fault)
-    cdef uint64_t change = (0 if status else SLOT_READY) - SLOT_LOADING
+    cdef uint64_t loaded
+    cdef const Row* row
     cdef int64_t i
     for i in range(0 if status else parcel.count):
-        if not parcel.rows[i].found:
+        row = parcel.rows + i
+        if not row.found:
             fetch_soon(parcel.rows[min(i + AHEAD, parcel.count - 1)].data)
-            initialize_record(&mover.specs[parcel.rows[i].table], parcel.rows[i].id, parcel.rows[i].data)
+            if mover.admits[row.table]:
+                memset(row.data, 0, mover.directory.record_bytes[row.table])
+            else:
+                initialize_record(&mover.specs[row.table], row.id, row.data)
     for i in range(parcel.count):
         fetch_soon(parcel.slots[min(i + 4 * AHEAD, parcel.count - 1)])
-        word_add(&parcel.slots[i].state, change)
+        loaded = SLOT_READY if parcel.rows[i].found or not mover.admits[parcel.rows[i].table] else SLOT_ABSENT
+        word_add(&parcel.slots[i].state, (0 if status else loaded) - SLOT_LOADING)
     pthread_mutex_lock(&mover.arrival_mutex)
     pthread_cond_broadcast(&mover.arrival)
     pthread_mutex_unlock(&mover.arrival_mutex)
@@ -209,12 +216,16 @@ cdef void _copy_dirty_lines(Mover mover, const Bank* bank, Copies* by_table) noe
 
 @cython.final
 cdef class Mover:
-    def __cinit__(self, Directory directory not None, RowLog log not None, specs):
+    def __cinit__(self, Directory directory not None, RowLog log not None, specs, bytes admits not None):
         cdef View view
         self.directory = directory
         self.log = log
         self.specs_array = contiguous(specs, &view)
         self.specs = <const TableSpec*>view.data
+        if len(admits) != directory.table_count:
+            raise ValueError("there must be one flag for each table")
+        self.admits_bytes = admits
+        self.admits = self.admits_bytes
         pthread_mutex_init(&self.writing_back, NULL)
         pthread_mutex_init(&self.arrival_mutex, NULL)
         pthread_cond_init(&self.arrival, NULL)
@@ -230,6 +241,22 @@ cdef class Mover:
                     _copy_row(by_table + row.table, row.id, pad_record(row), self.directory.record_bytes[row.table])
         for number in range(self.directory.bank_count):
             _copy_dirty_lines(self, &self.directory.banks[number], by_table)
+
+    cdef bint forget(self, const Row* rows, int64_t count, uint64_t spared) noexcept nogil:
+        """Empties the rows' slots, except those with any bit of `spared`. Returns whether any of them is locked.
+
+        Nothing else may be assigning, moving, reading or changing rows.
+        """
+        cdef bint locked = False
+        cdef Slot* slot
+        cdef int64_t i
+        for i in range(count):
+            self.directory.prefetch_set(rows[min(i + AHEAD, count - 1)].table, rows[min(i + AHEAD, count - 1)].id)
+            slot = self.directory.slot_of(rows[i].table, rows[i].id)
+            if slot and not word_load(&slot.state) & spared:
+                locked |= word_load(&slot.state) & SLOT_LOCKS != 0
+                word_clear_bits(&slot.state, SLOT_READY | SLOT_ABSENT | SLOT_DIRTY)
+        return locked
 
     cdef int load(self, const Claim* claim, int team, Fault* fault) noexcept nogil:
         """Returns when all of the claim's rows are ready."""

@@ -211,5 +211,7 @@ def write_rows(query, values, rows):
     job.array, job.places, job.encodes = given.data, <int64_t*>data_of(places), given.dtype == FLOAT32
     job.given_bytes = given.shape[1] * given.itemsize
     job.portions = team_size(job.count * (job.spec.weight_bytes + 64), 2 * BYTES_PER_ITEM)
+    if rows.admit is not None:
+        rows.admit()
     with nogil:
         for_each_static(_write_portion, &job, job.portions, job.portions)

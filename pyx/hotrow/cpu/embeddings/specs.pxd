@@ -10,10 +10,10 @@ cdef extern from "hotrow/shared/specs.h" nogil:
         ROW_FLOAT16
         ROW_INT8
         ROW_INT4
-        RULE_SGD
-        RULE_ADAGRAD
-        RULE_ROWWISE_ADAGRAD
-        RULE_ADAM
+        NO_STATE
+        ONE_PER_WEIGHT
+        TWO_PER_WEIGHT
+        ONE_PER_ROW
         POOL_SUM
         POOL_MEAN
         POOL_NONE
@@ -23,13 +23,15 @@ cdef extern from "hotrow/shared/specs.h" nogil:
         uint64_t key
         double init_range
 
+    ctypedef struct RuleSpec:
+        pass
+
     ctypedef struct StepSpec:
-        int rule
-        float rate, shrink, eps, one_minus_beta1, one_minus_beta2, second_correction, gradient_scale
+        int state
+        float rate, gradient_scale
         int64_t number
 
-    StepSpec plan_step(int rule, double lr, double scale, double weight_decay, double eps, double beta1, double beta2,
-                       int64_t number)
+    StepSpec plan_step(const RuleSpec* given, double scale, int64_t number)
     bint is_ruined(float state)
     float harmless_magnitude(int64_t entries, int64_t dim, float scale, bint weighted)
 

@@ -14,7 +14,7 @@ from hotrow.cpu.embeddings.portions cimport for_each_in_portions
 from hotrow.cpu.embeddings.queries cimport (
     GroupsView, QueryView, Slices, cut_into_slices, data_of, spec_of, view_groups, view_query,
 )
-from hotrow.cpu.embeddings.specs cimport Addressing, StepSpec, harmless_magnitude, plan_step
+from hotrow.cpu.embeddings.specs cimport Addressing, RuleSpec, StepSpec, harmless_magnitude, plan_step
 from hotrow.cpu.kernels.update cimport RowRun, Terms, UpdateKernels
 from hotrow.cpu.runtime.arrays cimport empty
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
@@ -208,7 +208,7 @@ def check_gradient(query, gradients, double scale):
         _check_rows(job, sources, query.groups or group_by_row(query, False), query.layout)
 
 
-def update_rows(query, gradients, double scale, double lr, steps, bint checked, rows):
+def update_rows(query, gradients, double scale, rules, steps, bint checked, rows):
     cdef Job job
     cdef Sources sources = _prepare(&job, query, gradients, not checked, scale)
     groups = rows.groups
@@ -216,16 +216,15 @@ def update_rows(query, gradients, double scale, double lr, steps, bint checked, 
         _check_rows(job, sources, groups, query.layout)
     job.addressing = <Addressing*>data_of(rows.addressing)
     job.places = <int64_t*>data_of(groups.ids if rows.places is None else rows.places)
-    optimizer = query.layout.optimizer
-    cdef double weight_decay, eps, beta1, beta2
-    weight_decay, eps, beta1, beta2 = optimizer.settings()
-    cdef int rule = optimizer.rule
+    cdef const RuleSpec* given = <RuleSpec*>data_of(rules)
     cdef Block memory = new_block(job.query.table_count * sizeof(StepSpec))
     cdef int64_t* counts = <int64_t*>data_of(steps)
     cdef int64_t feature, table
     job.steps = <StepSpec*>memory.data
     for table in range(job.query.table_count):
-        (<StepSpec*>memory.data)[table] = plan_step(rule, lr, scale, weight_decay, eps, beta1, beta2, counts[table] + 1)
+        (<StepSpec*>memory.data)[table] = plan_step(given + table, scale, counts[table] + 1)
+    if rows.admit is not None:  # compiled too, so that Ctrl-C cannot come between the counting and the step
+        rows.admit()
     _run(&job, sources, groups)
     for feature in range(job.query.feature_count):
         table = job.query.features[feature].table

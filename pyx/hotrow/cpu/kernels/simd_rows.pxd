@@ -22,7 +22,6 @@ cdef extern from "hotrow/cpu/kernels/simd_rows.h" nogil:
     uvec column_bits(uint64_t row, uvec column)
     vec initial_value(uint64_t row, uvec column, float range)
     vec round_stochastically(vec x, uvec noise, int format)
-    vec adagrad_change(const void* step, vec gradient, vec* squares)
     float rowwise_rate(const void* step, float mean_square, float* squares)
-    vec adam_change(const void* step, vec gradient, vec* first, vec* second)
-    vec stepped_weight(const void* step, vec weight, vec change, int format)
+    vec stepped_weight(const void* step, int state, float rate, vec weight, vec gradient, vec* first, vec* second,
+                       int format)

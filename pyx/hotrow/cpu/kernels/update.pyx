@@ -14,12 +14,12 @@ from hotrow.cpu.kernels.simd cimport (
     vround, vselect, vsplat, vsub, vsum, vzero,
 )
 from hotrow.cpu.kernels.simd_rows cimport (
-    adagrad_change, adam_change, column_bits, columns_from, initial_value, prefetch_bytes, round_stochastically,
-    row_key, rowwise_rate, saturated, step_key, stepped_weight, vload_row, vmax_magnitude, vstore_row,
+    column_bits, columns_from, initial_value, prefetch_bytes, rarely, round_stochastically, row_key, rowwise_rate,
+    saturated, step_key, stepped_weight, vload_row, vmax_magnitude, vstore_row,
 )
 
 from hotrow.cpu.embeddings.specs cimport (
-    ROW_BFLOAT16, ROW_FLOAT16, ROW_FLOAT32, ROW_INT8, RULE_ADAGRAD, RULE_ADAM, RULE_ROWWISE_ADAGRAD, RULE_SGD,
+    NO_STATE, ONE_PER_ROW, ONE_PER_WEIGHT, ROW_BFLOAT16, ROW_FLOAT16, ROW_FLOAT32, ROW_INT8, TWO_PER_WEIGHT,
     Addressing, StepSpec, TableSpec, state_at, weights_at,
 )
 
@@ -100,21 +100,19 @@ cdef void add_up(const RowRun* run, const Terms* terms, float* out) noexcept nog
 
 
 cdef inline void _step_vector(const StepSpec* step, float rate, const float* gradient, char* weights, float* state,
-                              int64_t dim, uint64_t noise, int64_t column, int count, int rule,
+                              int64_t dim, uint64_t noise, int64_t column, int count, int shape,
                               int format) noexcept nogil:
-    cdef vec change, first, second, weight, g = vmul(_load(gradient, column, count), vsplat(step.gradient_scale))
-    if rule == RULE_ADAGRAD:
+    cdef vec first = vzero(), second = vzero(), g = vmul(_load(gradient, column, count), vsplat(step.gradient_scale))
+    if shape == ONE_PER_WEIGHT or shape == TWO_PER_WEIGHT:
         first = _load(state, column, count)
-        change = adagrad_change(step, g, &first)
+    if shape == TWO_PER_WEIGHT:
+        second = _load(state + dim, column, count)
+    cdef vec weight = vload_row(weights, column, count, format)
+    weight = stepped_weight(step, shape, rate, weight, g, &first, &second, format)
+    if shape == ONE_PER_WEIGHT or shape == TWO_PER_WEIGHT:
         _store(state, column, first, count)
-    elif rule == RULE_ADAM:
-        first, second = _load(state, column, count), _load(state + dim, column, count)
-        change = adam_change(step, g, &first, &second)
-        _store(state, column, first, count)
+    if shape == TWO_PER_WEIGHT:
         _store(state + dim, column, second, count)
-    else:
-        change = vmul(vsplat(rate), g)
-    weight = stepped_weight(step, vload_row(weights, column, count, format), change, format)
     if format != ROW_FLOAT32:
         weight = round_stochastically(weight, column_bits(noise, columns_from(column)), format)
     vstore_row(weights, column, weight, count, format)
@@ -172,16 +170,17 @@ cdef bint all_below(const char* data, int dtype, int64_t rows, int64_t columns, 
     return below
 
 
-cdef inline void _prefetch_row(const Addressing* table, const TableSpec* spec, int64_t place, int rule) noexcept nogil:
+cdef inline void _prefetch_row(const Addressing* table, const TableSpec* spec, int64_t place,
+                               int shape) noexcept nogil:
     prefetch_bytes(weights_at(table, place), spec.weight_bytes, spec.weight_bytes)
-    if rule == RULE_ROWWISE_ADAGRAD:
+    if shape == ONE_PER_ROW:
         prefetch_l1(state_at(table, place))
-    elif rule != RULE_SGD:
+    elif shape != NO_STATE:
         prefetch_bytes(<const char*>state_at(table, place), spec.state_bytes, spec.state_bytes)
 
 
 cdef inline void _apply_as(const RowRun* given_run, const Terms* given_terms, const StepSpec* given_step,
-                           float* scratch, int rule, int format, int fixed_dim) noexcept nogil:
+                           float* scratch, int shape, int format, int fixed_dim) noexcept nogil:
     """`fixed_dim` is the dim of float32 rows as a constant, which unrolls every loop over a row, or else 0."""
     cdef RowRun run = given_run[0]  # copies, which stores cannot alias
     cdef StepSpec step = given_step[0]
@@ -199,10 +198,12 @@ cdef inline void _apply_as(const RowRun* given_run, const Terms* given_terms, co
     cdef char* weights
     cdef float* state
     for row in range(min(ahead, run.count)):
-        _prefetch_row(&table, &spec, run.places[row], rule)
+        _prefetch_row(&table, &spec, run.places[row], shape)
     for row in range(run.count):
         if row + ahead < run.count:
-            _prefetch_row(&table, &spec, run.places[row + ahead], rule)
+            _prefetch_row(&table, &spec, run.places[row + ahead], shape)
+        if rarely(run.places[row] < 0):  # it awaits admission
+            continue
         entry = run.starts[row]
         if run.starts[row + 1] == entry + 1 and not terms.scales:
             _prefetch_entry(&terms, entry, end, 0, spec.dim, spec.dim)
@@ -214,49 +215,49 @@ cdef inline void _apply_as(const RowRun* given_run, const Terms* given_terms, co
             _sum(given_terms, entry, run.starts[row + 1], end, spec.dim, scratch)
             gradient = scratch
         weights, state = weights_at(&table, run.places[row]), state_at(&table, run.places[row])
-        if rule == RULE_ROWWISE_ADAGRAD:
+        if shape == ONE_PER_ROW:
             rate = rowwise_rate(&step, _sum_of_squares(gradient, step.gradient_scale, whole, tail) * per_column, state)
         if format != ROW_FLOAT32:
             noise = row_key(noise_key, run.ids[row])
         column = 0
         while column < whole:
-            _step_vector(&step, rate, gradient, weights, state, spec.dim, noise, column, LANES, rule, format)
+            _step_vector(&step, rate, gradient, weights, state, spec.dim, noise, column, LANES, shape, format)
             column += LANES
         if tail:
-            _step_vector(&step, rate, gradient, weights, state, spec.dim, noise, whole, tail, rule, format)
+            _step_vector(&step, rate, gradient, weights, state, spec.dim, noise, whole, tail, shape, format)
 
 
-cdef inline void _apply_rule(const RowRun* run, const Terms* terms, const StepSpec* step, float* scratch,
-                             int rule) noexcept nogil:
+cdef inline void _apply_shape(const RowRun* run, const Terms* terms, const StepSpec* step, float* scratch,
+                              int shape) noexcept nogil:
     if run.spec.format == ROW_BFLOAT16:
-        _apply_as(run, terms, step, scratch, rule, ROW_BFLOAT16, 0)
+        _apply_as(run, terms, step, scratch, shape, ROW_BFLOAT16, 0)
     elif run.spec.format == ROW_FLOAT16:
-        _apply_as(run, terms, step, scratch, rule, ROW_FLOAT16, 0)
+        _apply_as(run, terms, step, scratch, shape, ROW_FLOAT16, 0)
     elif LANES > 4 and run.spec.dim == 4:
-        _apply_as(run, terms, step, scratch, rule, ROW_FLOAT32, 4)
+        _apply_as(run, terms, step, scratch, shape, ROW_FLOAT32, 4)
     elif LANES > 8 and run.spec.dim == 8:
-        _apply_as(run, terms, step, scratch, rule, ROW_FLOAT32, 8)
+        _apply_as(run, terms, step, scratch, shape, ROW_FLOAT32, 8)
     elif run.spec.dim == LANES:
-        _apply_as(run, terms, step, scratch, rule, ROW_FLOAT32, LANES)
+        _apply_as(run, terms, step, scratch, shape, ROW_FLOAT32, LANES)
     elif run.spec.dim == 2 * LANES:
-        _apply_as(run, terms, step, scratch, rule, ROW_FLOAT32, 2 * LANES)
+        _apply_as(run, terms, step, scratch, shape, ROW_FLOAT32, 2 * LANES)
     elif run.spec.dim == 4 * LANES:
-        _apply_as(run, terms, step, scratch, rule, ROW_FLOAT32, 4 * LANES)
+        _apply_as(run, terms, step, scratch, shape, ROW_FLOAT32, 4 * LANES)
     elif run.spec.dim == 8 * LANES:
-        _apply_as(run, terms, step, scratch, rule, ROW_FLOAT32, 8 * LANES)
+        _apply_as(run, terms, step, scratch, shape, ROW_FLOAT32, 8 * LANES)
     else:
-        _apply_as(run, terms, step, scratch, rule, ROW_FLOAT32, 0)
+        _apply_as(run, terms, step, scratch, shape, ROW_FLOAT32, 0)
 
 
 cdef void apply(const RowRun* run, const Terms* terms, const StepSpec* step, float* scratch) noexcept nogil:
-    if step.rule == RULE_SGD:
-        _apply_rule(run, terms, step, scratch, RULE_SGD)
-    elif step.rule == RULE_ADAGRAD:
-        _apply_rule(run, terms, step, scratch, RULE_ADAGRAD)
-    elif step.rule == RULE_ROWWISE_ADAGRAD:
-        _apply_rule(run, terms, step, scratch, RULE_ROWWISE_ADAGRAD)
-    elif step.rule == RULE_ADAM:
-        _apply_rule(run, terms, step, scratch, RULE_ADAM)
+    if step.state == NO_STATE:
+        _apply_shape(run, terms, step, scratch, NO_STATE)
+    elif step.state == ONE_PER_WEIGHT:
+        _apply_shape(run, terms, step, scratch, ONE_PER_WEIGHT)
+    elif step.state == ONE_PER_ROW:
+        _apply_shape(run, terms, step, scratch, ONE_PER_ROW)
+    elif step.state == TWO_PER_WEIGHT:
+        _apply_shape(run, terms, step, scratch, TWO_PER_WEIGHT)
 
 
 cdef inline int _lanes_at(int64_t dim, int64_t column) noexcept nogil:

@@ -1,10 +1,10 @@
 """CRC32C, by the processor's instruction where it has one and from tables elsewhere, and the records that carry it."""
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from hotrow.cpu.store.system cimport crc_byte, crc_word, has_crc_instruction
-from hotrow.cpu.store.types cimport Row
+from hotrow.cpu.store.types cimport Row, Table
 
 
 cdef uint32_t ALL_ONES = 0xFFFFFFFFU
@@ -50,25 +50,28 @@ cdef uint32_t checksum(const char* data, int64_t size) noexcept nogil:
     return ~_extend(ALL_ONES, data, size, _has_instruction)
 
 
-cdef inline uint32_t _record_checksum(const Row* row, const char* data, int64_t size) noexcept nogil:
+cdef inline uint32_t _record_checksum(const Table* table, int64_t id, const char* data, int64_t size) noexcept nogil:
     cdef int64_t key[2]
-    key[0] = row.table
-    key[1] = row.id
+    key[0] = table.number
+    key[1] = id
     return ~_extend(_extend(ALL_ONES, <const char*>key, sizeof(key), _has_instruction), data, size, _has_instruction)
 
 
-cdef void pack_record(const Row* row, int64_t size, char* record) noexcept nogil:
+cdef void pack_record(const Row* row, const Table* table, char* record) noexcept nogil:
+    cdef int64_t size = table.record_bytes
     memcpy(record, row.data, size)
-    cdef uint32_t crc = _record_checksum(row, record, size)  # of the copy: a cache may be changing the row
+    cdef uint32_t crc = _record_checksum(table, row.id, record, size)  # of the copy: a cache may be changing the row
     memcpy(record + size, &crc, CHECKSUM_BYTES)
 
 
-cdef bint unpack_record(const char* record, int64_t size, Row* row) noexcept nogil:
+cdef bint unpack_record(const char* record, int64_t size, const Table* table, Row* row) noexcept nogil:
     cdef uint32_t stored = 0
     memcpy(&stored, record + size, CHECKSUM_BYTES)
-    if stored != _record_checksum(row, record, size):
+    if stored != _record_checksum(table, row.id, record, size):
         return False
-    memcpy(row.data, record, size)
+    memcpy(row.data, record, min(size, table.record_bytes))
+    if size < table.record_bytes:
+        memset(row.data + size, 0, table.record_bytes - size)
     return True
 
 

@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t, uint32_t
 
 from hotrow.cpu.store.segment cimport Segment
-from hotrow.cpu.store.types cimport Fault, Row
+from hotrow.cpu.store.types cimport Fault, Row, Table
 
 
 cdef struct Wanted:
@@ -12,4 +12,4 @@ cdef struct Wanted:
 
 # Fills the rows from their segments. `wanted` has room for twice `count`, which is not 0, and is reordered.
 # `found` is left set in the rows that match their checksum. Returns the bytes read, or -1.
-cdef int64_t gather(Wanted* wanted, int64_t count, const int64_t* record_bytes, Fault* fault) noexcept nogil
+cdef int64_t gather(Wanted* wanted, int64_t count, const Table* tables, Fault* fault) noexcept nogil

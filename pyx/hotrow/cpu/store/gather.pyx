@@ -7,7 +7,7 @@ from hotrow.cpu.runtime.pool cimport give_back, take
 from hotrow.cpu.runtime.rounding cimport round_up
 from hotrow.cpu.store.checksum cimport CHECKSUM_BYTES, prefetch_record, unpack_record
 from hotrow.cpu.store.reads cimport Extent, read_extents
-from hotrow.cpu.store.types cimport OUT_OF_MEMORY, Fault, Row, fail
+from hotrow.cpu.store.types cimport OUT_OF_MEMORY, Fault, Table, fail
 
 
 cdef enum:
@@ -18,7 +18,15 @@ cdef enum:
 
 cdef struct Job:
     const Wanted* wanted
-    const int64_t* record_bytes
+    const Table* tables
+
+
+cdef inline int64_t _size(const Wanted* wanted, const Table* tables) noexcept nogil:
+    return wanted.segment.record_bytes[tables[wanted.row.table].number]
+
+
+cdef inline void _unpack(const Wanted* wanted, const Table* tables, const char* record) noexcept nogil:
+    wanted.row.found = unpack_record(record, _size(wanted, tables), tables + wanted.row.table, wanted.row)
 
 
 cdef inline uint64_t _page(const Wanted* wanted) noexcept nogil:
@@ -61,7 +69,7 @@ cdef int64_t _merge(const Job* job, int64_t count, Extent* extents) noexcept nog
     for i in range(count):
         wanted = job.wanted + i
         start = wanted.offset - wanted.offset % wanted.segment.alignment
-        end = round_up(wanted.offset + job.record_bytes[wanted.row.table] + CHECKSUM_BYTES, wanted.segment.alignment)
+        end = round_up(wanted.offset + _size(wanted, job.tables) + CHECKSUM_BYTES, wanted.segment.alignment)
         if (
             last != NULL
             and last.segment == wanted.segment
@@ -81,29 +89,26 @@ cdef int64_t _merge(const Job* job, int64_t count, Extent* extents) noexcept nog
 
 cdef void _deliver(void* argument, const Extent* extent, const char* data) noexcept nogil:
     cdef const Job* job = <const Job*>argument
-    cdef Row* row
     cdef int64_t i
     for i in range(extent.first, extent.end):
-        row = job.wanted[i].row
-        row.found = unpack_record(data + (job.wanted[i].offset - extent.offset), job.record_bytes[row.table], row)
+        _unpack(job.wanted + i, job.tables, data + (job.wanted[i].offset - extent.offset))
 
 
-cdef int64_t _copy_from_memory(const Wanted* wanted, int64_t count, const int64_t* record_bytes) noexcept nogil:
+cdef int64_t _copy_from_memory(const Wanted* wanted, int64_t count, const Table* tables) noexcept nogil:
     cdef const Wanted* ahead
-    cdef int64_t i, size, total = 0
+    cdef int64_t i, total = 0
     for i in range(count):
         ahead = wanted + min(i + 4, count - 1)
-        prefetch_record(ahead.segment.memory + ahead.offset, record_bytes[ahead.row.table])
-        size = record_bytes[wanted[i].row.table]
-        wanted[i].row.found = unpack_record(wanted[i].segment.memory + wanted[i].offset, size, wanted[i].row)
-        total += size
+        prefetch_record(ahead.segment.memory + ahead.offset, _size(ahead, tables))
+        _unpack(wanted + i, tables, wanted[i].segment.memory + wanted[i].offset)
+        total += _size(wanted + i, tables)
     return total
 
 
-cdef int64_t gather(Wanted* wanted, int64_t count, const int64_t* record_bytes, Fault* fault) noexcept nogil:
+cdef int64_t gather(Wanted* wanted, int64_t count, const Table* tables, Fault* fault) noexcept nogil:
     if wanted.segment.memory:
-        return _copy_from_memory(wanted, count, record_bytes)
-    cdef Job job = Job(wanted, record_bytes)
+        return _copy_from_memory(wanted, count, tables)
+    cdef Job job = Job(wanted, tables)
     cdef Extent* extents = <Extent*>take(count * sizeof(Extent))
     if extents == NULL:
         return fail(fault, OUT_OF_MEMORY)

@@ -1,92 +1,98 @@
-from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint64_t
 
-from hotrow.cpu.store.system cimport prefetch
+from hotrow.cpu.store.pages cimport Arena, Page
+from hotrow.cpu.store.system cimport bit_length
 
 
 cdef enum:
-    BLOCK_ENTRIES = 512
+    ABSENT = -1  # in place of a value
+    MOST_ENTRIES = 2048  # in a page
 
-cdef packed struct Entry:
-    uint64_t key  # the id plus one; 0 marks a free entry
-    uint32_t offset
-    uint16_t slot  # stands for a segment
-
-cdef struct Subindex:
-    Entry** blocks  # its entries, BLOCK_ENTRIES to a block but for the last
-    uint32_t capacity
-    uint32_t count
-    uint32_t arena_blocks
-
-cdef struct Chunk:
-    Chunk* older
-    int64_t size
-
-cdef struct Arena:
-    # The whole blocks of all of a store's indexes. All zeros is an empty arena.
-    Chunk* newest
-    void* free_blocks  # each starts with a pointer to the next
-    int64_t bytes  # of the indexes, with all that they hold outside the arena
+cdef struct PageList:
+    # One table's.
+    Page** pages
+    int64_t count
+    int64_t capacity
+    int level  # of the pages that have split in this round; the others have one less
+    int hash_bits  # enough for every id so far
+    int64_t rows
+    int64_t expected  # rows, while the index is being filled
 
 cdef struct Index:
-    # One table's.
-    Arena* arena
-    Subindex* subindexes
-    int64_t subindex_count
-    uint64_t mask  # covers the subindex numbers
-    int64_t rows
+    PageList* tables
+    int64_t table_count
+    uint64_t salt
+    int value_bits  # enough for every value so far, and a little more
+    int64_t list_bytes
+    Arena arena
 
-# The id's entry, made if it is missing, which sets `is_new`. NULL when memory runs out.
-cdef Entry* find_or_add(Index* index, int64_t id, bint* is_new) noexcept nogil
-# Sizes an empty index for `rows`. Returns False when memory runs out.
-cdef bint reserve(Index* index, int64_t rows) noexcept nogil
+cdef struct Probe:
+    uint64_t hash
+    int64_t value  # below 2**56
+    int64_t table
+
+cdef int open_index(Index* index, int64_t tables) except -1
+cdef void close_index(Index* index) noexcept nogil
 cdef void clear(Index* index) noexcept nogil
-# Once every index of the arena is clear.
-cdef void free_arena(Arena* arena) noexcept nogil
+
+# Gives each probe its id's value.
+cdef void find_all(const Index* index, Probe* probes, int64_t count) noexcept nogil
+# In order, gives each id its probe's value, and the probe the id's old one. Returns how many, before memory ran out.
+cdef int64_t exchange_all(Index* index, Probe* probes, int64_t count) noexcept nogil
+# The entries of one page, at most MOST_ENTRIES. Returns how many.
+cdef int list_page(const Index* index, int64_t table, int64_t number, Probe* entries) noexcept nogil
+
+# For filling an index on several threads. `expect` sizes an empty table. `make_room` comes before a wave of probes,
+# given their greatest hash and value. `exchange_part` is `exchange_all` for probes that have the same `part_of`, best
+# with those of a page together, except that the caller counts the rows. These return False if memory ran out.
+cdef bint expect(Index* index, int64_t table, int64_t rows) noexcept nogil
+cdef bint make_room(Index* index, int64_t table, int64_t probes, uint64_t hash, uint64_t value) noexcept nogil
+cdef bint exchange_part(Index* index, Probe* probes, int64_t count) noexcept nogil
+# Between parts, on one thread: wins back the memory of the pages that were replaced.
+cdef void settle(Index* index) noexcept nogil
 
 
-cdef inline uint64_t scramble(uint64_t key) noexcept nogil:
-    key = (key ^ (key >> 32)) * 0x9E3779B97F4A7C15ULL
-    key = (key ^ (key >> 29)) * 0xD6E8FEB86659FD93ULL
-    return key ^ (key >> 32)
+cdef inline int level_of(const PageList* table, uint64_t hash) noexcept nogil:
+    """Of the page that has this hash, or this number."""
+    cdef int64_t mask = (<int64_t>1 << table.level) - 1
+    return table.level - (<int64_t>(hash & mask | (mask + 1) >> 1) >= table.count)
 
 
-cdef inline Subindex* subindex_of(const Index* index, uint64_t hashed) noexcept nogil:
-    cdef int64_t number = hashed & index.mask
-    return index.subindexes + (number if number < index.subindex_count else number & (index.mask >> 1))
+cdef inline int part_of(const Index* index, int64_t table, uint64_t hash, int bits) noexcept nogil:
+    """A part has runs of whole pages, however they split later."""
+    cdef int level = max(index.tables[table].level - 1, 0)
+    return (((hash & ((<uint64_t>1 << level) - 1)) >> max(level - bits, 0)) + table) & ((1 << bits) - 1)
 
 
-cdef inline uint64_t bucket_of(const Subindex* subindex, uint64_t hashed) noexcept nogil:
-    return (hashed >> 32) * subindex.capacity >> 32
+cdef inline uint64_t page_key(const Index* index, int64_t table, uint64_t hash) noexcept nogil:
+    """The same for all ids of a page. Within a part, its low bits mostly tell pages apart."""
+    cdef int level = level_of(index.tables + table, hash)
+    cdef uint64_t number = hash & ((<uint64_t>1 << level) - 1)
+    return 2 * number + (2 * number >> level) + 997 * table
 
 
-cdef inline Entry* entry_at(const Subindex* subindex, uint64_t position) noexcept nogil:
-    return subindex.blocks[position // BLOCK_ENTRIES] + position % BLOCK_ENTRIES
+cdef inline int64_t index_bytes(const Index* index) noexcept nogil:
+    return index.arena.bytes + index.list_bytes
 
 
-cdef inline Entry* probe(const Subindex* subindex, uint64_t key, uint64_t hashed) noexcept nogil:
-    """The key's entry, or the free one where it would go."""
-    cdef uint64_t position = bucket_of(subindex, hashed)
-    cdef Entry* entry = entry_at(subindex, position)
-    while entry.key != key and entry.key != 0:
-        position = position + 1 if position + 1 < subindex.capacity else 0
-        entry = entry_at(subindex, position)
-    return entry
+cdef inline uint64_t _mixed(uint64_t x, uint64_t before, uint64_t first, uint64_t second,
+                            uint64_t after) noexcept nogil:
+    cdef int bits = bit_length(x | 1) - 1, half = bits // 2 + 1
+    cdef uint64_t mask = (<uint64_t>1 << bits) - 1, leading = x & ~mask
+    x = (x ^ before) & mask
+    x = (x ^ x >> half) * first & mask
+    x = (x ^ x >> half) * second & mask
+    return (x ^ x >> half ^ after) & mask | leading
 
 
-cdef inline Entry* find(const Index* index, int64_t id) noexcept nogil:
-    if index.subindex_count == 0:
-        return NULL
-    cdef uint64_t key = <uint64_t>id + 1
-    cdef uint64_t hashed = scramble(key)
-    cdef Entry* entry = probe(subindex_of(index, hashed), key, hashed)
-    return entry if entry.key else NULL
+cdef inline uint64_t hash_of(const Index* index, int64_t id) noexcept nogil:
+    """A bijection that keeps the leading bit, so small ids have short hashes."""
+    return _mixed(id, index.salt, 0xBF58476D1CE4E5B9ULL, 0x94D049BB133111EBULL, 0)
 
 
-cdef inline void prefetch_entry(const Index* index, int64_t id) noexcept nogil:
-    if index.subindex_count == 0:
-        return
-    cdef uint64_t hashed = scramble(<uint64_t>id + 1)
-    cdef const Subindex* subindex = subindex_of(index, hashed)
-    cdef const char* bucket = <const char*>entry_at(subindex, bucket_of(subindex, hashed))
-    prefetch(bucket)
-    prefetch(bucket + 64)
+cdef inline int64_t id_of(const Index* index, uint64_t hash) noexcept nogil:
+    return _mixed(hash, 0, 0x319642B2D24D8EC3ULL, 0x96DE1B173F119089ULL, index.salt)
+
+
+cdef inline Probe probe_for(const Index* index, int64_t table, int64_t id, int64_t value) noexcept nogil:
+    return Probe(hash_of(index, id), value, table)

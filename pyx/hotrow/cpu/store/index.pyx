@@ -1,200 +1,406 @@
-"""The index from a table's ids to the places of their records.
+"""An exact map from the ids of several tables to small numbers, in little more than the bits that tell them apart.
 
-It is a linear hash of small open-addressed subindexes. A subindex grows by a quarter when it is 80% full, and one
-subindex splits whenever the table has gained another subindex's worth of rows. So entries of 14 bytes cost 17.5 to 22
-bytes a row at every moment, and no insertion moves more than a few thousand of them. Subindexes are made of equal
-blocks, which can come from huge pages and leave no holes when they are reused.
+It is a linear hash. The low bits of an id's hash are the number of its *page*, and so are not stored. A page has the
+next eight bits of each entry side by side, as *tags*, which are searched 64 at a time. The rest of each hash and its
+value are packed from the page's end backwards, in as many bits as they need. A page is only as long as its entries, and
+one page splits whenever a table has gained a page's worth of rows: no insertion moves more than a few hundred entries.
+
+A probe reads memory three times in a row: the list of pages, the tags, and the entry. So probes come in batches, whose
+three stages run some way apart, each prefetching for the next.
 """
 
-from libc.stdint cimport int64_t, uint64_t
-from libc.stdlib cimport calloc, free, malloc, realloc
-from libc.string cimport memset
+import os
 
-from hotrow.cpu.runtime.pool cimport map_huge_pages, unmap_huge_pages
-from hotrow.cpu.runtime.rounding cimport round_up_pow2
+from libc.stdint cimport int64_t, uint8_t, uint64_t
+from libc.stdlib cimport calloc, free, realloc
+from libc.string cimport memcpy, memset
+
+from hotrow.cpu.store.pages cimport LINE, MOST_LINES, clear_arena, give_page_back, take_page, tidy
+from hotrow.cpu.store.system cimport equal_bytes, lowest_bit, prefetch
 
 
 cdef enum:
-    ROWS_PER_SUBINDEX = 4096
-    HUGE_CHUNK = 2 << 20
-    FIRST_BLOCK_AT = 4 << 20  # bytes of index, from which a few idle blocks hardly count
-    FIRST_HUGE_AT = 32 << 20  # and from which an idle huge page hardly does
-    CHUNK_HEADER = 64
+    ROWS_PER_PAGE = 104
+    HEADER = 13  # the fields of a Page, without its padding
+    AHEAD = 12
+    LONGEST_RUN = 32
 
-cdef int64_t BLOCK_BYTES = BLOCK_ENTRIES * sizeof(Entry)
+cdef struct Address:
+    Page** page
+    uint64_t rest  # of the hash
+    int level
 
-
-cdef void _free_block(Arena* arena, void* block) noexcept nogil:
-    (<void**>block)[0] = arena.free_blocks
-    arena.free_blocks = block
-
-
-cdef Entry* _take_block(Arena* arena) noexcept nogil:
-    cdef int64_t size, i
-    cdef Chunk* chunk
-    if arena.free_blocks == NULL:
-        size = HUGE_CHUNK if arena.bytes >= FIRST_HUGE_AT else CHUNK_HEADER + BLOCK_BYTES
-        chunk = <Chunk*>(map_huge_pages(size) if size == HUGE_CHUNK else malloc(size))
-        if chunk == NULL:
-            return NULL
-        chunk[0] = Chunk(arena.newest, size)
-        arena.newest = chunk
-        arena.bytes += size
-        for i in range((size - CHUNK_HEADER) // BLOCK_BYTES):
-            _free_block(arena, <char*>chunk + <int>CHUNK_HEADER + i * BLOCK_BYTES)
-    cdef void* block = arena.free_blocks
-    arena.free_blocks = (<void**>block)[0]
-    return <Entry*>memset(block, 0, BLOCK_BYTES)
+cdef extern from *:
+    "static char no_entries[64] __attribute__((aligned(64)));"
+    char no_entries[LINE]  # stands for every page that has no memory
 
 
-cdef void free_arena(Arena* arena) noexcept nogil:
-    cdef Chunk* chunk
-    while arena.newest:
-        chunk = arena.newest
-        arena.newest = chunk.older
-        if chunk.size == HUGE_CHUNK:
-            unmap_huge_pages(chunk, chunk.size)
-        else:
-            free(chunk)
-    memset(arena, 0, sizeof(Arena))
+cdef inline Address _address(const Index* index, const Probe* probe) noexcept nogil:
+    cdef const PageList* table = index.tables + probe.table
+    cdef int level = level_of(table, probe.hash)
+    return Address(table.pages + (probe.hash & ((<uint64_t>1 << level) - 1)), probe.hash >> level, level)
 
 
-cdef int64_t _own_bytes(const Subindex* subindex) noexcept nogil:
-    """A subindex's list of blocks, and its entries that are not in the arena, are one allocation."""
-    cdef int64_t own_entries = subindex.capacity - <int64_t>subindex.arena_blocks * BLOCK_ENTRIES
-    return (subindex.capacity // BLOCK_ENTRIES + 1) * sizeof(Entry*) + own_entries * sizeof(Entry)
+cdef inline uint8_t* _tags(const Page* page) noexcept nogil:
+    return <uint8_t*>page + <int>HEADER
 
 
-cdef void _release(Index* index, Subindex* subindex) noexcept nogil:
-    cdef int64_t i
-    for i in range(subindex.arena_blocks):
-        if subindex.blocks[i]:
-            _free_block(index.arena, subindex.blocks[i])
-    index.arena.bytes -= _own_bytes(subindex)
-    free(subindex.blocks)
+cdef inline int _entry_end(const Page* page, int position) noexcept nogil:
+    """In bits from the page's start. An entry is its value and then its key."""
+    return 8 * LINE * page.lines - position * (page.key_bits + page.value_bits)
 
 
-cdef bint _allocate(Index* index, Subindex* subindex, int64_t rows) noexcept nogil:
-    """An empty subindex that `rows` will fill to about 64%."""
-    subindex.count = 0
-    subindex.capacity = rows * 25 // 16 + 4
-    if index.subindex_count > 16:  # among many subindexes, rounding evens out
-        subindex.capacity = BLOCK_ENTRIES * max(
-            (subindex.capacity + BLOCK_ENTRIES // 2) // BLOCK_ENTRIES, rows // 384 + 1
-        )
-    cdef int64_t i, whole = subindex.capacity // BLOCK_ENTRIES
-    subindex.arena_blocks = whole if index.arena.bytes >= FIRST_BLOCK_AT else 0
-    subindex.blocks = <Entry**>calloc(_own_bytes(subindex), 1)
-    if subindex.blocks == NULL:
+# A field is reached through the word that ends with it, which never leaves the page.
+cdef inline uint64_t _field(const Page* page, int end, int bits) noexcept nogil:
+    cdef uint64_t word = 0
+    memcpy(&word, <const char*>page + ((end + 7) >> 3) - 8, 8)
+    return word << (-end & 7) >> (64 - bits)
+
+
+cdef inline void _set_field(Page* page, int end, int bits, uint64_t value) noexcept nogil:
+    cdef char* at = <char*>page + ((end + 7) >> 3) - 8
+    cdef int shift = 64 - bits - (-end & 7)
+    cdef uint64_t word = 0
+    memcpy(&word, at, 8)
+    word = word & ~(((<uint64_t>1 << bits) - 1) << shift) | value << shift
+    memcpy(at, &word, 8)
+
+
+cdef inline uint64_t _rest_at(const Page* page, int position) noexcept nogil:
+    return _field(page, _entry_end(page, position), page.key_bits) << 8 | _tags(page)[position]
+
+
+cdef inline int64_t _value_at(const Page* page, int position) noexcept nogil:
+    return _field(page, _entry_end(page, position) - page.key_bits, page.value_bits)
+
+
+cdef inline void _set_entry(Page* page, int position, uint64_t rest, int64_t value) noexcept nogil:
+    cdef int end = _entry_end(page, position), key_bits = page.key_bits, value_bits = page.value_bits
+    if key_bits + value_bits <= 57:
+        _set_field(page, end, key_bits + value_bits, rest >> 8 << value_bits | value)
+    else:
+        _set_field(page, end, key_bits, rest >> 8)
+        _set_field(page, end - key_bits, value_bits, value)
+    _tags(page)[position] = <uint8_t>rest
+
+
+cdef inline int _lines_for(int count, int entry_bits) noexcept nogil:
+    return (8 * HEADER + count * (8 + entry_bits) + 8 * LINE - 1) // (8 * LINE)
+
+
+cdef inline uint64_t _matches(const Page* page, int start, uint8_t tag) noexcept nogil:
+    """Among the tags in the line that begins `start` bytes into the page."""
+    cdef uint64_t found = equal_bytes(<const char*>page + start, tag)
+    found &= <uint64_t>-1 << (<int>HEADER if start == 0 else 0)
+    return found & <uint64_t>-1 >> max(start + LINE - HEADER - page.count, 0)
+
+
+cdef inline int _position(const Page* page, uint64_t rest) noexcept nogil:
+    cdef int position, start = 0
+    cdef uint64_t found
+    while start < HEADER + page.count:
+        found = _matches(page, start, <uint8_t>rest)
+        while found:
+            position = start + lowest_bit(found) - HEADER
+            if _rest_at(page, position) == rest:
+                return position
+            found &= found - 1
+        start += LINE
+    return -1
+
+
+cdef inline void _prefetch_entry(const Page* page, int position) noexcept nogil:
+    cdef const char* end = <const char*>page + (_entry_end(page, position) >> 3)
+    prefetch(end - 1)
+    prefetch(end - 12)
+
+
+cdef inline void _prefetch(const Index* index, const Probe* probes, int64_t turn, int64_t count,
+                           bint adds) noexcept nogil:
+    cdef Address at
+    cdef uint64_t found
+    cdef int start = 0
+    if 0 <= turn + 3 * AHEAD < count:
+        prefetch(_address(index, probes + turn + 3 * AHEAD).page)
+    if 0 <= turn + 2 * AHEAD < count:
+        at = _address(index, probes + turn + 2 * AHEAD)
+        prefetch(at.page[0])
+        prefetch(<char*>at.page[0] + <int>LINE)
+        prefetch(<char*>at.page[0] + 2 * LINE)
+    if 0 <= turn + AHEAD < count:
+        at = _address(index, probes + turn + <int>AHEAD)
+        if adds:
+            _prefetch_entry(at.page[0], at.page[0].count)
+        while start < HEADER + at.page[0].count:
+            # With no branch to mispredict: the first and the last match, or else an entry at the line's edge.
+            found = _matches(at.page[0], start, <uint8_t>at.rest)
+            _prefetch_entry(at.page[0], start + lowest_bit(found) - HEADER if found else 0)
+            _prefetch_entry(at.page[0], start + bit_length(found) - 1 - HEADER if found else 0)
+            start += LINE
+
+
+cdef int _unpack(const Page* page, Probe* entries) noexcept nogil:
+    """Each entry's `hash` is only the rest of it."""
+    cdef int position
+    for position in range(page.count):
+        entries[position] = Probe(_rest_at(page, position), _value_at(page, position), page.table)
+    return page.count
+
+
+cdef Page* _new_page(Index* index, int64_t table, int64_t number, int level, int room) noexcept nogil:
+    cdef int key_bits = max(index.tables[table].hash_bits - level - 8, 1)
+    cdef int lines = _lines_for(room, key_bits + index.value_bits)
+    cdef Page* page = take_page(&index.arena, lines) if lines <= MOST_LINES and room <= MOST_ENTRIES else NULL
+    if page:
+        page[0] = Page(table, number, 0, lines, key_bits, index.value_bits)
+    return page
+
+
+cdef bint _resize(Index* index, int64_t table, Address at, int room) noexcept nogil:
+    """Replaces a page by one with room for so many entries, in the widths that the index now uses."""
+    cdef Page* old = at.page[0]
+    cdef Page* new = _new_page(index, table, at.page - index.tables[table].pages, at.level, room)
+    cdef int position, packed = (old.count * (old.key_bits + old.value_bits) + 7) // 8
+    if new == NULL:
         return False
-    index.arena.bytes += _own_bytes(subindex)
-    for i in range(subindex.arena_blocks, whole + 1):
-        subindex.blocks[i] = <Entry*>(subindex.blocks + whole + 1) + (i - subindex.arena_blocks) * BLOCK_ENTRIES
-    for i in range(subindex.arena_blocks):
-        subindex.blocks[i] = _take_block(index.arena)
-        if subindex.blocks[i] == NULL:
-            _release(index, subindex)
+    if new.key_bits == old.key_bits and new.value_bits == old.value_bits:
+        memcpy(_tags(new), _tags(old), old.count)
+        memcpy(<char*>new + new.lines * LINE - packed, <char*>old + old.lines * LINE - packed, packed)
+    else:
+        for position in range(old.count):
+            _set_entry(new, position, _rest_at(old, position), _value_at(old, position))
+    new.count, at.page[0] = old.count, new
+    give_page_back(&index.arena, old)
+    return True
+
+
+cdef inline bint _exchange(Index* index, Probe* probe) noexcept nogil:
+    cdef Address at = _address(index, probe)
+    cdef Page* page = at.page[0]
+    cdef int position = _position(page, at.rest), room = page.count + (position < 0)
+    cdef int expected = index.tables[probe.table].expected >> at.level
+    cdef int64_t value = probe.value, old = ABSENT if position < 0 else _value_at(page, position)
+    if value == ABSENT:
+        if position >= 0:
+            page.count -= 1
+            _set_entry(page, position, _rest_at(page, page.count), _value_at(page, page.count))
+            room = max(<int>page.count, expected)
+            if _lines_for(room + 4, page.key_bits + page.value_bits) < page.lines:
+                _resize(index, probe.table, at, room)  # without memory it stays as it is
+    else:
+        if (
+            value >> page.value_bits
+            or at.rest >> 8 >> page.key_bits
+            or _lines_for(room, page.key_bits + page.value_bits) > page.lines
+        ):
+            if not _resize(index, probe.table, at, max(room, expected)):
+                return False
+            page = at.page[0]
+        _set_entry(page, page.count if position < 0 else position, at.rest, value)
+        page.count = room
+    probe.value = old
+    return True
+
+
+cdef bint _lengthen(Index* index, PageList* table, int64_t capacity) noexcept nogil:
+    cdef Page** pages = <Page**>realloc(table.pages, capacity * sizeof(Page*))
+    if pages:
+        index.list_bytes += (capacity - table.capacity) * sizeof(Page*)
+        table.pages, table.capacity = pages, capacity
+    return pages != NULL
+
+
+cdef bint _split(Index* index, int64_t number) noexcept nogil:
+    cdef PageList* table = index.tables + number
+    if table.count == table.capacity and not _lengthen(index, table, table.count + table.count // 8 + 1):
+        return False
+    cdef int position, half, level = bit_length(table.count), leaving = 0
+    cdef int64_t source = table.count - (<int64_t>1 << (level - 1))
+    cdef Page* old = table.pages[source]
+    cdef Page* halves[2]
+    cdef uint64_t rest
+    for position in range(old.count):
+        leaving += _tags(old)[position] & 1
+    halves[0] = _new_page(index, number, source, level, old.count - leaving)
+    halves[1] = _new_page(index, number, table.count, level, leaving) if halves[0] else NULL
+    if halves[1] == NULL:
+        if halves[0]:
+            give_page_back(&index.arena, halves[0])
+        return False
+    for position in range(old.count):
+        rest = _rest_at(old, position)
+        half = rest & 1
+        _set_entry(halves[half], halves[half].count, rest >> 1, _value_at(old, position))
+        halves[half].count += 1
+    table.pages[source], table.pages[table.count] = halves[0], halves[1]
+    table.count, table.level = table.count + 1, level
+    give_page_back(&index.arena, old)
+    return True
+
+
+cdef inline bint _spread(Index* index, int64_t table, int64_t rows) noexcept nogil:
+    while rows > index.tables[table].count * ROWS_PER_PAGE:
+        if not _split(index, table):
             return False
     return True
 
 
-cdef void _redistribute(Index* index, Subindex old) noexcept nogil:
-    """Moves the entries of a subindex that has been replaced to where they now belong."""
-    cdef Subindex* subindex
-    cdef const Entry* entry
-    cdef uint64_t hashed, position
-    for position in range(old.capacity):
-        entry = entry_at(&old, position)
-        if entry.key:
-            hashed = scramble(entry.key)
-            subindex = subindex_of(index, hashed)
-            probe(subindex, entry.key, hashed)[0] = entry[0]
-            subindex.count += 1
-    _release(index, &old)
+cdef inline void _allow(Index* index, int64_t table, uint64_t hash, uint64_t value) noexcept nogil:
+    """Values creep upwards. Widths that run ahead of them let pages widen as they grow, and not all in one step."""
+    index.tables[table].hash_bits = max(index.tables[table].hash_bits, bit_length(hash))
+    index.value_bits = max(index.value_bits, bit_length(value + value // 8))
 
 
-cdef bint _grow(Index* index, Subindex* subindex) noexcept nogil:
-    cdef Subindex old = subindex[0], larger
-    if not _allocate(index, &larger, old.count):
-        return False
-    subindex[0] = larger
-    _redistribute(index, old)
-    return True
+cdef void _moved(void* index, Page* page) noexcept nogil:
+    (<Index*>index).tables[page.table].pages[page.number] = page
 
 
-cdef bint _widen(Index* index, int64_t subindexes) noexcept nogil:
-    """Makes room in the list of subindexes, whose length is a power of two."""
-    cdef int64_t length = round_up_pow2(subindexes), before = index.mask + 1 if index.subindexes else 0
-    if length == before:
-        return True
-    cdef Subindex* wider = <Subindex*>realloc(index.subindexes, length * sizeof(Subindex))
-    if wider == NULL:
-        return False
-    index.subindexes = wider
-    index.mask = length - 1
-    index.arena.bytes += (length - before) * sizeof(Subindex)
-    return True
+cdef int open_index(Index* index, int64_t tables) except -1:
+    """Of one that is all zeros. The salt keeps ids that somebody has chosen from crowding one page."""
+    index.salt = int.from_bytes(os.urandom(8), "little")
+    index.tables = <PageList*>calloc(tables + 1, sizeof(PageList))
+    if index.tables == NULL:
+        raise MemoryError
+    for index.table_count in range(1, tables + 1):
+        if not _lengthen(index, index.tables + index.table_count - 1, 1):
+            raise MemoryError
+    clear(index)
+    return 0
 
 
-cdef bint _split(Index* index) noexcept nogil:
-    if not _widen(index, index.subindex_count + 1):
-        return False
-    cdef uint64_t bit = (index.mask + 1) >> 1
-    cdef Subindex* source = index.subindexes + index.subindex_count - bit
-    cdef Subindex old = source[0], low, high
-    cdef uint64_t position, leaving = 0
-    for position in range(old.capacity):
-        leaving += (scramble(entry_at(&old, position).key) & bit) != 0  # the key of a free entry scrambles to 0
-    if not _allocate(index, &low, old.count - leaving):
-        return False
-    if not _allocate(index, &high, leaving):
-        _release(index, &low)
-        return False
-    source[0] = low
-    index.subindexes[index.subindex_count] = high
-    index.subindex_count += 1
-    _redistribute(index, old)
-    return True
-
-
-cdef bint reserve(Index* index, int64_t rows) noexcept nogil:
-    cdef int64_t number, expected, subindexes = rows // ROWS_PER_SUBINDEX + 1
-    if not _widen(index, subindexes):
-        return False
-    cdef int64_t half = (index.mask + 1) >> 1
-    for number in range(subindexes):
-        expected = rows // (half if subindexes - half <= number < half else index.mask + 1)
-        # Unequal headroom keeps the subindexes from all growing in the same step later on.
-        if not _allocate(index, index.subindexes + number, expected - expected * (number % 8) // 64):
-            clear(index)
-            return False
-        index.subindex_count += 1
-    return True
-
-
-cdef Entry* find_or_add(Index* index, int64_t id, bint* is_new) noexcept nogil:
-    if index.subindex_count == 0 and not reserve(index, 0):
-        return NULL
-    cdef uint64_t key = <uint64_t>id + 1
-    cdef uint64_t hashed = scramble(key)
-    cdef Subindex* subindex = subindex_of(index, hashed)
-    cdef Entry* entry = probe(subindex, key, hashed)
-    is_new[0] = entry.key == 0
-    if not is_new[0]:
-        return entry
-    if index.rows >= index.subindex_count * ROWS_PER_SUBINDEX:
-        return find_or_add(index, id, is_new) if _split(index) else NULL
-    if <int64_t>(subindex.count + 1) * 5 > <int64_t>subindex.capacity * 4:
-        return find_or_add(index, id, is_new) if _grow(index, subindex) else NULL
-    entry.key = key
-    subindex.count += 1
-    index.rows += 1
-    return entry
+cdef void close_index(Index* index) noexcept nogil:
+    cdef int64_t table
+    clear_arena(&index.arena)
+    for table in range(index.table_count):
+        free(index.tables[table].pages)
+    free(index.tables)
+    memset(index, 0, sizeof(Index))
 
 
 cdef void clear(Index* index) noexcept nogil:
+    cdef PageList* table
     cdef int64_t number
-    for number in range(index.subindex_count):
-        _release(index, index.subindexes + number)
-    free(index.subindexes)
-    index[0] = Index(index.arena, NULL, 0, 0, 0)
+    clear_arena(&index.arena)
+    index.value_bits = 1
+    for number in range(index.table_count):
+        table = index.tables + number
+        _lengthen(index, table, 1)
+        table[0] = PageList(table.pages, 1, table.capacity, 0, 0, 0, 0)
+        table.pages[0] = <Page*>no_entries
+
+
+cdef void find_all(const Index* index, Probe* probes, int64_t count) noexcept nogil:
+    cdef Address at
+    cdef int64_t turn
+    cdef int position
+    for turn in range(-3 * AHEAD, count):
+        _prefetch(index, probes, turn, count, False)
+        if turn >= 0:
+            at = _address(index, probes + turn)
+            position = _position(at.page[0], at.rest)
+            probes[turn].value = ABSENT if position < 0 else _value_at(at.page[0], position)
+
+
+cdef int64_t exchange_all(Index* index, Probe* probes, int64_t count) noexcept nogil:
+    cdef Probe* probe
+    cdef int64_t turn, done = 0
+    cdef bint adds
+    for turn in range(-3 * AHEAD, count):
+        _prefetch(index, probes, turn, count, True)
+        if turn < 0:
+            continue
+        probe, adds = probes + turn, probes[turn].value != ABSENT
+        if adds:
+            _allow(index, probe.table, probe.hash, probe.value)
+        if not (_spread(index, probe.table, index.tables[probe.table].rows) and _exchange(index, probe)):
+            break
+        index.tables[probe.table].rows += adds - (probe.value != ABSENT)
+        done += 1
+    tidy(&index.arena, _moved, index)
+    return done
+
+
+cdef int list_page(const Index* index, int64_t table, int64_t number, Probe* entries) noexcept nogil:
+    cdef int position, level = level_of(index.tables + table, number)
+    cdef int count = _unpack(index.tables[table].pages[number], entries)
+    for position in range(count):
+        entries[position].hash = entries[position].hash << level | number
+    return count
+
+
+cdef bint expect(Index* index, int64_t number, int64_t rows) noexcept nogil:
+    cdef PageList* table = index.tables + number
+    cdef int64_t page, count = rows // ROWS_PER_PAGE + 1
+    if not _lengthen(index, table, count):
+        return False
+    for page in range(count):
+        table.pages[page] = <Page*>no_entries
+    table.count, table.level = count, bit_length(count - 1)
+    table.expected = rows
+    return True
+
+
+cdef bint make_room(Index* index, int64_t table, int64_t probes, uint64_t hash, uint64_t value) noexcept nogil:
+    _allow(index, table, hash, value)
+    cdef int64_t rows = index.tables[table].rows
+    return _spread(index, table, max(rows, (rows + probes) // 3))  # many may be of the same ids
+
+
+cdef inline void _prefetch_in_use(const Page* page) noexcept nogil:
+    cdef int line
+    for line in range(1, (HEADER + page.count) // LINE + 1):
+        prefetch(<const char*>page + line * LINE)
+    for line in range(_entry_end(page, page.count + 4) // (8 * LINE), page.lines):
+        prefetch(<const char*>page + line * LINE)
+
+
+cdef inline int _exchange_run(Index* index, Probe* probes, int64_t count) noexcept nogil:
+    """Does the first few probes, while they set values in one page. Returns how many, or -1 when memory runs out.
+
+    It searches for all before it writes any, since a search would wait for the write before it.
+    """
+    cdef Address at = _address(index, probes)
+    cdef Page* page = at.page[0]
+    cdef int positions[LONGEST_RUN]
+    cdef uint64_t tag, seen = 0, mask = (<uint64_t>1 << at.level) - 1
+    cdef int i, length = 0, room = page.count
+    cdef int64_t value
+    while length < min(count, <int64_t>LONGEST_RUN):
+        tag = <uint64_t>1 << (probes[length].hash >> at.level & 63)  # the same id twice must not be in one run
+        if (
+            (probes[length].hash ^ probes.hash) & mask | <uint64_t>(probes[length].table ^ probes.table) | seen & tag
+            | <uint64_t>probes[length].value >> page.value_bits | probes[length].hash >> at.level >> 8 >> page.key_bits
+        ):
+            break
+        positions[length] = _position(page, probes[length].hash >> at.level)
+        room += positions[length] < 0
+        seen |= tag
+        length += 1
+    if length == 0:
+        return 1 if _exchange(index, probes) else -1
+    if _lines_for(room, page.key_bits + page.value_bits) > page.lines:
+        if not _resize(index, probes.table, at, room):
+            return -1
+        page = at.page[0]
+    room = page.count
+    for i in range(length):
+        value, probes[i].value = probes[i].value, ABSENT if positions[i] < 0 else _value_at(page, positions[i])
+        _set_entry(page, room if positions[i] < 0 else positions[i], probes[i].hash >> at.level, value)
+        room += positions[i] < 0
+    page.count = room
+    return length
+
+
+cdef bint exchange_part(Index* index, Probe* probes, int64_t count) noexcept nogil:
+    cdef int64_t done = 0
+    cdef int length = 0
+    while done < count and length >= 0:
+        prefetch(_address(index, probes + min(done + 4 * AHEAD, count - 1)).page[0])
+        _prefetch_in_use(_address(index, probes + min(done + AHEAD, count - 1)).page[0])
+        length = _exchange_run(index, probes + done, count - done)
+        done += length
+    return length >= 0
+
+
+cdef void settle(Index* index) noexcept nogil:
+    tidy(&index.arena, _moved, index)

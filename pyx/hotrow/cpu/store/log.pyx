@@ -1,8 +1,7 @@
-"""The row log: reads, appends and compaction, none of which needs the GIL.
+"""The row log: reads, appends and deletions, none of which needs the GIL.
 
-Records are only ever added, to the last segment, and the index points to each key's latest. Compaction appends the
-live records of the emptiest segment again and drops it. It runs inside `append`, only as far as it takes to get back
-under the space allowance, so its cost follows the bytes appended and never the size of the store.
+Records are only ever added, to the last segment, and the index points to each row's latest. A deletion is a key
+without a record.
 
 `writing` makes writers take turns. `index_lock` guards what readers look at, and is never held during I/O. Nobody waits
 for the GIL while holding either.
@@ -12,26 +11,18 @@ import errno
 import os
 
 from libc.errno cimport EMFILE
+from libc.math cimport INFINITY
 from libc.stdint cimport int64_t
 
 from hotrow.cpu.runtime.pool cimport give_back, take
 from hotrow.cpu.runtime.rounding cimport clamp
 cimport hotrow.cpu.store.types as types
-from hotrow.cpu.store.checksum cimport CHECKSUM_BYTES, prefetch_record, unpack_record
+from hotrow.cpu.store.checksum cimport prefetch_record, unpack_record
 from hotrow.cpu.store.gather cimport gather
-from hotrow.cpu.store.index cimport Entry, find, find_or_add, prefetch_entry
-from hotrow.cpu.store.segment cimport (
-    LONGEST_KEY,
-    create_segment,
-    delete_file,
-    free_keys,
-    key_bytes,
-    load_keys,
-    release_segment,
-    take_varint,
-)
+from hotrow.cpu.store.index cimport ABSENT, exchange_all, find_all, probe_for
+from hotrow.cpu.store.keys cimport Key, take_key
+from hotrow.cpu.store.segment cimport create_segment, delete_file, release_segment
 from hotrow.cpu.store.system cimport (
-    PAGE,
     atomic_add,
     pthread_mutex_lock,
     pthread_mutex_unlock,
@@ -39,17 +30,24 @@ from hotrow.cpu.store.system cimport (
     pthread_rwlock_unlock,
     pthread_rwlock_wrlock,
 )
-from hotrow.cpu.store.tail cimport add_record, empty_buffer, forget_segment, has_room, write_buffer, write_footer
+from hotrow.cpu.store.tail cimport (
+    add_row,
+    empty_buffer,
+    forget_segment,
+    has_room,
+    segment_capacity,
+    start_segment,
+    write_buffer,
+    write_footer,
+)
 from hotrow.cpu.store.types cimport fail
 
 from hotrow.cpu.store.segment import segment_name
 
 
 cdef enum:
-    ROWS_PER_PUT = 256
+    ROWS_PER_PUT = 512
     SEGMENTS_PER_LIVE = 32  # the live bytes over those of a full segment
-    CROWDED = 128  # segments, past which small ones are merged
-    OVERCROWDED = 192
 
 cdef int64_t LARGEST_SEGMENT = 3LL << 30
 
@@ -87,33 +85,33 @@ cdef class RowLog:
         raise OSError(errno.EBADMSG, _DAMAGE[fault.kind], name)
 
     cdef int read(self, Row* rows, int64_t count, Fault* fault) noexcept nogil:
-        if not _keys_are_valid(rows, count, self.tables):
+        if not _keys_are_valid(rows, count, self.table_count):
             return fail(fault, types.BAD_KEY)
-        cdef Wanted* wanted = <Wanted*>take(2 * count * sizeof(Wanted))
+        cdef Wanted* wanted = <Wanted*>take(count * (2 * sizeof(Wanted) + sizeof(Probe)))
         if wanted == NULL:
             return fail(fault, types.OUT_OF_MEMORY)
+        cdef Probe* probes = <Probe*>(wanted + 2 * count)
+        cdef const Table* table
         cdef Segment* segment
-        cdef Entry* entry
-        cdef Row* row
-        cdef int64_t i, stored = 0
+        cdef int64_t i, offset, stored = 0
+        for i in range(count):
+            probes[i] = probe_for(&self.index, rows[i].table, rows[i].id, ABSENT)
 
         pthread_rwlock_rdlock(&self.index_lock)
         cdef int status = fail(fault, self.refusal) if self.refusal else 0
+        find_all(&self.index, probes, 0 if status else count)
         for i in range(0 if status else count):
-            row = rows + min(i + LOOKAHEAD, count - 1)
-            prefetch_entry(self.indexes + row.table, row.id)
-            row = rows + i
-            entry = find(self.indexes + row.table, row.id)
-            row.found = entry != NULL
-            if entry == NULL:
+            rows[i].found = probes[i].value != ABSENT
+            if not rows[i].found or rows[i].data == NULL:
                 continue
-            segment = self.slots[entry.slot]
-            if segment != self.tail.segment or entry.offset < self.tail.buffer_start:
+            segment, table = self.slots[slot_of(probes[i].value)].segment, self.tables + rows[i].table
+            offset = offset_of(self.slots, probes[i].value)
+            if segment != self.tail.segment or offset < self.tail.buffer_start:
                 atomic_add(&segment.references, 1)
-                wanted[stored] = Wanted(row, segment, entry.offset, entry.slot)
+                wanted[stored] = Wanted(rows + i, segment, offset, slot_of(probes[i].value))
                 stored += 1
-            elif not unpack_record(self.tail.buffer + (entry.offset - self.tail.buffer_start),
-                                   self.record_bytes[row.table], row):
+            elif not unpack_record(self.tail.buffer + (offset - self.tail.buffer_start), table.record_bytes, table,
+                                   rows + i):
                 status = fail(fault, types.DAMAGED_RECORD, segment.number)
         pthread_rwlock_unlock(&self.index_lock)
 
@@ -125,114 +123,120 @@ cdef class RowLog:
 
     cdef int _fetch(self, Wanted* wanted, int64_t count, bint strict, Fault* fault) noexcept nogil:
         """Unless `strict`, a damaged row is no fault, and is only not `found`."""
-        cdef int64_t i, fetched = gather(wanted, count, self.record_bytes, fault) if count else 0
+        cdef int64_t i, fetched = gather(wanted, count, self.tables, fault) if count else 0
         atomic_add(&self.bytes_read, max(fetched, 0))
         for i in range(count if strict and fetched >= 0 else 0):
             if not wanted[i].row.found:
                 return fail(fault, types.DAMAGED_RECORD, wanted[i].segment.number)
         return min(fetched, 0)
 
+    cdef int _enter(self, bint for_writing, Fault* fault) noexcept nogil:
+        pthread_mutex_lock(&self.writing)
+        cdef int refusal = self.refusal or (types.READ_ONLY if self.read_only and for_writing else 0)
+        return fail(fault, refusal) if refusal else 0
+
     cdef int append(self, const Row* rows, int64_t count, Fault* fault) noexcept nogil:
-        if not _keys_are_valid(rows, count, self.tables):
+        if not _keys_are_valid(rows, count, self.table_count):
             return fail(fault, types.BAD_KEY)
         cdef int64_t size, done = 0, step = clamp(self.smallest_segment // self.largest_record, 1, ROWS_PER_PUT)
-        pthread_mutex_lock(&self.writing)
-        cdef int refusal = self.refusal or (types.READ_ONLY if self.read_only and count else 0)
-        cdef int status = fail(fault, refusal) if refusal else 0
+        cdef int status = self._enter(count > 0, fault)
         while done < count and status == 0:
             size = min(count - done, step)
-            status = self._put(rows + done, size, fault) or (self._compact(fault) if self.indexed else 0)
+            status = self._put(rows + done, size, False, fault) or self._compact(fault)
             done += size
+        pthread_mutex_unlock(&self.writing)
+        return status
+
+    cdef int change(self, const Row* rows, int64_t count, bint keep_times, Fault* fault) noexcept nogil:
+        if not _keys_are_valid(rows, count, self.table_count):
+            return fail(fault, types.BAD_KEY)
+        cdef int status = self._enter(count > 0, fault) or self._put(rows, count, keep_times, fault)
         pthread_mutex_unlock(&self.writing)
         return status
 
     cdef int _add_segment(self, Segment* segment) noexcept nogil:
         """Takes over a reference, and returns the segment's slot."""
         cdef int slot = 0
-        while self.slots[slot]:
+        while self.slots[slot].segment:
             slot += 1
-        segment.live = 0
-        self.slots[slot] = segment
+        self.slots[slot] = Slot(segment, 0, 0, 0, 0)
         self.slots_used = max(self.slots_used, slot + 1)
         self.segment_count += 1
         self.segment_bytes += segment.size
         return slot
 
     cdef void _drop_segment(self, int slot) noexcept nogil:
-        cdef Segment* segment = self.slots[slot]
+        cdef Segment* segment = self.slots[slot].segment
         pthread_rwlock_wrlock(&self.index_lock)
-        self.slots[slot] = NULL
+        self.slots[slot].segment = NULL
         self.segment_count -= 1
         self.segment_bytes -= segment.size
+        self.deletions -= self.slots[slot].deletions
+        self.changes += 1
         pthread_rwlock_unlock(&self.index_lock)
-        if slot == self.victim:
-            self.victim = -1
-            free_keys(&self.victim_keys)
-        if not segment.pinned:
-            delete_file(self.directory, segment.number)
+        if not (segment.pinned or self.read_only):
+            delete_file(self.directory, segment)
         release_segment(segment)
 
-    cdef bint _point(self, const Row* row, int slot, int64_t offset) noexcept nogil:
-        """Makes a record the latest of its key. Returns False when memory runs out."""
-        cdef bint is_new = True
-        cdef Entry unused
-        cdef Entry* entry = find_or_add(self.indexes + row.table, row.id, &is_new) if self.indexed else &unused
-        if entry == NULL:
-            return False
-        self.indexes[row.table].rows += not self.indexed
-        cdef int64_t size = self.record_bytes[row.table] + CHECKSUM_BYTES + key_bytes(row.table, row.id)
-        if is_new:
-            self.row_bytes += self.record_bytes[row.table]
-            self.live_bytes += size
-        else:
-            self.slots[entry.slot].live -= size
-        self.slots[slot].live += size
-        entry.slot = slot
-        entry.offset = offset
-        return True
-
-    cdef int64_t _next_keys(self, int slot, Keys* keys, Row* rows, int64_t* offsets, Fault* fault) noexcept nogil:
-        """Decodes one step's keys and their records' offsets. Returns how many, 0 at the end, or -1."""
-        cdef int64_t table, id, count = 0, start = keys.offset
-        cdef Keys cursor = keys[0]
-        while cursor.next < cursor.end and count < KEYS_PER_STEP and cursor.offset - start < BYTES_PER_STEP:
-            table = take_varint(&cursor)
-            id = take_varint(&cursor)
-            if id < 0 or not 0 <= table < self.tables:
-                return fail(fault, types.DAMAGED_KEYS, self.slots[slot].number)
-            rows[count].table = table
-            rows[count].id = id
-            offsets[count] = cursor.offset
-            cursor.offset += self.record_bytes[table] + CHECKSUM_BYTES
-            count += 1
-        if cursor.offset > cursor.records_end or (cursor.next == cursor.end and cursor.offset < cursor.records_end):
-            return fail(fault, types.DAMAGED_KEYS, self.slots[slot].number)
-        keys[0] = cursor
-        return count
+    cdef void _count(self, int slot, const Probe* probe, int sign) noexcept nogil:
+        """A record has come to be its row's latest, or with a `sign` of -1 has ceased to be."""
+        cdef int64_t size = stored_bytes(self.slots[slot].segment, self.tables + probe.table, probe.hash)
+        self.slots[slot].live += sign * size
+        self.slots[slot].dead += size if sign < 0 else 0
+        self.live_bytes += sign * size
+        self.row_bytes += sign * self.tables[probe.table].record_bytes
 
     cdef int64_t _step_bytes(self) noexcept nogil:
-        return KEYS_PER_STEP * (sizeof(Row) + 2 * sizeof(Wanted)) + BYTES_PER_STEP + self.largest_record
+        return sizeof(Step) + BYTES_PER_STEP + self.largest_record
 
-    cdef int64_t _read_step(self, int slot, Keys* keys, Row* rows, bint strict, Fault* fault) noexcept nogil:
-        """Reads those of one step's records that are still the latest, end to end. Returns how many, or -1.
+    cdef int64_t _next_keys(self, int slot, Keys* keys, Choice choice, Step* step, Fault* fault) noexcept nogil:
+        """Passes some more of a block's keys, and gives the chosen ones a row each. Returns how many, or -1."""
+        cdef const Segment* segment = self.slots[slot].segment
+        cdef char* data = <char*>(step + 1)
+        cdef int64_t i, table, taken = 0, count = 0, size = 0
+        cdef int status = 1
+        cdef double time
+        cdef Key key
+        while taken < KEYS_PER_STEP and size < BYTES_PER_STEP:
+            status = take_key(segment, keys, &key)
+            if status <= 0:
+                break
+            if key.table >= self.table_count or (key.offset < 0 and not choice.deletions):
+                continue
+            table, time = self.table_of[key.table], choice.start if keys.time == -INFINITY else keys.time
+            if choice.limits and not time < choice.limits[table]:
+                if choice.oldest:
+                    choice.oldest[table] = min(choice.oldest[table], time)
+                continue
+            step.rows[taken], step.offsets[taken] = Row(key.id, NULL, table, True, time), key.offset
+            step.probes[taken] = probe_for(&self.index, table, key.id, ABSENT)
+            size += max(self.tables[table].record_bytes, <int64_t>segment.record_bytes[key.table])
+            taken += 1
+        if status < 0 or (keys.next == keys.end and keys.offset != keys.records_end):
+            return fail(fault, types.DAMAGED_KEYS, segment.number)
+        cdef bint asks = self.indexed and (self.slots[slot].dead > 0 or choice.deletions)
+        find_all(&self.index, step.probes, taken if asks else 0)
+        for i in range(taken):
+            table, key.offset = step.rows[i].table, step.offsets[i]
+            if asks and step.probes[i].value != (ABSENT if key.offset < 0 else place_of(self.slots, slot, key.offset)):
+                continue
+            step.rows[count], step.offsets[count] = step.rows[i], key.offset
+            if key.offset >= 0:
+                step.rows[count].data = data
+                data += self.tables[table].record_bytes
+            if choice.oldest:
+                choice.oldest[table] = min(choice.oldest[table], step.rows[count].time)
+            count += 1
+        return count
 
-        `rows` is the start of `_step_bytes` of scratch memory.
-        """
-        cdef int64_t offsets[KEYS_PER_STEP]
-        cdef Wanted* wanted = <Wanted*>(rows + <int>KEYS_PER_STEP)
-        cdef char* data = <char*>(wanted + 2 * KEYS_PER_STEP)
-        cdef int64_t i, live = 0, count = self._next_keys(slot, keys, rows, offsets, fault)
-        cdef const Entry* entry
+    cdef int _read_step(self, int slot, Step* step, int64_t count, bint strict, Fault* fault) noexcept nogil:
+        """Reads the records of the rows that `_next_keys` chose, end to end."""
+        cdef int64_t i, records = 0
         for i in range(count):
-            if i + LOOKAHEAD < count:
-                prefetch_entry(self.indexes + rows[i + LOOKAHEAD].table, rows[i + LOOKAHEAD].id)
-            entry = find(self.indexes + rows[i].table, rows[i].id)
-            if not self.indexed or (entry != NULL and entry.slot == slot and entry.offset == offsets[i]):
-                rows[live] = Row(rows[i].id, data, rows[i].table, True)
-                wanted[live] = Wanted(rows + live, self.slots[slot], offsets[i], slot)
-                data += self.record_bytes[rows[live].table]
-                live += 1
-        return -1 if count < 0 or self._fetch(wanted, live, strict, fault) < 0 else live
+            if step.rows[i].data:
+                step.wanted[records] = Wanted(&step.rows[i], self.slots[slot].segment, step.offsets[i], slot)
+                records += 1
+        return self._fetch(step.wanted, records, strict, fault)
 
     cdef int _seal(self, Fault* fault) noexcept nogil:
         cdef Segment* segment = self.tail.segment
@@ -269,89 +273,58 @@ cdef class RowLog:
             return -1
         if self.segment_count == MOST_SEGMENTS - 1:
             return fail(fault, types.SYSTEM_ERROR, self.next_number, EMFILE)
-        cdef int64_t capacity = self._full_size() + self.largest_record + CHECKSUM_BYTES + LONGEST_KEY + 2 * PAGE
-        cdef Segment* segment = create_segment(self.directory, self.next_number, capacity, self.direct, fault)
+        cdef int64_t capacity = segment_capacity(&self.tail, self._full_size(), self.largest_record, self.table_count)
+        cdef Segment* segment = create_segment(self.directory, self.next_number, capacity, self.direct, self.sizes,
+                                               fault)
         self.next_number += 1
         if segment == NULL:
             return -1
         pthread_rwlock_wrlock(&self.index_lock)
-        self.tail.slot = self._add_segment(segment)
-        self.tail.segment = segment
-        self.tail.full_size = self._full_size()
+        cdef bint started = start_segment(&self.tail, segment, self._full_size())
+        if started:
+            self.tail.slot = self._add_segment(segment)
         pthread_rwlock_unlock(&self.index_lock)
-        return 0
+        if not started:
+            release_segment(segment)
+        return 0 if started else fail(fault, types.OUT_OF_MEMORY)
 
-    cdef int _put(self, const Row* rows, int64_t count, Fault* fault) noexcept nogil:
+    cdef int _put(self, const Row* rows, int64_t count, bint keep_times, Fault* fault) noexcept nogil:
+        cdef Probe probes[ROWS_PER_PUT]
         cdef const Row* row = rows
         cdef const Row* end = rows + count
-        cdef int64_t i, offset, before
-        cdef bint stored = True
-        for i in range(min(count, <int64_t>LOOKAHEAD)):
-            prefetch_entry(self.indexes + rows[i].table, rows[i].id)
-        while row < end and stored:
-            if self._make_room(self.record_bytes[row.table], fault) < 0:
+        cdef const Table* table
+        cdef int64_t i, offset, before, added = 0, pointed = 0
+        cdef int slot
+        while row < end and pointed == added:
+            if self._make_room(self.tables[row.table].record_bytes, fault) < 0:
                 return -1
             pthread_rwlock_wrlock(&self.index_lock)
-            before = self.tail.segment.size
-            while row < end and stored and has_room(&self.tail, self.record_bytes[row.table]):
-                if end - row > LOOKAHEAD:
-                    prefetch_entry(self.indexes + row[<int>LOOKAHEAD].table, row[<int>LOOKAHEAD].id)
-                if end - row > 4:  # evicted rows are cold
-                    prefetch_record(row[4].data, self.record_bytes[row[4].table])
-                offset = add_record(&self.tail, row, self.record_bytes[row.table])
-                stored = offset >= 0 and self._point(row, self.tail.slot, offset)
+            slot, before, added = self.tail.slot, self.tail.segment.size, 0
+            while row < end and added < ROWS_PER_PUT and has_room(&self.tail, self.tables[row.table].record_bytes):
+                if end - row > 4 and row[4].data:  # evicted rows are cold
+                    prefetch_record(row[4].data, self.tables[row[4].table].record_bytes)
+                table = self.tables + row.table
+                offset = add_row(&self.tail, row, table, row.time if keep_times else self.time)
+                probes[added] = probe_for(&self.index, row.table, row.id, ABSENT)
+                if row.data:
+                    probes[added].value = place_of(self.slots, slot, offset)
+                    self._count(slot, probes + added, 1)
+                    self.index.tables[row.table].rows += not self.indexed
+                else:
+                    self.slots[slot].deletion_bytes += key_bytes(table.number, row.id)
+                    self.slots[slot].deletions += 1
+                    self.deletions += 1
+                added += 1
                 row += 1
+            pointed = exchange_all(&self.index, probes, added) if self.indexed else added
+            for i in range(added if self.indexed else 0):  # a record that the index had no room for supersedes itself
+                if probes[i].value != ABSENT:
+                    self._count(slot_of(probes[i].value), probes + i, -1)
             self.segment_bytes += self.tail.segment.size - before
+            self.changes += added
             pthread_rwlock_unlock(&self.index_lock)
-        return 0 if stored else fail(fault, types.OUT_OF_MEMORY)
-
-    cdef int _choose_victim(self, bint for_space) noexcept nogil:
-        """The emptiest sealed segment, or else the smallest; -1 if it is not worth moving."""
-        cdef const Segment* segment
-        cdef double cost, least = 0.9 if for_space else 0.25
-        cdef int slot, victim = -1
-        for slot in range(self.slots_used):
-            segment = self.slots[slot]
-            if segment and segment != self.tail.segment:
-                cost = <double>segment.live / (segment.size if for_space else self._full_size())
-                if cost < least:
-                    least, victim = cost, slot
-        return victim
-
-    cdef int _compact_step(self, Fault* fault) noexcept nogil:
-        cdef const Segment* segment = self.slots[self.victim]
-        if segment.live == 0:
-            self._drop_segment(self.victim)
-            return 0
-        if self.victim_keys.next == self.victim_keys.end and load_keys(segment, &self.victim_keys, fault) < 0:
-            return -1
-        cdef Row* rows = <Row*>take(self._step_bytes())
-        if rows == NULL:
-            return fail(fault, types.OUT_OF_MEMORY)
-        cdef Keys keys = self.victim_keys
-        cdef int64_t count = self._read_step(self.victim, &keys, rows, True, fault)
-        cdef int status = -1 if count < 0 else self._put(rows, count, fault)
-        give_back(rows)
-        if status == 0:
-            self.victim_keys = keys
-            if segment.live == 0:
-                self._drop_segment(self.victim)
-        return status
+        return 0 if pointed == added else fail(fault, types.OUT_OF_MEMORY)
 
     cdef int _compact(self, Fault* fault) noexcept nogil:
-        # The margin to twice the rows is for the victim and the tail. Keys and checksums outweigh very short rows.
-        cdef int64_t allowance = max(self.row_bytes * 9 // 5, self.live_bytes * 5 // 4) + self.smallest_segment
-        cdef int most_segments = CROWDED
-        cdef bint for_space
-        while True:
-            # What has been passed of the victim counts as gone, which spreads the work evenly.
-            for_space = self.segment_bytes - self.victim_keys.offset > allowance
-            if not for_space and self.segment_count <= most_segments:
-                return 0
-            if self.victim < 0:
-                self.victim = self._choose_victim(for_space)
-            if self.victim < 0:
-                return 0
-            if self._compact_step(fault) < 0:
-                return -1
-            most_segments = OVERCROWDED
+        """See compaction.pyx."""
+        return 0

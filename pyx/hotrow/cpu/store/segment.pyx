@@ -1,12 +1,13 @@
 """Segments: the files of a store, or blocks of host memory with the same bytes.
 
-A segment is records, their keys, zeros up to the end of a page, and a trailer in that page's last bytes; see
+A segment is runs of records, each followed by a block of their keys, and then a footer that lists the blocks; see
 docs/storage-format.md. Once sealed it never changes. Reads in flight hold references to it, so compaction can drop it
 at any moment.
 """
 
 from libc.errno cimport EINTR, EINVAL, errno
-from libc.stdint cimport int64_t, uint8_t, uint32_t
+from libc.math cimport INFINITY
+from libc.stdint cimport int64_t, intptr_t, uint32_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcmp, memcpy, memset
@@ -16,22 +17,36 @@ from posix.stdlib cimport posix_memalign
 from posix.unistd cimport close, pread, pwrite
 
 from hotrow.cpu.runtime.pool cimport map_huge_pages, unmap_huge_pages
+from hotrow.cpu.runtime.rounding cimport round_up
 from hotrow.cpu.store.checksum cimport CHECKSUM_BYTES, checksum
-from hotrow.cpu.store.system cimport O_CLOEXEC, PAGE, atomic_add, expect_random_reads, openat, set_direct, unlinkat
+from hotrow.cpu.store.system cimport (
+    O_CLOEXEC,
+    PAGE,
+    atomic_add,
+    expect_random_reads,
+    openat,
+    pthread_create,
+    pthread_detach,
+    pthread_t,
+    set_direct,
+    unlinkat,
+)
 from hotrow.cpu.store.types cimport DAMAGED_KEYS, OUT_OF_MEMORY, SYSTEM_ERROR, WRONG_SIZE, Fault, fail
 
 
 cdef enum:
-    VERSION = 1
+    VERSION = 2
+    LARGEST_RECORD = 1 << 28
     SECTOR = 512
     NAME_BYTES = 32
     SMALLEST_MAPPED = 4 << 20
+    SLOW_TO_DELETE = 16 << 20
 
 cdef struct Trailer:
     char magic[8]
     int64_t number
-    uint32_t records_bytes
-    uint32_t keys_bytes
+    uint32_t footer_start
+    uint32_t footer_bytes
     uint32_t version
     uint32_t checksum
 
@@ -98,10 +113,26 @@ cdef void _find_alignment(Segment* segment) noexcept nogil:
     free(page)
 
 
-cdef Segment* create_segment(int directory, int64_t number, int64_t capacity, bint direct, Fault* fault) noexcept nogil:
+cdef bint _set_sizes(Segment* segment, const void* record_bytes, int64_t tables) noexcept nogil:
+    cdef int64_t table
+    segment.record_bytes = <uint32_t*>malloc((tables + 1) * sizeof(uint32_t))
+    if segment.record_bytes == NULL:
+        return False
+    memcpy(segment.record_bytes, record_bytes, tables * sizeof(uint32_t))
+    segment.tables, segment.offset_shift = tables, 2
+    for table in range(tables):
+        segment.offset_shift = 0 if segment.record_bytes[table] % 4 else segment.offset_shift
+    return True
+
+
+cdef Segment* create_segment(int directory, int64_t number, int64_t capacity, bint direct, Sizes sizes,
+                             Fault* fault) noexcept nogil:
     cdef Segment* segment = _new_segment(number, fault)
     if segment == NULL:
         return NULL
+    segment.version = VERSION
+    if not _set_sizes(segment, sizes.record_bytes, sizes.tables):
+        return _abandon(segment, fault, OUT_OF_MEMORY)
     if directory != IN_MEMORY:
         if _open_file(segment, directory, O_RDWR | O_CREAT | O_EXCL, direct):
             return segment
@@ -111,7 +142,7 @@ cdef Segment* create_segment(int directory, int64_t number, int64_t capacity, bi
     return segment if segment.memory else _abandon(segment, fault, OUT_OF_MEMORY)
 
 
-cdef Segment* open_segment(int directory, int64_t number, int64_t size, uint32_t crc, bint direct,
+cdef Segment* open_segment(int directory, int64_t number, int64_t size, uint32_t crc, bint direct, Sizes of_version1,
                            Fault* fault) noexcept nogil:
     cdef struct_stat status
     cdef Segment* segment = _new_segment(number, fault)
@@ -124,14 +155,29 @@ cdef Segment* open_segment(int directory, int64_t number, int64_t size, uint32_t
     segment.size = size
     segment.checksum = crc
     _find_alignment(segment)
+    if _read_footer(segment, of_version1, fault) < 0:
+        release_segment(segment)
+        return NULL
     return segment
 
 
+cdef void* _close(void* fd) noexcept nogil:
+    close(<intptr_t>fd)
+    return NULL
+
+
 cdef void release_segment(Segment* segment) noexcept nogil:
+    cdef pthread_t thread
     if atomic_add(&segment.references, -1):
         return
-    if segment.fd >= 0:
+    # The last close of a deleted file frees its space, which would hold up a training step.
+    cdef bint slow = segment.deleted and segment.size >= SLOW_TO_DELETE
+    if segment.fd >= 0 and slow and pthread_create(&thread, NULL, _close, <void*><intptr_t>segment.fd) == 0:
+        pthread_detach(thread)
+    elif segment.fd >= 0:
         close(segment.fd)
+    free(segment.record_bytes)
+    free(segment.blocks)
     if segment.memory and segment.capacity >= SMALLEST_MAPPED:
         unmap_huge_pages(segment.memory, segment.capacity)
     else:
@@ -139,10 +185,10 @@ cdef void release_segment(Segment* segment) noexcept nogil:
     free(segment)
 
 
-cdef void delete_file(int directory, int64_t number) noexcept nogil:
+cdef void delete_file(int directory, Segment* segment) noexcept nogil:
     cdef char name[NAME_BYTES]
-    if directory != IN_MEMORY:
-        unlinkat(directory, _name(name, number), 0)  # a file that stays is swept up after the next checkpoint
+    if directory != IN_MEMORY:  # a file that stays is swept up after the next checkpoint
+        segment.deleted = unlinkat(directory, _name(name, segment.number), 0) == 0
 
 
 cdef int read_at(const Segment* segment, char* data, int64_t size, int64_t offset, Fault* fault) noexcept nogil:
@@ -176,53 +222,91 @@ cdef int write_at(Segment* segment, const char* data, int64_t size, int64_t offs
     return 0
 
 
-cdef uint32_t finish_footer(char* footer, int64_t size, int64_t number, int64_t records_end,
-                            int64_t keys_bytes) noexcept nogil:
-    cdef Trailer* trailer = <Trailer*>(footer + size - TRAILER_BYTES)
-    memset(footer + keys_bytes, 0, size - keys_bytes)
+cdef const char* read_range(const Segment* segment, int64_t start, int64_t size, char** allocation,
+                            Fault* fault) noexcept nogil:
+    cdef int64_t first = start - start % PAGE, length = round_up(start + size, PAGE) - first
+    free(allocation[0])
+    allocation[0] = allocate_pages(length)
+    if allocation[0] == NULL:
+        fail(fault, OUT_OF_MEMORY)
+        return NULL
+    return allocation[0] + start - first if read_at(segment, allocation[0], length, first, fault) == 0 else NULL
+
+
+cdef int64_t footer_bytes(int64_t tables, int64_t blocks) noexcept nogil:
+    return (1 + tables) * sizeof(uint32_t) + blocks * sizeof(KeyBlock) + sizeof(Trailer)
+
+
+cdef void finish_footer(Segment* segment, char* footer, int64_t start, int64_t size) noexcept nogil:
+    cdef Trailer* trailer = <Trailer*>(footer + size - sizeof(Trailer))
+    cdef uint32_t tables = segment.tables
+    memset(footer, 0, size)
+    memcpy(footer, &tables, 4)
+    memcpy(footer + 4, segment.record_bytes, 4 * tables)
+    if segment.block_count:
+        memcpy(footer + 4 + 4 * tables, segment.blocks, segment.block_count * sizeof(KeyBlock))
     memcpy(trailer.magic, MAGIC, sizeof(trailer.magic))
-    trailer.number = number
-    trailer.records_bytes = records_end
-    trailer.keys_bytes = keys_bytes
-    trailer.version = VERSION
-    trailer.checksum = checksum(footer, size - CHECKSUM_BYTES)
-    return trailer.checksum
+    trailer.number, trailer.version = segment.number, VERSION
+    trailer.footer_start, trailer.footer_bytes = start, footer_bytes(tables, segment.block_count) - sizeof(Trailer)
+    segment.checksum = trailer.checksum = checksum(footer, size - CHECKSUM_BYTES)
 
 
-cdef int _read_end(const Segment* segment, Keys* keys, int64_t start, Fault* fault) noexcept nogil:
-    free_keys(keys)
-    keys.allocation = allocate_pages(segment.size - start)
-    if keys.allocation == NULL:
-        return fail(fault, OUT_OF_MEMORY)
-    return read_at(segment, keys.allocation, segment.size - start, start, fault)
+cdef int _take_footer(Segment* segment, const char* footer, const Trailer* trailer) noexcept nogil:
+    """Returns the kind of fault, if any. What passes is safe to read by."""
+    cdef uint32_t tables = 0
+    cdef int64_t i, end = 0
+    cdef const KeyBlock* block
+    memcpy(&tables, footer, 4)
+    cdef int64_t listed = <int64_t>trailer.footer_bytes - 4 - 4 * <int64_t>tables
+    if listed < 0 or listed % sizeof(KeyBlock):
+        return DAMAGED_KEYS
+    segment.blocks, segment.block_count = <KeyBlock*>malloc(listed + 1), listed // sizeof(KeyBlock)
+    if segment.blocks == NULL or not _set_sizes(segment, footer + 4, tables):
+        return OUT_OF_MEMORY
+    memcpy(segment.blocks, footer + 4 + 4 * <int64_t>tables, listed)
+    for i in range(tables):
+        if not 1 <= segment.record_bytes[i] <= LARGEST_RECORD:
+            return DAMAGED_KEYS
+    for i in range(segment.block_count):
+        block = segment.blocks + i
+        if block.start < end or block.count > block.size // 2 or block.oldest != block.oldest:
+            return DAMAGED_KEYS
+        end = block_end(block)
+    return 0 if end == trailer.footer_start else DAMAGED_KEYS
 
 
-cdef int load_keys(const Segment* segment, Keys* keys, Fault* fault) noexcept nogil:
-    """`keys` is zeroed or was loaded before, and needs `free_keys` even after a fault."""
-    if _read_end(segment, keys, segment.size - PAGE, fault) < 0:
-        return -1
-    cdef Trailer trailer = (<Trailer*>(keys.allocation + PAGE - TRAILER_BYTES))[0]
-    cdef int64_t records_end = trailer.records_bytes
-    if (
-        memcmp(trailer.magic, MAGIC, sizeof(trailer.magic))
-        or trailer.version != VERSION
-        or trailer.number != segment.number
-        or trailer.checksum != segment.checksum
-        or not 0 <= segment.size - TRAILER_BYTES - records_end - trailer.keys_bytes < PAGE
-    ):
-        return fail(fault, DAMAGED_KEYS, segment.number)
-    cdef int64_t start = records_end - records_end % PAGE
-    if start < segment.size - PAGE and _read_end(segment, keys, start, fault) < 0:
-        return -1
-    cdef const char* footer = keys.allocation + records_end - start
-    if checksum(footer, segment.size - records_end - CHECKSUM_BYTES) != segment.checksum:
-        return fail(fault, DAMAGED_KEYS, segment.number)
-    keys.next = <const uint8_t*>footer
-    keys.end = keys.next + trailer.keys_bytes
-    keys.records_end = records_end
+cdef int _take_version1(Segment* segment, Sizes sizes, const Trailer* trailer) noexcept nogil:
+    """Its footer is its one block of keys."""
+    cdef int64_t table, count = 0
+    segment.blocks, segment.block_count = <KeyBlock*>malloc(sizeof(KeyBlock)), 1
+    if segment.blocks == NULL or not _set_sizes(segment, sizes.record_bytes, sizes.tables):
+        return OUT_OF_MEMORY
+    for table in range(sizes.tables):
+        count = max(count, trailer.footer_start // (<int64_t>sizes.record_bytes[table] + CHECKSUM_BYTES))
+    count = min(count, <int64_t>trailer.footer_bytes // 2)
+    segment.blocks[0] = KeyBlock(trailer.footer_start, trailer.footer_bytes, count, trailer.checksum, -INFINITY)
     return 0
 
 
-cdef void free_keys(Keys* keys) noexcept nogil:
-    free(keys.allocation)
-    memset(keys, 0, sizeof(Keys))
+cdef int _read_footer(Segment* segment, Sizes of_version1, Fault* fault) noexcept nogil:
+    cdef char* allocation = NULL
+    cdef const char* data = read_range(segment, segment.size - sizeof(Trailer), sizeof(Trailer), &allocation, fault)
+    cdef Trailer trailer
+    cdef int kind = DAMAGED_KEYS
+    if data:
+        trailer = (<Trailer*>data)[0]
+        segment.version = trailer.version
+    if (
+        data
+        and memcmp(trailer.magic, MAGIC, sizeof(trailer.magic)) == 0
+        and (trailer.number == segment.number and trailer.checksum == segment.checksum)
+        and 0 <= segment.size - <int64_t>sizeof(Trailer) - trailer.footer_start - trailer.footer_bytes < PAGE
+    ):
+        if trailer.version == 1:
+            kind = _take_version1(segment, of_version1, &trailer)
+        elif trailer.version == VERSION:
+            data = read_range(segment, trailer.footer_start, segment.size - trailer.footer_start, &allocation, fault)
+            if data and checksum(data, segment.size - trailer.footer_start - CHECKSUM_BYTES) == segment.checksum:
+                kind = _take_footer(segment, data, &trailer)
+    free(allocation)
+    return -1 if data == NULL else fail(fault, kind, segment.number) if kind else 0

@@ -18,6 +18,32 @@
 /* Without the empty statement, gcc finds that a function which only prefetches does nothing, and drops its calls. */
 static inline void prefetch(const void *address) { __builtin_prefetch(address); __asm__ volatile(""); }
 
+static inline int bit_length(uint64_t x) { return x ? 64 - __builtin_clzll(x) : 0; }
+
+/* A bit for each of 64 aligned bytes, set where it equals `byte`. */
+#if defined(__SSE2__)
+#include <emmintrin.h>
+static inline uint64_t equal_bytes(const char *bytes, uint8_t byte) {
+    uint64_t found = 0;
+    for (int i = 0; i < 4; i++) {
+        const __m128i equal = _mm_cmpeq_epi8(((const __m128i *)bytes)[i], _mm_set1_epi8((char)byte));
+        found |= (uint64_t)_mm_movemask_epi8(equal) << 16 * i;
+    }
+    return found;
+}
+#else
+static inline uint64_t equal_bytes(const char *bytes, uint8_t byte) {
+    const uint64_t ones = 0x0101010101010101u, low_bits = 0x7f * ones;
+    uint64_t found = 0;
+    for (int i = 0; i < 8; i++) {
+        const uint64_t differing = ((const uint64_t *)bytes)[i] ^ byte * ones;
+        const uint64_t equal = ~(((differing & low_bits) + low_bits) | differing | low_bits);
+        found |= (equal >> 7) * 0x0102040810204080u >> 56 << 8 * i;
+    }
+    return found;
+}
+#endif
+
 /* One step of CRC32C. Assembly needs no compiler flag, which would let the instruction into other code. */
 #if defined(__x86_64__)
 #define has_crc_instruction() __builtin_cpu_supports("sse4.2")

@@ -7,6 +7,9 @@ cdef enum:
 cdef extern from "hotrow/cpu/store/system.h" nogil:
     int64_t atomic_add(int64_t* counter, int64_t amount)
     void prefetch(const void* address)
+    int bit_length(uint64_t x)
+    int lowest_bit "__builtin_ctzll"(uint64_t x)
+    uint64_t equal_bytes(const char* data, uint8_t byte)
 
     bint has_crc_instruction()
     uint64_t crc_word(uint64_t crc, uint64_t word)
@@ -38,6 +41,7 @@ cdef extern from "hotrow/cpu/store/system.h" nogil:
         pass
     int pthread_create(pthread_t* thread, void* attributes, void* (*work)(void*) noexcept nogil, void* argument)
     int pthread_join(pthread_t thread, void** result)
+    int pthread_detach(pthread_t thread)
     int pthread_atfork(void (*prepare)() noexcept nogil, void (*parent)() noexcept nogil,
                        void (*child)() noexcept nogil)
     int pthread_mutex_init(pthread_mutex_t* mutex, void* attributes)

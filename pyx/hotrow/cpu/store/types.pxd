@@ -5,9 +5,14 @@ from libc.stdint cimport int32_t, int64_t
 
 cdef struct Row:
     int64_t id
-    char* data  # the record's bytes
+    char* data  # the record's bytes, or NULL for a deletion
     int32_t table
-    int32_t found  # set by a read; the data of a row that was never written is not touched
+    int32_t found  # set by a read; the data of a row that does not exist is not touched
+    double time  # of its last change; -infinity before the clock was first set
+
+cdef struct Table:
+    int64_t number  # in the files, where it stays the same when tables are added or put in another order
+    int64_t record_bytes  # older segments may have other sizes, which read as cut short or padded with zeros
 
 cdef enum:
     NO_FAULT = 0

@@ -1,0 +1,19 @@
+from collections.abc import Sequence
+from typing import Any, final
+
+import numpy as np
+
+from hotrow.arrays import Array
+
+WAITING: np.dtype[Any]
+AGES: int
+
+@final
+class Waiting:
+    def __new__(cls, thresholds: Sequence[int], capacities: Sequence[int]) -> Waiting: ...
+    def fade(self, table: int, generations: int) -> None: ...
+    def put(self, table: int, entries: Array) -> None: ...
+    def entries(self, table: int) -> Array: ...
+    def counts(self, table: int) -> tuple[int, int]: ...
+    @property
+    def size_in_bytes(self) -> int: ...

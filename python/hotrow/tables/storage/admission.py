@@ -1,0 +1,50 @@
+"""The counts of the ids that await admission to a store's tables."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from fractions import Fraction
+
+import numpy as np
+
+from hotrow.arrays import Array
+from hotrow.cpu.cache.waiting import AGES, WAITING, Waiting
+from hotrow.spec import Layout
+from hotrow.store import Ids
+
+
+class Admission:
+    """The caller keeps other threads out, except from `counts`."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._tables, self._admitting = layout.tables, layout.admitting
+        capacities = [table.max_waiting for table in self._tables]
+        self.waiting = Waiting([table.admit_after or 0 for table in self._tables], capacities)
+
+    def entries(self) -> dict[int, Array]:
+        return {table: self.waiting.entries(table) for table in self._admitting}
+
+    def replace(self, entries: Mapping[int, Array], tables: Iterable[int]) -> None:
+        for table in set(tables).intersection(self._admitting):
+            self.waiting.fade(table, AGES)
+            self.waiting.put(table, entries.get(table, np.empty(0, WAITING)))
+
+    def forget(self, table: int, ids: Ids) -> None:
+        if table in self._admitting:
+            entries = np.zeros(len(ids), WAITING)
+            entries["id"] = ids
+            self.waiting.put(table, entries)
+
+    def fade(self, earlier: float, later: float) -> None:
+        """A count lasts for its table's `expire_after`, and at most a third longer."""
+        for table in self._admitting:
+            if (lifetime := self._tables[table].expire_after) is not None and later > earlier:
+                period = Fraction(lifetime) / (AGES - 1)
+                began, now = (math.floor(Fraction(time) / period) if period else 0 for time in (earlier, later))
+                self.waiting.fade(table, now - began if period else AGES)
+
+    def counts(self) -> dict[str, Counter[str]]:
+        both = {self._tables[table].name: self.waiting.counts(table) for table in self._admitting}
+        return {
+            field: Counter({name: both[name][n] for name in both}) for n, field in enumerate(("admitted", "waiting"))
+        }

@@ -1,0 +1,66 @@
+"""Makes the rows of the ids that an update has brought to their table's threshold.
+
+An id without a row is never ready in the cache, so it is always among its batch's misses, and hits cost nothing here.
+"""
+
+from libc.stdint cimport int32_t, int64_t
+
+from hotrow.cpu.cache.directory cimport Claim, Miss
+from hotrow.cpu.cache.gate cimport lock_shared, unlock
+from hotrow.cpu.cache.slots cimport SLOT_ABSENT, SLOT_READY, Slot, fetch_soon, word_add, word_load
+from hotrow.cpu.cache.transfer cimport Mover
+from hotrow.cpu.cache.waiting cimport COUNTED_AT_ONCE, ENOUGH, Occurrence, Waiting
+from hotrow.cpu.embeddings.rows cimport initialize_record
+
+
+cdef inline bint _is_absent(const Slot* slot) noexcept nogil:
+    return slot != NULL and word_load(&slot.state) & SLOT_ABSENT != 0
+
+
+cdef inline bint _count_repeats(Mover mover, Waiting waiting, const int64_t* repeats, int64_t count) noexcept nogil:
+    """Their ids are in the claim too, and are admitted from there."""
+    cdef Occurrence seen[COUNTED_AT_ONCE]
+    cdef const int64_t* repeat
+    cdef int64_t i, listed = 0
+    cdef bint counted = True
+    lock_shared(&mover.directory.lock)
+    for i in range(count):
+        repeat = repeats + 3 * i
+        if _is_absent(mover.directory.slot_of(repeat[0], repeat[1])):
+            seen[listed] = Occurrence(repeat[0], repeat[1], repeat[2])
+            listed += 1
+        if listed == COUNTED_AT_ONCE or i == count - 1:
+            counted &= waiting.count(seen, listed, False)
+            listed = 0
+    unlock(&mover.directory.lock)
+    return counted
+
+
+cdef inline bint admit(Mover mover, Claim* claim, Waiting waiting, const int32_t* starts, const int64_t* repeats,
+                       int64_t repeat_count) noexcept nogil:
+    """As `Lease.admit`. Returns False when memory runs out."""
+    cdef Occurrence seen[COUNTED_AT_ONCE]
+    cdef const Miss* missed[COUNTED_AT_ONCE]
+    cdef const Miss* miss
+    cdef int64_t i, j, at, listed = 0
+    cdef bint counted = repeat_count == 0 or _count_repeats(mover, waiting, repeats, repeat_count)
+    for i in range(claim.miss_count):
+        fetch_soon(claim.misses[min(i + 32, claim.miss_count - 1)].slot)
+        miss, at = claim.misses + i, claim.misses[i].position
+        if _is_absent(miss.slot) and (starts == NULL or mover.specs[miss.table].trains != 0):
+            seen[listed] = Occurrence(miss.table, claim.ids[at], starts[at + 1] - starts[at] if starts else ENOUGH)
+            missed[listed] = miss
+            listed += 1
+        if listed < COUNTED_AT_ONCE and i < claim.miss_count - 1:
+            continue
+        if not (counted and waiting.count(seen, listed, True)):
+            return False
+        for j in range(listed):
+            if seen[j].count == ENOUGH:
+                initialize_record(mover.specs + seen[j].table, seen[j].id, <char*>claim.places[missed[j].position])
+                word_add(&missed[j].slot.state, SLOT_READY - SLOT_ABSENT)
+            else:
+                claim.places[missed[j].position] = -1
+        listed = 0
+    waiting.end_update()
+    return counted

@@ -1,0 +1,9 @@
+from libc.stdint cimport int64_t
+
+from hotrow.cpu.store.log cimport RowLog
+from hotrow.cpu.store.types cimport Fault
+
+
+# Applies the keys of the segments in the first `count` slots to the index. Only the tables with a nonzero byte in
+# `chosen` count. It needs `writing`, and that no reader can come; after a fault the index is of no use.
+cdef int replay(RowLog log, int64_t count, const char* chosen, int team, Fault* fault) noexcept nogil

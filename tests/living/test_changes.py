@@ -1,0 +1,139 @@
+"""Models that change: additions in place, loading some tables, and an optimizer for each table."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed.checkpoint.state_dict as distributed_state
+
+import hotrow as hr
+from tests.store.training import OPTIMIZER, TABLES, contents, make, train
+
+USERS, PRODUCTS, FROZEN = TABLES
+NEW = hr.Table("new", 70, 6, optimizer=hr.Ftrl(0.5))
+
+
+def by_name(emb):
+    return {table.name: its for table, *its in zip(emb.tables, *contents(emb), strict=True)}
+
+
+def test_tables_rows_and_features_are_added_in_place(tmp_path):
+    with train(make(tmp_path), 0, 3) as emb:
+        earlier, before = emb.checkpoint(), by_name(emb)
+    changed = [NEW, FROZEN, replace(USERS, rows=4000, pooling="mean"), PRODUCTS]
+    with make(tmp_path, tables=changed) as emb:
+        assert by_name(emb)["products"] == before["products"]
+        assert by_name(emb)["users"][0].startswith(before["users"][0])
+        (twin := make(tables=changed)).load(tmp_path, ["users", "products"])
+        assert contents(train(emb, 3, 6)) == contents(train(twin, 3, 6))
+    with hr.Embeddings.open(tmp_path) as emb:
+        assert (emb.tables, contents(emb)) == (tuple(changed), contents(twin))
+        emb.restore(earlier)
+        assert by_name(emb)["products"] == before["products"] and not emb.contains("new", range(70)).any()
+    with pytest.raises(ValueError, match="there is a table 'new' too"):
+        make(tmp_path)
+
+
+def test_an_addition_that_is_never_committed_leaves_no_trace(tmp_path):
+    train(make(tmp_path), 0, 3).close()
+    with pytest.raises(ZeroDivisionError), make(tmp_path, tables=[NEW, *TABLES]) as emb:
+        train(emb, 3, 20)
+        raise ZeroDivisionError
+    assert contents(make(tmp_path)) == contents(train(make(), 0, 3))
+
+
+@pytest.mark.parametrize("frozen", [{"optimizer": None}, {"tables": [replace(t, trainable=False) for t in TABLES]}])
+def test_a_frozen_table_keeps_its_state_until_it_trains_again(tmp_path, frozen):
+    train(make(tmp_path / "a"), 0, 3).close()
+    with make(tmp_path / "a", **frozen) as emb:
+        emb.write_rows("users", range(3000), emb.read_rows("users", range(3000)))
+        emb.save(tmp_path / "b")
+    for name in "ab":
+        with pytest.raises(ValueError, match="optimizer of table 'users' is Adam, not Ftrl"):
+            make(tmp_path / name, optimizer=hr.Ftrl(1))
+        assert contents(train(make(tmp_path / name), 3, 6)) == contents(train(make(), 0, 6))
+
+
+def test_a_table_without_state_gains_some_in_place(tmp_path):
+    train(make(tmp_path, optimizer=hr.SGD(0.1)), 0, 3).close()
+    tables = [USERS, replace(FROZEN, trainable=True), replace(PRODUCTS, optimizer=hr.SGD(0.1))]
+    (twin := make(tables=tables, optimizer=hr.Adagrad(0.1))).load(tmp_path, tables)
+    for start in 3, 30:  # the second time, the segments have records of both sizes
+        with make(tmp_path, tables=tables, optimizer=hr.Adagrad(0.1)) as emb:
+            assert contents(train(emb, start, start + 9))[0] == contents(train(twin, start, start + 9))[0]
+
+
+@pytest.mark.parametrize("cache_bytes", [None, 9999])
+def test_loading_some_tables(tmp_path, cache_bytes):
+    (source := train(make(tmp_path, seed=3), 0, 3)).checkpoint()
+    tables = [replace(PRODUCTS, optimizer=hr.Adagrad(0.1)), NEW, USERS]
+    before = by_name(emb := train(make(None, cache_bytes, tables), 5, 9))
+    with pytest.raises(ValueError, match="no table 'new'"):
+        emb.load(tmp_path, ["users", "new"])
+    assert by_name(emb) == before
+    emb.load(tmp_path, ["users", "products"])
+    assert (by_name(emb)["users"], by_name(emb)["new"]) == (by_name(source)["users"], before["new"])
+    np.testing.assert_equal(emb.export_weights("products"), source.export_weights("products"))
+    assert not emb._storage.reader()(0, np.arange(500))[:, 12:].any()
+
+
+def test_a_hashed_table_loads_only_under_its_own_seed(tmp_path):
+    hr.Embeddings(tables := [hr.Table("t", 2**48, 2)], path=tmp_path, seed=3).close()
+    with pytest.raises(ValueError, match="seed=3"):
+        hr.Embeddings(tables, cache_bytes=999).load(tmp_path, "t")
+
+
+def test_each_table_steps_as_it_would_alone():
+    rules = [OPTIMIZER, hr.SGD(0.2), hr.Ftrl(0.3, 0.1), hr.RowwiseAdagrad(0.4), hr.Adam(0.5, (0.5, 0.5))]
+    tables = [hr.Table(str(n), 30, 5, optimizer=rule if n else None) for n, rule in enumerate(rules)]
+    together, rng = hr.Embeddings(tables, OPTIMIZER), np.random.default_rng(0)
+    alone = [hr.Embeddings([hr.Table(str(n), 30, 5)], rule) for n, rule in enumerate(rules)]
+    for lr in 0.1, 0.7:
+        together.set_lr("2", lr)
+        alone[2].lr = lr
+        ids, grads = rng.integers(30, size=(5, 9)), rng.normal(size=(5, 9, 5)).astype(np.float32)
+        together.update(hr.Batch(ids.ravel(), np.arange(46)), np.hstack(grads))
+        for emb, its_ids, grad in zip(alone, ids, grads, strict=True):
+            emb.update(hr.Batch(its_ids, np.arange(10)), grad)
+    assert contents(together)[0] == [contents(emb)[0][0] for emb in alone]
+
+
+@pytest.mark.parametrize("attached", [False, True])
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_scheduler_sees_a_group_for_each_optimizer(tmp_path, attached, shared):
+    tables = [hr.Table(name, 3, 1, init_range=0, optimizer=hr.SGD(lr)) for name, lr in (("a", 4), ("b", 8))]
+    tables.append(hr.Table("c", 3, 1, init_range=0, optimizer=None if shared else hr.SGD(2)))
+    emb = hr.nn.Embeddings(tables, hr.SGD(2) if shared else None, path=tmp_path)
+    model = torch.nn.ModuleList([emb, torch.nn.Linear(1, 1)])
+    optimizer = hr.nn.attach_tables(torch.optim.Adam(model.named_parameters()), model) if attached else emb.optimizer
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    for _ in range(2):
+        model[1](emb(hr.Batch([0, 0, 0], [0, 1, 2, 3])).sum(1, True).detach()).backward()
+        emb(hr.Batch([0, 0, 0], [0, 1, 2, 3])).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        optimizer.load_state_dict(optimizer.state_dict())
+        if attached:
+            saved = distributed_state.get_optimizer_state_dict(model, optimizer)
+            distributed_state.set_optimizer_state_dict(model, optimizer, saved)
+    assert [emb.read_rows(name, [0]).item() for name in "abc"] == [-6, -12, -3]
+    assert {group.get("table"): group["lr"] for group in optimizer.param_groups}["b"] == 2
+    emb.close()
+    assert [hr.nn.Embeddings.open(tmp_path, read_only=True).get_lr(name) for name in "abc"] == [1, 2, 0.5]
+
+
+def add_a_large_table(path):
+    """It would change which of the others stay whole."""
+    tables = [hr.Table(name, rows, 2) for name, rows in (("a", 900), ("b", 40), ("c", 50))]
+    with hr.nn.ShardedEmbeddings(tables, path=path) as emb:
+        for table in tables:
+            emb.write_rows(table, range(table.rows), np.ones((table.rows, 2), np.float32))
+    hr.nn.ShardedEmbeddings([hr.Table("large", 10**6, 2), hr.Table("d", 60, 2), *tables], path=path).close()
+    with hr.nn.ShardedEmbeddings.open(path) as emb:
+        assert len(emb.tables) == 5 and all((emb.export_weights(table) == 1).all() for table in tables)
+
+
+def test_sharded_tables_keep_their_owners_when_others_are_added(tmp_path, two_ranks):
+    two_ranks(add_a_large_table, tmp_path)

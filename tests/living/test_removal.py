@@ -1,0 +1,132 @@
+"""What is refused, what is erased, and what removing rows costs."""
+
+import numpy as np
+import pytest
+
+import hotrow as hr
+from tests.store.support import file_size_limit
+
+
+def step(emb, ids, grad=-1.0):
+    emb.update(hr.Batch.from_dict({"t": ids}), np.full((len(ids), emb.tables[0].dim), grad, np.float32))
+
+
+def make(path=None, dim=4, **options):
+    return hr.Embeddings([hr.Table("t", 2**48, dim, init_range=0, **options)], hr.SGD(1), path=path, cache_bytes=9999)
+
+
+@pytest.mark.parametrize("option", ["admit_after", "expire_after", "max_rows"])
+def test_the_options_need_a_store(option):
+    with pytest.raises(ValueError, match="need a store"):
+        hr.Embeddings([hr.Table("t", 9, 2, **{option: 2})])
+
+
+def test_lookups_and_refused_updates_count_nothing():
+    emb = make(admit_after=2)
+    emb.lookup(hr.Batch.from_dict({"t": [7, 7, 7]}))
+    with pytest.raises(FloatingPointError):
+        step(emb, [7, 7], np.nan)
+    step(emb, [7])
+    assert (emb.contains("t", [7]).tolist(), emb.stats().waiting) == ([False], {"t": 1})
+    step(emb, [7])
+    assert (emb.read_rows("t", [7]).tolist(), emb.stats().admitted) == ([[1] * 4], {"t": 1})
+
+
+def test_counts_take_bounded_memory_and_recent_ones_hold():
+    emb = make(admit_after=2, max_waiting=20_000)
+    for start in range(300_000, 600_000, 2000):
+        step(emb, np.arange(start, start + 2000) << 20)
+        assert emb.stats().waiting["t"] <= 24_000
+    assert emb.stats().index_bytes < 1 << 20
+    step(emb, recent := np.arange(585_000, 600_000) << 20)
+    step(emb, [300_000 << 20])
+    assert emb.contains("t", recent).all() and emb.stats().admitted["t"] == len(recent)
+
+
+def test_the_clock_never_goes_back():
+    emb = make(expire_after=0.5)
+    step(emb, [1])
+    assert (emb.time, emb.advance(-(2**60)), emb.time) == (None, {"t": 0}, -(2**60))
+    with pytest.raises(ValueError, match="cannot go back"):
+        emb.advance(-(2**60) - 1)
+    assert emb.advance(0.25) == {"t": 1}
+
+
+def test_rows_have_been_aging_when_a_limit_is_added(tmp_path):
+    with make(tmp_path) as emb:
+        for time in range(5):
+            emb.advance(time)
+            step(emb, [time])
+    with make(tmp_path, expire_after=2) as emb:
+        emb.advance(5)
+        assert emb.contains("t", range(5)).tolist() == [False, False, False, True, True]
+
+
+def test_expiry_reads_no_records_and_deleting_keeps_the_cache(tmp_path):
+    with make(tmp_path, expire_after=3) as emb:
+        for time in range(4):
+            emb.advance(time)
+            step(emb, np.arange(1000) + 1000 * time)
+        step(emb, range(3000, 3020))
+        before = emb.stats()
+        emb.delete_rows("t", [3000])
+        assert emb.advance(4) == {"t": 1000}
+        emb.read_rows("t", range(3000, 3020))
+        assert (emb.stats().misses - before.misses, emb.stats().bytes_read) == (1, before.bytes_read)
+
+
+def test_a_scan_may_change_the_table(tmp_path):
+    with make(tmp_path, dim=64) as emb:
+        step(emb, np.arange(9000))
+        seen = []
+        for ids, rows in emb.scan("t"):
+            assert (rows == 1).all() and len(ids) < 9000
+            seen += ids.tolist()
+            emb.delete_rows("t", ids[ids % 2 == 1])
+            step(emb, np.arange(0, 9000, 2))
+            emb.compact()
+        assert (sorted(seen), emb.stats().rows_stored) == (list(range(9000)), 4500)
+
+
+def test_an_erased_user_leaves_no_byte(tmp_path):
+    user, waiting, mark = 0x7A5C3E1F2D4B, 0x6B4D2F1E3C5A, np.float32([1234.5678] * 4)
+    as_key = bytes(user >> shift & 127 | 128 * (shift < 42) for shift in range(0, 49, 7))
+    traces = as_key, mark.tobytes(), waiting.to_bytes(8, "little")
+
+    def found():
+        return [any(trace in file.read_bytes() for file in tmp_path.iterdir()) for trace in traces]
+
+    with make(tmp_path, admit_after=2) as emb:
+        for round in range(4):
+            emb.write_rows("t", [user], [mark])
+            step(emb, np.arange(9000).repeat(2) + 5000 * round)
+            emb.checkpoint(keep=round == 0)
+        step(emb, [waiting])
+        emb.checkpoint()
+        emb.delete_rows("t", [user, waiting])
+        emb.compact()
+        assert found() == [True] * 3
+        for id in emb.checkpoints():
+            emb.release(id)
+        assert found() == [False] * 3
+    assert make(tmp_path).stats().rows_stored == 24_000
+
+
+def test_compacting_does_not_commit_a_look_back(tmp_path):
+    with make(tmp_path) as emb:
+        earlier = emb.checkpoint()
+        step(emb, [7])
+        emb.restore(earlier)
+        with pytest.raises(RuntimeError, match="checkpoint"):
+            emb.compact()
+    assert make(tmp_path).contains("t", [7])
+
+
+def test_removing_rows_on_a_full_disk_can_be_repeated(tmp_path):
+    with make(tmp_path, max_rows=10) as emb:
+        step(emb, ids := np.arange(100_000) << 28)
+        emb.checkpoint()
+        with file_size_limit(4096), pytest.raises(OSError):
+            emb.advance(0)
+        emb.advance(0)
+        assert emb.contains("t", ids).sum() == emb.read_rows("t", ids).any(1).sum() == 10
