@@ -7,6 +7,7 @@ from hotrow.gpu.cache import *
 from hotrow.gpu.dense import *
 from hotrow.gpu.embeddings import *
 from hotrow.gpu.jagged import *
+from hotrow.gpu.jagged_reduce import *
 from hotrow.gpu.normalization import *
 from hotrow.gpu.packing import *
 from hotrow.gpu.products import *

@@ -1,5 +1,7 @@
 """Jagged attention, which csrc/attention.cuh does in one pass."""
 
+from typing import Any, NoReturn
+
 import torch
 from torch import Tensor
 
@@ -8,7 +10,12 @@ from hotrow.gpu.device import by_rows, check_like, empty, plain
 from hotrow.gpu.loader import kernels
 from hotrow.gpu.offsets import run_checked
 
-__all__ = ["jagged_attention", "jagged_attention_backward"]
+__all__ = [
+    "jagged_attention",
+    "jagged_attention_backward",
+    "jagged_attention_with_options",
+    "jagged_attention_with_options_backward",
+]
 
 _TERMS = 4  # floats in a `Terms` of attention.cuh
 
@@ -58,3 +65,13 @@ def jagged_attention_backward(
     arguments = q, k, v, offsets, causal, scale, grad, out, statistics, terms, *grads
     run_checked(offsets, total, grads, kernels.attend_backward, *arguments)
     return grads
+
+
+def jagged_attention_with_options(*arguments: Any, **named: Any) -> NoReturn:
+    raise NotImplementedError(
+        "on CUDA, jagged_attention has no dropout, kv_offsets, window, num_targets or biases; "
+        "leave them out, or move its arguments to the CPU"
+    )
+
+
+jagged_attention_with_options_backward = jagged_attention_with_options

@@ -59,6 +59,11 @@ class Sequences:
         return padded
 
 
+def log_normal_sequences(count: int, longest: int) -> Sequences:
+    """They fill about 30% of the padded form."""
+    return Sequences((0.23 * longest * (0.8 * torch.randn(count)).exp()).long().clamp(1, longest), longest)
+
+
 def _contender(function: Callable[..., torch.Tensor], form: str, backward: bool) -> Callable[[Any], Tensors]:
     """Calls `function` on an input's operands in `form`. The last of those is the result's gradient."""
 
@@ -98,9 +103,7 @@ def _case(
 def attention(
     activation: str, backward: bool, count: int, longest: int, heads: int, dim: int, causal: bool, dtype: torch.dtype
 ) -> Case:
-    # Log-normal lengths that fill about 30% of the padded form.
-    lengths = (0.23 * longest * (0.8 * torch.randn(count)).exp()).long().clamp(1, longest)
-    sequences = Sequences(lengths, longest)
+    sequences = log_normal_sequences(count, longest)
     triangle = torch.ones(longest, longest, dtype=dtype).tril()
 
     def make() -> dict[str, Tensors]:
@@ -122,13 +125,13 @@ def attention(
         "padded": partial(attend, mask=None if causal else sequences.present[:, None, None]),
         "per sequence": each_sequence,
     }
-    if activation == "silu" and count * heads * longest**2 > (3e9 if lengths.is_cuda else 3e7):
+    if activation == "silu" and count * heads * longest**2 > (3e9 if sequences.offsets.is_cuda else 3e7):
         del functions["padded"]  # gigabytes of scores, and several times slower than a sequence at a time
-    if lengths.is_cuda and activation == "softmax" and dtype != torch.float32:
+    if sequences.offsets.is_cuda and activation == "softmax" and dtype != torch.float32:
         starts = sequences.offsets.int()
         flash = torch.ops.aten._flash_attention_forward
         functions["FlashAttention"] = lambda *qkv: flash(*qkv, starts, starts, longest, longest, 0.0, causal, False)[0]
-    if lengths.is_cuda and count > 32:
+    if sequences.offsets.is_cuda and count > 32:
         del functions["per sequence"]  # it would only time launches
     scores = heads * sum(n * (n + 1) / 2 if causal else n * n for n in sequences.lengths)
     work = 2 * scores * dim * (7 if backward else 2)
@@ -170,14 +173,14 @@ def product(by_dense: bool, backward: bool, count: int, longest: int, m: int, n:
     return _case(make, unpad, functions, backward, steps * (6 if backward else 2))
 
 
-def _label(shape: tuple[Any, ...]) -> str:
+def label(shape: tuple[Any, ...]) -> str:
     notes = {False: ", not causal", torch.bfloat16: ", bfloat16"}
     return " x ".join(map(str, shape[:4])) + "".join(notes.get(option, "") for option in shape[4:])
 
 
 def _comparisons(title: str, build: Callable[..., Case], shapes: Sequence[tuple[Any, ...]]) -> list[Comparison]:
     return [
-        Comparison(title.format(passes), {_label(shape): partial(build, backward, *shape) for shape in shapes})
+        Comparison(title.format(passes), {label(shape): partial(build, backward, *shape) for shape in shapes})
         for backward, passes in ((False, "forward"), (True, "with backward"))
     ]
 

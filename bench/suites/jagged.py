@@ -1,4 +1,4 @@
-"""The jagged operators against FBGEMM."""
+"""The jagged operators against FBGEMM, or against torch where FBGEMM has none."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -46,6 +46,7 @@ class Operation:
     # How many times it reads or writes the values, and the padded form.
     jagged_passes: int
     dense_passes: int = 0
+    peer: str = "FBGEMM"
 
 
 OPERATIONS = {
@@ -89,6 +90,32 @@ OPERATIONS = {
 }
 
 
+def _segment_reduce(mode: str, inputs: Inputs) -> torch.Tensor:
+    """The values are positive, so an initial 0 changes only what an empty sequence gives."""
+    return torch.segment_reduce(inputs.values, mode, offsets=inputs.offsets, initial=0, unsafe=True)
+
+
+REDUCTIONS = {
+    **{
+        mode: Operation(
+            partial(lambda mode, a: hr.jagged_reduce(a.values, a.offsets, mode), mode),
+            partial(_segment_reduce, mode),
+            ["values"],
+            jagged_passes=1,
+            peer="torch",
+        )
+        for mode in ("sum", "max")
+    },
+    "repeat": Operation(
+        lambda a: hr.jagged_repeat(a.dense[:, 0], a.offsets),
+        lambda a: a.dense[:, 0].repeat_interleave(a.lengths, 0, output_size=a.values.shape[0]),
+        ["dense"],
+        jagged_passes=1,
+        peer="torch",
+    ),
+}
+
+
 def case(operation: Operation, batch: int, length: int, dim: int, skewed: bool, backward: bool) -> Case:
     drawn = torch.randint((length // 100 if skewed else length) + 1, (batch,))
     drawn[0] = length
@@ -113,7 +140,7 @@ def case(operation: Operation, batch: int, length: int, dim: int, skewed: bool, 
     return Case(
         inputs,
         partial(call, operation.ours),
-        {"FBGEMM": partial(call, operation.theirs)},
+        {operation.peer: partial(call, operation.theirs)},
         limit=None if backward else limits.COPY,
         work=4 * dim * (operation.jagged_passes * total + operation.dense_passes * batch * length),
     )
@@ -122,7 +149,7 @@ def case(operation: Operation, batch: int, length: int, dim: int, skewed: bool, 
 def comparison(title: str, names: Sequence[str], backward: bool = False) -> Comparison:
     cases = {
         f"{name} {batch}x{length}x{dim}{' skewed' * skewed}": partial(
-            case, OPERATIONS[name], batch, length, dim, skewed, backward
+            case, (OPERATIONS | REDUCTIONS)[name], batch, length, dim, skewed, backward
         )
         for name in names
         for batch, length, dim, skewed in SHAPES
@@ -135,5 +162,6 @@ COMPARISONS = [
     comparison("To and from padded form", ["to_padded", "to_jagged"]),
     comparison("Jagged softmax", ["softmax"]),
     comparison("Jagged elementwise and selection", ["add", "mul", "index_select"]),
+    comparison("Jagged reductions and repeats", list(REDUCTIONS)),
     comparison("Jagged operators with backward", list(OPERATIONS), backward=True),
 ]

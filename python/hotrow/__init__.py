@@ -30,6 +30,7 @@ from hotrow.ops.jagged import (
     jagged_to_padded_dense,
     lengths_to_offsets,
 )
+from hotrow.ops.jagged_reduce import jagged_positions, jagged_reduce, jagged_repeat
 from hotrow.ops.normalization import layer_norm, rms_norm, softmax
 from hotrow.spec import SGD, Adagrad, Adam, RowwiseAdagrad, Table
 from hotrow.tables.batch import Batch
@@ -65,6 +66,9 @@ __all__ = [
     "jagged_dense_mul",
     "jagged_index_select",
     "jagged_jagged_bmm",
+    "jagged_positions",
+    "jagged_reduce",
+    "jagged_repeat",
     "jagged_softmax",
     "jagged_to_padded_dense",
     "layer_norm",

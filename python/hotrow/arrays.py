@@ -1,6 +1,7 @@
 """Argument checks shared by the facade. An array is an ndarray or a torch tensor; torch is never imported here."""
 
 import math
+import operator
 import sys
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -78,6 +79,11 @@ def check_ndim(name: str, array: Array, axes: str) -> None:
         raise ValueError(f"{name} must have the shape {axes}, not {list(array.shape)}")
 
 
+def check_rows(name: str, array: Array) -> None:
+    if not array.ndim:
+        raise ValueError(f"{name} must have the shape [total, ...], not []")
+
+
 def check_strided(name: str, array: Array) -> None:
     """For an array that torch reads before a back end does."""
     if is_tensor(array) and array.layout is not sys.modules["torch"].strided:
@@ -120,6 +126,14 @@ def as_number(name: str, value: Any) -> float:
     if isinstance(value, int) and abs(value) > sys.float_info.max:
         raise ValueError(f"{name} is too large for a float")
     return float(value)
+
+
+def as_size(name: str, value: Any) -> int:
+    """An integer that int64 holds, and that is not negative."""
+    value = value if type(value) is int else operator.index(value)  # which would make a traced one a constant
+    if not 0 <= value <= 2**63 - 1:
+        raise ValueError(f"{name} must be from 0 to 2**63 - 1, not {value}")
+    return value
 
 
 def check_probability(name: str, value: Any) -> float:

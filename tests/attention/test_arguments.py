@@ -69,6 +69,32 @@ def test_products_refuse(function, arguments, error, message):
         function(*arguments)
 
 
+TIMES = {"time_bias": torch.ones(3), "query_times": [0] * 5, "key_times": [0] * 5}
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dropout": 1.5}, "dropout must be from 0 to 1"),
+        ({"window": -1}, "window must be from 0"),
+        ({"kv_offsets": [0, 5]}, "kv_offsets must have 3 entries"),
+        ({"kv_offsets": [0, 2, 6]}, "kv_offsets must end at 5"),
+        ({"num_targets": [3, 0]}, r"num_targets\[0\] is 3, but must be from 0 to 2"),
+        ({"num_targets": [1]}, r"num_targets must have the shape \[2\]"),
+        ({"position_bias": torch.ones(4)}, "odd number"),
+        ({"position_bias": torch.ones(3, 5)}, r"\[entries\] or \[2, entries\]"),
+        (TIMES | {"time_bias": torch.ones(0)}, r"\[entries\]"),
+        (TIMES | {"key_times": [0] * 4}, r"key_times must have the shape \[5\]"),
+        (TIMES | {"time_bias": None}, "go together"),
+        (TIMES | {"query_times": None}, "go together"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        hr.jagged_attention(HEADS, HEADS, HEADS, OFFSETS, **options)
+
+
 def test_autocast_chooses_the_dtype():
     with torch.autocast("cpu", torch.bfloat16):
         assert hr.jagged_attention(HEADS, HEADS.bfloat16(), HEADS, OFFSETS).dtype == torch.bfloat16

@@ -23,8 +23,12 @@ def peak_bytes(rows):
         hr.set_num_threads(2)
         q, k, v, grad = np.random.default_rng(0).standard_normal((4, {rows}, 1, {DIM}), np.float32)
         options = np.array([0, {rows}]), True, "softmax", 0.25
+        bias, times = np.zeros(129, np.float32), np.arange({rows})
+        more = None, None, bias, bias, times, times, np.array(1), 500, 0.1
         before = status("VmRSS")
-        grads = cpu.jagged_attention_backward(grad, q, k, v, *cpu.jagged_attention(q, k, v, *options), *options)
+        cpu.jagged_attention_backward(grad, q, k, v, *cpu.jagged_attention(q, k, v, *options), *options)
+        results = cpu.jagged_attention_with_options(q, k, v, *options, *more)
+        cpu.jagged_attention_with_options_backward(grad, q, k, v, *results, *options, True, *more)
         print(status("VmHWM") - before)
     """
     return int(run_python(code=code))

@@ -15,8 +15,12 @@ def _scramble(x):
 def kept(shape, p, seed, start=0):
     """A bool tensor, for the elements from `start` on."""
     rows, columns = np.divmod(np.arange(start, start + math.prod(shape), dtype=np.uint64), 4096)
-    keys = _scramble(_scramble(np.array([seed], np.uint64)) + rows * 0x9E3779B97F4A7C15)
+    return kept_at(rows, columns, p, seed).reshape(shape)
+
+
+def kept_at(rows, columns, p, seed):
+    keys = _scramble(_scramble(np.array([seed], np.uint64)) + rows.astype(np.uint64) * 0x9E3779B97F4A7C15)
     x = columns.astype(np.uint32) * 0x9E3779B9 + keys.astype(np.uint32)
     x = (x ^ x >> 16) * 0x85EBCA6B + (keys >> 32).astype(np.uint32)
     x = (x ^ x >> 13) * 0xC2B2AE35
-    return torch.from_numpy((x ^ x >> 16) >> 1 < round((1 - p) * 2**31)).reshape(shape)
+    return torch.from_numpy((x ^ x >> 16) >> 1 < round((1 - p) * 2**31))

@@ -35,6 +35,8 @@ CALLS = {
     "mul": (lambda x, y: hr.jagged_dense_mul(x, np.array(OFFSETS), y), ROWS, DENSE),
     "jagged_softmax": (lambda x: hr.jagged_softmax(x, OFFSETS), ROWS),
     "select": (lambda x: hr.jagged_index_select(x, OFFSETS, [3, 0, 3, 1])[0], ROWS),
+    "mean, repeated": (lambda x: hr.jagged_repeat(hr.jagged_reduce(x, OFFSETS, "mean"), OFFSETS), ROWS),
+    "max": (lambda x: hr.jagged_reduce(x, OFFSETS, "max"), ROWS),
     "dense_bmm": (lambda x, y: hr.jagged_dense_bmm(x, OFFSETS, y), ROWS, DENSE),
     "jagged_bmm": (lambda x, y: hr.jagged_jagged_bmm(x, y, OFFSETS), ROWS, ROWS),
     "attention": (lambda *qkv: hr.jagged_attention(*qkv, OFFSETS, causal=True), HEADS, HEADS, HEADS),
@@ -75,6 +77,12 @@ def test_results_and_gradients_stay_on_the_device(name, dtype):
     for ours, expected in zip(results("cuda", dtype), results("cpu", torch.float32), strict=True):
         assert ours.is_cuda and ours.dtype is dtype
         assert_near(ours, expected, roundings=4, float32_error=1e-5)
+
+
+def test_the_options_of_attention_are_refused():
+    q = torch.ones(HEADS, device="cuda")
+    with pytest.raises(NotImplementedError, match="on CUDA, jagged_attention has no dropout"):
+        hr.jagged_attention(q, q, q, OFFSETS, window=3)
 
 
 def test_torch_records_a_small_layer_and_hotrow_a_large_one(monkeypatch):

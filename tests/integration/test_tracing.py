@@ -25,6 +25,9 @@ def examples():
     nested = [torch.tensor([0, 1, 3]), offsets]
     q, k, v = plain(7, 2, 4), plain(7, 2, 4), plain(7, 2, 3)
     attended = torch.ops.hotrow.jagged_attention(q, k, v, offsets, True, "softmax", 0.5)
+    biases = leaf(2, 5), leaf(9)
+    options = [torch.tensor([0, 1, 3, 7]), picks // 2, *biases, torch.arange(7), torch.arange(7) * 3, picks[0], 3, 0.2]
+    constant = [each.detach() if torch.is_tensor(each) else each for each in options]
     return {
         "linear": (leaf(2, 5, 4), leaf(3, 4), leaf(3), "relu"),
         "linear_keeping_input": (leaf(5, 4), leaf(3, 4), None, "gelu"),
@@ -50,11 +53,29 @@ def examples():
         "jagged_softmax_backward": (plain(7, 2), plain(7, 2), offsets),
         "jagged_index_select": (leaf(7, 2), offsets, picks),
         "jagged_index_select_backward": (plain(12, 2), offsets, picks, 7),
+        "jagged_reduce": (leaf(7, 2), offsets, "max"),
+        "jagged_max_backward": (plain(3, 2), plain(7, 2), plain(3, 2), offsets),
+        "jagged_repeat": (leaf(3, 2), offsets, None, False),
+        "jagged_positions": (offsets, 7),
         "lengths_to_offsets": (picks,),
         "jagged_dense_bmm": (leaf(7, 2), offsets, leaf(3, 2, 4)),
         "jagged_jagged_bmm": (leaf(7, 2), leaf(7, 4), offsets),
         "jagged_attention": (leaf(7, 2, 4), leaf(7, 2, 4), leaf(7, 2, 3), offsets, True, "softmax", 0.5),
         "jagged_attention_backward": (v, q, k, v, *attended, offsets, True, "softmax", 0.5),
+        "jagged_attention_with_options": (leaf(7, 2, 4), k, leaf(7, 2, 3), offsets, True, "silu", 0.5, *options),
+        "jagged_attention_with_options_backward": (
+            v,
+            q,
+            k,
+            v,
+            *attended,
+            offsets,
+            True,
+            "softmax",
+            0.5,
+            True,
+            *constant,
+        ),
     }
 
 
@@ -134,6 +155,28 @@ def test_one_graph_trains_on_every_batch_size(backend):
             results = loss_and_gradients(compiled, model, lengths)
         for pair in zip(results, loss_and_gradients(model, model, lengths), strict=True):
             assert_near(*pair)
+
+
+def test_attention_with_every_option_and_the_reductions_make_one_graph():
+    def loss(x, offsets, targets, position_bias, time_bias):
+        times = hr.jagged_positions(offsets, total=x.shape[0]) * 5
+        centred = x - hr.jagged_repeat(hr.jagged_reduce(x, offsets, "mean"), offsets)
+        masks = {"kv_offsets": offsets, "num_targets": targets, "window": 4, "dropout": 0.2}
+        biases = {"position_bias": position_bias, "time_bias": time_bias, "query_times": times, "key_times": times}
+        return hr.jagged_reduce(hr.jagged_attention(x, x, centred, offsets, **masks, **biases), offsets, "max").sum()
+
+    torch.compiler.reset()
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=True, dynamic=True)
+    for stance, lengths in ("default", [3, 9, 1]), ("fail_on_recompile", [2, 4, 1, 11, 5]):
+        leaves, results = (leaf(sum(lengths), 2, 8), leaf(2, 7), leaf(6).half()), []
+        for run in compiled, loss:
+            torch.manual_seed(0)
+            with torch.compiler.set_stance(stance):
+                out = run(
+                    leaves[0], hr.lengths_to_offsets(torch.tensor(lengths)), torch.tensor(lengths) // 2, *leaves[1:]
+                )
+            results.append((out, *torch.autograd.grad(out, leaves)))
+        assert_same_bits(*results)
 
 
 def test_padding_trains_in_one_graph_without_fullgraph():

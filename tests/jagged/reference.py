@@ -78,3 +78,18 @@ def with_gradients(function, *arguments, dtype=None):
     arguments = [argument.detach().to(dtype or rounded).requires_grad_() for argument in arguments]
     out = function(*arguments)
     return [out, *torch.autograd.grad(out, arguments, random_array(out.shape, rounded, seed=1).to(out.dtype))]
+
+
+def reduce(values, offsets, mode):
+    """torch's `max` takes a NaN for the largest, and the first of equals."""
+    function = {"sum": lambda x: x.sum(0), "mean": lambda x: x.mean(0), "max": lambda x: x.max(0).values}[mode]
+    pieces = [values[:0], *values.split(offsets.diff().tolist())] if len(offsets) > 1 else [values]
+    return torch.stack([function(piece) if len(piece) else piece.sum(0) for piece in pieces])[1:]
+
+
+def repeat(rows, offsets):
+    return rows.repeat_interleave(offsets.diff(), 0)
+
+
+def positions(offsets):
+    return torch.tensor([at for length in offsets.diff().tolist() for at in range(length)], dtype=offsets.dtype)

@@ -118,6 +118,34 @@ def attend(q, k, v, offsets, causal, activation, scale):
     return out
 
 
+def attend_with_options(q, k, v, offsets, kv_offsets, window, num_targets, dropout, seed, **biases):
+    require(q.shape[1:] == k.shape[1:] and k.shape[:2] == v.shape[:2] and number(dropout) <= 1)
+    offsets, keys = checked(offsets, len(q)), checked(offsets if kv_offsets is None else kv_offsets, len(k))
+    options = {"kv_offsets": keys, "window": window if window is None else count(window, 0), **biases}
+    if num_targets is not None:
+        options["num_targets"] = targets = integers(num_targets)
+        require(((targets >= 0) & (targets <= keys.diff())).all())
+    for name, rows in ("query_times", q), ("key_times", k):
+        options[name] = integers(options[name])
+        require(len(options[name]) == len(rows))
+    out = v.new_zeros(len(q), *v.shape[1:])
+    for queries, seen, scores, masked in attention.scores_of(q, k, offsets, **options):
+        factors = attention.dropout_factors(scores.shape, seen.start, float(dropout), count(seed, 0))
+        for row, columns in enumerate(~masked):
+            weights = scores[:, row, columns].softmax(1) * factors[:, row, columns]
+            out[queries.start + row] = (weights.T[..., None] * v[seen][columns]).sum(0)
+    return out
+
+
+def repeat(rows, offsets, total):
+    require(len(rows) == len(offsets) - 1)
+    return jagged.repeat(rows, ending_at(offsets, total))
+
+
+def ending_at(offsets, total):
+    return checked(offsets, total if total is None else count(total, 0))
+
+
 def after_interaction(dense, pooled):
     features = torch.cat([dense, pooled], 1).unflatten(1, (-1, dense.shape[1]))
     return linear(torch.cat([dense, dot_interaction(features)], 1), exact(WEIGHT))
@@ -148,7 +176,7 @@ def plan_is_possible(rows, cols, dtype, backward, with_parameters, aligned, **li
 
 def without_strings(arguments):
     """An operator that only moves elements takes any dtype. tests/jagged has strings, which the reference cannot."""
-    return not any("<U" in str(getattr(arguments.get(name), "dtype", "")) for name in ("values", "dense"))
+    return not any("<U" in str(getattr(arguments.get(name), "dtype", "")) for name in ("values", "dense", "rows"))
 
 
 def not_for_torch(arguments):
@@ -235,6 +263,28 @@ OPERATORS = [
         JAGGED | {"indices": np.array([2, 0, 1, 2])},
         applies=without_strings,
     ),
+    *(
+        Entry(
+            "jagged_reduce",
+            hr.jagged_reduce,
+            lambda values, offsets, mode: jagged.reduce(values, checked(offsets, len(values)), mode),
+            JAGGED | {"mode": mode},
+        )
+        for mode in ("mean", "max")
+    ),
+    Entry(
+        "jagged_repeat",
+        hr.jagged_repeat,
+        repeat,
+        {"rows": floats(3, 2), "offsets": OFFSETS, "total": 7},
+        applies=without_strings,
+    ),
+    Entry(
+        "jagged_positions",
+        hr.jagged_positions,
+        lambda offsets, total: jagged.positions(ending_at(offsets, total)),
+        {"offsets": OFFSETS, "total": 7},
+    ),
     Entry("lengths_to_offsets", hr.lengths_to_offsets, lengths_to_offsets, {"lengths": np.array([2, 0, 5])}),
     Entry(
         "jagged_dense_bmm",
@@ -257,6 +307,17 @@ OPERATORS = [
             | {"causal": causal, "activation": activation, "scale": 0.5},
         )
         for causal, activation in ((False, "softmax"), (True, "softmax"), (True, "silu"))
+    ),
+    Entry(
+        "jagged_attention",
+        hr.jagged_attention,
+        attend_with_options,
+        {"q": floats(7, 2, 3), "k": floats(9, 2, 3), "v": floats(9, 2, 5), "offsets": OFFSETS}
+        | {"kv_offsets": np.array([0, 4, 5, 9]), "window": 2, "num_targets": np.array([1, 0, 2])}
+        | {"position_bias": floats(2, 3), "time_bias": floats(6), "dropout": 0.25, "seed": 3}
+        | {"query_times": np.arange(7) * 2, "key_times": np.arange(9)},
+        # tests/attention has the drawn seed. Only the reference would copy all of a huge bias.
+        left_out=("seed = None", "position_bias = axis 1 huge", "time_bias = axis 0 huge"),
     ),
 ]
 

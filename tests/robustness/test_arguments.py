@@ -75,7 +75,9 @@ def test_methods_of_sharded_tables(entry, one_rank, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "entry", [entry for entry in function_entries.OPERATORS if entry.name != "lengths_to_offsets"], ids=name_of
+    "entry",
+    [entry for entry in function_entries.OPERATORS if entry.name not in ("lengths_to_offsets", "jagged_positions")],
+    ids=name_of,
 )
 def test_gradients_of_any_layout(entry):
     def gradients(function, arguments, grad):

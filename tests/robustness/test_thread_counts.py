@@ -42,6 +42,9 @@ TRAINED = {
     "jagged_dense_mul": (lambda x, y: hr.jagged_dense_mul(x, OFFSETS, y), [(TOTAL, 131), (COUNT, 23, 131)]),
     "jagged_softmax": (lambda x: hr.jagged_softmax(x, OFFSETS), [(TOTAL, 131)]),
     "jagged_index_select": (lambda x: hr.jagged_index_select(x, OFFSETS, CHOSEN)[0], [(TOTAL, 67)]),
+    "jagged_reduce": (lambda x: hr.jagged_reduce(x, OFFSETS, "mean"), [(TOTAL, 131)]),
+    "jagged_reduce, max": (lambda x: hr.jagged_reduce(x, OFFSETS, "max"), [(TOTAL, 131)]),
+    "jagged_repeat": (lambda x: hr.jagged_repeat(x, OFFSETS), [(COUNT, 131)]),
     "jagged_dense_bmm": (lambda x, y: hr.jagged_dense_bmm(x, OFFSETS, y), [(TOTAL, 53), (COUNT, 53, 47)]),
     "jagged_jagged_bmm": (lambda x, y: hr.jagged_jagged_bmm(x, y, OFFSETS), [(TOTAL, 53), (TOTAL, 47)]),
     "jagged_attention": (lambda *qkv: hr.jagged_attention(*qkv, OFFSETS), [(TOTAL, 1, 19)] * 3),
@@ -52,6 +55,7 @@ TRAINED = {
 }
 SERVED = {
     "lengths_to_offsets": lambda dtype: hr.lengths_to_offsets(np.arange(1_000_003) % 7),
+    "jagged_positions": lambda dtype: hr.jagged_positions(OFFSETS * 50),
     "pack_weight": lambda dtype: hr.linear(normal(3, 1031), hr.pack_weight(normal(1033, 1031), dtype)),
     "PackedLayers": lambda dtype: layers(dtype)(normal(523, 259), normal(131, 523))(normal(2, 259)),
     "PackedLayers.__call__": lambda dtype: layers(dtype)(normal(523, 259), normal(131, 523))(normal(401, 259)),

@@ -1,4 +1,4 @@
-from typing import Protocol
+from typing import Any, Protocol
 
 from hotrow.arrays import Array
 
@@ -36,3 +36,28 @@ class AttentionBackend(Protocol):
         scale: float,
     ) -> tuple[Array, Array, Array]:
         """The gradients of q, k and v, given what `jagged_attention` returned. `out` is None for "silu"."""
+
+    def jagged_attention_with_options(
+        self, q: Array, k: Array, v: Array, offsets: Array, causal: bool, activation: str, scale: float, *options: Any
+    ) -> tuple[Array, Array]:
+        """`jagged_attention` with the fields of an `AttentionOptions`, by the rules of shared/attention.h.
+
+        The result has the rows of q. A query that sees no key gets zeros, and a sum of 1 in the statistics.
+        """
+
+    def jagged_attention_with_options_backward(
+        self,
+        grad: Array,
+        q: Array,
+        k: Array,
+        v: Array,
+        out: Array | None,
+        statistics: Array,
+        offsets: Array,
+        causal: bool,
+        activation: str,
+        scale: float,
+        with_biases: bool,
+        *options: Any,
+    ) -> tuple[Array, Array, Array, Array | None, Array | None]:
+        """The gradients of q, k and v; and if `with_biases`, in float32, of the position and time biases that exist."""

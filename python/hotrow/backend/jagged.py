@@ -47,5 +47,17 @@ class JaggedBackend(Protocol):
     def jagged_index_select_backward(self, grad: Array, offsets: Array, indices: Array, total: int) -> Array:
         """For each sequence of `offsets`, which end at `total`, the sum of `grad` over its selected copies."""
 
+    def jagged_reduce(self, values: Array, offsets: Array, mode: str) -> Array:
+        """[B, ...]: the "sum", "mean" or "max" of each sequence's rows, and zeros for none. A NaN is the largest."""
+
+    def jagged_max_backward(self, grad: Array, values: Array, maxima: Array, offsets: Array) -> Array:
+        """Zeros like `values`, with `grad` at the first row of each sequence that has its column's maximum."""
+
+    def jagged_repeat(self, rows: Array, offsets: Array, total: int | None, mean: bool) -> Array:
+        """Row i for every row of sequence i, in any dtype; if `mean`, divided by that sequence's length."""
+
+    def jagged_positions(self, offsets: Array, total: int | None) -> Array:
+        """Each row's number within its sequence, in the dtype of `offsets`."""
+
     def lengths_to_offsets(self, lengths: Array) -> Array:
         """0 and then the running sums, in the same dtype. A negative length or an overflow raises ValueError."""

@@ -1,6 +1,6 @@
 """The CPU back end: `hotrow.backend.Backend` over the Cython drivers in pyx/. It takes ndarrays and CPU tensors."""
 
-from hotrow.cpu.attention.backward import jagged_attention_backward
+from hotrow.cpu.attention.backward import jagged_attention_backward, jagged_attention_with_options_backward
 from hotrow.cpu.attention.forward import jagged_attention
 from hotrow.cpu.attention.products import jagged_dense_bmm, jagged_jagged_bmm
 from hotrow.cpu.dense.activation import activation_backward, sum_rows
@@ -22,6 +22,7 @@ from hotrow.cpu.jagged.padded import (
     jagged_padded_product,
     jagged_to_padded_dense,
 )
+from hotrow.cpu.jagged.reduce import jagged_max_backward, jagged_positions, jagged_reduce, jagged_repeat
 from hotrow.cpu.jagged.select import jagged_index_select, jagged_index_select_backward, lengths_to_offsets
 from hotrow.cpu.jagged.softmax import jagged_softmax, jagged_softmax_backward
 from hotrow.cpu.normalization.reduction import (
@@ -32,3 +33,5 @@ from hotrow.cpu.normalization.reduction import (
     softmax,
     softmax_backward,
 )
+
+jagged_attention_with_options = jagged_attention  # one driver takes both

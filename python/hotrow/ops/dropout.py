@@ -1,13 +1,12 @@
 """Dropout without a stored mask: backward makes it again from the seed."""
 
-import operator
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from hotrow.arrays import Array, check_float, check_probability, is_tensor
+from hotrow.arrays import Array, as_size, check_float, check_probability, is_tensor
 from hotrow.ops.operator import Operator
 
 _LARGEST_SEED = 2**63 - 1
@@ -19,9 +18,7 @@ def as_seed(seed: int | None, like: Array) -> Array:
     As an array that torch drew, it is new in each call of a compiled graph, and repeats under activation checkpointing.
     """
     if seed is not None:
-        seed = seed if type(seed) is int else operator.index(seed)  # which would make a traced one a constant
-        if not 0 <= seed <= _LARGEST_SEED:
-            raise ValueError(f"seed must be from 0 to 2**63 - 1, not {seed}")
+        seed = as_size("seed", seed)
     if not is_tensor(like):
         return np.array(np.random.randint(_LARGEST_SEED, dtype=np.int64) if seed is None else seed, np.int64)
     torch = sys.modules["torch"]

@@ -8,7 +8,16 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from hotrow.arrays import LARGEST_FLOATS, Array, as_indices, as_scalar, check_float, check_same_dtype, dtype_name
+from hotrow.arrays import (
+    LARGEST_FLOATS,
+    Array,
+    as_indices,
+    as_scalar,
+    check_float,
+    check_rows,
+    check_same_dtype,
+    dtype_name,
+)
 from hotrow.ops.operator import Operator, tracks_gradient
 
 __all__ = [
@@ -36,7 +45,7 @@ def jagged_to_padded_dense(
     For nested sequences, `offsets` and `max_length` are lists with one entry per level, outermost first.
     """
     dtype = dtype_name("values", values)
-    _check_rows(values)
+    check_rows("values", values)
     levels = _levels(offsets, values)
     given = max_length if isinstance(max_length, (list, tuple)) else (max_length,)
     # Under torch.compile, operator.index would pin a length that varies to its first value.
@@ -70,7 +79,7 @@ def jagged_dense_mul(values: Array, offsets: Any, dense: Array) -> Array:
 def jagged_softmax(values: Array, offsets: Any) -> Array:
     """Softmax along each sequence, separately for each column."""
     check_float("values", values)
-    _check_rows(values)
+    check_rows("values", values)
     return _softmax(values, as_indices("offsets", offsets, values))
 
 
@@ -79,7 +88,7 @@ def jagged_index_select(values: Array, offsets: Any, indices: Any) -> tuple[Arra
     if tracks_gradient(values):
         check_float("values", values)  # its gradient is a sum
     dtype_name("values", values)
-    _check_rows(values)
+    check_rows("values", values)
     return _select(values, as_indices("offsets", offsets, values), as_indices("indices", indices, values))
 
 
@@ -88,11 +97,6 @@ def lengths_to_offsets(lengths: Any) -> Array:
     if (result := _lengths_to_offsets.attempt(lengths)) is not None:
         return result
     return _lengths_to_offsets(as_indices("lengths", lengths))
-
-
-def _check_rows(values: Array) -> None:
-    if not values.ndim:
-        raise ValueError("values must have the shape [total, ...], not []")
 
 
 def _levels(offsets: Any, like: Array) -> list[Array]:
@@ -107,7 +111,7 @@ def _levels(offsets: Any, like: Array) -> list[Array]:
 def _elementwise_levels(values: Array, offsets: Any, dense: Array) -> list[Array]:
     check_float("values", values)
     check_same_dtype("values", values, "dense", dense)
-    _check_rows(values)
+    check_rows("values", values)
     levels = _levels(offsets, values)
     if dense.ndim != values.ndim + len(levels) or dense.shape[len(levels) + 1 :] != values.shape[1:]:
         expected = ", ".join(["B", *"L" * len(levels), *map(str, values.shape[1:])])

@@ -122,6 +122,22 @@ def jagged_index_select_backward(grad: Tensor, offsets: Tensor, indices: Tensor,
     return grad.new_empty((total, *grad.shape[1:]))
 
 
+def jagged_reduce(values: Tensor, offsets: Tensor, mode: str) -> Tensor:
+    return values.new_empty((offsets.shape[0] - 1, *values.shape[1:]))
+
+
+def jagged_max_backward(grad: Tensor, values: Tensor, maxima: Tensor, offsets: Tensor) -> Tensor:
+    return _like(values)
+
+
+def jagged_repeat(rows: Tensor, offsets: Tensor, total: int | None, mean: bool) -> Tensor:
+    return rows.new_empty((_unknown_size() if total is None else total, *rows.shape[1:]))
+
+
+def jagged_positions(offsets: Tensor, total: int | None) -> Tensor:
+    return jagged_repeat(offsets, offsets, total, False)
+
+
 def lengths_to_offsets(lengths: Tensor) -> Tensor:
     return lengths.new_empty(lengths.shape[0] + 1)
 
@@ -137,7 +153,58 @@ def jagged_jagged_bmm(x: Tensor, y: Tensor, offsets: Tensor) -> Tensor:
 def jagged_attention(
     q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, causal: bool, activation: str, scale: float
 ) -> tuple[Tensor, Tensor]:
-    return _like(v), q.new_empty((2 if activation == "softmax" else 0, q.shape[1], q.shape[0]), dtype=torch.float32)
+    statistics = q.new_empty((2 if activation == "softmax" else 0, q.shape[1], q.shape[0]), dtype=torch.float32)
+    return v.new_empty((q.shape[0], *v.shape[1:])), statistics
+
+
+def jagged_attention_with_options(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    offsets: Tensor,
+    causal: bool,
+    activation: str,
+    scale: float,
+    kv_offsets: Tensor | None,
+    num_targets: Tensor | None,
+    position_bias: Tensor | None,
+    time_bias: Tensor | None,
+    query_times: Tensor | None,
+    key_times: Tensor | None,
+    seed: Tensor | None,
+    window: int | None,
+    dropout: float,
+) -> tuple[Tensor, Tensor]:
+    return jagged_attention(q, k, v, offsets, causal, activation, scale)
+
+
+def jagged_attention_with_options_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor | None,
+    statistics: Tensor,
+    offsets: Tensor,
+    causal: bool,
+    activation: str,
+    scale: float,
+    with_biases: bool,
+    kv_offsets: Tensor | None,
+    num_targets: Tensor | None,
+    position_bias: Tensor | None,
+    time_bias: Tensor | None,
+    query_times: Tensor | None,
+    key_times: Tensor | None,
+    seed: Tensor | None,
+    window: int | None,
+    dropout: float,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
+    by_position, by_time = (
+        bias.new_empty(bias.shape, dtype=torch.float32) if with_biases and bias is not None else None
+        for bias in (position_bias, time_bias)
+    )
+    return _like(q), _like(k), _like(v), by_position, by_time
 
 
 def jagged_attention_backward(

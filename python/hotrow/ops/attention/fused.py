@@ -9,21 +9,26 @@ from hotrow.arrays import (
     as_indices,
     as_number,
     as_scalar,
+    as_size,
     check_float,
     check_ndim,
+    check_probability,
     check_same_dtype,
     is_tensor,
 )
+from hotrow.ops.dropout import as_seed
 from hotrow.ops.operator import Operator, autocast
+from hotrow.spec.attention import AttentionOptions
 
 ACTIVATIONS = ("softmax", "silu")
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: tuple[Array, Array]) -> None:
-    q, k, v, offsets, ctx.causal, ctx.activation, ctx.scale = inputs
+    q, k, v, offsets, ctx.causal, ctx.activation, ctx.scale, *options = inputs
     out, statistics = output
     ctx.mark_non_differentiable(statistics)
-    ctx.save_for_backward(q, k, v, out if ctx.activation == "softmax" else None, statistics, offsets)
+    arrays, ctx.numbers = options[:-2], options[-2:]
+    ctx.save_for_backward(q, k, v, out if ctx.activation == "softmax" else None, statistics, offsets, *arrays)
 
 
 def _backward(ctx: Any, grad: Array, _grad_statistics: Array) -> tuple[Any, ...]:
@@ -31,8 +36,19 @@ def _backward(ctx: Any, grad: Array, _grad_statistics: Array) -> tuple[Any, ...]
     return *grads, None, None, None, None
 
 
+def _backward_with_options(ctx: Any, grad: Array, _grad_statistics: Array) -> tuple[Any, ...]:
+    saved, needed = ctx.saved_tensors, AttentionOptions(*ctx.needs_input_grad[7:])
+    settings = ctx.causal, ctx.activation, ctx.scale, needed.position_bias or needed.time_bias
+    *grads, by_position, by_time = WITH_OPTIONS_BACKWARD(grad, *saved[:6], *settings, *saved[6:], *ctx.numbers)
+    of_biases = {"position_bias": by_position, "time_bias": by_time}
+    return *grads, None, None, None, None, *map(of_biases.get, AttentionOptions._fields)
+
+
 JAGGED_ATTENTION = Operator("jagged_attention", _save, _backward)
 JAGGED_ATTENTION_BACKWARD = Operator("jagged_attention_backward")
+# Operators of their own, so that a plain call pays nothing for nine more arguments.
+WITH_OPTIONS = Operator("jagged_attention_with_options", _save, _backward_with_options)
+WITH_OPTIONS_BACKWARD = Operator("jagged_attention_with_options_backward")
 
 
 def _checked_scale(scale: Array) -> float:
@@ -41,6 +57,45 @@ def _checked_scale(scale: Array) -> float:
     if not abs(scale := as_number("scale", scale)) <= LARGEST_FLOATS["float32"]:
         raise ValueError(f"scale must be finite in float32, not {scale}")
     return scale
+
+
+def _checked_options(q: Array, given: AttentionOptions) -> AttentionOptions:
+    """The back end checks the arrays' lengths, as it does their contents."""
+
+    def indices(name: str, values: Any) -> Array | None:
+        return None if values is None else as_indices(name, values, q)
+
+    for name, bias in ("position_bias", given.position_bias), ("time_bias", given.time_bias):
+        if bias is not None:
+            check_float(name, bias)
+    if not (given.time_bias is None) == (given.query_times is None) == (given.key_times is None):
+        raise ValueError("time_bias, query_times and key_times go together: pass all three, or none")
+    return AttentionOptions(
+        indices("kv_offsets", given.kv_offsets),
+        indices("num_targets", given.num_targets),
+        given.position_bias,
+        given.time_bias,
+        indices("query_times", given.query_times),
+        indices("key_times", given.key_times),
+        as_seed(given.seed, q) if given.dropout else None,
+        None if given.window is None else as_size("window", given.window),
+        given.dropout,
+    )
+
+
+def _check_operands(q: Array, k: Array, v: Array, separate_keys: bool) -> None:
+    check_float("q", q)
+    check_same_dtype("q", q, "k", k)
+    check_same_dtype("q", q, "v", v)
+    check_ndim("q", q, "[total, heads, dim]")
+    check_ndim("v", v, "[total, heads, value_dim]")
+    if not separate_keys and k.shape != q.shape:
+        raise ValueError(f"k must have the shape of q, {list(q.shape)}, not {list(k.shape)}")
+    if k.shape[1:] != q.shape[1:]:
+        raise ValueError(f"k must have the heads and dim of q, {list(q.shape[1:])}, not {list(k.shape[1:])}")
+    if v.shape[:2] != k.shape[:2]:
+        name = "k" if separate_keys else "q"
+        raise ValueError(f"v must have the rows and heads of {name}, {list(k.shape[:2])}, not {list(v.shape[:2])}")
 
 
 def jagged_attention(
@@ -52,12 +107,30 @@ def jagged_attention(
     causal: bool = False,
     activation: str = "softmax",
     scale: float | None = None,
+    dropout: float = 0.0,
+    seed: int | None = None,
+    kv_offsets: Array | None = None,
+    window: int | None = None,
+    num_targets: Array | None = None,
+    position_bias: Array | None = None,
+    time_bias: Array | None = None,
+    query_times: Array | None = None,
+    key_times: Array | None = None,
 ) -> Array:
-    """activation(scale * q k^T) v for each sequence and head.
+    """activation(scale * q k^T + biases) v for each sequence and head.
 
     q and k are [total, heads, dim], and v and the result [total, heads, value_dim]. `activation` is "softmax", over the
     keys, or "silu", of each score, as in HSTU. `scale` defaults to dim**-0.5. With `causal`, a row sees only itself and
     the rows before it.
+
+    `dropout` drops weights by a mask that follows from `seed`, as in `hr.dropout`. With `kv_offsets`, k and v have
+    lengths of their own, and a sequence's last query stands where its last key does. The last `num_targets[i]`
+    positions of sequence i are seen by themselves alone, and for distances all stand where the first of them does.
+    A query sees no key that is more than `window` away, and if it sees none at all its result is zeros.
+
+    The biases are [entries] or [heads, entries]. `position_bias` has 2R + 1 entries, for a key's position less the
+    query's, from -R to R. `time_bias` is read at floor(ln(max(|query time - key time|, 1)) / 0.301). Whatever lies
+    beyond a bias reads its nearest entry.
     """
     q, k, v = autocast(q, k, v)
     if activation not in ACTIVATIONS:
@@ -67,16 +140,18 @@ def jagged_attention(
         scale = _checked_scale(scale)
     elif isinstance(shape := getattr(q, "shape", None), tuple) and len(shape) == 3:
         scale = float(max(shape[2], 1) ** -0.5)
-    if (results := JAGGED_ATTENTION.attempt(q, k, v, offsets, causal, activation, scale)) is not None:
+    if type(dropout) is not float or dropout:
+        dropout = check_probability("dropout", dropout)
+    unmasked = kv_offsets is None and window is None and num_targets is None
+    unbiased = position_bias is None and time_bias is None and query_times is None and key_times is None
+    plain = unmasked and unbiased and not dropout
+    if plain and (results := JAGGED_ATTENTION.attempt(q, k, v, offsets, causal, activation, scale)) is not None:
         return results[0]
-    check_float("q", q)
-    check_same_dtype("q", q, "k", k)
-    check_same_dtype("q", q, "v", v)
-    check_ndim("q", q, "[total, heads, dim]")
-    check_ndim("v", v, "[total, heads, value_dim]")
-    shape = q.shape
-    if k.shape != shape:
-        raise ValueError(f"k must have the shape of q, {list(shape)}, not {list(k.shape)}")
-    if v.shape[:2] != shape[:2]:
-        raise ValueError(f"v must have the rows and heads of q, {list(shape[:2])}, not {list(v.shape[:2])}")
-    return JAGGED_ATTENTION(q, k, v, as_indices("offsets", offsets, q), causal, activation, scale)[0]
+    _check_operands(q, k, v, kv_offsets is not None)
+    arguments = q, k, v, as_indices("offsets", offsets, q), causal, activation, scale
+    if plain:
+        return JAGGED_ATTENTION(*arguments)[0]
+    options = AttentionOptions(
+        kv_offsets, num_targets, position_bias, time_bias, query_times, key_times, seed, window, dropout
+    )
+    return WITH_OPTIONS(*arguments, *_checked_options(q, options))[0]

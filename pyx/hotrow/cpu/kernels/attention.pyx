@@ -7,28 +7,40 @@ from cpython.pycapsule cimport PyCapsule_New
 from libc.float cimport FLT_MAX
 from libc.stdint cimport int64_t
 
+from hotrow.cpu.kernels.attention_options cimport (
+    add_position_bias, add_time_bias, drop, scale_block, sum_by_position, sum_by_time,
+)
+from hotrow.cpu.kernels.attention_types cimport BLOCK, Columns, Scores, Softmax, keys_seen_by
 from hotrow.cpu.kernels.gemm_tiny cimport dot
 from hotrow.cpu.kernels.simd cimport (
-    LANES, first_lanes, load_as, store_as, vadd, vdiv, vec, vfma, vload, vload_as, vload_part, vload_part_as,
+    LANES, first_lanes, ivec, load_as, store_as, vadd, vdiv, vec, vfma, vload, vload_as, vload_part, vload_part_as,
     vload_up_to, vmax, vmul, vselect, vsplat, vstore, vstore_as, vstore_part_as, vsub, vsum, vtranspose, vzero,
 )
+from hotrow.cpu.kernels.simd_indices cimport lanes_outside
 from hotrow.cpu.kernels.vmath cimport vexp, vsigmoid, vsilu, vsilu_slope
 from hotrow.cpu.runtime.dtypes cimport FLOAT32, dtype_bytes
 from hotrow.cpu.runtime.rounding cimport ceil_div
 from hotrow.cpu.runtime.views cimport Matrix
 
 
-cdef inline int64_t _keys_seen_by(Scores scores, int64_t query) noexcept nogil:
-    return min(scores.keys, query + scores.shift + 1)
+cdef inline int64_t _clear_keys(Scores scores, int64_t query) noexcept nogil:
+    """How many keys, from the first, need no mask for this query and those after it."""
+    return 0 if scores.seen_by else keys_seen_by(scores, query)
+
+
+cdef inline ivec _masked(Scores scores, int64_t key, int64_t query) noexcept nogil:
+    if scores.seen_by:
+        return lanes_outside(scores.seen_by[key].start - query, scores.seen_by[key].stop - query)
+    return first_lanes(key - query - scores.shift)
 
 
 cdef inline void _mask(Scores scores, float* block, int64_t query) noexcept nogil:
     """Zeroes what is masked in the vector of columns that starts at `query`."""
     cdef int64_t key
     cdef float* at
-    for key in range(_keys_seen_by(scores, query), scores.keys):
+    for key in range(_clear_keys(scores, query), scores.keys):
         at = block + key * BLOCK + query
-        vstore(at, vselect(first_lanes(key - query - scores.shift), vzero(), vload(at)))
+        vstore(at, vselect(_masked(scores, key, query), vzero(), vload(at)))
 
 
 cdef inline vec _largest(const float* column, int64_t keys, vec scale, vec so_far) noexcept nogil:
@@ -41,20 +53,21 @@ cdef inline vec _largest(const float* column, int64_t keys, vec scale, vec so_fa
     return vmax(so_far, other)
 
 
-cdef void softmax(Scores scores, Softmax running, bint first, float* sums, int64_t rows) noexcept nogil:
+cdef void softmax(const Scores* given, Softmax running, bint first, float* sums, int64_t rows) noexcept nogil:
+    cdef Scores scores = given[0]
     cdef vec scale = vsplat(scores.scale), before, largest, total, weight, decay
     cdef int64_t vector, query, key, row, clear, seen
     cdef float* column
     for vector in range(ceil_div(scores.queries, LANES)):
         query = vector * LANES
         column = scores.data + query
-        clear, seen = _keys_seen_by(scores, query), _keys_seen_by(scores, query + LANES - 1)
+        clear, seen = _clear_keys(scores, query), keys_seen_by(scores, query + LANES - 1)
         # A finite start keeps scores of minus infinity from making NaNs.
         before = vsplat(-FLT_MAX) if first else vload(running.largest + query)
         largest = _largest(column, clear, scale, before)
         for key in range(clear, seen):
             weight = vmax(vmul(vload(column + key * BLOCK), scale), largest)
-            largest = vselect(first_lanes(key - query - scores.shift), largest, weight)
+            largest = vselect(_masked(scores, key, query), largest, weight)
         total = vzero()
         for key in range(clear):
             weight = vexp(vsub(vmul(vload(column + key * BLOCK), scale), largest))
@@ -62,7 +75,7 @@ cdef void softmax(Scores scores, Softmax running, bint first, float* sums, int64
             total = vadd(total, weight)
         for key in range(clear, seen):
             weight = vexp(vsub(vmul(vload(column + key * BLOCK), scale), largest))
-            weight = vselect(first_lanes(key - query - scores.shift), vzero(), weight)
+            weight = vselect(_masked(scores, key, query), vzero(), weight)
             vstore(column + key * BLOCK, weight)
             total = vadd(total, weight)
         for key in range(seen, scores.keys):
@@ -76,19 +89,21 @@ cdef void softmax(Scores scores, Softmax running, bint first, float* sums, int64
         vstore(running.total + query, total)
 
 
-cdef void silu(Scores scores) noexcept nogil:
+cdef void silu(const Scores* given) noexcept nogil:
+    cdef Scores scores = given[0]
     cdef vec scale = vsplat(scores.scale)
     cdef int64_t vector, query, key
     cdef float* at
     for vector in range(ceil_div(scores.queries, LANES)):
         query = vector * LANES
-        for key in range(_keys_seen_by(scores, query + LANES - 1)):
+        for key in range(keys_seen_by(scores, query + LANES - 1)):
             at = scores.data + key * BLOCK + query
             vstore(at, vsilu(vmul(vload(at), scale)))
         _mask(scores, scores.data, query)
 
 
-cdef void softmax_backward(Scores scores, float* grads, Softmax whole, const float* mean_grads) noexcept nogil:
+cdef void softmax_backward(const Scores* given, float* grads, Softmax whole, const float* mean_grads) noexcept nogil:
+    cdef Scores scores = given[0]
     cdef vec scale = vsplat(scores.scale), largest, inverse, mean, weight
     cdef int64_t vector, query, key, at
     cdef int count
@@ -98,7 +113,7 @@ cdef void softmax_backward(Scores scores, float* grads, Softmax whole, const flo
         largest = vload_part(whole.largest + query, count)
         inverse = vdiv(vsplat(1), vload_part(whole.total + query, count))
         mean = vload_part(mean_grads + query, count)
-        for key in range(_keys_seen_by(scores, query + LANES - 1)):
+        for key in range(keys_seen_by(scores, query + LANES - 1)):
             at = key * BLOCK + query
             weight = vmul(vexp(vsub(vmul(vload(scores.data + at), scale), largest)), inverse)
             vstore(scores.data + at, weight)
@@ -107,12 +122,13 @@ cdef void softmax_backward(Scores scores, float* grads, Softmax whole, const flo
         _mask(scores, grads, query)
 
 
-cdef void silu_backward(Scores scores, float* grads) noexcept nogil:
+cdef void silu_backward(const Scores* given, float* grads) noexcept nogil:
+    cdef Scores scores = given[0]
     cdef vec scale = vsplat(scores.scale), score, sigmoid
     cdef int64_t vector, query, key, at
     for vector in range(ceil_div(scores.queries, LANES)):
         query = vector * LANES
-        for key in range(_keys_seen_by(scores, query + LANES - 1)):
+        for key in range(keys_seen_by(scores, query + LANES - 1)):
             at = key * BLOCK + query
             score = vmul(vload(scores.data + at), scale)
             sigmoid = vsigmoid(score)
@@ -145,7 +161,7 @@ cdef bint _are_finite(const Matrix* rows, int64_t first, int64_t end) noexcept n
 
 cdef bint masked_over_keys(const Scores* scores, const float* weights, const Matrix* rows, float* sums,
                            bint accumulate) noexcept nogil:
-    if _are_finite(rows, scores.shift + 1, scores.keys):
+    if _are_finite(rows, _clear_keys(scores[0], 0), scores.keys):
         return False
     cdef int64_t vector, query, col, key
     cdef vec total, value
@@ -157,23 +173,27 @@ cdef bint masked_over_keys(const Scores* scores, const float* weights, const Mat
             for key in range(scores.keys):
                 value = vsplat(load_as(rows.data, key * rows.row_stride + col, rows.dtype))
                 value = vfma(value, vload(weights + key * BLOCK + query), total)
-                total = vselect(first_lanes(key - query - scores.shift), total, value)
+                total = vselect(_masked(scores[0], key, query), total, value)
             vstore(at, vadd(total, vload(at)) if accumulate else total)
     return True
 
 
 cdef bint masked_over_queries(const Scores* scores, const float* weights, const Matrix* rows, float* sums,
                               int64_t width, bint accumulate) noexcept nogil:
-    if _are_finite(rows, 0, scores.keys - scores.shift - 1):
+    if _are_finite(rows, 0, scores.queries if scores.seen_by else scores.keys - scores.shift - 1):
         return False
     cdef int64_t vector, query, col, key
     cdef vec total, values
     cdef float* at
+    cdef Columns seeing
     for key in range(scores.keys):
+        seeing = Columns(max(key - scores.shift, 0), scores.queries)
+        if scores.seen_by:
+            seeing = scores.seen_by[key]
         for vector in range(ceil_div(rows.cols, LANES)):
             col = vector * LANES
             total, at = vzero(), sums + key * width + col
-            for query in range(max(key - scores.shift, 0), scores.queries):
+            for query in range(seeing.start, seeing.stop):
                 values = vload_up_to(rows.data, query * rows.row_stride + col, rows.cols - col, rows.dtype)
                 total = vfma(vsplat(weights[key * BLOCK + query]), values, total)
             vstore(at, vadd(total, vload(at)) if accumulate else total)
@@ -269,6 +289,12 @@ kernels.masked_over_keys = masked_over_keys
 kernels.masked_over_queries = masked_over_queries
 kernels.dot_rows = dot_rows
 kernels.store_transposed = store_transposed
+kernels.add_position_bias = add_position_bias
+kernels.add_time_bias = add_time_bias
+kernels.sum_by_position = sum_by_position
+kernels.sum_by_time = sum_by_time
+kernels.drop = drop
+kernels.scale_block = scale_block
 kernels.scale_sequences = scale_sequences
 kernels.dot_sequences = dot_sequences
 

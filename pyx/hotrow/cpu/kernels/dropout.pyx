@@ -1,27 +1,14 @@
 """Multiplies elements by dropout's mask, which exists only in registers."""
 
 from cpython.pycapsule cimport PyCapsule_New
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from hotrow.cpu.kernels.simd cimport LANES, load_as, store_as, vec, vload_up_to, vmul
-from hotrow.cpu.kernels.simd_rows cimport columns_from, uvec
+from hotrow.cpu.kernels.simd_dropout cimport MASK_COLUMNS, DropoutSpec, dropout_factor, mask_row_key, plan_dropout
+from hotrow.cpu.kernels.simd_rows cimport columns_from
 from hotrow.cpu.kernels.simd_stream cimport stream_fence, vwrite
 
 from hotrow.cpu.runtime.dtypes cimport BFLOAT16, FLOAT16, FLOAT32
-
-
-# After simd_rows.h, which makes its types vectors.
-cdef extern from "hotrow/shared/dropout.h" nogil:
-    enum:
-        MASK_COLUMNS
-
-    ctypedef struct DropoutSpec:
-        uint32_t kept
-        float scale
-
-    DropoutSpec plan_dropout(double p)
-    uint64_t mask_row_key(uint64_t seed, int64_t row)
-    vec dropout_factor(DropoutSpec spec, uint64_t row, uvec column)
 
 
 cdef inline void _drop_vector(const Dropout* job, DropoutSpec spec, uint64_t key, int64_t at, int count,

@@ -1,0 +1,66 @@
+"""Between a row for each sequence and all of its rows. Summing and repeating are each other's gradients."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hotrow.arrays import Array, as_indices, as_size, check_float, check_rows, dtype_name
+from hotrow.ops.operator import Operator, tracks_gradient
+
+MODES = ("sum", "mean", "max")
+
+
+def jagged_reduce(values: Array, offsets: Any, mode: str = "sum") -> Array:
+    """[total, ...] to [B, ...]: the "sum", "mean" or "max" of each sequence's rows. An empty sequence gives zeros."""
+    check_float("values", values)
+    check_rows("values", values)
+    if mode not in MODES:
+        raise ValueError(f"mode must be 'sum', 'mean' or 'max', not {mode!r}")
+    return _reduce(values, as_indices("offsets", offsets, values), mode)
+
+
+def jagged_repeat(rows: Array, offsets: Any, *, total: int | None = None) -> Array:
+    """[B, ...] to [total, ...], for any dtype: row i for every row of sequence i.
+
+    `total` is where the offsets end. Passing it lets `torch.compile` know the result's size.
+    """
+    if tracks_gradient(rows):
+        check_float("rows", rows)  # its gradient is a sum
+    dtype_name("rows", rows)
+    check_rows("rows", rows)
+    return _repeat(rows, as_indices("offsets", offsets, rows), _checked_total(total), False)
+
+
+def jagged_positions(offsets: Any, *, total: int | None = None) -> Array:
+    """[total]: each row's number within its sequence, in the dtype of `offsets`. `total` is as for `jagged_repeat`."""
+    return _positions(as_indices("offsets", offsets), _checked_total(total))
+
+
+def _checked_total(total: Any) -> int | None:
+    return None if total is None else as_size("total", total)
+
+
+def _save_reduction(ctx: Any, inputs: Sequence[Any], output: Array) -> None:
+    values, offsets, ctx.mode = inputs
+    ctx.total = values.shape[0]
+    ctx.save_for_backward(*((values, output) if ctx.mode == "max" else ()), offsets)
+
+
+def _reduction_gradients(ctx: Any, grad: Array) -> tuple[Any, ...]:
+    if ctx.mode == "max":
+        return _max_backward(grad, *ctx.saved_tensors), None, None
+    return _repeat(grad, *ctx.saved_tensors, ctx.total, ctx.mode == "mean"), None, None
+
+
+def _save_repetition(ctx: Any, inputs: Sequence[Any], output: Array) -> None:
+    _, offsets, _, ctx.mean = inputs
+    ctx.save_for_backward(offsets)
+
+
+def _repetition_gradients(ctx: Any, grad: Array) -> tuple[Any, ...]:
+    return _reduce(grad, *ctx.saved_tensors, "mean" if ctx.mean else "sum"), None, None, None
+
+
+_reduce = Operator("jagged_reduce", _save_reduction, _reduction_gradients)
+_max_backward = Operator("jagged_max_backward")
+_repeat = Operator("jagged_repeat", _save_repetition, _repetition_gradients)
+_positions = Operator("jagged_positions")
