@@ -12,3 +12,4 @@ from hotrow.gpu.normalization import *
 from hotrow.gpu.packing import *
 from hotrow.gpu.products import *
 from hotrow.gpu.queries import *
+from hotrow.gpu.retrieval import *

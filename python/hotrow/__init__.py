@@ -32,6 +32,7 @@ from hotrow.ops.jagged import (
 )
 from hotrow.ops.jagged_reduce import jagged_positions, jagged_reduce, jagged_repeat
 from hotrow.ops.normalization import layer_norm, rms_norm, softmax
+from hotrow.ops.retrieval import gather_dot, linear_cross_entropy, top_k
 from hotrow.spec import SGD, Adagrad, Adam, RowwiseAdagrad, Table
 from hotrow.tables.batch import Batch
 
@@ -58,6 +59,7 @@ __all__ = [
     "dot_interaction",
     "dropout",
     "empty_cache",
+    "gather_dot",
     "get_num_threads",
     "hash_ids",
     "jagged_attention",
@@ -74,6 +76,7 @@ __all__ = [
     "layer_norm",
     "lengths_to_offsets",
     "linear",
+    "linear_cross_entropy",
     "matmul",
     "pack_weight",
     "plan_gemm",
@@ -81,6 +84,7 @@ __all__ = [
     "rms_norm",
     "set_num_threads",
     "softmax",
+    "top_k",
 ]
 
 # Imported on first use: hosts without torch must be able to import hotrow, and loaders' workers need no store.

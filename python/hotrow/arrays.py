@@ -64,6 +64,13 @@ def check_float(name: str, array: Array) -> str:
     return dtype
 
 
+def check_index_dtype(name: str, array: Array) -> str:
+    dtype = dtype_name(name, array)
+    if dtype not in INDEX_DTYPES:
+        raise TypeError(f"{name} must be int32 or int64, not {dtype}")
+    return dtype
+
+
 def check_same_dtype(name: str, array: Array, other_name: str, other: Array) -> None:
     """`array` has passed `check_float`."""
     if array.dtype is getattr(other, "dtype", None) and (type(other) is type(array) or is_tensor(other)):
@@ -168,9 +175,7 @@ def as_indices(name: str, indices: Any, like: Array = None) -> Array:
         if isinstance(indices, range):
             require_room_for_ids(name, len(indices))
         indices = _from_list(name, indices) if len(indices) else np.empty(0, np.int64)
-    dtype = dtype_name(name, indices)
-    if dtype not in INDEX_DTYPES:
-        raise TypeError(f"{name} must be int32 or int64, not {dtype}")
+    dtype = check_index_dtype(name, indices)
     if indices.ndim != 1:
         raise ValueError(f"{name} must have one axis, not the shape {list(indices.shape)}")
     if is_tensor(like) and not is_tensor(indices):

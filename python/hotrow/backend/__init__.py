@@ -19,11 +19,14 @@ from hotrow.backend.dense import DenseBackend
 from hotrow.backend.embeddings import EmbeddingsBackend
 from hotrow.backend.jagged import JaggedBackend
 from hotrow.backend.normalization import NormalizationBackend
+from hotrow.backend.retrieval import RetrievalBackend
 from hotrow.launch.cuda_library import CudaUnavailableError
 from hotrow.spec import Groups, Query
 
 
-class Backend(AttentionBackend, DenseBackend, EmbeddingsBackend, JaggedBackend, NormalizationBackend, Protocol):
+class Backend(
+    AttentionBackend, DenseBackend, EmbeddingsBackend, JaggedBackend, NormalizationBackend, RetrievalBackend, Protocol
+):
     """One protocol for each family of operators."""
 
 
@@ -32,7 +35,8 @@ CPU: Backend = cpu
 if TYPE_CHECKING:  # hotrow.gpu is imported on first use, but mypy holds it to the protocols too
     from hotrow import gpu
 
-    _: tuple[AttentionBackend, DenseBackend, JaggedBackend, NormalizationBackend] = gpu, gpu, gpu, gpu
+    _: tuple[AttentionBackend, DenseBackend, JaggedBackend, NormalizationBackend, RetrievalBackend]
+    _ = gpu, gpu, gpu, gpu, gpu
 
 
 def backend_for(arguments: Sequence[Any]) -> Backend:

@@ -33,5 +33,8 @@ from hotrow.cpu.normalization.reduction import (
     softmax,
     softmax_backward,
 )
+from hotrow.cpu.retrieval.cross_entropy import linear_cross_entropy, linear_cross_entropy_backward
+from hotrow.cpu.retrieval.gather import gather_dot, gather_dot_backward
+from hotrow.cpu.retrieval.top_k import packed_top_k, top_k
 
 jagged_attention_with_options = jagged_attention  # one driver takes both

@@ -70,7 +70,7 @@ def _register(operator: Registered, shape: Callable[..., Any]) -> None:
             return *results[: _BEFORE_OFFSETS[operator.name]], [None] * len(ctx.needs_input_grad[-1])
         return results
 
-    waits = "offsets" in name + schema  # on a GPU, for their check
+    waits = any(word in name + schema for word in ("offsets", "targets", "ids"))  # on a GPU, for their check
     torch.library.define(name, schema, tags=[torch.Tag.pt2_compliant_tag, *[torch.Tag.cudagraph_unsafe] * waits])
     torch.library.impl(name, "cpu", compute_on_cpu)
     torch.library.impl(name, "cuda", compute)

@@ -56,6 +56,65 @@ def dropout(x: Tensor, seed: Tensor, p: float) -> Tensor:
     return _like(x)
 
 
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    scale: float,
+    ignore_index: int,
+    reduction: str,
+    for_x: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    rows, dim = x.shape
+    loss = x.new_empty([rows] if reduction == "none" else [], dtype=torch.float32)
+    return loss, loss.new_empty((rows if for_x else 0, dim)), loss.new_empty((4, rows))
+
+
+def linear_cross_entropy_backward(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    statistics: Tensor,
+    scale: float,
+    ignore_index: int,
+    for_weight: bool,
+    for_bias: bool,
+) -> tuple[Tensor | None, Tensor | None]:
+    return _like(weight) if for_weight else None, grad.new_empty(weight.shape[:1]) if for_bias else None
+
+
+def gather_dot(x: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
+    return x.new_empty(ids.shape)
+
+
+def gather_dot_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, ids: Tensor, for_x: bool, for_weight: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    return _like(x) if for_x else None, _like(weight) if for_weight else None
+
+
+def top_k(
+    queries: Tensor, items: Tensor, k: int, exclude_ids: Tensor | None, exclude_offsets: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    shape = queries.shape[0], k
+    return queries.new_empty(shape, dtype=torch.float32), queries.new_empty(shape, dtype=torch.int64)
+
+
+def packed_top_k(
+    queries: Tensor,
+    packed: Tensor,
+    count: int,
+    dtype: str,
+    k: int,
+    exclude_ids: Tensor | None,
+    exclude_offsets: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    return top_k(queries, packed, k, exclude_ids, exclude_offsets)
+
+
 def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
     return _like(x)
 

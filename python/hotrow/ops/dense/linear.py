@@ -46,7 +46,7 @@ def _backward(ctx: Any, grad: Array | None, grad_input: Array | None = None) -> 
     return grad_x, grad_weight, grad_bias if needs_bias else None, None
 
 
-def _refuse_backward(ctx: Any, grad: Array) -> tuple[Any, ...]:
+def refuse_packed_backward(ctx: Any, *grads: Array) -> tuple[Any, ...]:
     raise RuntimeError("a packed weight is for inference and passes no gradient; train with the plain weight")
 
 
@@ -64,7 +64,7 @@ def _activation_formula(grad: Array, saved: Array, activation: str) -> list[Arra
 
 LINEAR = Operator("linear", _save, _backward)
 _LINEAR_KEEPING_INPUT = Operator("linear_keeping_input", _save_with_input, _backward)
-_PACKED_LINEAR = Operator("packed_linear", backward=_refuse_backward)
+_PACKED_LINEAR = Operator("packed_linear", backward=refuse_packed_backward)
 _ACTIVATION_BACKWARD = gradient_operator("activation_backward", _activation_formula)
 _SUM_ROWS = gradient_operator("sum_rows", lambda x: [flatten_rows(x).sum(0)])
 

@@ -37,7 +37,7 @@ cdef inline const char* end_if_contiguous(Matrix each, int64_t count, int64_t sp
     return each.data + count * size if packed and (count == 1 or spacing == size) else NULL
 
 
-cdef inline Words _left_operand(const TileRunner* runner, Matrix a, float* room) noexcept nogil:
+cdef inline Words left_operand(const TileRunner* runner, Matrix a, float* room) noexcept nogil:
     if a.dtype == FLOAT32:
         return Words(<float*>a.data, a.row_stride, a.col_stride)
     if a.col_stride != 1 or a.cols == a.row_stride == 1:
@@ -60,7 +60,7 @@ cdef inline Words _right_operand(const TileRunner* runner, Matrix b, const char*
 cdef inline void multiply_unblocked(TileRunner* runner, const ActivationKernels* activations, Matrix a, Matrix b,
                                     const char* b_end, Matrix out, float* room) noexcept nogil:
     """`out` is contiguous, `b_end` is from `end_if_contiguous`, and `room` has SMALL_ROOM_BYTES."""
-    cdef Words left = _left_operand(runner, a, room)
+    cdef Words left = left_operand(runner, a, room)
     cdef Words right = _right_operand(runner, b, b_end, a.rows, room + SMALL_FLOATS)
     cdef bint narrows = runner.tiles.format == BFLOAT16_WORDS and out.dtype == BFLOAT16
     cdef float* sums = <float*>out.data if out.dtype == FLOAT32 else room + 2 * SMALL_FLOATS

@@ -1,0 +1,65 @@
+from typing import Protocol
+
+from hotrow.arrays import Array
+
+
+class RetrievalBackend(Protocol):
+    """Products of rows x [N, D] with items [V, D]. Ids are int32 or int64, and one that names no item is an IndexError."""
+
+    def linear_cross_entropy(
+        self,
+        x: Array,
+        weight: Array,
+        bias: Array | None,
+        targets: Array,
+        scale: float,
+        ignore_index: int,
+        reduction: str,
+        for_x: bool,
+    ) -> tuple[Array, Array, Array]:
+        """The loss, its slopes and its statistics, all float32 and zero for ignored rows.
+
+        The slopes are the gradient of each row's own loss by that row: [N, D], or [0, D] unless `for_x`. The statistics
+        are [4, N]: the largest logit, 1 / sum(exp(logit - largest)), 1 - the target's probability, and the weight of
+        the row's loss in the result.
+        """
+
+    def linear_cross_entropy_backward(
+        self,
+        grad: Array,
+        x: Array,
+        weight: Array,
+        bias: Array | None,
+        targets: Array,
+        statistics: Array,
+        scale: float,
+        ignore_index: int,
+        for_weight: bool,
+        for_bias: bool,
+    ) -> tuple[Array | None, Array | None]:
+        """The gradients of weight and of the bias, given the float32 `grad` of each row's loss. The second is float32."""
+
+    def gather_dot(self, x: Array, weight: Array, ids: Array) -> Array:
+        """x[n] . weight[ids[n, k]] in the dtype of x, or 0 for the id -1. `weight` has any floating dtype."""
+
+    def gather_dot_backward(
+        self, grad: Array, x: Array, weight: Array, ids: Array, for_x: bool, for_weight: bool
+    ) -> tuple[Array | None, Array | None]:
+        """The gradients of x and weight. `grad` has any floating dtype."""
+
+    def top_k(
+        self, queries: Array, items: Array, k: int, exclude_ids: Array | None, exclude_offsets: Array | None
+    ) -> tuple[Array, Array]:
+        """As `hotrow.top_k`."""
+
+    def packed_top_k(
+        self,
+        queries: Array,
+        packed: Array,
+        count: int,
+        dtype: str,
+        k: int,
+        exclude_ids: Array | None,
+        exclude_offsets: Array | None,
+    ) -> tuple[Array, Array]:
+        """`top_k` with the result of `pack_weight` for `count` items."""

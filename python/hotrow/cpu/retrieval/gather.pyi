@@ -1,0 +1,6 @@
+from hotrow.arrays import Array
+
+def gather_dot(x: Array, weight: Array, ids: Array) -> Array: ...
+def gather_dot_backward(
+    grad: Array, x: Array, weight: Array, ids: Array, for_x: bool, for_weight: bool
+) -> tuple[Array | None, Array | None]: ...

@@ -1,0 +1,32 @@
+"""Each row's products with items of its own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hotrow.arrays import Array, check_index_dtype, check_same_dtype
+from hotrow.ops.operator import Operator, autocast
+from hotrow.ops.retrieval.checks import check_rows_and_items
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Array) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def gradients(ctx: Any, grad: Array) -> tuple[Any, ...]:
+    """Of the saved x, weight and ids."""
+    return *_BACKWARD(grad, *ctx.saved_tensors, *ctx.needs_input_grad[:2]), None
+
+
+_FORWARD = Operator("gather_dot", _save, gradients)
+_BACKWARD = Operator("gather_dot_backward")
+
+
+def gather_dot(x: Array, weight: Array, ids: Array) -> Array:
+    """x[n] . weight[ids[n, k]], without a copy of those rows: [N, D], [V, D], [N, K] -> [N, K]. The id -1 gives 0."""
+    x, weight = autocast(x, weight)
+    check_rows_and_items("x", x, "weight", weight)
+    check_same_dtype("x", x, "weight", weight)
+    check_index_dtype("ids", ids)
+    if ids.ndim != 2 or ids.shape[0] != x.shape[0]:
+        raise ValueError(f"ids must have the shape [{x.shape[0]}, K] to match x, not {list(ids.shape)}")
+    return _FORWARD(x, weight, ids)

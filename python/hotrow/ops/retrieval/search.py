@@ -1,0 +1,51 @@
+"""Each query's best items."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from hotrow.arrays import Array, as_indices
+from hotrow.ops.dense.linear import refuse_packed_backward
+from hotrow.ops.dense.packing import PackedWeight
+from hotrow.ops.operator import Operator
+from hotrow.ops.retrieval.checks import as_int64, check_rows_and_items
+from hotrow.ops.retrieval.gather import gradients
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: tuple[Array, Array]) -> None:
+    ctx.save_for_backward(*inputs[:2], output[1])
+
+
+def _backward(ctx: Any, grad: Array, _grad_ids: Array) -> tuple[Any, ...]:
+    """The scores are the `gather_dot` of the chosen ids."""
+    return *gradients(ctx, grad), None, None
+
+
+_TOP_K = Operator("top_k", _save, _backward)
+_PACKED_TOP_K = Operator("packed_top_k", backward=refuse_packed_backward)
+
+
+def search_options(queries: Array, k: Any, exclude: Any) -> tuple[int, Array | None, Array | None]:
+    """k and the two parts of `exclude`, as a back end takes them."""
+    if (k := as_int64("k", k)) < 0:
+        raise ValueError(f"k must not be negative, but is {k}")
+    if exclude is None:
+        return k, None, None
+    if not isinstance(exclude, (tuple, list)) or len(exclude) != 2:
+        raise TypeError("exclude must be a pair (ids, offsets), with a bag of ids for each query")
+    return k, as_indices("exclude's ids", exclude[0], queries), as_indices("exclude's offsets", exclude[1], queries)
+
+
+def top_k(
+    queries: Array, items: Array | PackedWeight, k: int, *, exclude: tuple[Array, Array] | None = None
+) -> tuple[Array, Array]:
+    """The k largest of each row of queries @ items.T, and their positions: float32 and int64, both [Q, k].
+
+    `items` is [V, D] in any floating dtype, or the result of `pack_weight`. The best comes first, and of equal scores
+    the lower id. `exclude` is (ids, offsets), a bag for each query. Neither those items nor scores of NaN are chosen.
+    Places that cannot be filled hold -inf and -1.
+    """
+    check_rows_and_items("queries", queries, "items", items)
+    options = search_options(queries, k, exclude)
+    if type(items) is PackedWeight:
+        return _PACKED_TOP_K(queries, items.words_like(queries), items.shape[0], items.dtype, *options)
+    return _TOP_K(queries, items, *options)
