@@ -64,7 +64,7 @@ gpu-check:
 gpu-own:
 	$(ON_GPU) tests/gpu tests/sharded/test_device.py
 gpu-operators:
-	$(ON_GPU) tests/attention tests/dense tests/jagged tests/normalization
+	$(ON_GPU) tests/attention tests/dense tests/jagged tests/normalization tests/retrieval
 gpu-tables:
 	$(ON_GPU) tests/embeddings tests/cache tests/store/test_persistence.py tests/store/test_exchange.py
 gpu-memcheck gpu-racecheck:

@@ -15,7 +15,7 @@ from hotrow.cpu.runtime.machine import instruction_sets
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED_WITH_GPU = [
-    *("tests/attention", "tests/dense", "tests/jagged", "tests/normalization"),
+    *("tests/attention", "tests/dense", "tests/jagged", "tests/normalization", "tests/retrieval"),
     *("tests/embeddings", "tests/cache", "tests/store/test_persistence.py", "tests/store/test_exchange.py"),
 ]
 # Runs share the cores, so a thread that spins while it waits would only hold up the others.

@@ -6,13 +6,15 @@ import pytest
 
 from bench import harness
 from hotrow import gpu as backend
-from hotrow.backend import AttentionBackend, DenseBackend, JaggedBackend, NormalizationBackend
+from hotrow.backend import AttentionBackend, DenseBackend, JaggedBackend, NormalizationBackend, RetrievalBackend
 from tests.gpu.routing import operators_on
 
 pytestmark = pytest.mark.cpu_only
 
 
-@pytest.mark.parametrize("protocol", [AttentionBackend, DenseBackend, JaggedBackend, NormalizationBackend])
+@pytest.mark.parametrize(
+    "protocol", [AttentionBackend, DenseBackend, JaggedBackend, NormalizationBackend, RetrievalBackend]
+)
 def test_no_operator_is_left_to_the_cpu(protocol):
     assert not [name for name in vars(protocol) if not name.startswith("_") and not hasattr(backend, name)]
 

@@ -12,6 +12,7 @@ import hotrow as hr
 from tests.attention import reference as attention
 from tests.dense.dropout_reference import kept
 from tests.jagged import reference as jagged
+from tests.retrieval import reference as retrieval
 from tests.robustness.judge import Entry, exact, floats
 from tests.robustness.variants import BAD_TYPE, BAD_VALUE, Variant
 from tests.support import FLOAT_DTYPES
@@ -62,6 +63,21 @@ def dropout(x, p, training, seed):
         return x
     seed = drawn_seed() if seed is None else count(seed, 0)
     return x * kept(x.shape, float(p), seed) / ((1 - float(p)) or 1)
+
+
+def linear_cross_entropy(x, weight, targets, bias, scale, ignore_index, reduction):
+    require(x.ndim == 2 and (bias is None or bias.shape == weight.shape[:1]))
+    options = {"ignore_index": count(ignore_index, -(2**63)), "reduction": reduction}
+    return retrieval.cross_entropy(x, weight, integers(targets), bias, float(scale), **options)
+
+
+def gather_dot(x, weight, ids):
+    require(ids.ndim == 2 and len(ids) == len(x) and ((ids >= -1) & (ids < len(weight))).all())
+    return retrieval.gather_dot(x, weight, ids)
+
+
+def top_k(queries, items, k, exclude):
+    return retrieval.best_of(queries @ items.T, count(k, 0), exclude)
 
 
 def drawn_seed():
@@ -225,6 +241,22 @@ OPERATORS = [
         dropout,
         {"x": X, "p": 0.5, "training": True, "seed": 3},
         left_out=("seed = None",),  # the entry nn.Dropout has it
+    ),
+    Entry(
+        "linear_cross_entropy",
+        hr.linear_cross_entropy,
+        linear_cross_entropy,
+        {"x": X, "weight": WEIGHT, "targets": np.array([4, 0, 2, 1]), "bias": BIAS}
+        | {"scale": 0.5, "ignore_index": 2, "reduction": "none"},
+    ),
+    # With fewer items it is the ids that are bad, and a huge number of them needs no memory.
+    Entry("gather_dot", hr.gather_dot, gather_dot, {"x": X, "weight": WEIGHT, "ids": np.arange(12).reshape(4, 3) % 5}, left_out=("weight = axis 0",)),
+    Entry(
+        "top_k",
+        hr.top_k,
+        top_k,
+        {"queries": X, "items": WEIGHT, "k": 3, "exclude": ([0, 4, 1], [0, 2, 2, 3, 3])},
+        left_out=("items = axis 0",),
     ),
     Entry("layer_norm", hr.layer_norm, layer_norm, {"x": X, "weight": GAIN, "bias": X[0], "eps": 0.25}),
     Entry("rms_norm", hr.rms_norm, rms_norm, {"x": X, "weight": GAIN, "eps": 0.25}),

@@ -31,6 +31,17 @@ TRAINED = {
     "matmul, deep": (hr.matmul, [(7, 40009), (40009, 11)]),
     "dot_interaction": (hr.dot_interaction, [(523, 27, 19)]),
     "dropout": (lambda x: hr.dropout(x, 0.3, seed=1), [(2003, 259)]),
+    "linear_cross_entropy": (
+        lambda x, w, b: hr.linear_cross_entropy(x, w, CHOSEN[:70], bias=b),
+        [(70, 19), (6203, 19), (6203,)],
+    ),
+    "linear_cross_entropy, few items": (
+        lambda x, w: hr.linear_cross_entropy(x, w, CHOSEN.repeat(16)),
+        [(6400, 19), (COUNT, 19)],
+    ),
+    "gather_dot": (lambda x, w: hr.gather_dot(x, w, CHOSEN.repeat(40).view(500, 32)), [(500, 67), (COUNT, 67)]),
+    "top_k": (lambda x, w: hr.top_k(x, w, 20)[0], [(400, 35), (1501, 35)]),
+    "top_k, few queries": (lambda x, w: hr.top_k(x, w, 20)[0], [(2, 35), (20011, 35)]),
     "layer_norm": (hr.layer_norm, [(2003, 259), (259,), (259,)]),
     "layer_norm, long rows": (hr.layer_norm, [(3, 150001), (150001,), (150001,)]),
     "rms_norm": (hr.rms_norm, [(30011, 17), (17,)]),

@@ -11,18 +11,17 @@ from hotrow.ops.retrieval.checks import as_int64, check_rows_and_items
 REDUCTIONS = ("mean", "sum", "none")
 
 
-def _save(ctx: Any, inputs: Sequence[Any], output: tuple[Array, Array, Array]) -> None:
+def _save(ctx: Any, inputs: Sequence[Any], output: tuple[Array, ...]) -> None:
     x, weight, bias, targets, ctx.scale, ctx.ignore_index, *_ = inputs
     ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(*output[1:])
     ctx.save_for_backward(x, weight, bias, targets, *output[1:])
 
 
-def _backward(
-    ctx: Any, grad: Array | None, grad_slopes: Array | None, grad_statistics: Array | None
-) -> tuple[Any, ...]:
-    if grad_slopes is not None or grad_statistics is not None:
-        raise RuntimeError("second derivatives cannot pass through hotrow's linear_cross_entropy")
+def _backward(ctx: Any, grad: Array | None, *_unused: None) -> tuple[Any, ...]:
     x, weight, bias, targets, slopes, statistics = ctx.saved_tensors
+    if tracks_gradient(x, weight, bias):
+        raise RuntimeError("second derivatives cannot pass through hotrow's linear_cross_entropy")
     for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
     grad_x = grad_weight = grad_bias = None
     if grad is not None:

@@ -22,6 +22,9 @@ cdef struct Portion:
     Range cols
     Range slices
 
+# One of `runs` nearly equal parts of `length`, cut at multiples of `unit`. The first is the longest.
+cdef Range run_of(int64_t length, int64_t unit, int64_t runs, int64_t index) noexcept nogil
+
 # How many slices K is summed in, for `batch` products of one shape. It never depends on the threads.
 cdef int64_t count_slices(int64_t batch, int64_t m, int64_t n, int64_t k) noexcept nogil
 cdef Range slice_of(int64_t k, int64_t slices, int64_t index) noexcept nogil

@@ -61,7 +61,7 @@ cdef int64_t count_slices(int64_t batch, int64_t m, int64_t n, int64_t k) noexce
     return slices
 
 
-cdef Range _run_of(int64_t length, int64_t unit, int64_t runs, int64_t index) noexcept nogil:
+cdef Range run_of(int64_t length, int64_t unit, int64_t runs, int64_t index) noexcept nogil:
     if runs == 1:
         return Range(0, length)
     cdef int64_t units = ceil_div(length, unit)
@@ -70,14 +70,14 @@ cdef Range _run_of(int64_t length, int64_t unit, int64_t runs, int64_t index) no
 
 
 cdef Range slice_of(int64_t k, int64_t slices, int64_t index) noexcept nogil:
-    return _run_of(k, SLICE_MULTIPLE, slices, index)
+    return run_of(k, SLICE_MULTIPLE, slices, index)
 
 
 cdef Portion portion_of(int64_t m, int64_t n, int64_t slices, Split split, int thread) noexcept nogil:
     return Portion(
-        _run_of(m, 1, split.m, thread // (split.k * split.n)),
-        _run_of(n, kernels.tile_cols, split.n, thread // split.k % split.n),
-        _run_of(slices, 1, split.k, thread % split.k),
+        run_of(m, 1, split.m, thread // (split.k * split.n)),
+        run_of(n, kernels.tile_cols, split.n, thread // split.k % split.n),
+        run_of(slices, 1, split.k, thread % split.k),
     )
 
 

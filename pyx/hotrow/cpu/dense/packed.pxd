@@ -4,6 +4,10 @@ from hotrow.cpu.dense.blocked_product cimport Product
 from hotrow.cpu.runtime.views cimport Matrix
 
 
+cdef enum:
+    MOST_PLAIN_ROWS = 4  # a floating weight with more outputs is always packed into panels
+
+
 # Sets up x times a weight of `out.cols` by `x.cols` that `pack_weight` packed as `dtype`; x has unit column stride.
 # Returns what must stay alive until the product has run.
 cdef object prepare(Product* product, Matrix x, object packed, str dtype, Matrix out)

@@ -24,7 +24,6 @@ from hotrow.cpu.runtime.views cimport Matrix, View
 cdef enum:
     ELEMENTS_PER_THREAD = 30_000
     ROW_COST = 48  # of finding a row's scale, in elements
-    MOST_PLAIN_ROWS = 4
 
 cdef struct Geometry:
     int format

@@ -38,3 +38,6 @@ cdef struct RetrievalKernels:
     # position from `count` on. It reads whole groups.
     int64_t (*find_group)(const float* scores, int64_t start, int64_t count, float floor,
                           uint64_t* bits) noexcept nogil
+    # The same where score i has the floor floors[i % period]. `floors` repeats itself for one group past `period`.
+    int64_t (*find_group_by_column)(const float* scores, int64_t start, int64_t count, const float* floors,
+                                    int64_t period, uint64_t* bits) noexcept nogil

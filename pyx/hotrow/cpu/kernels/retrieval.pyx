@@ -164,21 +164,38 @@ cdef void add_rows(float* sums, const Matrix* given, const int64_t* ids, const f
         _add_group(sums, rows + i, factors + i, 1, source.cols, source.dtype)
 
 
-cdef int64_t find_group(const float* scores, int64_t start, int64_t count, float floor, uint64_t* bits) noexcept nogil:
-    cdef vec floors = vsplat(floor)
-    cdef uint64_t found = 0
+cdef inline uint64_t _group_bits(const float* scores, const float* floors, bint one_floor) noexcept nogil:
+    cdef uint64_t bits = 0
+    cdef vec floor
     cdef int vector
+    for vector in range(<int>SEARCH_GROUP // LANES):
+        floor = vsplat(floors[0]) if one_floor else vload(floors + vector * LANES)
+        bits |= at_least_bits(vload(scores + vector * LANES), floor) << (vector * LANES)
+    return bits
+
+
+cdef int64_t find_group(const float* scores, int64_t start, int64_t count, float floor, uint64_t* bits) noexcept nogil:
     while start < count:
-        for vector in range(<int>SEARCH_GROUP // LANES):
-            found |= at_least_bits(vload(scores + start + vector * LANES), floors) << (vector * LANES)
-        if found:
+        bits[0] = _group_bits(scores + start, &floor, True)
+        if bits[0]:
             break
         start += SEARCH_GROUP
-    bits[0] = found
+    return start
+
+
+cdef int64_t find_group_by_column(const float* scores, int64_t start, int64_t count, const float* floors,
+                                  int64_t period, uint64_t* bits) noexcept nogil:
+    cdef int64_t column = start % period, step = SEARCH_GROUP % period
+    while start < count:
+        bits[0] = _group_bits(scores + start, floors + column, False)
+        if bits[0]:
+            break
+        start += SEARCH_GROUP
+        column += step - period if column + step >= period else step
     return start
 
 
 cdef RetrievalKernels kernels = RetrievalKernels(
-    make_logits, exponentiate, weigh_logits, scale_columns, dot_rows, add_rows, find_group
+    make_logits, exponentiate, weigh_logits, scale_columns, dot_rows, add_rows, find_group, find_group_by_column
 )
 table = PyCapsule_New(&kernels, NULL, NULL)

@@ -43,9 +43,10 @@ cdef inline int64_t _partition(Candidate* run, int64_t count) noexcept nogil:
     cdef Candidate pivot = run[median], moved
     run[median] = run[count - 1]
     for i in range(count - 1):
-        moved = run[i]
-        run[i] = run[better]
-        run[better] = moved
+        # Field by field, for a wide load would stall on the narrower stores of the step before.
+        moved = Candidate(run[i].id, run[i].score)
+        run[i].id, run[i].score = run[better].id, run[better].score
+        run[better].id, run[better].score = moved.id, moved.score
         better += beats(moved, pivot)
     run[count - 1] = run[better]
     run[better] = pivot
@@ -65,11 +66,14 @@ cdef inline void trim(Shortlist* shortlist, int64_t k) noexcept nogil:
     shortlist.count, shortlist.floor = k, shortlist.candidates[k - 1]
 
 
-cdef inline void append(Shortlist* shortlist, Candidate candidate, int64_t k) noexcept nogil:
+cdef inline bint append(Shortlist* shortlist, Candidate candidate, int64_t k) noexcept nogil:
+    """Returns whether that made it trim."""
     shortlist.candidates[shortlist.count] = candidate
     shortlist.count += 1
-    if shortlist.count == shortlist_room(k):
-        trim(shortlist, k)
+    if shortlist.count < shortlist_room(k):
+        return False
+    trim(shortlist, k)
+    return True
 
 
 cdef inline void sort(Candidate* run, int64_t count) noexcept nogil:
