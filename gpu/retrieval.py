@@ -63,6 +63,11 @@ def _logits(x: Tensor, weight: Tensor, bias: Tensor | None, scale: float) -> Ten
     return logits if bias is None else logits.add_(bias)
 
 
+def _sum_dtype(x: Tensor) -> torch.dtype:
+    """For products with probabilities, which would vanish in float16."""
+    return torch.float32 if x.dtype is torch.float16 else x.dtype
+
+
 def linear_cross_entropy(
     x: Tensor,
     weight: Tensor,
@@ -72,11 +77,14 @@ def linear_cross_entropy(
     ignore_index: int,
     reduction: str,
     for_x: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
+    for_weight: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     chunks = _counted_rows(x, weight, bias, targets, ignore_index)
     count = sum(len(places) for places, _ in chunks)
     losses, statistics = x.new_zeros(len(x), dtype=torch.float32), x.new_zeros((4, len(x)), dtype=torch.float32)
     slopes = losses.new_zeros((len(x) * for_x, x.shape[1]))
+    weight_slopes = losses.new_zeros((len(weight) * for_weight, x.shape[1]))
+    loss_weight = 1 / max(count, 1) if reduction == "mean" else 1
     for places, wanted in chunks:
         logits = _logits(x[places], weight, bias, scale)
         largest = logits.amax(1, keepdim=True)
@@ -85,12 +93,16 @@ def linear_cross_entropy(
         others = weights.sum(1, keepdim=True)
         total = others + (-gap).exp()
         losses[places] = (gap + total.log())[:, 0]
-        loss_weight = torch.full_like(total, 1 / count if reduction == "mean" else 1)
-        statistics[:, places] = torch.cat([largest, 1 / total, others / total, loss_weight], 1).T
+        statistics[:, places] = torch.cat(
+            [largest, 1 / total, others / total, torch.full_like(total, loss_weight)], 1
+        ).T
+        weights = weights.scatter_(1, wanted, -others).div_(total).to(_sum_dtype(x))
         if for_x:
-            weights.scatter_(1, wanted, -others).div_(total)
-            slopes[places] = float32_product(weights.to(x.dtype), weight).mul_(scale)
-    return losses if reduction == "none" else losses.sum() / (count if reduction == "mean" else 1), slopes, statistics
+            slopes[places] = float32_product(weights, weight.to(weights.dtype)).mul_(scale)
+        if for_weight:
+            weight_slopes.add_(float32_product(weights.T, x[places].to(weights.dtype)), alpha=scale * loss_weight)
+    loss = losses if reduction == "none" else losses.sum() / (count if reduction == "mean" else 1)
+    return loss, slopes, weight_slopes, statistics
 
 
 def linear_cross_entropy_backward(
@@ -115,7 +127,7 @@ def linear_cross_entropy_backward(
         weights.scatter_(1, wanted, -miss).mul_(grad[places, None])
         grad_bias += weights.sum(0)
         if for_weight:
-            grad_weight += float32_product(weights.T, x[places].float())  # in float16 these weights would vanish
+            grad_weight += float32_product(weights.T.to(_sum_dtype(x)), x[places].to(_sum_dtype(x)))
     return grad_weight.mul_(scale).to(weight.dtype) if for_weight else None, grad_bias if for_bias else None
 
 

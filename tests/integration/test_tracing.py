@@ -38,7 +38,7 @@ def examples():
         "dot_interaction": (leaf(3, 4, 5),),
         "dot_interaction_backward": (plain(3, 6), plain(3, 4, 5)),
         "dropout": (leaf(5, 4), torch.tensor(7), 0.3),
-        "linear_cross_entropy": (leaf(3, 4), leaf(5, 4), leaf(5), picks, 0.5, -100, "mean", True),
+        "linear_cross_entropy": (leaf(3, 4), leaf(5, 4), plain(5), picks, 0.5, -100, "mean", True, True),
         "linear_cross_entropy_backward": (
             plain(3),
             plain(3, 4),

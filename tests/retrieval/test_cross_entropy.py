@@ -65,6 +65,17 @@ def test_seeded_options_match_float64(shape, dtype):
         check(x, weight, targets, bias, scale=scale, ignore_index=ignore_index, reduction=reduction)
 
 
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
+@pytest.mark.parametrize(("rows", "items", "dim"), [(1, 2048, 1), (131, 2101, 21), (75, 33_000, 2)])
+def test_the_gradient_that_the_forward_pass_finds(rows, items, dim, dtype):
+    """The last shape takes its rows in two rounds."""
+    random = np.random.default_rng(rows)
+    x, weight = draw(random, rows, dim, dtype=dtype), draw(random, items, dim, dtype=dtype) / dim**0.5
+    targets = torch.from_numpy(random.integers(items, size=rows))
+    targets[3::20] = -100
+    check(x, weight, targets, scale=0.7, reduction="sum" if rows == 131 else "mean")
+
+
 def small(rows=9, items=200):
     random = np.random.default_rng(0)
     return draw(random, rows, 8), draw(random, items, 8) / 3, torch.arange(rows) * 7 % max(items, 1)
@@ -79,6 +90,9 @@ def test_a_bias_of_minus_infinity_removes_items():
     bias = torch.zeros(4500).index_fill_(0, torch.arange(2400), -math.inf)
     check(x, weight, targets + 3000, bias)
     assert hr.linear_cross_entropy(x, weight, targets, bias=bias) == math.inf
+    late = torch.autograd.grad(hr.linear_cross_entropy(x, weight, targets + 3000, bias=bias), weight)
+    early = torch.autograd.grad(hr.linear_cross_entropy(x, weight, targets + 3000, bias=bias.detach()), weight)
+    assert_near(*early, *late)
 
 
 @pytest.mark.parametrize("direction", [1, -1])
@@ -117,13 +131,15 @@ def test_what_is_not_finite_spoils_its_own_row_unless_that_is_ignored(value):
     assert x.grad.isfinite().all() and weight.grad.isfinite().all() and not x.grad[3].any()
 
 
-@pytest.mark.parametrize(("rows", "items"), [(0, 5), (0, 0), (4, 5), (4, 0)])
+@pytest.mark.parametrize(("rows", "items"), [(0, 5), (0, 0), (4, 5), (4, 0), (4, 3000)])
 def test_with_no_row_that_counts_the_mean_is_nan_and_the_gradients_are_zero(rows, items):
     x, weight, bias = (torch.ones(shape, requires_grad=True) for shape in [(rows, 3), (items, 3), (items,)])
     for reduction, expected in ("mean", math.nan), ("sum", 0.0), ("none", [0.0] * rows):
-        loss = hr.linear_cross_entropy(x, weight, [-100] * rows, bias=bias, reduction=reduction)
+        loss = hr.linear_cross_entropy(x, weight, [-100] * rows, bias=bias if items < 9 else None, reduction=reduction)
         torch.testing.assert_close(loss, torch.tensor(expected), equal_nan=True)
-        assert not any(grad.any() for grad in torch.autograd.grad(loss.sum(), [x, weight, bias]))
+        assert not any(
+            grad.any() for grad in torch.autograd.grad(loss.sum(), [x, weight, bias], materialize_grads=True)
+        )
 
 
 @pytest.mark.parametrize("wanted", range(3))
@@ -153,8 +169,9 @@ def test_a_target_that_is_no_item_is_refused():
 
 def test_second_derivatives_are_refused():
     x, weight, targets = small()
+    (slope,) = torch.autograd.grad(hr.linear_cross_entropy(x.requires_grad_(), weight, targets), x, create_graph=True)
     with pytest.raises(RuntimeError, match="second derivatives"):
-        torch.autograd.grad(hr.linear_cross_entropy(x.requires_grad_(), weight, targets), x, create_graph=True)
+        slope.square().sum().backward()
 
 
 @pytest.mark.cpu_only
@@ -174,7 +191,7 @@ def test_memory_beyond_the_gradients_is_small_at_a_million_items():
         hr.set_num_threads(2)
         x, weight, targets = np.ones((64, 4), np.float32), np.ones((1_000_000, 4), np.float32), np.arange(64)
         before = status("VmRSS")
-        statistics = cpu.linear_cross_entropy(x, weight, None, targets, 1.0, -100, "mean", True)[2]
+        statistics = cpu.linear_cross_entropy(x, weight, None, targets, 1.0, -100, "mean", True, False)[3]
         cpu.linear_cross_entropy_backward(statistics[3], x, weight, None, targets, statistics, 1.0, -100, True, False)
         print(status("VmHWM") - before - weight.nbytes)
     """

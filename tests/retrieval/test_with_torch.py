@@ -16,7 +16,7 @@ def losses(x, weight, targets):
 
 def step(function, rows, dtype=torch.float32):
     torch.manual_seed(rows)
-    leaves = [torch.randn(count, 6).bfloat16().to(dtype).requires_grad_() for count in (rows, 40)]
+    leaves = [torch.randn(count, 6).bfloat16().to(dtype).requires_grad_() for count in (rows, 2100)]
     loss, scores = function(*leaves, torch.randint(40, (rows,)))
     return loss, scores, *torch.autograd.grad(loss, leaves)
 

@@ -250,7 +250,13 @@ OPERATORS = [
         | {"scale": 0.5, "ignore_index": 2, "reduction": "none"},
     ),
     # With fewer items it is the ids that are bad, and a huge number of them needs no memory.
-    Entry("gather_dot", hr.gather_dot, gather_dot, {"x": X, "weight": WEIGHT, "ids": np.arange(12).reshape(4, 3) % 5}, left_out=("weight = axis 0",)),
+    Entry(
+        "gather_dot",
+        hr.gather_dot,
+        gather_dot,
+        {"x": X, "weight": WEIGHT, "ids": np.arange(12).reshape(4, 3) % 5},
+        left_out=("weight = axis 0",),
+    ),
     Entry(
         "top_k",
         hr.top_k,

@@ -39,6 +39,7 @@ TRAINED = {
         lambda x, w: hr.linear_cross_entropy(x, w, CHOSEN.repeat(16)),
         [(6400, 19), (COUNT, 19)],
     ),
+    "linear_cross_entropy, no bias": (lambda x, w: hr.linear_cross_entropy(x, w, CHOSEN[:70]), [(70, 19), (4203, 19)]),
     "gather_dot": (lambda x, w: hr.gather_dot(x, w, CHOSEN.repeat(40).view(500, 32)), [(500, 67), (COUNT, 67)]),
     "top_k": (lambda x, w: hr.top_k(x, w, 20)[0], [(400, 35), (1501, 35)]),
     "top_k, few queries": (lambda x, w: hr.top_k(x, w, 20)[0], [(2, 35), (20011, 35)]),

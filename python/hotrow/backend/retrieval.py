@@ -16,12 +16,13 @@ class RetrievalBackend(Protocol):
         ignore_index: int,
         reduction: str,
         for_x: bool,
-    ) -> tuple[Array, Array, Array]:
-        """The loss, its slopes and its statistics, all float32 and zero for ignored rows.
+        for_weight: bool,
+    ) -> tuple[Array, Array, Array, Array]:
+        """The loss, its slopes by x and by weight, and its statistics: all float32, and zero for ignored rows.
 
-        The slopes are the gradient of each row's own loss by that row: [N, D], or [0, D] unless `for_x`. The statistics
-        are [4, N]: the largest logit, 1 / sum(exp(logit - largest)), 1 - the target's probability, and the weight of
-        the row's loss in the result.
+        The first slopes are the gradient of each row's own loss by that row, and the second that of the whole loss,
+        or of its sum. Each has no rows unless it is asked for. The statistics are [4, N]: the largest logit,
+        1 / sum(exp(logit - largest)), 1 - the target's probability, and the weight of the row's loss in the result.
         """
 
     def linear_cross_entropy_backward(

@@ -65,10 +65,12 @@ def linear_cross_entropy(
     ignore_index: int,
     reduction: str,
     for_x: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
+    for_weight: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     rows, dim = x.shape
     loss = x.new_empty([rows] if reduction == "none" else [], dtype=torch.float32)
-    return loss, loss.new_empty((rows if for_x else 0, dim)), loss.new_empty((4, rows))
+    slopes = loss.new_empty((rows if for_x else 0, dim)), loss.new_empty((weight.shape[0] if for_weight else 0, dim))
+    return loss, *slopes, loss.new_empty((4, rows))
 
 
 def linear_cross_entropy_backward(

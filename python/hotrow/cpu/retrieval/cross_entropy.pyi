@@ -9,7 +9,8 @@ def linear_cross_entropy(
     ignore_index: int,
     reduction: str,
     for_x: bool,
-) -> tuple[Array, Array, Array]: ...
+    for_weight: bool,
+) -> tuple[Array, Array, Array, Array]: ...
 def linear_cross_entropy_backward(
     grad: Array,
     x: Array,

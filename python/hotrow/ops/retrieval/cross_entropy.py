@@ -7,36 +7,47 @@ from hotrow.arrays import LARGEST_FLOATS, Array, as_indices, as_number, check_sa
 from hotrow.ops.dense.linear import check_bias
 from hotrow.ops.operator import Operator, autocast, tracks_gradient
 from hotrow.ops.retrieval.checks import as_int64, check_rows_and_items
+from hotrow.ops.retrieval.gather import scale_rows
 
 REDUCTIONS = ("mean", "sum", "none")
+# The forward pass finds the weight's gradient too, which saves a product, for catalogues of a middling size. Smaller
+# ones would feed few threads that way. Larger ones would need too much memory: a float32 gradient, and 64 rows' logits.
+_FEWEST_EARLY_ITEMS = 2048
+_MOST_EARLY_FLOATS = 1 << 23
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: tuple[Array, ...]) -> None:
-    x, weight, bias, targets, ctx.scale, ctx.ignore_index, *_ = inputs
+    x, weight, bias, targets, ctx.scale, ctx.ignore_index, _, _, ctx.has_weight_slopes = inputs
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(*output[1:])
     ctx.save_for_backward(x, weight, bias, targets, *output[1:])
 
 
 def _backward(ctx: Any, grad: Array | None, *_unused: None) -> tuple[Any, ...]:
-    x, weight, bias, targets, slopes, statistics = ctx.saved_tensors
-    if tracks_gradient(x, weight, bias):
-        raise RuntimeError("second derivatives cannot pass through hotrow's linear_cross_entropy")
+    x, weight, bias, targets, slopes, weight_slopes, statistics = ctx.saved_tensors
     for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
     grad_x = grad_weight = grad_bias = None
     if grad is not None:
-        grad = grad * statistics[-1]
+        row_grads = grad * statistics[-1]
         if for_x:
-            grad_x = (slopes * grad[:, None]).to(x.dtype)
-        if for_weight or for_bias:
-            grad_weight, grad_bias = _BACKWARD(
-                grad, x, weight, bias, targets, statistics, ctx.scale, ctx.ignore_index, for_weight, for_bias
-            )
-    return grad_x, grad_weight, grad_bias, None, None, None, None, None
+            grad_x = scale_rows(slopes, row_grads, x)
+        if ctx.has_weight_slopes and not for_bias:
+            grad_weight = scale_rows(weight_slopes, grad, weight)
+        elif for_weight or for_bias:
+            options = ctx.scale, ctx.ignore_index, for_weight, for_bias
+            grad_weight, grad_bias = _BACKWARD(row_grads, x, weight, bias, targets, statistics, *options)
+    return grad_x, grad_weight, grad_bias, *[None] * 6
 
 
 _FORWARD = Operator("linear_cross_entropy", _save, _backward)
 _BACKWARD = Operator("linear_cross_entropy_backward")
+
+
+def _suits_early(items: int, dim: int) -> bool:
+    # As branches, so that traced sizes give a plain bool.
+    if items < _FEWEST_EARLY_ITEMS or items * max(dim, 64) > _MOST_EARLY_FLOATS:  # noqa: SIM103
+        return False
+    return True
 
 
 def linear_cross_entropy(
@@ -67,4 +78,7 @@ def linear_cross_entropy(
     if reduction not in REDUCTIONS:
         raise ValueError(f"reduction must be one of {', '.join(map(repr, REDUCTIONS))}, not {reduction!r}")
     ignore_index = as_int64("ignore_index", ignore_index)
-    return _FORWARD(x, weight, bias, targets, scale, ignore_index, reduction, tracks_gradient(x))[0]
+    early = (
+        reduction != "none" and tracks_gradient(weight) and not tracks_gradient(bias) and _suits_early(*weight.shape)
+    )
+    return _FORWARD(x, weight, bias, targets, scale, ignore_index, reduction, tracks_gradient(x), early)[0]

@@ -1,5 +1,6 @@
 """Each row's products with items of its own."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,17 @@ def gradients(ctx: Any, grad: Array) -> tuple[Any, ...]:
 
 _FORWARD = Operator("gather_dot", _save, gradients)
 _BACKWARD = Operator("gather_dot_backward")
+
+
+def scale_rows(rows: Array, factors: Array, like: Array) -> Array:
+    """The tensor `rows` times a factor for each, or one for all, in the dtype of `like`.
+
+    It is the gradient where each row gathers itself. Unlike torch's product, that needs no fresh pages or second
+    copy, and it keeps a second derivative by `like` from passing unnoticed.
+    """
+    count = rows.shape[0]
+    ids = sys.modules["torch"].arange(count, device=rows.device)[:, None]
+    return _BACKWARD(factors.expand(count)[:, None], like, rows, ids, True, False)[0]
 
 
 def gather_dot(x: Array, weight: Array, ids: Array) -> Array:

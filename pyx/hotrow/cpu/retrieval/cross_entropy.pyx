@@ -10,6 +10,9 @@ it. For each tile it makes the logits, turns them into weights, and adds up the 
 So no two tasks add to one sum. Where there are few blocks, the stream is cut into slices that depend on the shape
 alone, and their sums are joined in order. A row's target stays out of the sums, and comes in with the weight
 -(1 - its probability), which keeps its precision when that probability is near 1.
+
+That is four products, since the logits are made twice. Asked for the items' gradient too, the forward pass takes a few
+rows at a time and keeps their tiles until the softmax is known, which leaves three products and no backward pass.
 """
 
 from libc.float cimport FLT_MAX
@@ -17,9 +20,11 @@ from libc.math cimport INFINITY, exp, log
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset
 
+from hotrow.cpu.dense.blocking cimport Range, run_of
 from hotrow.cpu.dense.operands cimport check_same_dtype, refuse_shapes
 from hotrow.cpu.dense.tile_runner cimport (
-    TileRunner, Words, forget_wants, multiply, pace_fetching, pack_columns, start_runner, want, word_format,
+    TileRunner, Words, forget_wants, from_step, multiply, pace_fetching, pack_columns, pack_rows, start_runner, want,
+    word_format,
 )
 from hotrow.cpu.dense.unblocked_product cimport left_operand
 from hotrow.cpu.kernels.activation cimport IDENTITY, ActivationKernels
@@ -31,8 +36,8 @@ from hotrow.cpu.runtime.arrays cimport empty
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
-from hotrow.cpu.runtime.rounding cimport ceil_div, portion_start, round_up
-from hotrow.cpu.runtime.threads cimport for_each, team_size
+from hotrow.cpu.runtime.rounding cimport ceil_div, round_up, safe_div
+from hotrow.cpu.runtime.threads cimport for_each, for_each_static, team_size
 from hotrow.cpu.runtime.views cimport Matrix, View
 
 
@@ -41,6 +46,7 @@ cdef enum:
     TASKS_TO_FEED_THREADS = 64
     FEWEST_SLICE_ROWS = 2048
     STEPS_PER_THREAD = 300_000
+    KEPT_BYTES = 16 << 20  # stays in a usual L3. One block's tiles are kept whatever they take.
 
 cdef enum:  # the rows of `statistics`
     LARGEST  # logit
@@ -54,6 +60,10 @@ cdef struct Sums:
     double total[LOGIT_COLS]  # of the weights; in float32, a long tail of small ones would be lost
     float largest[LOGIT_COLS]
     float target_logit[LOGIT_COLS]
+
+cdef struct KeptTile:
+    float largest[LOGIT_COLS]  # so far, which the weights are relative to
+    float weights[<int>TILE_ROWS * <int>LOGIT_COLS]
 
 cdef struct Scratch:
     float* held
@@ -74,9 +84,14 @@ cdef struct Job:
     const int64_t* places  # in x
     const int64_t* targets
     double* losses  # forward
-    float* largest  # backward, with the next two
+    float* largest  # with the next two, once the softmax is known
     float* factors
     float* target_weights
+
+    # Where the forward pass keeps its tiles:
+    KeptTile* kept  # for each tile of items and each block; otherwise NULL
+    float* weight_slopes
+    Words packed_rows
 
     Matrix statistics
     float* grad_bias
@@ -112,6 +127,10 @@ cdef inline Scratch _scratch_of(const Job* job, int worker) noexcept nogil:
     cdef float* held = job.scratch + worker * job.scratch_floats
     cdef float* tile = held + (<int>LOGIT_COLS + <int>TILE_ROWS) * job.width
     return Scratch(held, held + LOGIT_COLS * job.width, tile, tile + <int>TILE_ROWS * <int>LOGIT_COLS)
+
+
+cdef inline KeptTile* _kept_tile(const Job* job, int64_t block, int64_t tile) noexcept nogil:
+    return job.kept + tile * ceil_div(job.held.rows, LOGIT_COLS) + block
 
 
 cdef void _weigh_items(const Job* job, Logits tile, int64_t first_item, int64_t first_row, int64_t count,
@@ -152,8 +171,9 @@ cdef void _weigh_rows(const Job* job, Logits tile, int64_t first_row, int64_t fi
 cdef void _stream(void* context, int64_t task, int worker) noexcept nogil:
     cdef const Job* job = <Job*>context
     cdef int64_t first = task // job.slices * LOGIT_COLS, features = job.held.cols, col
-    cdef int64_t row = portion_start(job.streamed.rows, job.slices, task % job.slices)
-    cdef int64_t end = portion_start(job.streamed.rows, job.slices, task % job.slices + 1)
+    cdef Range part = run_of(job.streamed.rows, TILE_ROWS, job.slices, task % job.slices)
+    cdef int64_t row = part.start, end = part.stop
+    cdef KeptTile* kept = NULL
     cdef Matrix block = _rows_from(&job.held, first, LOGIT_COLS, job.held.rows), rows
     cdef Scratch scratch = _scratch_of(job, worker)
     cdef Sums* sums = _sums_at(job, task if job.slices > 1 else worker)
@@ -169,6 +189,9 @@ cdef void _stream(void* context, int64_t task, int worker) noexcept nogil:
     while row < end:
         rows = _rows_from(&job.streamed, row, TILE_ROWS, end)
         tile.rows = rows.rows
+        if job.kept:
+            kept = _kept_tile(job, task // job.slices, row // TILE_ROWS)
+            weights.data = tile.data = kept.weights
         forget_wants(&runner)
         want(&runner, _rows_from(&job.streamed, row + rows.rows, TILE_ROWS, end))
         pace_fetching(&runner, tile.rows * tile.cols * features)
@@ -178,6 +201,8 @@ cdef void _stream(void* context, int64_t task, int worker) noexcept nogil:
             _weigh_rows(job, tile, row, first, block.rows, sums)
         else:
             _weigh_items(job, tile, row, first, block.rows, sums)
+        if kept:
+            memcpy(kept.largest, sums.largest, sizeof(sums.largest))
         if job.with_rows:
             if runner.tiles.format != FLOAT_WORDS:
                 weights = pack_columns(&runner, float_matrix(tile.data, tile.rows, tile.cols, LOGIT_COLS),
@@ -250,15 +275,51 @@ cdef void _finish(const Job* job, int64_t first, Sums* sums, float* turned) noex
         activations.finish(turned + col * job.width, 0, NULL, IDENTITY, &out, NULL)
 
 
+cdef void _add_kept_tiles(void* context, int64_t index, int worker) noexcept nogil:
+    """Adds the held rows to the slopes of one tile of items."""
+    cdef const Job* job = <Job*>context
+    cdef int64_t first_item = index * TILE_ROWS, features = job.held.cols, block, first, count, cols, col, row
+    cdef int64_t items = min(job.streamed.rows - first_item, <int64_t>TILE_ROWS)
+    cdef float factors[LOGIT_COLS]
+    cdef KeptTile* kept
+    cdef float* tile
+    cdef Words weights
+    cdef TileRunner runner
+    start_runner(&runner, gemm, word_format(gemm, job.held.dtype))
+    for block in range(ceil_div(job.held.rows, LOGIT_COLS)):
+        kept, first = _kept_tile(job, block, index), block * LOGIT_COLS
+        tile, count = kept.weights, min(job.held.rows - first, <int64_t>LOGIT_COLS)
+        cols = round_up(count, gemm.lanes)
+        kernels.exponentiate(Logits(&kept.largest[0], 1, cols, 1, NULL), job.largest + first, factors)
+        kernels.scale_columns(factors, 1, cols, job.factors + first)
+        kernels.scale_columns(tile, items, cols, factors)
+        for col in range(count):
+            row = job.targets[first + col] - first_item
+            if <size_t>row < <size_t>items:
+                tile[row * LOGIT_COLS + col] = job.target_weights[first + col]
+        weights = Words(tile, LOGIT_COLS, 1)
+        if runner.tiles.format != FLOAT_WORDS:
+            weights = pack_rows(&runner, float_matrix(tile, items, count, LOGIT_COLS),
+                                _scratch_of(job, worker).paired_tile, LOGIT_COLS)
+        forget_wants(&runner)
+        want(&runner, float_matrix(kept + 1, 1, sizeof(KeptTile) // 4, 0))
+        pace_fetching(&runner, items * count * features)
+        multiply(&runner, weights, items, from_step(&runner, job.packed_rows, first), features, count,
+                 job.weight_slopes + first_item * features, features, True)
+
+
+cdef int _team_for(const Job* job, int64_t tasks) except -1:
+    cdef double steps = <double>job.held.rows * (job.streamed.rows + 16) * (job.width + 16)
+    return min(<int64_t>team_size(steps, STEPS_PER_THREAD), tasks)
+
+
 cdef int _run(Job* job) except -1:
     cdef int64_t blocks = ceil_div(job.held.rows, LOGIT_COLS)
     if not blocks:
         return 0
     job.slices = max(min(TASKS_TO_FEED_THREADS // blocks, job.streamed.rows // FEWEST_SLICE_ROWS), 1)
-    job.width = round_up(job.held.cols + 1, gemm.lanes)
     cdef int64_t tasks = blocks * job.slices
-    cdef double steps = <double>job.held.rows * (job.streamed.rows + 16) * (job.width + 16)
-    cdef int team = min(<int64_t>team_size(steps, STEPS_PER_THREAD), tasks)
+    cdef int team = _team_for(job, tasks)
     job.sums_bytes = sizeof(Sums) + 4 * LOGIT_COLS * job.held.cols * job.with_rows
     job.scratch_floats = (<int>LOGIT_COLS + <int>TILE_ROWS) * job.width + 2 * <int>TILE_ROWS * <int>LOGIT_COLS
     cdef Block sums = new_block(job.sums_bytes * (tasks if job.slices > 1 else team))
@@ -268,6 +329,48 @@ cdef int _run(Job* job) except -1:
         for_each(_stream, job, tasks, team)
         if job.slices > 1:
             for_each(_join_slices, job, blocks, team)
+    return 0
+
+
+cdef Block _weigh_by(Job* job, int64_t count, const float* grads, int64_t grads_stride):
+    """Sets what turns each counted row's logits into their gradient, given the gradients of the rows' losses."""
+    cdef int64_t room = round_up(count, LOGIT_COLS), row, place
+    cdef Block memory = new_block(12 * room)
+    memset(memory.data, 0, 12 * room)
+    job.largest = <float*>memory.data
+    job.factors, job.target_weights = job.largest + room, job.largest + 2 * room
+    for row in range(count):
+        place = job.places[row]
+        job.largest[row] = _statistic(job, LARGEST)[place]
+        job.factors[row] = grads[place * grads_stride] * _statistic(job, INVERSE)[place]
+        job.target_weights[row] = -grads[place * grads_stride] * _statistic(job, MISS)[place]
+    return memory
+
+
+cdef int _run_keeping_tiles(const Job* whole, float loss_weight) except -1:
+    """The forward pass, which also adds the result's gradient by the items to `weight_slopes`."""
+    cdef int64_t tiles = ceil_div(whole.streamed.rows, TILE_ROWS), first = 0
+    cdef int64_t blocks = min(safe_div(KEPT_BYTES, tiles * sizeof(KeptTile)), ceil_div(whole.held.rows, LOGIT_COLS))
+    cdef Block kept = new_block(blocks * tiles * sizeof(KeptTile))
+    cdef Block packed = new_block(4 * blocks * LOGIT_COLS * whole.width), scratch
+    cdef Job job = whole[0]
+    cdef TileRunner runner
+    cdef float factor = job.scale * loss_weight
+    cdef int team
+    start_runner(&runner, gemm, word_format(gemm, job.held.dtype))
+    job.kept = <KeptTile*>kept.data
+    while first < whole.held.rows:
+        job.held = _rows_from(&whole.held, first, blocks * LOGIT_COLS, whole.held.rows)
+        job.places, job.targets, job.losses = whole.places + first, whole.targets + first, whole.losses + first
+        _run(&job)
+        _factors = _weigh_by(&job, job.held.rows, &factor, 0)
+        job.packed_rows = pack_columns(&runner, job.held, <float*>packed.data, job.width)
+        team = _team_for(&job, tiles)
+        scratch = new_block(4 * team * job.scratch_floats)
+        job.scratch = <float*>scratch.data
+        with nogil:
+            for_each_static(_add_kept_tiles, &job, tiles, team)
+        first += job.held.rows
     return 0
 
 
@@ -320,6 +423,7 @@ cdef tuple _describe(Job* job, x, weight, bias, targets, double scale, int64_t i
         refuse_shapes(x, targets)
     cdef Block widened = _float_copy(biases, job.streamed.rows)
     job.bias, job.scale, all_rows[0] = <float*>widened.data, scale, ids.size
+    job.width = round_up(job.held.cols + 1, gemm.lanes)
     return x, weight, copied, widened, _drop_ignored_rows(job, <int64_t*>ids.data)
 
 
@@ -329,39 +433,47 @@ cdef object _new_matrix(object like, int64_t rows, int64_t cols, int dtype, int 
     return empty(like, 2, shape, dtype, &out.data)
 
 
-def linear_cross_entropy(x, weight, bias, targets, double scale, int64_t ignore_index, str reduction, bint for_x):
+def linear_cross_entropy(x, weight, bias, targets, double scale, int64_t ignore_index, str reduction, bint for_x,
+                         bint for_weight):
     cdef Job job
+    cdef Matrix by_item
     cdef int64_t rows, row
     cdef float* results
     cdef bint each = reduction == "none", mean = reduction == "mean"
     _held = _describe(&job, x, weight, bias, targets, scale, ignore_index, &rows)
     cdef int64_t count = job.held.rows
+    cdef float loss_weight = 1.0 / count if mean else 1
     loss = empty(x, each, &rows, FLOAT32, <char**>&results)
     slopes = _new_matrix(x, rows if for_x else 0, job.held.cols, FLOAT32, 4, &job.out)
+    weight_slopes = _new_matrix(x, job.streamed.rows if for_weight else 0, job.held.cols, FLOAT32, 4, &by_item)
     statistics = _new_matrix(x, STATISTICS, rows, FLOAT32, 4, &job.statistics)
     memset(job.statistics.data, 0, 4 * STATISTICS * rows)
+    memset(by_item.data, 0, 4 * by_item.rows * by_item.cols)
     if count < rows:
         memset(results, 0, 4 * rows * each)
         memset(job.out.data, 0, 4 * job.out.rows * job.out.cols)
     cdef Block losses = new_block(8 * count)
-    job.losses, job.with_rows = <double*>losses.data, for_x
-    _run(&job)
+    job.losses, job.with_rows, job.weight_slopes = <double*>losses.data, for_x, <float*>by_item.data
+    if for_weight and count:
+        _run_keeping_tiles(&job, loss_weight)
+    else:
+        _run(&job)
     cdef double total = 0
     for row in range(count):
         total += job.losses[row]
-        _statistic(&job, LOSS_WEIGHT)[job.places[row]] = 1.0 / count if mean else 1
+        _statistic(&job, LOSS_WEIGHT)[job.places[row]] = loss_weight
         if each:
             results[job.places[row]] = job.losses[row]
     if not each:
         results[0] = total / count if mean else total
-    return loss, slopes, statistics
+    return loss, slopes, weight_slopes, statistics
 
 
 def linear_cross_entropy_backward(grad, x, weight, bias, targets, statistics, double scale, int64_t ignore_index,
                                   bint for_weight, bint for_bias):
     cdef Job job
     cdef Matrix grads
-    cdef int64_t rows, row, place
+    cdef int64_t rows
     _held = _describe(&job, x, weight, bias, targets, scale, ignore_index, &rows)
     grad, statistics = float_rows(grad, 1, &grads), float_rows(statistics, 2, &job.statistics)
     check_same_dtype(grads.dtype, FLOAT32)
@@ -370,15 +482,7 @@ def linear_cross_entropy_backward(grad, x, weight, bias, targets, statistics, do
         refuse_shapes(grad, statistics)
     job.held, job.streamed = job.streamed, job.held
     job.backward, job.with_rows, job.with_totals = True, for_weight, for_bias
-    cdef int64_t count = job.streamed.rows
-    cdef Block memory = new_block(12 * count)
-    job.largest = <float*>memory.data
-    job.factors, job.target_weights = job.largest + count, job.largest + 2 * count
-    for row in range(count):
-        place = job.places[row]
-        job.largest[row] = _statistic(&job, LARGEST)[place]
-        job.factors[row] = (<float*>grads.data)[place] * _statistic(&job, INVERSE)[place]
-        job.target_weights[row] = -(<float*>grads.data)[place] * _statistic(&job, MISS)[place]
+    _factors = _weigh_by(&job, job.streamed.rows, <float*>grads.data, 1)
     grad_weight = grad_bias = None
     if for_weight:
         grad_weight = _new_matrix(x, job.held.rows, job.held.cols, job.held.dtype, job.held.itemsize, &job.out)
