@@ -4,7 +4,7 @@ from hotrow.arrays import Array
 
 
 class RetrievalBackend(Protocol):
-    """Products of rows x [N, D] with items [V, D]. Ids are int32 or int64, and one that names no item is an IndexError."""
+    """Products of rows x [N, D] with items [V, D]. Ids are int32 or int64; a bad one raises IndexError."""
 
     def linear_cross_entropy(
         self,
@@ -38,7 +38,7 @@ class RetrievalBackend(Protocol):
         for_weight: bool,
         for_bias: bool,
     ) -> tuple[Array | None, Array | None]:
-        """The gradients of weight and of the bias, given the float32 `grad` of each row's loss. The second is float32."""
+        """The gradient of weight, and the float32 one of the bias, given the float32 `grad` of each row's loss."""
 
     def gather_dot(self, x: Array, weight: Array, ids: Array) -> Array:
         """x[n] . weight[ids[n, k]] in the dtype of x, or 0 for the id -1. `weight` has any floating dtype."""

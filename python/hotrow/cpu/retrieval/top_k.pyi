@@ -1,14 +1,14 @@
 from hotrow.arrays import Array
 
 class BestItems:
-    def __init__(
-        self,
+    def __new__(
+        cls,
         queries: Array,
         k: int,
         exclude_ids: Array | None = None,
         exclude_offsets: Array | None = None,
         id_limit: int = ...,
-    ) -> None: ...
+    ) -> BestItems: ...
     def add(self, items: Array, ids: Array | None = None) -> None: ...
     def add_packed(self, packed: Array, count: int, dtype: str) -> None: ...
     def results(self) -> tuple[Array, Array]: ...

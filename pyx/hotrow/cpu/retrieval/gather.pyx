@@ -67,7 +67,8 @@ cdef void _sum_portion(void* context, int64_t portion, int worker) noexcept nogi
             start = job.starts[row]
             kernels.add_rows(sums, &job.source, job.ids + start, job.weights + start, job.starts[row + 1] - start)
         else:
-            kernels.add_rows(sums, &job.source, job.ids + row * job.bag, job.weights + row * job.weights_stride, job.bag)
+            start = row * job.bag
+            kernels.add_rows(sums, &job.source, job.ids + start, job.weights + row * job.weights_stride, job.bag)
         out = block_of(&job.out, row, 1, 0, job.out.cols)
         activations.finish(sums, 0, NULL, IDENTITY, &out, NULL)
 

@@ -158,7 +158,8 @@ cdef void _search_portion(void* context, int64_t task, int worker) noexcept nogi
     cdef float floors[<int>MOST_TILE_QUERIES + <int>SEARCH_GROUP]
     for query in range(queries.start, queries.start + (stride if search.by_column else 0)):
         # No score reaches NaN, so the unused columns are passed over.
-        _set_floor(floors, query - queries.start, stride, shortlists[query].floor.score if query < queries.stop else NAN)
+        _set_floor(floors, query - queries.start, stride,
+                   shortlists[query].floor.score if query < queries.stop else NAN)
     cdef Product product = search.product[0]
     product.out.row_stride = stride
     while items.stop < whole.stop:
@@ -207,7 +208,8 @@ cdef void _write_best(void* context, int64_t query, int _worker) noexcept nogil:
         sort(shortlist.candidates, shortlist.count)
     for place in range(results.places):
         best = shortlist.candidates[place] if place < shortlist.count else Candidate(-1, -INFINITY)
-        results.scores[query * results.places + place], results.ids[query * results.places + place] = best.score, best.id
+        results.scores[query * results.places + place] = best.score
+        results.ids[query * results.places + place] = best.id
 
 
 cdef class BestItems:
