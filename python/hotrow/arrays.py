@@ -150,6 +150,8 @@ def check_probability(name: str, value: Any) -> float:
 
 
 def _from_list(name: str, values: Any) -> Array:
+    if isinstance(values, range) and max(abs(values.start), abs(values.stop), abs(values.step)) < 2**53:
+        return np.arange(values.start, values.stop, values.step)  # asarray would make a Python int of each
     try:
         return np.asarray(values)
     except ValueError:

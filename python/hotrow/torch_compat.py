@@ -16,6 +16,7 @@ PRIVATE_NAMES = {
     "Tensor._base": "to tell a gradient's own views from other tensors on its memory",
     "Tensor._cdata": "to count those views",
     "UntypedStorage._cdata": "to name a gradient's memory",
+    "UntypedStorage._swap_data_ptr_": "to give a copy to all tensors that share a table's memory, before it changes",
     "_C._storage_Use_Count": "to know whether a parameter's gradient shares that memory",
     "_C._current_graph_task_id": "to keep the gradients of concurrent and nested backward passes apart",
     "autograd.Variable._execution_engine.queue_callback": "to act at the end of a backward pass",
@@ -58,6 +59,8 @@ def _is_in_use(torch: Any, name: str) -> bool:
     for module in "distributed.fsdp", "_dynamo":  # each takes most of a second to import
         if name.startswith(f"{module}."):
             return f"torch.{module}" in sys.modules
+    if name == "UntypedStorage._swap_data_ptr_":  # without it, tables are copied at once
+        return can_swap_memory()
     if name.startswith("distributed."):
         return torch.distributed.is_available() and bool(importlib.import_module("torch.distributed._composable_state"))
     return True
@@ -91,6 +94,15 @@ def share_memory_with_others(tensors: Iterable[Any]) -> bool:
         holders.setdefault(tensor.untyped_storage()._cdata, set()).update((tensor._cdata, base._cdata))
     count = sys.modules["torch"]._C._storage_Use_Count
     return any(count(storage) > len(own) + 1 for storage, own in holders.items())  # its Python object is one more
+
+
+def can_swap_memory() -> bool:
+    return hasattr(sys.modules["torch"].UntypedStorage, "_swap_data_ptr_")
+
+
+def swap_memory(first: Any, second: Any) -> None:
+    """Of two untyped storages."""
+    first._swap_data_ptr_(second)
 
 
 def current_backward() -> int:

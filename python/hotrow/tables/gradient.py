@@ -92,4 +92,15 @@ class Gradient(NamedTuple):
 
     def plus(self, other: "Gradient") -> "Gradient":
         layout = self.query.layout
+        if other.is_dense():  # a sum would copy it twice, and save less than half
+            dense = TableGradient(other.query.features.item(0), other.query.indices, other.arrays()[0])
+            return Gradient.of_tables(layout, [*self.by_row(), dense])
         return Gradient.of_tables(layout, Gradient.of_tables(layout, self.by_row() + other.by_row()).by_row())
+
+    def is_dense(self) -> bool:
+        """Whether it is one plain array in the shape of a table, as that of tied weights is."""
+        query = self.query
+        if len(query.features) != 1 or query.features.item(1) != UNPOOLED or query.weights is not None:
+            return False
+        rows = query.layout.tables[query.features.item(0)].rows
+        return self.scale == 1 and len(query.indices) == len(self.arrays()[0]) == rows

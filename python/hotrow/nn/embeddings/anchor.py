@@ -20,6 +20,7 @@ from hotrow.nn.embeddings.other_optimizers import watch_optimizers
 from hotrow.nn.embeddings.overriding import Function, call_plainly
 from hotrow.nn.embeddings.pending import PendingGradient
 from hotrow.nn.embeddings.stepping import in_optimizer_code
+from hotrow.nn.embeddings.whole_table import note_writable, whole_table
 from hotrow.tables.records import row_ranges
 
 _SET_GRAD = torch.Tensor.grad.__set__  # type: ignore[union-attr]
@@ -57,6 +58,8 @@ def _on_weights(_: type, function: Function, types: Any, args: Any = (), kwargs:
             return live
         with torch.inference_mode(False), torch.set_grad_enabled(tracked):
             values = _read(tensor.pending, tensor)
+            if kwargs.get("max_norm") is not None:  # F.embedding then writes to them, though they have a gradient
+                values = values.clone()
         copies.append((tensor, values, torch_compat.version_of(values)))
         return values if writes or tracked else overriding.read_only(values)
 
@@ -197,8 +200,8 @@ def _live_weights(pending: PendingGradient) -> torch.Tensor | None:
     table = pending.embeddings.tables[pending.table]
     if getattr(torch, table.dtype) is not pending.dtype:
         return None
-    with torch.inference_mode(False):
-        return as_tensor(arrays.weights[pending.table]).view(pending.dtype)[:, : table.dim]
+    with torch.inference_mode(False), arrays.access():  # which takes back any memory that is lent
+        return note_writable(as_tensor(arrays.weights[pending.table]).view(pending.dtype)[:, : table.dim])
 
 
 def _are_ids(index: Any) -> bool:
@@ -220,10 +223,8 @@ def _some_rows(tensor: "Anchor | Detached", ids: torch.Tensor) -> torch.Tensor:
 
 
 def _read(pending: PendingGradient, anchor: Any) -> torch.Tensor:
-    numbers, tables = overriding.table_numbers(pending, "a function of their parameter"), pending.embeddings.tables
-    return overriding.joined(
-        pending, [_rows(pending, anchor, number, range(tables[number].rows)) for number in numbers]
-    )
+    numbers = overriding.table_numbers(pending, "a function of their parameter")
+    return overriding.joined(pending, [whole_table(pending, anchor, number).to(pending.dtype) for number in numbers])
 
 
 def _store(pending: PendingGradient, values: torch.Tensor) -> None:

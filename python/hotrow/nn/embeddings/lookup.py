@@ -13,16 +13,20 @@ from hotrow.spec import MAX_POOLED, UNPOOLED, Query
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, anchor: Any, weights: Any, call: tuple[PendingGradient, Query, bool], query: Query) -> Any:
+    def forward(
+        ctx: Any, anchor: Any, weights: Any, call: tuple[PendingGradient, Query, bool], query: Query, rows: Array
+    ) -> Any:
         ctx.set_materialize_grads(False)
         pending, _, joined = ctx.call = call
+        if rows is not None:
+            return rows  # autograd refuses changes in place to an input that is returned
         output = rows_for(pending, query, joined, anchor is not None)
         return output if joined else tuple(output)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         pending, query, joined = ctx.call
-        return *pending.backward(query, joined, grads, *ctx.needs_input_grad[:2]), None, None
+        return *pending.backward(query, joined, grads, *ctx.needs_input_grad[:2]), None, None, None
 
 
 _recorded_lookup = torch_compat.native_apply(_Lookup)
@@ -35,9 +39,18 @@ def rows_for(pending: PendingGradient, query: Query, joined: bool, recording: bo
 
 
 def look_up(
-    pending: PendingGradient, anchor: Any, query: Query, weights: Array, joined: bool, trained: Query | None = None
+    pending: PendingGradient,
+    anchor: Any,
+    query: Query,
+    weights: Array,
+    joined: bool,
+    trained: Query | None = None,
+    rows: Array = None,
 ) -> Any:
-    """The gradient goes to the rows of `trained`, by default those of the query."""
+    """The gradient goes to the rows of `trained`, by default those of the query.
+
+    While that is recorded, `rows` may be the result, which is then not read.
+    """
     if torch.jit.is_tracing():  # type: ignore[attr-defined]
         raise RuntimeError("torch.jit.trace would record this lookup's result as a constant; use torch.compile")
     if recording := pending.is_recording():
@@ -46,7 +59,7 @@ def look_up(
         return rows_for(pending, query, joined, False)
     if torch_compat.is_transforming():
         raise RuntimeError("torch.func cannot transform a lookup with a gradient; look up outside it")
-    return _recorded_lookup(anchor if recording else None, weights, (pending, trained or query, joined), query)
+    return _recorded_lookup(anchor if recording else None, weights, (pending, trained or query, joined), query, rows)
 
 
 def one_table_queries(

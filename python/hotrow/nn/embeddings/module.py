@@ -16,6 +16,7 @@ from hotrow.nn.embeddings.from_torch import describe
 from hotrow.nn.embeddings.lookup import look_up
 from hotrow.nn.embeddings.optimizer import TableOptimizer
 from hotrow.nn.embeddings.pending import PendingGradient
+from hotrow.nn.embeddings.whole_table import whole_table
 from hotrow.spec import Optimizer, Query, Table, check_setting
 from hotrow.store import Ids, local_path
 from hotrow.tables import embeddings
@@ -118,12 +119,16 @@ class Embeddings(Anchored):
         return self._embeddings._by_name(batch, query, self._read(query, batch._weights, False))
 
     def rows(self, table: TableName, ids: Any = None) -> torch.Tensor:
-        """A differentiable copy of some rows, or of all. Their gradient joins that of the lookups in the same step."""
+        """Some rows, or all, whose gradient joins that of the lookups in the same step. Later steps do not change them.
+
+        All rows with a gradient may share the table's memory, so clone them before you write to them.
+        """
         if is_dynamo_compiling():
             return self._handle.rows(self._pending, table, ids)
         if ids is None:
             with self._embeddings._storage.ranks.failing_together():
-                ids = range(self.tables[self._embeddings._layout.table_number(table)].rows)
+                number = self._embeddings._layout.table_number(table)
+            return whole_table(self._pending, self._own_anchor() if self._pending.is_recording() else None, number)
         if getattr(ids, "ndim", 1) == 1:
             return self._read(self._embeddings._resolve_rows(table, ids), None, True)
         flat = self.rows(table, ids.reshape(-1))

@@ -147,6 +147,7 @@ class PendingGradient:
             return
         running.recorded[self] = []
         with self.lock:
+            recorded.sort(key=Gradient.is_dense)  # last, where it is not copied
             for gradients in [recorded] if self.table is not None else [[each] for each in recorded]:
                 if self.gradients:
                     earlier, later = self.held(), Gradient.side_by_side(gradients)

@@ -18,6 +18,7 @@ from hotrow.arrays import Array
 from hotrow.cpu.runtime.pool import require_room
 from hotrow.devices import as_tensor
 from hotrow.nn.embeddings.overriding import call_plainly, name_of
+from hotrow.nn.embeddings.whole_table import note_writable
 from hotrow.progress import Progress
 from hotrow.spec import QUANTIZED_DTYPES, Table
 from hotrow.tables.embeddings import Embeddings
@@ -136,7 +137,7 @@ def saved_tensors(embeddings: Embeddings, table: int | None, all_written: bool) 
         if sparse:
             views |= {"ids": torch.from_numpy(ids), "first_values": _as_bytes(first_values_of(tables[n]))}
         start = f"{tables[n].name}." if table is None else ""
-        tensors |= {start + name: view.contiguous() for name, view in views.items()}
+        tensors |= {start + name: note_writable(view.contiguous()) for name, view in views.items()}
     if sparse:
         tensors = {key: tensor.as_subclass(StoredTensor) for key, tensor in tensors.items()}
     if not shard:

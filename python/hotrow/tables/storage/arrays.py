@@ -5,6 +5,7 @@ Writers take a lock. Readers take none: one that finds that a write began meanwh
 
 import copy
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from itertools import chain
@@ -32,9 +33,18 @@ class WriteLock:
         self.mutex = threading.RLock()
         self.version = 0
         self._depth = 0
+        self.waiting: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
+
+    def before_next_write(self, owner: Any, call: Callable[[Any], None]) -> None:
+        with self.mutex:
+            self.waiting[owner] = call
 
     def __enter__(self) -> None:
-        self.mutex.acquire()
+        with self.mutex:
+            for owner, call in list(self.waiting.items()) if self.waiting else ():
+                call(owner)
+                del self.waiting[owner]
+            self.mutex.acquire()
         self._depth += 1
         self.version |= 1
 
@@ -163,7 +173,8 @@ class ArrayStorage(LocalStorage):
         return Stats(bytes_held=sum(array.nbytes for array in self._weights + self._state))
 
     def row_arrays(self) -> RowArrays:
-        return RowArrays(self._weights, self._state, self.steps, self._all_ids, self._access)
+        hooks = self._all_ids, self._access, self._lock.before_next_write
+        return RowArrays(self._weights, self._state, self.steps, *hooks)
 
     def moved_to(self, layout: Layout) -> Storage:
         moved = ArrayStorage(layout, self.read_only)
@@ -226,4 +237,5 @@ class ArrayStorage(LocalStorage):
         return twin
 
     def after_fork(self) -> None:
-        self._lock = WriteLock()
+        waiting, self._lock = self._lock.waiting, WriteLock()
+        self._lock.waiting = waiting

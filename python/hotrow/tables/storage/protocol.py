@@ -69,6 +69,7 @@ class RowArrays(NamedTuple):
     steps: Array
     ids: Callable[[int], Ids]  # of a table's rows, in order
     access: Callable[[], AbstractContextManager[object]]  # for touching them
+    before_next_write: Callable[[Any, Callable[[Any], None]], None]  # calls the second on the first, if that lives
 
 
 class Ranks:
