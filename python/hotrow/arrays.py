@@ -135,6 +135,15 @@ def as_number(name: str, value: Any) -> float:
     return float(value)
 
 
+def as_scale(scale: Any, operand: str) -> float:
+    """The constant factor of a product with `operand`."""
+    if is_tensor(scale) and scale.requires_grad:
+        raise TypeError(f"scale is a constant, and would get no gradient; multiply {operand} by it instead")
+    if not abs(scale := as_number("scale", scale)) <= LARGEST_FLOATS["float32"]:
+        raise ValueError(f"scale must be finite in float32, not {scale}")
+    return scale
+
+
 def as_size(name: str, value: Any) -> int:
     """An integer that int64 holds, and that is not negative."""
     value = value if type(value) is int else operator.index(value)  # which would make a traced one a constant

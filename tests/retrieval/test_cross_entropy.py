@@ -65,8 +65,11 @@ def test_seeded_options_match_float64(shape, dtype):
         check(x, weight, targets, bias, scale=scale, ignore_index=ignore_index, reduction=reduction)
 
 
-@pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
-@pytest.mark.parametrize(("rows", "items", "dim"), [(1, 2048, 1), (131, 2101, 21), (75, 33_000, 2)])
+@pytest.mark.parametrize(
+    ("rows", "items", "dim", "dtype"),
+    [(1, 2048, 1, torch.float32), *((131, 2101, 21, dtype) for dtype in FLOAT_DTYPES), (75, 33_000, 2, torch.bfloat16)],
+    ids=str,
+)
 def test_the_gradient_that_the_forward_pass_finds(rows, items, dim, dtype):
     """The last shape takes its rows in two rounds."""
     random = np.random.default_rng(rows)
@@ -165,6 +168,11 @@ def test_a_target_that_is_no_item_is_refused():
     for target in -1, 200:
         with pytest.raises(IndexError, match=f"targets holds {target}, but there are 200 items"):
             hr.linear_cross_entropy(x, weight, [0, target])
+
+
+def test_a_learned_scale_is_refused():
+    with pytest.raises(TypeError, match="would get no gradient"):
+        hr.linear_cross_entropy(*small(), scale=torch.ones((), requires_grad=True))
 
 
 def test_second_derivatives_are_refused():

@@ -43,6 +43,7 @@ def test_values_and_gradients_match_float64(shape, dtype):
     for ours, theirs, magnitude in zip(found, expected, sizes, strict=True):
         assert ours.dtype is dtype
         assert_near(ours, theirs, magnitude=magnitude)
+    assert_same_bits(hr.gather_dot(x, weight, ids.numpy()), found[0])
     assert_same_bits(hr.gather_dot(*map(to_numpy, (x, weight, ids.int()))), found[0])
 
 

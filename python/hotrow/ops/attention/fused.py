@@ -4,17 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from hotrow.arrays import (
-    LARGEST_FLOATS,
     Array,
     as_indices,
-    as_number,
     as_scalar,
+    as_scale,
     as_size,
     check_float,
     check_ndim,
     check_probability,
     check_same_dtype,
-    is_tensor,
 )
 from hotrow.ops.dropout import as_seed
 from hotrow.ops.operator import Operator, autocast
@@ -49,14 +47,6 @@ JAGGED_ATTENTION_BACKWARD = Operator("jagged_attention_backward")
 # Operators of their own, so that a plain call pays nothing for nine more arguments.
 WITH_OPTIONS = Operator("jagged_attention_with_options", _save, _backward_with_options)
 WITH_OPTIONS_BACKWARD = Operator("jagged_attention_with_options_backward")
-
-
-def _checked_scale(scale: Array) -> float:
-    if is_tensor(scale) and scale.requires_grad:
-        raise TypeError("scale is a constant, and would get no gradient; multiply q by it instead")
-    if not abs(scale := as_number("scale", scale)) <= LARGEST_FLOATS["float32"]:
-        raise ValueError(f"scale must be finite in float32, not {scale}")
-    return scale
 
 
 def _checked_options(q: Array, given: AttentionOptions) -> AttentionOptions:
@@ -137,7 +127,7 @@ def jagged_attention(
         raise ValueError(f"activation must be 'softmax' or 'silu', not {activation!r}")
     causal = causal if type(causal) is bool else bool(as_scalar(causal))
     if scale is not None:
-        scale = _checked_scale(scale)
+        scale = as_scale(scale, "q")
     elif isinstance(shape := getattr(q, "shape", None), tuple) and len(shape) == 3:
         scale = float(max(shape[2], 1) ** -0.5)
     if type(dropout) is not float or dropout:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from hotrow.arrays import LARGEST_FLOATS, Array, as_indices, as_number, check_same_dtype
+from hotrow.arrays import Array, as_indices, as_scale, check_same_dtype
 from hotrow.ops.dense.linear import check_bias
 from hotrow.ops.operator import Operator, autocast, tracks_gradient
 from hotrow.ops.retrieval.checks import as_int64, check_rows_and_items
@@ -73,8 +73,7 @@ def linear_cross_entropy(
     targets = as_indices("targets", targets, x)
     if targets.shape[0] != x.shape[0]:
         raise ValueError(f"targets must have an entry for each of the {x.shape[0]} rows of x, not {targets.shape[0]}")
-    if not abs(scale := as_number("scale", scale)) <= LARGEST_FLOATS["float32"]:
-        raise ValueError(f"scale must be finite in float32, not {scale}")
+    scale = as_scale(scale, "x")
     if reduction not in REDUCTIONS:
         raise ValueError(f"reduction must be one of {', '.join(map(repr, REDUCTIONS))}, not {reduction!r}")
     ignore_index = as_int64("ignore_index", ignore_index)

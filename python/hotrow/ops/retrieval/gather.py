@@ -4,7 +4,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from hotrow.arrays import Array, check_index_dtype, check_same_dtype
+import numpy as np
+
+from hotrow.arrays import Array, as_indices, check_index_dtype, check_same_dtype, is_tensor
 from hotrow.ops.operator import Operator, autocast
 from hotrow.ops.retrieval.checks import check_rows_and_items
 
@@ -38,6 +40,8 @@ def gather_dot(x: Array, weight: Array, ids: Array) -> Array:
     x, weight = autocast(x, weight)
     check_rows_and_items("x", x, "weight", weight)
     check_same_dtype("x", x, "weight", weight)
+    if is_tensor(x) and isinstance(ids, np.ndarray):  # as other functions' ids may be
+        ids = as_indices("ids", ids.reshape(-1), x).view(ids.shape)
     check_index_dtype("ids", ids)
     if ids.ndim != 2 or ids.shape[0] != x.shape[0]:
         raise ValueError(f"ids must have the shape [{x.shape[0]}, K] to match x, not {list(ids.shape)}")

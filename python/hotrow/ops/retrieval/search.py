@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from hotrow.arrays import Array, as_indices
+from hotrow.arrays import Array, as_indices, as_scalar, as_size
 from hotrow.ops.dense.linear import refuse_packed_backward
 from hotrow.ops.dense.packing import PackedWeight
 from hotrow.ops.operator import Operator
-from hotrow.ops.retrieval.checks import as_int64, check_rows_and_items
+from hotrow.ops.retrieval.checks import check_rows_and_items
 from hotrow.ops.retrieval.gather import gradients
 
 
@@ -26,8 +26,7 @@ _PACKED_TOP_K = Operator("packed_top_k", backward=refuse_packed_backward)
 
 def search_options(queries: Array, k: Any, exclude: Any) -> tuple[int, Array | None, Array | None]:
     """k and the two parts of `exclude`, as a back end takes them."""
-    if (k := as_int64("k", k)) < 0:
-        raise ValueError(f"k must not be negative, but is {k}")
+    k = as_size("k", as_scalar(k))
     if exclude is None:
         return k, None, None
     if not isinstance(exclude, (tuple, list)) or len(exclude) != 2:

@@ -7,6 +7,7 @@ one thread makes each sum, in an order that does not depend on the others.
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
+from hotrow.cpu.dense.blocking cimport Range, run_of
 from hotrow.cpu.dense.operands cimport refuse_shapes
 from hotrow.cpu.kernels.activation cimport IDENTITY, ActivationKernels
 from hotrow.cpu.kernels.gemm cimport GemmKernels
@@ -16,13 +17,14 @@ from hotrow.cpu.retrieval.operands cimport copy_ids, float_rows
 from hotrow.cpu.runtime.arrays cimport empty
 from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
-from hotrow.cpu.runtime.rounding cimport ceil_div, round_up
+from hotrow.cpu.runtime.rounding cimport ceil_div, clamp, round_up
 from hotrow.cpu.runtime.threads cimport Task, for_each, team_size
 from hotrow.cpu.runtime.views cimport Matrix, View
 
 
 cdef enum:
     ELEMENTS_PER_THREAD = 60_000
+    PAIRS_PER_THREAD = 5000
     PORTIONS_PER_THREAD = 16
 
 cdef struct Job:
@@ -38,6 +40,13 @@ cdef struct Job:
     int64_t portion_rows
     float* scratch  # one row of `width` for each thread
     int64_t width
+
+cdef struct Sorting:
+    const Job* job
+    int64_t portions  # of the rows
+    int64_t* places  # for each portion and item, the number of its pairs, and later where the next one goes
+    int64_t* rows
+    float* weights
 
 cdef const GemmKernels* gemm = <const GemmKernels*>load_kernels("gemm")
 cdef const ActivationKernels* activations = <const ActivationKernels*>load_kernels("activation")
@@ -111,27 +120,53 @@ def gather_dot(x, weight, ids):
     return _run(_dot_portion, &job, x, block_of(&job.x, 0, job.x.rows, 0, job.bag), job.x.rows * job.bag)
 
 
+cdef void _count_portion(void* context, int64_t portion, int _worker) noexcept nogil:
+    cdef const Sorting* sorting = <Sorting*>context
+    cdef const Job* job = sorting.job
+    cdef Range rows = run_of(job.x.rows, 1, sorting.portions, portion)
+    cdef int64_t* counts = sorting.places + portion * job.source.rows
+    cdef int64_t i
+    memset(counts, 0, 8 * job.source.rows)
+    for i in range(rows.start * job.bag, rows.stop * job.bag):
+        if job.ids[i] >= 0:
+            counts[job.ids[i]] += 1
+
+
+cdef void _place_portion(void* context, int64_t portion, int _worker) noexcept nogil:
+    cdef Sorting sorting = (<Sorting*>context)[0]  # copies, which the stores cannot alias
+    cdef Job job = sorting.job[0]
+    cdef Range rows = run_of(job.x.rows, 1, sorting.portions, portion)
+    cdef int64_t* places = sorting.places + portion * job.source.rows
+    cdef int64_t row, i, item, place
+    for row in range(rows.start, rows.stop):
+        for i in range(job.bag):
+            item = job.ids[row * job.bag + i]
+            if item >= 0:
+                place = places[item]
+                places[item] = place + 1
+                sorting.rows[place], sorting.weights[place] = row, job.weights[row * job.weights_stride + i]
+
+
 cdef Block _sort_by_item(Job* job):
-    """Turns each row's bag of items into each item's bag of rows, by counting."""
-    cdef int64_t items = job.source.rows, pairs = job.x.rows * job.bag, row, i, item
-    cdef Block memory = new_block(8 * (items + 2) + 12 * pairs)
+    """Turns each row's bag of items into each item's bag of rows, by counting. The rows stay in order."""
+    cdef int64_t items = job.source.rows, pairs = job.x.rows * job.bag, total = 0, item, portion, count
+    # Each thread counts every item, which should not outweigh its part of the pairs.
+    cdef int team = clamp(pairs // (items + 1), 1, team_size(pairs, PAIRS_PER_THREAD))
+    cdef Block memory = new_block(8 * ((team + 1) * items + 1) + 12 * pairs)
     cdef int64_t* starts = <int64_t*>memory.data
-    cdef int64_t* rows = starts + items + 2
-    cdef float* weights = <float*>(rows + pairs)
+    cdef int64_t* rows = starts + (team + 1) * items + 1
+    cdef Sorting sorting = Sorting(job, team, starts + items + 1, rows, <float*>(rows + pairs))
     with nogil:
-        memset(starts, 0, 8 * (items + 2))
-        for i in range(pairs):
-            starts[job.ids[i] + 2] += job.ids[i] >= 0
+        for_each(_count_portion, &sorting, team, team)
         for item in range(items):
-            starts[item + 2] += starts[item + 1]
-        # An item's next place is kept one entry on, where it ends up as the start of the next item.
-        for row in range(job.x.rows):
-            for i in range(job.bag):
-                item = job.ids[row * job.bag + i]
-                if item >= 0:
-                    rows[starts[item + 1]], weights[starts[item + 1]] = row, job.weights[row * job.weights_stride + i]
-                    starts[item + 1] += 1
-    job.source, job.starts, job.ids, job.weights = job.x, starts, rows, weights
+            starts[item] = total
+            for portion in range(team):
+                count = sorting.places[portion * items + item]
+                sorting.places[portion * items + item] = total
+                total += count
+        starts[items] = total
+        for_each(_place_portion, &sorting, team, team)
+    job.source, job.starts, job.ids, job.weights = job.x, starts, rows, sorting.weights
     return memory
 
 

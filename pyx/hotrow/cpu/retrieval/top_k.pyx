@@ -238,7 +238,7 @@ cdef class BestItems:
     cdef int _exclude(self, ids, offsets, int64_t id_limit) except -1:
         cdef View copied
         _held = copy_ids("exclude", ids, 1, id_limit, -1, &copied)
-        cdef Offsets bags = checked_offsets(offsets, copied.size, "the offsets of exclude")
+        cdef Offsets bags = checked_offsets(offsets, copied.size, "exclude's offsets")
         cdef int64_t query, count = 0
         if bags.count != self.queries.rows:
             raise ValueError(f"exclude must have a bag for each of the {self.queries.rows} queries, not {bags.count}")
