@@ -15,7 +15,7 @@ import torch
 
 from hotrow.arrays import Array
 from hotrow.backend import tensor_device
-from hotrow.devices import as_tensor, on_device
+from hotrow.devices import as_tensor, copy_of, on_device
 from hotrow.nn.embeddings.ddp import DRIFT, check_lookup, shared_this_backward
 from hotrow.spec import Query
 from hotrow.tables.embeddings import Embeddings
@@ -36,7 +36,7 @@ def _tensors(gradients: list[Gradient]) -> list[torch.Tensor]:
 
 def _cloned(gradient: Gradient) -> Gradient:
     values = gradient.values
-    return gradient._replace(values=[each.clone() for each in values] if isinstance(values, list) else values.clone())
+    return gradient._replace(values=list(map(copy_of, values)) if isinstance(values, list) else copy_of(values))
 
 
 def _combined_norm(norms: Array, order: float) -> float:
