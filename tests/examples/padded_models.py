@@ -3,54 +3,95 @@
 import torch
 import torch.nn.functional as F
 
-
-def dense(weights, name, x):
-    return F.linear(x, weights[f"{name}.weight"], weights[f"{name}.bias"])
-
-
-def norm(weights, name, x):
-    return F.layer_norm(x, x.shape[-1:], weights[f"{name}.weight"], weights[f"{name}.bias"])
+from hotrow.examples.histories import Steps
+from hotrow.examples.sequence_models import EPS
 
 
-def split_heads(x, parts, heads):
-    return x.unflatten(-1, (parts, heads, -1)).permute(2, 0, 3, 1, 4)
+def pad(steps):
+    """The same steps, each field [batch, longest]. In place of the offsets is where they are real."""
+    real = torch.arange(steps.offsets.diff().max()) < steps.offsets.diff()[:, None]
+    return Steps(*(field.new_zeros(real.shape).masked_scatter(real, field) for field in steps[:-1]), real)
 
 
-def join_heads(x):
-    return x.transpose(1, 2).flatten(2)
+class Padded:
+    """Holds copies of a `NextItemModel`'s parameters and tables."""
+
+    def __init__(self, model, dtype=torch.float32):
+        weights = {name: value for name, value in model.named_parameters() if "anchor" not in name}
+        weights |= {name: model.tables.rows(name) for name in ("item", "position")}
+        self.weights = {name: value.detach().to(dtype, copy=True).requires_grad_() for name, value in weights.items()}
+        self.settings, self.training = model.settings, True
+
+    def dense(self, name, x):
+        return F.linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
+
+    def norm(self, name, x):
+        return F.layer_norm(x, x.shape[-1:], self.weights.get(f"{name}.weight"), self.weights.get(f"{name}.bias"), EPS)
+
+    def dropout(self, x):
+        if not (p := self.settings.dropout * self.training) or not x.is_cpu:
+            return F.dropout(x, p)
+        # On the CPU, four draws from each random number are faster than F.dropout.
+        draws = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
+        return x * draws[: x.numel()].view(x.shape).ge_(round((p - 0.5) * 2**16)).to(x.dtype).div_(1 - p)
+
+    def by_head(self, x, parts):
+        return x.unflatten(-1, (parts, self.settings.heads, -1)).permute(2, 0, 3, 1, 4)
+
+    def attend(self, q, k, v, mask):
+        """With dropout, `scaled_dot_product_attention` has no fused kernel on the CPU, and is slower than this."""
+        weights = (q * q.shape[-1] ** -0.5 @ k.mT).add_(mask).softmax(-1)
+        return (self.dropout(weights) @ v).transpose(1, 2).flatten(2)
+
+    def encode(self, steps):
+        """[batch, longest, dim], before the last norm."""
+        x = F.embedding(steps.items, self.weights["item"]) * self.settings.dim**0.5
+        x, shared = self.dropout(x + self.weights["position"][: x.shape[1]]), self.for_all_blocks(steps)
+        for layer in range(self.settings.layers):
+            x = self.block(f"blocks.{layer}", x, shared)
+        return x
+
+    def states_and_items(self, x):
+        """Their products are the logits."""
+        return self.norm("norm", x), self.weights["item"]
 
 
-def hstu_block(weights, name, x, heads):
-    gate, v, q, k = split_heads(F.silu(dense(weights, f"{name}.project", norm(weights, f"{name}.norm", x))), 4, heads)
-    attended = F.silu(q @ k.mT).tril() @ v / len(weights["position"])
-    gated = join_heads(gate) * norm(weights, f"{name}.attended_norm", join_heads(attended))
-    return x + dense(weights, f"{name}.output", gated)
+class PaddedSASRec(Padded):
+    def for_all_blocks(self, steps):
+        return torch.full([steps.items.shape[1]] * 2, -torch.inf).triu(1)
+
+    def block(self, name, x, mask):
+        k, v = self.by_head(self.dense(f"{name}.key_and_value", x), 2)
+        x = self.norm(f"{name}.norm", x)
+        attended = self.attend(*self.by_head(self.dense(f"{name}.query", x), 1), k, v, mask)
+        x = self.norm(f"{name}.feed_forward_norm", x + self.dense(f"{name}.output", attended))
+        hidden = self.dropout(self.dense(f"{name}.feed_forward.0", x).relu_())
+        return x + self.dropout(self.dense(f"{name}.feed_forward.2", hidden))
 
 
-def sasrec_block(weights, name, x, heads):
-    q, k, v = split_heads(dense(weights, f"{name}.project", norm(weights, f"{name}.norm", x)), 3, heads)
-    x = x + dense(weights, f"{name}.output", join_heads(F.scaled_dot_product_attention(q, k, v, is_causal=True)))
-    hidden = F.gelu(dense(weights, f"{name}.feed_forward.1", norm(weights, f"{name}.feed_forward.0", x)))
-    return x + dense(weights, f"{name}.feed_forward.2", hidden)
+class PaddedHSTU(Padded):
+    def for_all_blocks(self, steps):
+        """The entry of each bias that each score reads."""
+        if self.settings.plain_attention:
+            return None
+        positions = torch.arange(steps.items.shape[1])
+        gaps = (steps.target_times[:, None, :, None] - steps.times[:, None, None, :]).abs_().clamp_(min=1)
+        buckets = gaps.double().log_().div_(0.301).long().clamp_(max=128)
+        return {"position_bias": positions - positions[:, None] + self.settings.max_length - 1, "time_bias": buckets}
+
+    def block(self, name, x, entries):
+        gate, v, q, k = self.by_head(F.silu(self.dense(f"{name}.project", self.norm(None, x))), 4)
+        scores = q @ k.mT
+        for bias, read in (entries or {}).items():
+            # From a copy of the bias for each sequence, so that threads share the gradient's sums.
+            copies = self.weights[f"{name}.{bias}"].expand(len(read), -1)
+            scores += copies.gather(1, read.flatten(1)).view_as(read)
+        attended = F.silu(scores).tril_() @ v / self.settings.max_length
+        gated = gate.transpose(1, 2).flatten(2) * self.norm(None, attended.transpose(1, 2).flatten(2))
+        return x + self.dense(f"{name}.output", self.dropout(gated))
+
+    def states_and_items(self, x):
+        return F.normalize(x) / 0.05, F.normalize(self.weights["item"])
 
 
-def weights_of(model, dtype=torch.float32):
-    """Copies of a `NextItemModel`'s parameters and tables."""
-    weights = {name: value for name, value in model.named_parameters() if "anchor" not in name}
-    weights |= {name: model.tables.rows(name) for name in ("item", "position")}
-    return {name: value.detach().to(dtype, copy=True).requires_grad_() for name, value in weights.items()}
-
-
-def pad(items, offsets):
-    """The padded items, and where they are real."""
-    real = torch.arange(offsets.diff().max()) < offsets.diff()[:, None]
-    return torch.zeros(real.shape, dtype=items.dtype).masked_scatter(real, items), real
-
-
-def loss(weights, kind, layers, heads, items, real, targets, negatives):
-    x = F.embedding(items, weights["item"]) + weights["position"][: items.shape[1]]
-    for layer in range(layers):
-        x = (hstu_block if kind == "hstu" else sasrec_block)(weights, f"blocks.{layer}", x, heads)
-    candidates, places = torch.cat([targets, negatives]).unique(return_inverse=True)
-    logits = F.linear(norm(weights, "norm", x[real]), F.embedding(candidates, weights["item"]))
-    return F.cross_entropy(logits, places[: len(targets)])
+PADDED = {"hstu": PaddedHSTU, "sasrec": PaddedSASRec}

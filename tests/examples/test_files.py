@@ -74,7 +74,7 @@ def test_purchases_as_people_save_them(tmp_path, saved):
     text = "user,item,timestamp\n7,b,2024-03-01 08:00\n8,a,2024-01-01 08:00\n7,c,2024-01-02 08:00\n7,a,2024-02-01 08:00"
     (tmp_path / "purchases.csv").write_bytes(saved(text).encode())
     found = histories.read(tmp_path / "purchases.csv")
-    assert (found.items.tolist(), found.offsets.tolist(), found.item_count) == ([2, 0, 1], [0, 3], 3)
+    assert (found.items.tolist(), found.offsets.tolist(), len(found.item_names)) == ([2, 0, 1, 0], [0, 3, 4], 3)
 
 
 def test_criteos_layout(tmp_path):

@@ -27,6 +27,11 @@ class Progress:
         self._bar.close()
 
 
+def note(text: str) -> None:
+    """Only results go to the standard output."""
+    print(text, file=sys.stderr)
+
+
 def path(text: str) -> Path:
     """The shell leaves the ~ of --path=~/run as it is."""
     return Path(text).expanduser()
@@ -38,11 +43,14 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_training_options(parser: argparse.ArgumentParser, **counts: tuple[int, str]) -> None:
-    """--seed, --device, and an option for each count, given as its default and its meaning."""
+def add_training_options(parser: argparse.ArgumentParser, **counts: tuple[int | str, str]) -> None:
+    """--seed, --device, and an option for each count, given as its default and its meaning.
+
+    A default that is text only describes what the caller does without the option.
+    """
     for name, (default, meaning) in counts.items():
-        flag = "--" + name.replace("_", "-")
-        parser.add_argument(flag, type=positive, default=default, metavar="N", help=f"{meaning} (default: {default})")
+        flag, value = "--" + name.replace("_", "-"), None if isinstance(default, str) else default
+        parser.add_argument(flag, type=positive, default=value, metavar="N", help=f"{meaning} (default: {default})")
     parser.add_argument("--seed", type=int, default=0, metavar="N")
     parser.add_argument("--device", default="cpu", help="cpu or cuda (default: cpu)")
 

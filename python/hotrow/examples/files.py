@@ -134,6 +134,12 @@ class Columns:
         query = f"SELECT dense_rank() OVER (ORDER BY {_id(cell)}) - 1 AS value FROM cells ORDER BY rowid"
         return np.asarray(self._database.execute(query).fetchnumpy()["value"])
 
+    def distinct(self, name: str) -> np.ndarray:
+        """The value that each of `codes` stands for."""
+        cell = f"c{self.column(name)}"
+        query = f"SELECT min({cell}) AS value FROM cells GROUP BY {_id(cell)} ORDER BY {_id(cell)}"
+        return np.asarray(self._database.execute(query).fetchnumpy()["value"])
+
     def lists(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """The values between each cell's `|`s, and how many each cell has."""
         split = f"string_split(coalesce(c{self.column(name)}, ''), '|')"
