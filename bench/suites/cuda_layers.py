@@ -8,7 +8,7 @@ import torch
 
 from bench.cuda import cuda_case, find_device
 from bench.harness import Case, Comparison
-from bench.suites import attention, dense, hstu
+from bench.suites import attention, dense, sequence_models
 
 DEVICE = find_device()
 SINGLE, HALF = torch.float32, torch.bfloat16
@@ -35,7 +35,7 @@ PRODUCT_SHAPES = [
 ]
 LAYER_SHAPES = [(16, 256, 512, SINGLE), (8192, 512, 367, SINGLE), (8192, 1024, 1024, HALF), (131_072, 1024, 256, HALF)]
 INTERACTION_SHAPES = [(2048, 27, 16), (16_384, 27, 128), (65_536, 9, 32), (4096, 101, 64)]
-HSTU_SHAPES = [(128, 200, 50, 2, 2, 128), (128, 1024, 256, 4, 4, 512)]
+HSTU_SHAPES = [(128, 200, 50, 2, 2, 3700), (128, 1024, 256, 4, 4, 3700)]
 
 
 def on_gpu(build: Callable[..., Case], *shape: Any) -> Case:
@@ -67,6 +67,8 @@ _ALL = [
     ),
     _comparison("linear, forward and backward (M x N x K)", dense.training, LAYER_SHAPES),
     _comparison("dot_interaction, forward and backward (B x F x D)", dense.interaction, INTERACTION_SHAPES),
-    _comparison("HSTU training step (B x L x dim x heads x layers x softmax)", partial(hstu.step, "hstu"), HSTU_SHAPES),
+    _comparison(
+        "HSTU training step (B x L x dim x heads x layers x items)", partial(sequence_models.step, "HSTU"), HSTU_SHAPES
+    ),
 ]
 COMPARISONS = _ALL if DEVICE else []
