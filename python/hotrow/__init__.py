@@ -30,7 +30,9 @@ from hotrow.ops.jagged import (
     jagged_to_padded_dense,
     lengths_to_offsets,
 )
+from hotrow.ops.jagged_reduce import jagged_positions, jagged_reduce, jagged_repeat
 from hotrow.ops.normalization import layer_norm, rms_norm, softmax
+from hotrow.ops.retrieval import gather_dot, linear_cross_entropy, top_k
 from hotrow.spec import SGD, Adagrad, Adam, Ftrl, RowwiseAdagrad, Table
 from hotrow.tables.batch import Batch
 
@@ -58,6 +60,7 @@ __all__ = [
     "dot_interaction",
     "dropout",
     "empty_cache",
+    "gather_dot",
     "get_num_threads",
     "hash_ids",
     "jagged_attention",
@@ -66,11 +69,15 @@ __all__ = [
     "jagged_dense_mul",
     "jagged_index_select",
     "jagged_jagged_bmm",
+    "jagged_positions",
+    "jagged_reduce",
+    "jagged_repeat",
     "jagged_softmax",
     "jagged_to_padded_dense",
     "layer_norm",
     "lengths_to_offsets",
     "linear",
+    "linear_cross_entropy",
     "matmul",
     "pack_weight",
     "plan_gemm",
@@ -78,6 +85,7 @@ __all__ = [
     "rms_norm",
     "set_num_threads",
     "softmax",
+    "top_k",
 ]
 
 # Imported on first use: hosts without torch must be able to import hotrow, and loaders' workers need no store.

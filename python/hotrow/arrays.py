@@ -1,6 +1,7 @@
 """Argument checks shared by the facade. An array is an ndarray or a torch tensor; torch is never imported here."""
 
 import math
+import operator
 import sys
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -63,6 +64,13 @@ def check_float(name: str, array: Array) -> str:
     return dtype
 
 
+def check_index_dtype(name: str, array: Array) -> str:
+    dtype = dtype_name(name, array)
+    if dtype not in INDEX_DTYPES:
+        raise TypeError(f"{name} must be int32 or int64, not {dtype}")
+    return dtype
+
+
 def check_same_dtype(name: str, array: Array, other_name: str, other: Array) -> None:
     """`array` has passed `check_float`."""
     if array.dtype is getattr(other, "dtype", None) and (type(other) is type(array) or is_tensor(other)):
@@ -76,6 +84,11 @@ def check_ndim(name: str, array: Array, axes: str) -> None:
     """Refuses an array that does not have the `axes`, such as "[B, F, D]"."""
     if array.ndim != axes.count(",") + 1:
         raise ValueError(f"{name} must have the shape {axes}, not {list(array.shape)}")
+
+
+def check_rows(name: str, array: Array) -> None:
+    if not array.ndim:
+        raise ValueError(f"{name} must have the shape [total, ...], not []")
 
 
 def check_strided(name: str, array: Array) -> None:
@@ -122,6 +135,23 @@ def as_number(name: str, value: Any) -> float:
     return float(value)
 
 
+def as_scale(scale: Any, operand: str) -> float:
+    """The constant factor of a product with `operand`."""
+    if is_tensor(scale) and scale.requires_grad:
+        raise TypeError(f"scale is a constant, and would get no gradient; multiply {operand} by it instead")
+    if not abs(scale := as_number("scale", scale)) <= LARGEST_FLOATS["float32"]:
+        raise ValueError(f"scale must be finite in float32, not {scale}")
+    return scale
+
+
+def as_size(name: str, value: Any) -> int:
+    """An integer that int64 holds, and that is not negative."""
+    value = value if type(value) is int else operator.index(value)  # which would make a traced one a constant
+    if not 0 <= value <= 2**63 - 1:
+        raise ValueError(f"{name} must be from 0 to 2**63 - 1, not {value}")
+    return value
+
+
 def check_probability(name: str, value: Any) -> float:
     if not 0 <= (value := as_number(name, value)) <= 1:
         raise ValueError(f"{name} must be from 0 to 1, not {value}")
@@ -129,6 +159,8 @@ def check_probability(name: str, value: Any) -> float:
 
 
 def _from_list(name: str, values: Any) -> Array:
+    if isinstance(values, range) and max(abs(values.start), abs(values.stop), abs(values.step)) < 2**53:
+        return np.arange(values.start, values.stop, values.step)  # asarray would make a Python int of each
     try:
         return np.asarray(values)
     except ValueError:
@@ -154,9 +186,7 @@ def as_indices(name: str, indices: Any, like: Array = None) -> Array:
         if isinstance(indices, range):
             require_room_for_ids(name, len(indices))
         indices = _from_list(name, indices) if len(indices) else np.empty(0, np.int64)
-    dtype = dtype_name(name, indices)
-    if dtype not in INDEX_DTYPES:
-        raise TypeError(f"{name} must be int32 or int64, not {dtype}")
+    dtype = check_index_dtype(name, indices)
     if indices.ndim != 1:
         raise ValueError(f"{name} must have one axis, not the shape {list(indices.shape)}")
     if is_tensor(like) and not is_tensor(indices):

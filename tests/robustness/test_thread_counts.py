@@ -31,6 +31,18 @@ TRAINED = {
     "matmul, deep": (hr.matmul, [(7, 40009), (40009, 11)]),
     "dot_interaction": (hr.dot_interaction, [(523, 27, 19)]),
     "dropout": (lambda x: hr.dropout(x, 0.3, seed=1), [(2003, 259)]),
+    "linear_cross_entropy": (
+        lambda x, w, b: hr.linear_cross_entropy(x, w, CHOSEN[:70], bias=b),
+        [(70, 19), (6203, 19), (6203,)],
+    ),
+    "linear_cross_entropy, few items": (
+        lambda x, w: hr.linear_cross_entropy(x, w, CHOSEN.repeat(16)),
+        [(6400, 19), (COUNT, 19)],
+    ),
+    "linear_cross_entropy, no bias": (lambda x, w: hr.linear_cross_entropy(x, w, CHOSEN[:70]), [(70, 19), (4203, 19)]),
+    "gather_dot": (lambda x, w: hr.gather_dot(x, w, CHOSEN.repeat(40).view(500, 32)), [(500, 67), (COUNT, 67)]),
+    "top_k": (lambda x, w: hr.top_k(x, w, 20)[0], [(400, 35), (1501, 35)]),
+    "top_k, few queries": (lambda x, w: hr.top_k(x, w, 20)[0], [(2, 35), (20011, 35)]),
     "layer_norm": (hr.layer_norm, [(2003, 259), (259,), (259,)]),
     "layer_norm, long rows": (hr.layer_norm, [(3, 150001), (150001,), (150001,)]),
     "rms_norm": (hr.rms_norm, [(30011, 17), (17,)]),
@@ -42,6 +54,9 @@ TRAINED = {
     "jagged_dense_mul": (lambda x, y: hr.jagged_dense_mul(x, OFFSETS, y), [(TOTAL, 131), (COUNT, 23, 131)]),
     "jagged_softmax": (lambda x: hr.jagged_softmax(x, OFFSETS), [(TOTAL, 131)]),
     "jagged_index_select": (lambda x: hr.jagged_index_select(x, OFFSETS, CHOSEN)[0], [(TOTAL, 67)]),
+    "jagged_reduce": (lambda x: hr.jagged_reduce(x, OFFSETS, "mean"), [(TOTAL, 131)]),
+    "jagged_reduce, max": (lambda x: hr.jagged_reduce(x, OFFSETS, "max"), [(TOTAL, 131)]),
+    "jagged_repeat": (lambda x: hr.jagged_repeat(x, OFFSETS), [(COUNT, 131)]),
     "jagged_dense_bmm": (lambda x, y: hr.jagged_dense_bmm(x, OFFSETS, y), [(TOTAL, 53), (COUNT, 53, 47)]),
     "jagged_jagged_bmm": (lambda x, y: hr.jagged_jagged_bmm(x, y, OFFSETS), [(TOTAL, 53), (TOTAL, 47)]),
     "jagged_attention": (lambda *qkv: hr.jagged_attention(*qkv, OFFSETS), [(TOTAL, 1, 19)] * 3),
@@ -52,6 +67,7 @@ TRAINED = {
 }
 SERVED = {
     "lengths_to_offsets": lambda dtype: hr.lengths_to_offsets(np.arange(1_000_003) % 7),
+    "jagged_positions": lambda dtype: hr.jagged_positions(OFFSETS * 50),
     "pack_weight": lambda dtype: hr.linear(normal(3, 1031), hr.pack_weight(normal(1033, 1031), dtype)),
     "PackedLayers": lambda dtype: layers(dtype)(normal(523, 259), normal(131, 523))(normal(2, 259)),
     "PackedLayers.__call__": lambda dtype: layers(dtype)(normal(523, 259), normal(131, 523))(normal(401, 259)),

@@ -103,9 +103,9 @@ class Layout:
         """float64 [tables, fields of `RuleSpec`], for the next step."""
         settings = (lr := check_setting("lr", self.lr)), self.optimizer, *self.own_optimizers.values()
         if settings != self._rules[0]:
-            rules = np.array([(self.optimizer or SGD(0)).rule_spec(lr)], np.float64).repeat(len(self.tables), 0)
+            rules = np.array([(self.optimizer or SGD(0))._rule_spec(lr)], np.float64).repeat(len(self.tables), 0)
             for table, own in self.own_optimizers.items():
-                rules[table] = own.rule_spec(own.lr)
+                rules[table] = own._rule_spec(own.lr)
             self._rules = settings, rules
         return self._rules[1]
 

@@ -48,7 +48,7 @@ class Optimizer:
         """How many float32 numbers it keeps for a row."""
         return (0, dim, 2 * dim, 1)[cls.state]
 
-    def rule_spec(self, lr: float) -> list[float]:
+    def _rule_spec(self, lr: float) -> list[float]:
         """The fields of `RuleSpec` in specs.h."""
         given = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         given |= dict(zip(("beta1", "beta2"), given.get("betas", ()), strict=False))
