@@ -123,16 +123,20 @@ class RowCache:
         """
         return self._call(self._copy_dirty) or []
 
-    def contains(self, table: int, ids: Array) -> Array:
-        """Which rows exist. The caller keeps updates out."""
+    def peek(self, table: int, ids: Array, out: Array) -> Array:
+        """Which rows exist. Their records go to `out`, unless that is None. The caller keeps updates out."""
         self.flush()
-        return self._log.read_records(table, ids, None)
+        return self._log.read_records(table, ids, out)
+
+    def forget(self, table: int, ids: Array) -> None:
+        """For rows that have changed in the store. That retires the cache, which must have no dirty rows."""
+        self.retire()
 
     def replace(self, table: int, ids: Array, records: Array) -> None:
         """Gives the store these records, or without any deletes the rows. That retires the cache."""
         self.flush()
         self.retire()
-        self._log.change_records(table, ids[self.contains(table, ids)] if records is None else ids, records)
+        self._log.change_records(table, ids[self.peek(table, ids, None)] if records is None else ids, records)
 
     def retire(self) -> None:
         """Waits for the calls in progress, and drops the lines."""

@@ -1,12 +1,28 @@
 """The few things that the facade does to a table's arrays itself, for ndarrays and tensors on any device alike."""
 
 import sys
+import weakref
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 
 from hotrow.arrays import Array, is_tensor
+
+_writable: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()  # tensors' memory, by id
+
+
+def note_writable(view: Array) -> Array:
+    """For a tensor that a caller gets, which may be a view of a table."""
+    memory = view.untyped_storage()
+    _writable[id(memory)] = memory
+    return view
+
+
+def writable_addresses() -> list[int]:
+    """Where the memory of those that are still alive begins."""
+    return [memory.data_ptr() for reference in _writable.valuerefs() if (memory := reference()) is not None]
 
 
 @cache

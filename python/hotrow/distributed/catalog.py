@@ -34,6 +34,7 @@ class Catalog:
         self._schema = {"ranks": channel.count, "sharding": sharding}
         self.ids: list[int] = []
         self.current: Pin | None = None  # this rank's, of what was last opened, committed or restored
+        self.version: int | None = None  # the number of that commit, if it is the last
         self._needed: set[int] = set()
 
         def open_store(_: Any) -> None:
@@ -55,9 +56,10 @@ class Catalog:
             result, store = action(self._store), self._store
             assert store is not None
             kept = [state["pins"] for state in store.kept_states()]
-            return [result, store.checkpoints(), store.state["pins"], kept]
+            version = store.manifest.commits if store.origin == store.manifest.head else None
+            return [result, store.checkpoints(), store.state["pins"], kept, version]
 
-        result, self.ids, pins, kept = self.channel.from_first(call, act)
+        result, self.ids, pins, kept, self.version = self.channel.from_first(call, act)
         self.current = Pin(*pins[self.channel.rank]) if pins else None
         self._needed = {Pin(*each[self.channel.rank]).id for each in kept if each}
         return result

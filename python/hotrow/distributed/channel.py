@@ -74,10 +74,6 @@ class Channel(Ranks):
             text = np.frombuffer(json.dumps(compute()).encode(), np.uint8)
         return [json.loads(part.tobytes()) for part in self.all_to_all(call, [text] * self.count)]
 
-    def from_first(self, call: str, compute: Callable[[], Any]) -> Any:
-        """What rank 0 computes."""
-        return self.gather(call, compute if self.rank == 0 else lambda: None)[0]
-
     def _swap_headers(self, code: int, number: int, sizes: Sequence[int] | int) -> list[list[int]]:
         sent, received = np.empty((2, self.count, 3), np.int64)
         sent[:, 0], sent[:, 1], sent[:, 2] = code, number, sizes

@@ -22,16 +22,22 @@ from hotrow.distributed.channel import Channel
 from hotrow.distributed.partition import Partition
 from hotrow.distributed.router import Replies, Router, Served
 from hotrow.spec import Layout, Query
-from hotrow.store import Chunk, Ids, Json, Records, Store
+from hotrow.store import UNNAMED, Chunk, Ids, Json, Records, Store
+from hotrow.store.following import Position
 from hotrow.tables.gradient import Gradient
 from hotrow.tables.history import Clock, History
 from hotrow.tables.io.copies import ended_together
 from hotrow.tables.max_pooling import find_winners, has_max, without_max
 from hotrow.tables.resolver import rows_query
 from hotrow.tables.storage.local import LocalStorage, Result
-from hotrow.tables.storage.protocol import RowArrays, Source, Standing, Stats, Storage
+from hotrow.tables.storage.protocol import Local, RowArrays, Source, Standing, Stats, Storage
 
 _NOTHING = np.empty(0, np.uint8)
+
+
+def _go_to_head(catalog: Store) -> None:
+    catalog.checkpoints()  # which reads the manifest again
+    catalog.restore(UNNAMED, catalog.manifest.head.fingerprint())
 
 
 class ShardedStorage(Storage):
@@ -40,6 +46,7 @@ class ShardedStorage(Storage):
     def __init__(self, shard: LocalStorage, partition: Partition, router: Router, catalog: Catalog) -> None:
         self.layout, self.read_only, self.standing = shard.layout, shard.read_only, Standing.COMMITTED
         self.ranks, self.path = catalog.channel, catalog.path and os.path.realpath(catalog.path)
+        self.hold = shard.hold
         self._shard, self._partition, self._router, self._catalog = shard, partition, router, catalog
         self._replies: weakref.WeakKeyDictionary[Query, Replies] = weakref.WeakKeyDictionary()
         self._out_of_step = False  # this rank's rows were replaced, and another's were not
@@ -150,8 +157,11 @@ class ShardedStorage(Storage):
         with self.ranks.together("compact()"):
             self._shard.purge()
 
-    def existing(self, table: int) -> Iterator[Chunk]:
+    def existing(self, table: int | None) -> Iterator[Chunk]:
         return self._shard.existing(table)
+
+    def holds(self, table: int, ids: Ids) -> Array:
+        return self._partition.owners(table, ids) == self.ranks.rank
 
     def scan(self) -> Iterator[Chunk]:
         return self._to_rank_0(self._shard.scan())
@@ -237,10 +247,28 @@ class ShardedStorage(Storage):
         self._catalog.ask(f"release({id})", lambda catalog: catalog.release(id))
         self._catalog.release_unnamed(self._shard)
 
+    @property
+    def follows(self) -> bool:
+        return self._shard.follows
+
+    def position(self) -> Position:
+        return self._shard.position()._replace(version=self._catalog.version) if self.follows else Position()
+
+    def refresh(self) -> bool:
+        if not self.follows:
+            return False
+        before = self._catalog.version
+        self._catalog.ask("refresh()", _go_to_head)
+        if (pin := self._catalog.current) is None or (self._catalog.version == before and not self._out_of_step):
+            return False
+        self._out_of_step = True  # until every shard is where the catalog is
+        self._switch_rows("refresh()", partial(self._shard.restore, pin.id, pin.token), Standing.RESTORED)
+        return True
+
     def stats(self) -> Stats:
         return self._shard.stats()
 
-    def local(self) -> tuple[Storage, list[int]]:
+    def local(self) -> tuple[Local, list[int]]:
         return self._shard, [self.ranks.rank, self.ranks.count, *self._partition.table_owners.tolist()]
 
     def row_arrays(self) -> RowArrays | None:

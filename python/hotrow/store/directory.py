@@ -16,7 +16,7 @@ from hotrow.cpu.store.control import Log
 from hotrow.cpu.store.segment import segment_name
 from hotrow.cpu.store.walk import Sealed
 from hotrow.store import lock
-from hotrow.store.manifest import Attachment, Checkpoint, Manifest, Snapshot, damage, decode, encode
+from hotrow.store.manifest import Attachment, Checkpoint, Manifest, SegmentEntry, Snapshot, damage, decode, encode
 
 MANIFEST = "manifest"
 _NEW_MANIFEST = "manifest.new"
@@ -140,28 +140,35 @@ class Directory:
         self._durable = set(manifest.segments())
         return manifest
 
-    def read_extra(self, checkpoint: Checkpoint) -> bytes:
-        extra = self._read(checkpoint.extra_name)
-        if (len(extra), crc32c(extra)) != checkpoint.extra:
-            raise damage("the checkpoint's extra bytes are damaged", os.path.join(self.path, checkpoint.extra_name))
-        return extra
-
-    def open_attachment(self, attachment: Attachment) -> Callable[[], bytes]:
-        """What reads it. That works even after the writer has deleted the file."""
+    def _open_to_read(self, name: str, is_sound: Callable[[bytes], bool], what: str) -> Callable[[], bytes]:
+        """What reads a file. That works even after the writer has deleted it."""
 
         def read() -> bytes:
-            with self._naming(attachment.name), open(fd, "rb", closefd=False) as file:
-                file.seek(0)
-                if Attachment.of(data := file.read()) != attachment:
-                    raise damage("the file is damaged", attachment.name)
+            with self._naming(name):
+                size, parts = os.fstat(fd).st_size, list[bytes]()
+                while part := os.pread(fd, size, sum(map(len, parts))):
+                    parts.append(part)
+                if not is_sound(data := b"".join(parts)):
+                    raise damage(what, name)
             return data
 
-        with self._naming(attachment.name) as name:
+        with self._naming(name):
             weakref.finalize(read, os.close, fd := self._open(name, os.O_RDONLY))
         return read
 
-    def open_segments(self, log: Log, manifest: Manifest, snapshot: Snapshot) -> list[Sealed]:
-        return [log.open_sealed(*entry, manifest.version1_record_bytes) for entry in snapshot.segments]
+    def open_extra(self, checkpoint: Checkpoint) -> Callable[[], bytes]:
+        what = "the checkpoint's extra bytes are damaged"
+        return self._open_to_read(
+            checkpoint.extra_name, lambda data: (len(data), crc32c(data)) == checkpoint.extra, what
+        )
+
+    def open_attachment(self, attachment: Attachment) -> Callable[[], bytes]:
+        return self._open_to_read(
+            attachment.name, lambda data: Attachment.of(data) == attachment, "the file is damaged"
+        )
+
+    def open_segment(self, log: Log, manifest: Manifest, entry: SegmentEntry) -> Sealed:
+        return log.open_sealed(*entry, manifest.version1_record_bytes)
 
     def require_segments(self, snapshot: Snapshot) -> None:
         """An open file still reads after someone has deleted it, and no checkpoint may be built on that."""
@@ -246,14 +253,14 @@ class HostMemory:
     def close(self) -> None:
         self.sweep(set(), 0)
 
-    def read_extra(self, checkpoint: Checkpoint) -> bytes:
-        return self._others[checkpoint.extra_name]
+    def open_extra(self, checkpoint: Checkpoint) -> Callable[[], bytes]:
+        return partial(bytes, self._others[checkpoint.extra_name])
 
     def open_attachment(self, attachment: Attachment) -> Callable[[], bytes]:
         return partial(bytes, self._others[attachment.name])
 
-    def open_segments(self, log: Log, manifest: Manifest, snapshot: Snapshot) -> list[Sealed]:
-        return [self._segments[segment_name(entry.number)] for entry in snapshot.segments]
+    def open_segment(self, log: Log, manifest: Manifest, entry: SegmentEntry) -> Sealed:
+        return self._segments[segment_name(entry.number)]
 
     def require_segments(self, snapshot: Snapshot) -> None:
         """Nobody else can reach them."""

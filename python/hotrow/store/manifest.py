@@ -87,6 +87,8 @@ class Manifest:
     next_segment: int = 1
     next_checkpoint: int = 1
     version1_record_bytes: tuple[int, ...] = ()  # those of the segments that do not list their own
+    commits: int = 0
+    rewinds: int = 0  # the commits whose rows do not follow from those of the commit before
     version: int = field(default=VERSION, compare=False)  # of the file that it was read from
 
     def snapshots(self) -> list[Snapshot]:
@@ -126,14 +128,14 @@ def decode(data: bytes, path: str) -> Manifest:
         raise damage(f"the manifest is malformed ({error!r})", path) from error
 
 
-def _typed(value: Any, kind: type) -> Any:
+def typed(value: Any, kind: type) -> Any:
     if type(value) is not kind:
         raise TypeError(f"expected {kind.__name__}, not {type(value).__name__}")
     return value
 
 
-def _integer(value: Any, low: int = 0, end: int = 1 << 62) -> int:
-    if not low <= _typed(value, int) < end:
+def integer(value: Any, low: int = 0, end: int = 1 << 62) -> int:
+    if not low <= typed(value, int) < end:
         raise ValueError(f"{value} is out of range")
     return value
 
@@ -144,50 +146,50 @@ def _require_ascending(numbers: list[int]) -> None:
 
 
 def _snapshot(fields: Json, tables: int, next_segment: int) -> Snapshot:
-    _typed(fields, dict)
+    typed(fields, dict)
     segments = tuple(
-        SegmentEntry(_integer(number, 1, next_segment), _integer(size, 1, 1 << 32), _integer(checksum, 0, 1 << 32))
-        for number, size, checksum in _typed(fields["segments"], list)
+        SegmentEntry(integer(number, 1, next_segment), integer(size, 1, 1 << 32), integer(checksum, 0, 1 << 32))
+        for number, size, checksum in typed(fields["segments"], list)
     )
     _require_ascending([entry.number for entry in segments])
-    rows = tuple(map(_integer, _typed(fields["rows"], list)))
+    rows = tuple(map(integer, typed(fields["rows"], list)))
     if len(rows) > tables or sum(rows) * _SMALLEST_STORED_ROW > sum(entry.size for entry in segments):
         raise ValueError("the row counts do not fit the segments")
-    attachments = {name: _attachment(*entry) for name, entry in _typed(fields.get("attachments", {}), dict).items()}
-    return Snapshot(segments, rows, _typed(fields["state"], dict), attachments)
+    attachments = {name: _attachment(*entry) for name, entry in typed(fields.get("attachments", {}), dict).items()}
+    return Snapshot(segments, rows, typed(fields["state"], dict), attachments)
 
 
 def _attachment(size: Any, digest: Any) -> Attachment:
     if not re.fullmatch("[0-9a-f]{32}", digest):
         raise ValueError("an attachment's name is malformed")
-    return Attachment(_integer(size), digest)
+    return Attachment(integer(size), digest)
 
 
 def _sizes(sizes: Any) -> tuple[int, ...]:
-    return tuple(_integer(size, 1, LARGEST_RECORD + 1) for size in _typed(sizes, list))
+    return tuple(integer(size, 1, LARGEST_RECORD + 1) for size in typed(sizes, list))
 
 
 def _manifest(fields: Json, version: int) -> Manifest:
     record_bytes = _sizes(fields["record_bytes"])
     if version == 1:
         fields |= {"numbers": list(range(len(record_bytes))), "version1_record_bytes": list(record_bytes)}
-    if sorted(numbers := tuple(map(_integer, fields["numbers"]))) != list(range(len(record_bytes))):
+        fields |= {"commits": 0, "rewinds": 0}
+    if sorted(numbers := tuple(map(integer, fields["numbers"]))) != list(range(len(record_bytes))):
         raise ValueError("the tables' numbers do not fit their records")
-    next_segment, next_checkpoint = _integer(fields["next_segment"], 1), _integer(fields["next_checkpoint"], 1)
+    next_segment, next_checkpoint = integer(fields["next_segment"], 1), integer(fields["next_checkpoint"], 1)
     checkpoints = tuple(
         Checkpoint(
-            _integer(entry["id"], 1, next_checkpoint),
-            _integer(entry["token"]),
-            _typed(entry["keep"], bool),
-            _typed(entry["automatic"], bool),
-            None if entry["extra"] is None else ExtraEntry(*map(_integer, entry["extra"])),
+            integer(entry["id"], 1, next_checkpoint),
+            integer(entry["token"]),
+            typed(entry["keep"], bool),
+            typed(entry["automatic"], bool),
+            None if entry["extra"] is None else ExtraEntry(*map(integer, entry["extra"])),
             _snapshot(entry["snapshot"], len(record_bytes), next_segment),
         )
-        for entry in _typed(fields["checkpoints"], list)
+        for entry in typed(fields["checkpoints"], list)
     )
     _require_ascending([checkpoint.id for checkpoint in checkpoints])
     head = _snapshot(fields["head"], len(record_bytes), next_segment)
-    schema, of_version1 = _typed(fields["schema"], dict), _sizes(fields["version1_record_bytes"])
-    return Manifest(
-        record_bytes, numbers, schema, head, checkpoints, next_segment, next_checkpoint, of_version1, version
-    )
+    schema, of_version1 = typed(fields["schema"], dict), _sizes(fields["version1_record_bytes"])
+    counters = next_segment, next_checkpoint, of_version1, integer(fields["commits"]), integer(fields["rewinds"])
+    return Manifest(record_bytes, numbers, schema, head, checkpoints, *counters, version)

@@ -11,7 +11,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -101,6 +101,7 @@ class Store:
         self.closed = False
         self._lock = threading.RLock()
         self._in_log: tuple[tuple[SegmentEntry, ...], int] | None = None  # what it last loaded, and its `changes`
+        self._rewound = False  # whether the rows have stopped following from the head's
         self._maybe_published: list[Manifest] = []  # by commits that failed
         if self.path and fresh and not read_only:
             make_directory(Path(self.path))
@@ -167,8 +168,8 @@ class Store:
         """From a list by the tables' numbers in the files, which lacks those that were added later."""
         return [counts[number] if number < len(counts) else 0 for number in self.numbers]
 
-    def by_number(self, counts: Sequence[int]) -> list[int]:
-        return [count for _, count in sorted(zip(self.numbers, counts, strict=True))]
+    def by_number(self, values: Sequence[Result]) -> list[Result]:
+        return [values[table] for table in np.argsort(self.numbers).tolist()]
 
     def set_clock(self, time: float = -np.inf, start: float = -np.inf) -> None:
         """Rows are stamped with `time` from now on. Those without a stamp count as stamped with `start`."""
@@ -258,8 +259,7 @@ class Store:
             recent = [each.id for each in checkpoints if not each.automatic][-KEPT_CHECKPOINTS:]
             kept = tuple(each for each in checkpoints if each.keep or each.id in recent)
             manifest = replace(self._headed_by(snapshot), checkpoints=kept, next_checkpoint=made.id + 1)
-            self._publish(manifest, sealed, files if extra is None else files | {made.extra_name: extra})
-            self.origin, self.attachments = snapshot, {}
+            self._commit(manifest, sealed, files if extra is None else files | {made.extra_name: extra})
             return made
 
     def commit(self, state: Json, attachments: Attachments = None) -> None:
@@ -267,7 +267,7 @@ class Store:
         with self._lock:
             snapshot, sealed, files = self._snapshot(state, attachments)
             if (manifest := self._headed_by(snapshot)) != self._manifest or self._maybe_published:
-                self._publish(manifest, sealed, files)
+                self._commit(manifest, sealed, files)
             self.origin, self.attachments = snapshot, {}
 
     def checkpoints(self) -> list[int]:
@@ -308,7 +308,7 @@ class Store:
                 self._load(self._find_unnamed(token), prepare)
                 return None
             checkpoint = self._find(id, token)
-            extra = self._files.read_extra(checkpoint) if checkpoint.extra else None
+            extra = self._files.open_extra(checkpoint)() if checkpoint.extra else None
             self._load(checkpoint.snapshot, prepare)
             return extra
 
@@ -331,21 +331,16 @@ class Store:
         `then` runs at once if the rows were replaced, before the slow deleting.
         """
         with self._lock:
-            self.log.check_usable(True)
-            before, own_time = Sealing(*self.log.snapshot()), self.log.time
             try:
-                self._ages, self.log.time = Ages(self.log, ()), own_time if time is None else time
-                if tables is None:
-                    self.log.load([], [0] * len(before.rows))
-                for table in tables or ():
-                    self.delete(table, self.log.stored_ids(table))
-                for chunk in chunks:
-                    self.append(*chunk)
-            except BaseException:
-                self.log.time = own_time
-                self.log.load(before.segments, before.rows)
-                raise
-            else:
+                with self.undoing():
+                    self._ages, self._rewound = Ages(self.log, ()), True
+                    self.log.time = self.log.time if time is None else time
+                    if tables is None:
+                        self.log.load([], [0] * len(self.record_bytes))
+                    for table in tables or ():
+                        self.delete(table, self.log.stored_ids(table))
+                    for chunk in chunks:
+                        self.append(*chunk)
                 try:
                     then()
                 except KeyboardInterrupt:
@@ -353,6 +348,20 @@ class Store:
                     raise
             finally:
                 self._sweep()
+
+    @contextmanager
+    def undoing(self, first: Step = _nothing) -> Iterator[None]:
+        """After an exception, calls `first` and brings back the rows and the time from before."""
+        with self._lock:
+            self.log.check_usable(True)
+            before, time = Sealing(*self.log.snapshot()), self.log.time
+            try:
+                yield
+            except BaseException:
+                first()
+                self.log.time = time
+                self.log.load(before.segments, before.rows)
+                raise
 
     def close(self) -> None:
         """Lets go of the files and the lock. What was not committed is dropped."""
@@ -402,7 +411,7 @@ class Store:
                     raise
 
     def _load(self, snapshot: Snapshot, prepare: Callable[[Contents], Step] | None = None) -> None:
-        sealed = self._files.open_segments(self.log, self._manifest, snapshot)
+        sealed = [self._files.open_segment(self.log, self._manifest, entry) for entry in snapshot.segments]
         attachments = {name: self._files.open_attachment(each) for name, each in snapshot.attachments.items()}
         for segment in sealed if prepare else ():
             segment.check_keys(self.log)
@@ -414,6 +423,7 @@ class Store:
             raise
         finally:
             self.origin, self.attachments, self._ages = snapshot, attachments, Ages(self.log, ())
+            self._rewound = snapshot.segments != self._manifest.head.segments or bool(self._maybe_published)
             if self._in_log != (snapshot.segments, self.log.changes):  # as when a restore follows the opening
                 self._in_log = None
                 self.log.load(sealed, self.by_position(snapshot.rows))
@@ -437,6 +447,13 @@ class Store:
             self._manifest, head=snapshot, schema=schema, record_bytes=self.record_bytes, numbers=self.numbers
         )
 
+    def _commit(self, manifest: Manifest, sealed: Sequence[Sealed], files: Mapping[str, bytes]) -> None:
+        """A reader may have seen a commit that failed, so the counts pass those too."""
+        seen = [manifest, *self._maybe_published]
+        commits, rewinds = max(each.commits for each in seen) + 1, max(each.rewinds for each in seen) + self._rewound
+        self._publish(replace(manifest, commits=commits, rewinds=rewinds), sealed, files)
+        self.origin, self.attachments, self._rewound = manifest.head, {}, False
+
     def _publish(self, manifest: Manifest, sealed: Sequence[Sealed], files: Mapping[str, bytes]) -> None:
         manifest = replace(manifest, next_segment=max(manifest.next_segment, max(manifest.segments(), default=0) + 1))
         # Should this fail or be interrupted, a crash could leave either manifest: both keep their files.
@@ -445,6 +462,7 @@ class Store:
             self._files.publish(manifest, sealed, files)
         except OSError:
             with suppress(OSError):  # going back frees the room that the attempt took, which a full disk needs
+                self._manifest = replace(self._manifest, commits=manifest.commits + 1, rewinds=manifest.rewinds + 1)
                 self._files.publish(self._manifest, [], {})
                 self._maybe_published.clear()
                 self._sweep()

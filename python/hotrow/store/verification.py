@@ -13,7 +13,7 @@ from hotrow.store.manifest import Manifest, SegmentEntry, damage
 
 def _check_segment(files: Directory, manifest: Manifest, entry: SegmentEntry) -> None:
     log = Log(files.path, files.fd, manifest.record_bytes, manifest.numbers, 0, True, False, True, 0)
-    log.load([segment := log.open_sealed(*entry, manifest.version1_record_bytes)], [0] * len(manifest.numbers))
+    log.load([segment := files.open_segment(log, manifest, entry)], [0] * len(manifest.numbers))
     if count := len(damaged_rows(log, segment)):
         raise damage(f"{count:,} of the segment's records are damaged", f"{files.path}/{segment_name(entry.number)}")
 
@@ -28,7 +28,10 @@ def _checks(files: Directory, manifest: Manifest) -> dict[str, tuple[int, Callab
             checks[attachment.name] = attachment.size, partial(lambda each: files.open_attachment(each)(), attachment)
     for checkpoint in manifest.checkpoints:
         if checkpoint.extra:
-            checks[checkpoint.extra_name] = checkpoint.extra.size, partial(files.read_extra, checkpoint)
+            checks[checkpoint.extra_name] = (
+                checkpoint.extra.size,
+                partial(lambda each: files.open_extra(each)(), checkpoint),
+            )
     return checks
 
 

@@ -4,8 +4,9 @@ import dataclasses
 import operator
 import os
 import warnings
+import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -25,17 +26,31 @@ from hotrow.tables.gradient import Gradient
 from hotrow.tables.history import check_time
 from hotrow.tables.io import import_export
 from hotrow.tables.io.copies import open_source, write_copy
-from hotrow.tables.io.quantize import quantize
+from hotrow.tables.io.publishing.places import open_place
+from hotrow.tables.io.publishing.publisher import Publisher
+from hotrow.tables.io.publishing.replica import Replica
+from hotrow.tables.io.publishing.versions import LARGEST_EXTRA
+from hotrow.tables.io.quantize import quantize, served_layout
+from hotrow.tables.io.search import Search
 from hotrow.tables.max_pooling import to_winners
 from hotrow.tables.pipeline import Item, prefetched
 from hotrow.tables.records import decode
 from hotrow.tables.resolver import Resolver, check_shape, feature_offsets, feature_shape
 from hotrow.tables.storage.arrays import ArrayStorage
+from hotrow.tables.storage.cache_planning import cache_budget
 from hotrow.tables.storage.cached import CachedStorage
 from hotrow.tables.storage.protocol import Standing, Stats, Storage
 
 Path = str | os.PathLike[str]
 TableName = str | int | Table
+
+_publishers: "weakref.WeakKeyDictionary[Embeddings, Publisher]" = weakref.WeakKeyDictionary()  # a copy gets none
+
+
+def _as_extra(extra: Any) -> bytes | None:
+    if not isinstance(extra, bytes | bytearray | memoryview | None):
+        raise TypeError(f"extra must be bytes, not {type(extra).__name__}; try torch.save to an io.BytesIO")
+    return None if extra is None else bytes(extra)
 
 
 class Embeddings:
@@ -46,6 +61,8 @@ class Embeddings:
     A bad id raises IndexError when `bounds_check` is "fatal", and counts as -1 when it is "warning" or "ignore".
     With `device="cuda"` the arrays or the cache are on that GPU, and so are the tensors that lookups give.
     """
+
+    _replica: Replica | None = None
 
     def __init__(
         self,
@@ -74,11 +91,33 @@ class Embeddings:
         """The tables at `path`, with their optimizer, as of their last commit.
 
         Any number of processes may open them `read_only` beside one writer. Each keeps seeing the rows that it
-        opened until it calls `restore`.
+        opened until it calls `refresh` or `restore`.
         """
         layout = schema.read_layout(local_path(path))
         options |= {"path": path, "cache_bytes": cache_bytes, "read_only": read_only, "device": device}
         return cls(layout.tables, layout.optimizer, seed=layout.seed, **options)
+
+    @classmethod
+    def follow(
+        cls,
+        url: Path,
+        *,
+        path: Path | None = None,
+        cache_bytes: int | None = None,
+        device: Any = "cpu",
+        bounds_check: str = "fatal",
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> "Embeddings":
+        """A read-only copy of the newest version that was published at `url`. `refresh` moves it on.
+
+        The copy is in memory, or at `path`, where it outlasts the process.
+        """
+        check_mode("bounds_check", bounds_check)
+        cache_budget(cache_bytes)
+        place, path = open_place(url, storage_options), None if path is None else local_path(path)
+        replica = Replica(place, path, cache_bytes, device_name(device))
+        (embeddings := over_storage(replica.copy, bounds_check))._replica = replica
+        return embeddings
 
     @property
     def tables(self) -> tuple[Table, ...]:
@@ -107,6 +146,16 @@ class Embeddings:
     def time(self) -> int | float | None:
         """The clock, which is None until the first `advance`."""
         return self._storage.clock and self._storage.clock.time
+
+    @property
+    def version(self) -> int | None:
+        """A replica's version. For read-only tables at a `path`, the number of their writer's commit."""
+        return self._storage.position().version
+
+    @property
+    def extra(self) -> bytes | None:
+        """What came with that version, or with that commit if it was a checkpoint."""
+        return self._storage.position().extra()
 
     def get_lr(self, table: TableName) -> float:
         """The rate of a table's own optimizer, or else `lr`."""
@@ -250,10 +299,8 @@ class Embeddings:
         are kept, and those made with `keep` until they are released.
         """
         with self._whole("checkpoint()", commits=True) as storage:
-            if not isinstance(extra, bytes | bytearray | memoryview | None):
-                raise TypeError(f"extra must be bytes, not {type(extra).__name__}; try torch.save to an io.BytesIO")
+            extra = _as_extra(extra)
             storage.require_writable()
-            extra = None if extra is None else bytes(extra)
             with self._writing_progress("checkpointing"):
                 return storage.checkpoint(extra, bool(keep))
 
@@ -282,7 +329,7 @@ class Embeddings:
             if self._storage.durable and self._storage.standing is not Standing.RESTORED:
                 with self._writing_progress("closing"):
                     self._storage.commit()
-            self._storage.close()
+            (self._replica or self._storage).close()
 
     def __enter__(self) -> "Embeddings":
         return self
@@ -292,7 +339,7 @@ class Embeddings:
         if is_clean_end(error):
             self.close()
         else:
-            self._storage.close()
+            (self._replica or self._storage).close()
 
     def save(self, directory: Path) -> None:
         """Writes a self-contained copy for `load` or `open`. It replaces only an earlier copy, atomically."""
@@ -333,6 +380,47 @@ class Embeddings:
         with self._whole("quantize()") as storage:
             copy = quantize(storage, dtype, None if path is None else local_path(path))
         return over_storage(copy, self._resolver.bounds_check)
+
+    def publish(
+        self,
+        url: Path,
+        extra: bytes | None = None,
+        *,
+        dtype: str | None = None,
+        full: bool = False,
+        take_over: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> int:
+        """Makes the current rows and `extra` the next version at a folder or an fsspec URL, and returns its number.
+
+        It writes the rows that have changed since the last one, or with `full` all of them, as `quantize(dtype)` would.
+        A place where other tables have published is refused, unless these `take_over`.
+        """
+        with (storage := self._storage).ranks.failing_together():
+            place, layout = open_place(url, storage_options), served_layout(self._layout, dtype)
+            if len((extra := _as_extra(extra)) or b"") > LARGEST_EXTRA:
+                raise ValueError(f"extra may have at most {LARGEST_EXTRA:,} bytes")
+            publisher = _publishers.get(self) or _publishers.setdefault(self, Publisher(storage))
+        return publisher.publish(storage, place, layout, extra, bool(full), bool(take_over))
+
+    def refresh(self) -> bool:
+        """Moves read-only tables to the newest version or commit, beside lookups. Returns whether there was one."""
+        if not self.read_only:
+            raise RuntimeError("only a replica, or tables that were opened with read_only=True, can be refreshed")
+        if self._replica:
+            return self._replica.refresh(lambda copy: self._use(copy, self._resolver.bounds_check))
+        with self._storage.hold.moving():
+            return self._storage.refresh()
+
+    def hold(self) -> AbstractContextManager[None]:
+        """Inside `with emb.hold():` the rows, `version` and `extra` stay those of one version. A refresh waits."""
+        return self._storage.hold.holding()
+
+    def top_k(self, table: TableName, queries: Array, k: int, *, exclude: Any = None) -> tuple[Array, Array]:
+        """As `hotrow.top_k`, over the rows that exist, and outside autograd. It gives their ids."""
+        with self._storage.ranks.failing_together():
+            search = Search(self._layout, self._layout.table_number(table), queries, k, exclude)
+        return search.run(self._storage)
 
     def export_weights(self, table: TableName, out: Array = None) -> Array:
         """All of a table's rows, as a new float32 array or in `out`, which may be an `nn.EmbeddingBag`'s weight."""
@@ -441,6 +529,9 @@ class Embeddings:
 
     def _restore(self, id: int | None, token: int | None) -> bytes | None:
         """Without an id it undoes the steps since the last checkpoint. A look at a given one must not lose them."""
+        if self._storage.follows:
+            with self._storage.hold.moving(), self._storage.ranks.together("restore()"):
+                return self._storage.restore(id, token)
         with self._whole("restore()", commits=True) as storage, Progress("restoring a checkpoint"):
             if id is not None and operator.index(id) in storage.checkpoints():
                 self._keep_training()
@@ -467,6 +558,8 @@ class Embeddings:
     def _move(self, device: Any) -> None:
         """Takes the arrays, or the cache, to another device. If there is no room, they stay where they are."""
         if (name := device_name(device)) != self.device:
+            if self._replica:
+                raise ValueError(f"a replica cannot move to {name}; pass device= to follow")
             with self._storage.exclusive():
                 self._use(self._storage.moved_to(self._layout.like(name)), self._resolver.bounds_check)
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from hotrow.spec import OPTIMIZERS, Layout, Optimizer, Table, check_setting
 from hotrow.store import MANIFEST, SMALLEST_SEGMENT, Json, Store, damage
+from hotrow.store.following import FollowingStore
 
 SEGMENTS_PER_COPY = 32
 _TABLE_FIELDS = ("name", "rows", "dim", "pooling", "features", "dtype", "init_range", "trainable")
@@ -58,6 +59,8 @@ def interpret(store: Store, allow_unfinished: bool = False) -> Layout:
     """The tables of a store that has not been redefined. `load` may have brought in another seed than their first."""
     manifest = os.path.join(store.path or "", MANIFEST)
     schema, state = store.schema, store.state
+    if "replica" in schema:
+        raise ValueError(f"{store.path} holds a replica; Embeddings.follow(url, path=...) opens it")
     if "ranks" in schema:
         raise ValueError(
             f"{store.path} holds tables sharded over {schema['ranks']} ranks; load(path) reads them into others"
@@ -121,7 +124,8 @@ def read_layout(path: str) -> Layout:
 
 def _store_for(path: str | None, layout: Layout, notes: Json, **options: Any) -> Store:
     state = {"steps": [], "seed": layout.seed} | notes
-    return Store(path, layout.record_bytes, describe(layout) | {"seed": layout.seed}, state=state, **options)
+    kind = FollowingStore if path and options.get("read_only") else Store
+    return kind(path, layout.record_bytes, describe(layout) | {"seed": layout.seed}, state=state, **options)
 
 
 def resume(path: str | None, layout: Layout, read_only: bool) -> tuple[Store, Layout]:

@@ -12,7 +12,7 @@ import torch
 
 from hotrow import torch_compat
 from hotrow.arrays import Array
-from hotrow.devices import as_tensor
+from hotrow.devices import as_tensor, note_writable
 from hotrow.nn.embeddings import overriding
 from hotrow.nn.embeddings.anchor_gradient import AnchorGradient
 from hotrow.nn.embeddings.lookup import look_up
@@ -20,7 +20,7 @@ from hotrow.nn.embeddings.other_optimizers import watch_optimizers
 from hotrow.nn.embeddings.overriding import Function, call_plainly
 from hotrow.nn.embeddings.pending import PendingGradient
 from hotrow.nn.embeddings.stepping import in_optimizer_code
-from hotrow.nn.embeddings.whole_table import note_writable, whole_table
+from hotrow.nn.embeddings.whole_table import whole_table
 from hotrow.tables.records import row_ranges
 
 _SET_GRAD = torch.Tensor.grad.__set__  # type: ignore[union-attr]

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -60,6 +61,11 @@ class Embeddings(Anchored):
         return cls(embeddings.Embeddings.open(path, **options))
 
     @classmethod
+    def follow(cls, url: Path, **options: Any) -> "Embeddings":
+        """See `hotrow.Embeddings.follow`."""
+        return Embeddings(embeddings.Embeddings.follow(url, **options))
+
+    @classmethod
     def from_torch(
         cls,
         modules: Any,
@@ -108,6 +114,14 @@ class Embeddings(Anchored):
     @property
     def time(self) -> int | float | None:
         return self._embeddings.time
+
+    @property
+    def version(self) -> int | None:
+        return self._embeddings.version
+
+    @property
+    def extra(self) -> bytes | None:
+        return self._embeddings.extra
 
     def get_lr(self, table: TableName) -> float:
         return self._at_current_rate().get_lr(table)
@@ -218,6 +232,28 @@ class Embeddings(Anchored):
 
     def quantize(self, dtype: str, path: Path | None = None) -> "Embeddings":
         return Embeddings(self._embeddings.quantize(dtype, path))
+
+    def publish(
+        self,
+        url: Path,
+        extra: bytes | None = None,
+        *,
+        dtype: str | None = None,
+        full: bool = False,
+        take_over: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> int:
+        options: dict[str, Any] = {"full": full, "take_over": take_over, "storage_options": storage_options}
+        return self._embeddings.publish(url, extra, dtype=dtype, **options)
+
+    def refresh(self) -> bool:
+        return self._embeddings.refresh()
+
+    def hold(self) -> AbstractContextManager[None]:
+        return self._embeddings.hold()
+
+    def top_k(self, table: TableName, queries: Array, k: int, *, exclude: Any = None) -> tuple[Array, Array]:
+        return self._embeddings.top_k(table, queries, k, exclude=exclude)
 
     def export_weights(self, table: TableName, out: Array = None) -> Array:
         return self._embeddings.export_weights(table, out)

@@ -18,9 +18,8 @@ from hotrow import torch_compat
 from hotrow.arrays import Array
 from hotrow.cpu.cache.waiting import WAITING
 from hotrow.cpu.runtime.pool import require_room
-from hotrow.devices import as_tensor
+from hotrow.devices import as_tensor, note_writable
 from hotrow.nn.embeddings.overriding import call_plainly, name_of
-from hotrow.nn.embeddings.whole_table import note_writable
 from hotrow.progress import Progress
 from hotrow.spec import QUANTIZED_DTYPES, Table
 from hotrow.tables.embeddings import Embeddings

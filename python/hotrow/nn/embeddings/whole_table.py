@@ -5,26 +5,16 @@ saved, is still there when they next change, it gets a copy first. So it keeps i
 nothing.
 """
 
-import weakref
 from typing import Any
 
 import numpy as np
 import torch
 
 from hotrow import torch_compat
+from hotrow.devices import writable_addresses
 from hotrow.nn.embeddings.lookup import look_up
 from hotrow.nn.embeddings.pending import PendingGradient
 from hotrow.tables.resolver import rows_query
-
-# By id. A write through one of these takes no lock, so memory is not lent while one exists.
-_writable: "weakref.WeakValueDictionary[int, torch.UntypedStorage]" = weakref.WeakValueDictionary()
-
-
-def note_writable(view: torch.Tensor) -> torch.Tensor:
-    """For a view of a table that a caller gets."""
-    memory = view.untyped_storage()
-    _writable[id(memory)] = memory
-    return view
 
 
 def _replace_by_copy(memory: Any) -> None:
@@ -39,8 +29,7 @@ def _borrow(pending: PendingGradient, table: int) -> torch.Tensor | None:
     if (arrays := embeddings._storage.row_arrays()) is None or not torch_compat.can_swap_memory():
         return None
     rows = torch.from_numpy(arrays.weights[table].view(np.float32))
-    others = (reference() for reference in _writable.valuerefs())
-    if any(memory is not None and memory.data_ptr() == rows.data_ptr() for memory in others):
+    if rows.data_ptr() in writable_addresses():  # a write through such a view takes no lock
         return None
     arrays.before_next_write(rows.untyped_storage(), _replace_by_copy)
     return rows

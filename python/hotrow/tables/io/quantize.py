@@ -1,7 +1,7 @@
 """Row-wise quantized copies of tables. The rows pass through float32, a chunk at a time, on the host."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,8 +23,11 @@ _LARGEST = {dtype: LARGEST_FLOATS[dtype] for dtype in ("bfloat16", "float16")}
 _LARGEST |= dict.fromkeys(QUANTIZED_DTYPES, LARGEST_FLOATS["float32"] * 0.4999)
 
 
-def _converted(source: Layout, target: Layout, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+def converted(source: Layout, target: Layout, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
     for table, ids, records, _ in chunks:
+        if source.tables[table].dtype == target.tables[table].dtype:
+            yield Chunk(table, ids, records[:, : target.record_bytes[table]])
+            continue
         values = decode(source, table, records)
         name, dtype = target.tables[table].name, target.tables[table].dtype
         if not (fits := (np.abs(values) <= _LARGEST[dtype]).all(axis=1)).all():
@@ -42,21 +45,25 @@ def _converted(source: Layout, target: Layout, chunks: Iterator[Chunk]) -> Itera
         yield Chunk(table, ids, codes)
 
 
-def _for_serving(table: Table, dtype: str) -> Table:
+def as_served(table: Table, dtype: str | None) -> Table:
     """Its ids without a row read as they do in training."""
     options: dict[str, Any] = dict.fromkeys(("optimizer", "admit_after", "expire_after", "max_rows"))
-    return dataclasses.replace(table, dtype=dtype, init_range=table.absent_range, **options)
+    return dataclasses.replace(table, dtype=dtype or table.dtype, init_range=table.absent_range, **options)
+
+
+def served_layout(source: Layout, dtype: str | None) -> Layout:
+    """Without a `dtype`, each table keeps its own."""
+    if dtype is not None and (not isinstance(dtype, str) or dtype not in _LARGEST):
+        raise ValueError(f"dtype must be 'bfloat16', 'float16', 'int8' or 'int4', not {dtype!r}")
+    return Layout([as_served(table, dtype) for table in source.tables], None, source.seed, source.device)
 
 
 def quantize(source: Storage, dtype: str, path: str | None) -> Storage:
-    if not isinstance(dtype, str) or dtype not in _LARGEST:
-        raise ValueError(f"dtype must be 'bfloat16', 'float16', 'int8' or 'int4', not {dtype!r}")
-    tables = [_for_serving(table, dtype) for table in source.layout.tables]
-    layout = Layout(tables, None, source.layout.seed, source.layout.device)
-    chunks = _converted(source.layout, layout, source.scan())
+    layout = served_layout(source.layout, "None" if dtype is None else dtype)
+    chunks = converted(source.layout, layout, source.scan())
     if path is not None:
         with source.ranks.together("quantize()"):
-            write_copy(source, path, layout, History([0] * len(tables), layout.seed), chunks)
+            write_copy(source, path, layout, History([0] * len(layout.tables), layout.seed), chunks)
         return CachedStorage.open(layout, path, None, read_only=True)
     if source.ranks.count > 1:
         raise ValueError("sharded tables need a path for their quantized copy")

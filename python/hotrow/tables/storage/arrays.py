@@ -15,12 +15,13 @@ import numpy as np
 
 from hotrow.arrays import Array, is_tensor
 from hotrow.backend import CPU, groups_of
-from hotrow.devices import beside, to_host
+from hotrow.devices import beside, to_host, writable_addresses
 from hotrow.forking import renew_after_fork
 from hotrow.progress import Progress
 from hotrow.spec import QUANTIZED_DTYPES, Layout, Query, Rows
 from hotrow.store import Chunk, Ids, Records, Store
-from hotrow.tables import schema
+from hotrow.tables import changes, schema
+from hotrow.tables.changes import Changes
 from hotrow.tables.history import Clock, History, from_contents
 from hotrow.tables.records import row_ranges, total_bytes
 from hotrow.tables.storage.local import Access, LocalStorage, Result
@@ -62,6 +63,8 @@ def _base_and_stride(array: Array) -> tuple[int, int]:
 
 class ArrayStorage(LocalStorage):
     """It keeps no list of the rows that exist. Those are the ones that differ from their first values."""
+
+    scans_in_place = True
 
     def __init__(
         self,
@@ -126,9 +129,10 @@ class ArrayStorage(LocalStorage):
 
     def contains(self, table: int, ids: Ids) -> Array:
         parts = (ids[start:end] for start, end in row_ranges(self.layout, table, len(ids)))
-        return np.concatenate(
-            [ids[:0] < 0, *(self._differ(table, its, self._read_records(table, its)) for its in parts)]
-        )
+        return np.concatenate([ids[:0] < 0, *(self.peek(table, its)[0] for its in parts)])
+
+    def peek(self, table: int, ids: Ids) -> tuple[Array, Records]:
+        return self._differ(table, ids, records := self._read_records(table, ids)), records
 
     def delete(self, table: int, ids: Ids) -> None:
         self.fill(self._first_rows(table, ids[start:end]) for start, end in row_ranges(self.layout, table, len(ids)))
@@ -136,9 +140,9 @@ class ArrayStorage(LocalStorage):
     def purge(self) -> None:
         """A deleted row is overwritten at once."""
 
-    def existing(self, table: int) -> Iterator[Chunk]:
-        for chunk in self.scan_table(table):
-            if (exists := self._differ(table, chunk.ids, chunk.records)).any():
+    def existing(self, table: int | None) -> Iterator[Chunk]:
+        for chunk in self.scan() if table is None else self.scan_table(table):
+            if (exists := self._differ(chunk.table, chunk.ids, chunk.records)).any():
                 yield chunk.at(exists)
 
     def scan(self) -> Iterator[Chunk]:
@@ -164,6 +168,7 @@ class ArrayStorage(LocalStorage):
                 ids, from_end = np.unique(ids[::-1], return_index=True)
                 records = records[::-1][from_end]
             with self._access():
+                self._note(table, ids.copy())
                 places, given = beside(self._places_of(table, ids), weights), beside(records, weights)
                 weights[places], state[places] = given[:, :size], given[:, size:]
 
@@ -195,6 +200,8 @@ class ArrayStorage(LocalStorage):
     def restore(self, id: int | None, token: int | None) -> bytes | None:
         extra = self.store.restore(id, token)
         self._refill(from_contents(self.store, self.store.contents), None, self.store.row_counts(), self.store.scan())
+        self.changes = changes.from_contents(self.store, self.store.contents)
+        self._forget_changes_if_lent()
         return extra
 
     def release(self, id: int) -> None:
@@ -204,7 +211,25 @@ class ArrayStorage(LocalStorage):
     def stats(self) -> Stats:
         return Stats(bytes_held=sum(array.nbytes for array in self._weights + self._state))
 
+    def track_changes(self, publication: str) -> Changes:
+        tracked = super().track_changes(publication)
+        self._forget_changes_if_lent()
+        return tracked
+
+    def _forget_changes_if_lent(self) -> None:
+        spans = [(start := _base_and_stride(array)[0], start + array.nbytes) for array in self._weights]
+        if any(start <= address < end for address in writable_addresses() for start, end in spans):
+            self._forget_changes()
+
+    def _forget_changes(self) -> None:
+        with self._lock.mutex:
+            for its in self.changes.values():
+                its.forget()
+
     def row_arrays(self) -> RowArrays:
+        """Whoever has them may change any row unseen."""
+        if self.changes:
+            self._forget_changes()
         hooks = self._all_ids, self._access, self._lock.before_next_write
         return RowArrays(self._weights, self._state, self.steps, *hooks)
 

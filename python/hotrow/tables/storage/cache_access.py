@@ -59,7 +59,7 @@ class CacheAccess:
         self.closed = False
         self._backend = backend_on(layout.device)
         # A forked child may not use a store that its parent writes to.
-        self._new_cache = partial(self._backend.row_cache, layout, plan, store.log, not store.commits)
+        self._new_cache = partial(_new_cache, layout, plan, store, not store.commits)
         self._addressing = np.array([(0, 1, size, 1) for size in layout.weight_bytes], np.int64)
         self._changed_by = {Access.UPDATE: bytes(layout.trains), Access.WRITE: bytes([1] * len(layout.tables))}
         self._waiting = waiting if layout.admitting else None
@@ -106,9 +106,13 @@ class CacheAccess:
     def dirty_rows(self) -> list[Chunk]:
         return [Chunk(*rows) for rows in self._cache.dirty_rows()]
 
-    def contains(self, table: int, ids: Ids) -> Array:
-        self._require_open()
-        return self._cache.contains(table, ids)
+    def peek(self, table: int, ids: Ids, out: Records | None) -> Array:
+        """Which rows exist, and their records in `out`. The cache keeps the rows that it has."""
+        return self._current_cache().peek(table, ids, out)
+
+    def forget(self, table: int, ids: Ids) -> None:
+        """For rows that have changed in the store."""
+        self._cache.forget(table, ids)
 
     def replace(self, table: int, ids: Ids, records: Records | None) -> None:
         """Gives the store these records, or without any deletes the rows. It compacts nothing."""
@@ -197,6 +201,10 @@ class CacheAccess:
             located = Located(lease, rows._replace(admit=partial(lease.admit, self._waiting, *counted)))
         with self.gate:
             return self.gate.read(lease.write, self._changed_by[access], _work_if_live, located, work)
+
+
+def _new_cache(layout: Layout, plan: CachePlan, store: Store, inherited: bool) -> RowCache:
+    return backend_on(layout.device).row_cache(layout, plan, store.log, inherited)  # a reader's log may be a new one
 
 
 def _work_if_live(located: Located, work: Callable[[Rows], Result]) -> Result:

@@ -7,12 +7,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from hotrow.arrays import Array
 from hotrow.backend import CPU
 from hotrow.progress import Progress
 from hotrow.spec import Layout, Query, Rows
 from hotrow.store import UNNAMED, Chunk, Contents, Ids, Records, Store
-from hotrow.tables import schema
+from hotrow.store.chunks import by_table
+from hotrow.store.following import FollowingStore, Move, Position
+from hotrow.tables import changes, schema
 from hotrow.tables.history import History, from_contents
 from hotrow.tables.storage.admission import Admission
 from hotrow.tables.storage.cache_access import CacheAccess
@@ -30,9 +34,12 @@ def _check_device(layout: Layout) -> None:
 
 
 class CachedStorage(LocalStorage):
+    scans_in_place = False
+
     def __init__(self, layout: Layout, store: Store, cache_bytes: int | None) -> None:
         super().__init__(layout, store.read_only, store.path)
         self._store, self._cache_bytes = store, cache_bytes
+        self._following = store if isinstance(store, FollowingStore) else None
         self._plan = affordable_plan(layout, cache_bytes)
         self._admission, self._expired = (
             Admission(layout),
@@ -48,7 +55,7 @@ class CachedStorage(LocalStorage):
         store, layout = schema.resume(path, layout, read_only)
         try:
             storage = cls(layout, store, cache_bytes)
-            storage._adopt(storage._history_in(store.contents))
+            storage._going_to(store.contents, Standing.COMMITTED, keeps_cache=True)()
         except BaseException:
             store.close()
             raise
@@ -80,11 +87,16 @@ class CachedStorage(LocalStorage):
         return replace(super().history(), waiting=self._admission.entries())
 
     def contains(self, table: int, ids: Ids) -> Array:
-        return self._cache.contains(table, ids)
+        return self._cache.peek(table, ids, None)
+
+    def peek(self, table: int, ids: Ids) -> tuple[Array, Records]:
+        records = np.empty((len(ids), self.layout.record_bytes[table]), np.uint8)
+        return self._cache.peek(table, ids, records), records
 
     def delete(self, table: int, ids: Ids) -> None:
         self.standing = Standing.CHANGED
         self._admission.forget(table, ids)
+        self._note(table, ids)
         self._cache.replace(table, ids, None)
         self._store.log.catch_up()
 
@@ -93,6 +105,7 @@ class CachedStorage(LocalStorage):
         removed, earlier = [0] * len(self.layout.tables), self.clock
 
         def remove(table: int, ids: Ids) -> None:
+            self._note(table, ids)
             self._cache.replace(table, ids, None)
             removed[table] += len(ids)
             self._expired[self.layout.tables[table].name] += len(ids)
@@ -114,8 +127,8 @@ class CachedStorage(LocalStorage):
             self.flush()
             self._store.purge()
 
-    def existing(self, table: int) -> Iterator[Chunk]:
-        return self._all_rows().scan([table])
+    def existing(self, table: int | None) -> Iterator[Chunk]:
+        return self._all_rows().scan(None if table is None else [table])
 
     def scan(self) -> Iterator[Chunk]:
         return self._all_rows().scan()
@@ -142,6 +155,7 @@ class CachedStorage(LocalStorage):
         self._empty_cache()
         self.standing = Standing.CHANGED
         for chunk in chunks:
+            self._note(table, chunk.ids.copy())
             self._store.append(*chunk)
             self._admission.forget(table, chunk.ids)
         if steps is not None:
@@ -172,10 +186,19 @@ class CachedStorage(LocalStorage):
         self._cache.flush()
 
     def restore(self, id: int | None, token: int | None) -> bytes | None:
-        def prepare(contents: Contents) -> Callable[[], None]:
-            return partial(self._switch, self._history_in(contents), Standing.RESTORED)
+        if self._following:
+            return self._following.move_to(id, token, self._move)
+        return self._store.restore(id, token, prepare=partial(self._going_to, standing=Standing.RESTORED))
 
-        return self._store.restore(id, token, prepare=prepare)
+    @property
+    def follows(self) -> bool:
+        return self._following is not None
+
+    def position(self) -> Position:
+        return self._following.position if self._following else Position()
+
+    def refresh(self) -> bool:
+        return self._following is not None and self._following.move_to_head(self._move)
 
     def stats(self) -> Stats:
         stored = self._store.stats()
@@ -213,7 +236,7 @@ class CachedStorage(LocalStorage):
         self._store.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if not (self.read_only and self.path):
+        if not self._following:
             raise TypeError("tables in a store cannot be copied or pickled; use save(directory) and load(directory)")
         return reopen, (self.layout, self.path, self._cache_bytes, (UNNAMED, self._store.origin.fingerprint()))
 
@@ -226,8 +249,28 @@ class CachedStorage(LocalStorage):
             self.standing = before
             raise
 
-    def _history_in(self, contents: Contents) -> History:
-        return from_contents(self._store, contents, with_waiting=not self.read_only and bool(self.layout.admitting))
+    def _going_to(self, contents: Contents, standing: Standing, keeps_cache: bool = False) -> Callable[[], None]:
+        """Reads what goes with a snapshot's rows, and returns the step that adopts it."""
+        history = from_contents(self._store, contents, with_waiting=not self.read_only and bool(self.layout.admitting))
+        changed = {} if self.read_only else changes.from_contents(self._store, contents)
+
+        def step() -> None:
+            self._adopt(history) if keeps_cache else self._switch(history, standing)
+            self.changes = changed
+
+        return step
+
+    def _move(self, move: Move) -> None:
+        step = self._going_to(move.contents, Standing.RESTORED, keeps_cache=move.keeps_log)
+        with self.hold.switching(), self._cache.gate.afresh():
+            try:
+                changed = move.finish()
+                step()
+                for table, rows in by_table(changed):
+                    self._cache.forget(table, rows["id"].copy())
+            except BaseException:
+                self._cache.discard()
+                raise
 
     def _adopt(self, history: History, tables: list[int] | None = None) -> None:
         super()._adopt(history)

@@ -18,12 +18,15 @@ from hotrow.backend.embeddings import TablesBackend
 from hotrow.devices import example_array
 from hotrow.spec import Layout, Query, Rows
 from hotrow.store import Checkpoint, Ids, Json, Records, Store
-from hotrow.tables import schema
+from hotrow.store.following import Position
+from hotrow.tables import changes, schema
+from hotrow.tables.changes import Changes
 from hotrow.tables.gradient import Gradient
 from hotrow.tables.history import Clock, History, to_contents
+from hotrow.tables.holding import Hold
 from hotrow.tables.max_pooling import find_winners, has_max, without_max
 from hotrow.tables.resolver import rows_query
-from hotrow.tables.storage.protocol import Ranks, Source, Standing, Storage
+from hotrow.tables.storage.protocol import Local, Ranks, Source, Standing
 
 Result = TypeVar("Result")
 
@@ -40,12 +43,12 @@ def _after(agree: Callable[[], object], work: Callable[[Rows], None], rows: Rows
     work(rows)
 
 
-class LocalStorage(Storage, ABC):
+class LocalStorage(Local, ABC):
     clock: Clock | None = None
 
     def __init__(self, layout: Layout, read_only: bool, path: str | None = None) -> None:
         self.layout, self.path, self.read_only, self.standing = layout, path, read_only, Standing.COMMITTED
-        self.ranks = Ranks()
+        self.ranks, self.hold, self.changes = Ranks(), Hold(), {}
         self.backend: TablesBackend = backend_on(layout.device)
         self.steps = np.zeros(len(layout.tables), np.int64)  # the back end counts them in place
 
@@ -66,6 +69,8 @@ class LocalStorage(Storage, ABC):
         """Gives that store the current rows."""
 
     def lookup(self, query: Query, like: Array, joined: bool, keep: bool) -> Array:
+        if query.layout is not self.layout:
+            raise RuntimeError("a refresh brought other tables during this lookup; hold() keeps one version")
         work = partial(self.backend.lookup_rows, query, like, joined)
         if keep and has_max(query):
             work = partial(self._noting_winners, query, like, work)
@@ -90,6 +95,7 @@ class LocalStorage(Storage, ABC):
         """`agree` is called once nothing else can fail, and may still refuse."""
         (query, values, scale), rules = gradient, self.layout.rules()
         work = partial(self.backend.update_rows, query, values, scale, rules, self.steps, agree is not None)
+        work = partial(self._noting_update, work)
         if agree is not None:
             self.backend.check_gradient(query, values, scale)
             work = partial(_after, agree, work)
@@ -97,7 +103,8 @@ class LocalStorage(Storage, ABC):
         query.groups = None
 
     def write(self, query: Query, weights: Array, agree: Callable[[], object] | None = None) -> None:
-        work = partial(self.backend.write_rows, query, weights)
+        note = partial(self._note, query.features.item(0), query.indices)
+        work = partial(_after, note, partial(self.backend.write_rows, query, weights))
         self.visit(query, Access.WRITE, work if agree is None else partial(_after, agree, work))
 
     def skip_prefetch(self, error: Exception) -> None:
@@ -145,8 +152,36 @@ class LocalStorage(Storage, ABC):
     def release(self, id: int) -> None:
         self.store.release(id)
 
-    def local(self) -> tuple[Storage, list[int]]:
+    @property
+    def follows(self) -> bool:
+        return False
+
+    def position(self) -> Position:
+        return Position()
+
+    def refresh(self) -> bool:
+        return False
+
+    def holds(self, table: int, ids: Ids) -> Array:
+        return np.ones(len(ids), bool)
+
+    def track_changes(self, publication: str) -> Changes:
+        self.changes[publication] = Changes(0)
+        return self.changes[publication]
+
+    def local(self) -> tuple[Local, list[int]]:
         return self, []
+
+    def _note(self, table: int, ids: Array) -> None:
+        for its in self.changes.values():
+            its.note(table, (0, len(ids)), ids)
+
+    def _noting_update(self, work: Callable[[Rows], None], rows: Rows) -> None:
+        for its in self.changes.values() if rows.groups else ():
+            assert rows.groups is not None
+            starts, trains = rows.groups.table_starts.tolist(), self.layout.trains
+            its.note(0, starts, rows.groups.ids, rows.places if rows.admit else None, trains)
+        work(rows)
 
     def _noting_winners(self, query: Query, like: Array, work: Callable[[Rows], Result], rows: Rows) -> Result:
         query.winners = find_winners(self.backend, query, like, rows)
@@ -159,7 +194,8 @@ class LocalStorage(Storage, ABC):
     def _flushed_contents(self) -> tuple[Json, dict[str, bytes]]:
         self.flush()
         self.store.schema = self.store.schema | schema.describe(self.layout)
-        return to_contents(self.store, self.history())
+        ours, published = to_contents(self.store, self.history()), changes.to_contents(self.store, self.changes)
+        return ours[0] | published[0], ours[1] | published[1]
 
     def _after_loading(self, source: Source) -> History:
         """Without a clock of its own, a source is written at the current time."""
@@ -170,6 +206,6 @@ class LocalStorage(Storage, ABC):
 
     def _adopt(self, history: History) -> None:
         """Rows never written, and the rounding of 16-bit ones, follow the seed: so it travels with the rows."""
-        layout, self.clock = self.layout, history.clock
+        layout, self.clock, self.changes = self.layout, history.clock, {}
         layout.set_seed(history.seed)
         self.steps[:] = [count * layout.counts_steps(table) for table, count in enumerate(history.steps)]

@@ -10,12 +10,17 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from hotrow.arrays import Array
 from hotrow.progress import Progress
 from hotrow.spec import Layout, Query
 from hotrow.store import Chunk, Ids, Records
+from hotrow.store.following import Position
+from hotrow.tables.changes import Changes
 from hotrow.tables.gradient import Gradient
 from hotrow.tables.history import Clock, History
+from hotrow.tables.holding import Hold
 
 
 class Standing(enum.Enum):
@@ -89,6 +94,14 @@ class Ranks:
         """What each rank computes, which must suit JSON."""
         return [compute()]
 
+    def from_first(self, call: str, compute: Callable[[], Any]) -> Any:
+        """What rank 0 computes."""
+        return self.gather(call, compute if self.rank == 0 else lambda: None)[0]
+
+    def all_to_all(self, call: str, parts: Sequence[Array]) -> list[Array]:
+        """Gives each rank the bytes of its part. Returns uint8 arrays, one from each rank."""
+        return [np.ascontiguousarray(parts[0]).reshape(-1).view(np.uint8)]
+
     @contextmanager
     def failing_together(self) -> Iterator[None]:
         """For work after which the ranks meet."""
@@ -112,6 +125,7 @@ class Storage(Protocol):
     read_only: bool
     ranks: Ranks
     standing: Standing
+    hold: Hold
 
     @property
     def clock(self) -> Clock | None: ...
@@ -174,8 +188,11 @@ class Storage(Protocol):
     def purge(self) -> None:
         """Leaves nothing of dead rows in the files that the next commit will name."""
 
-    def existing(self, table: int) -> Iterator[Chunk]:
-        """Local. The rows that exist, each once. The caller may leave `exclusive` before it takes any."""
+    def existing(self, table: int | None) -> Iterator[Chunk]:
+        """Local. The rows that exist, of one table or of all. The caller may leave `exclusive` before it takes any."""
+
+    def holds(self, table: int, ids: Ids) -> Array:
+        """Local. Which of the ids are this rank's."""
 
     def scan(self) -> Iterator[Chunk]:
         """Every row that may differ from its first value, once. Rank 0 gets them all."""
@@ -217,11 +234,23 @@ class Storage(Protocol):
 
     def release(self, id: int) -> None: ...
 
+    # For read-only tables beside their writer. The caller is in `hold.moving`, and holds no `exclusive`.
+
+    @property
+    def follows(self) -> bool:
+        """Local. Whether these are such tables. Then that holds for `restore` too."""
+
+    def position(self) -> Position:
+        """Local."""
+
+    def refresh(self) -> bool:
+        """Moves to the writer's last commit, and returns whether that was another."""
+
     # The storage itself. All of these are local. One that cannot be pickled raises TypeError.
 
     def stats(self) -> Stats: ...
 
-    def local(self) -> tuple["Storage", list[int]]:
+    def local(self) -> tuple["Local", list[int]]:
         """The storage of this rank's rows. If it is a shard: the rank, the number of ranks, and each table's owner."""
 
     def row_arrays(self) -> RowArrays | None:
@@ -232,3 +261,16 @@ class Storage(Protocol):
 
     def close(self) -> None:
         """Lets go of the files, and commits nothing."""
+
+
+class Local(Storage, Protocol):
+    """One process's rows. The caller holds `exclusive`."""
+
+    changes: dict[str, Changes]  # by publication
+    scans_in_place: bool  # whether a scan sees later changes
+
+    def track_changes(self, publication: str) -> Changes:
+        """Afresh."""
+
+    def peek(self, table: int, ids: Ids) -> tuple[Array, Records]:
+        """Which of the rows exist, and the records of those."""

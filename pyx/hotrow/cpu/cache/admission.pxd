@@ -21,12 +21,13 @@ cdef inline bint _count_repeats(Mover mover, Waiting waiting, const int64_t* rep
     """Their ids are in the claim too, and are admitted from there."""
     cdef Occurrence seen[COUNTED_AT_ONCE]
     cdef const int64_t* repeat
+    cdef char* record
     cdef int64_t i, listed = 0
     cdef bint counted = True
     lock_shared(&mover.directory.lock)
     for i in range(count):
         repeat = repeats + 3 * i
-        if _is_absent(mover.directory.slot_of(repeat[0], repeat[1])):
+        if _is_absent(mover.directory.slot_of(repeat[0], repeat[1], &record)):
             seen[listed] = Occurrence(repeat[0], repeat[1], repeat[2])
             listed += 1
         if listed == COUNTED_AT_ONCE or i == count - 1:

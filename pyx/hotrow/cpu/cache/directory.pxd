@@ -73,7 +73,7 @@ cdef class Directory:
 
     cdef const Member* member_at(self, const Bank* bank, uint64_t key) noexcept nogil
     cdef void prefetch_set(self, int64_t table, int64_t row_id) noexcept nogil
-    cdef Slot* slot_of(self, int64_t table, int64_t row_id) noexcept nogil
+    cdef Slot* slot_of(self, int64_t table, int64_t row_id, char** record) noexcept nogil
     cdef void lock_hits(self, Claim* claim, int team) noexcept nogil
     cdef bint assign_misses(self, Claim* claim, int team) noexcept nogil
     cdef void unlock_rows(self, Claim* claim, const char* changed_tables, int team) noexcept nogil

@@ -327,15 +327,18 @@ cdef class Directory:
         cdef const Bank* bank = self.members[table].bank
         fetch_soon(tags_of(bank, cache_set(self.members[table].first_key + row_id, bank.sets, bank.window_bits)))
 
-    cdef Slot* slot_of(self, int64_t table, int64_t row_id) noexcept nogil:
+    cdef Slot* slot_of(self, int64_t table, int64_t row_id, char** record) noexcept nogil:
         """A row's slot, in a line or in the pad, or NULL. Nobody may be assigning places."""
         cdef const Bank* bank = self.members[table].bank
         cdef uint64_t key = self.members[table].first_key + row_id
         cdef uint64_t set_number = cache_set(key, bank.sets, bank.window_bits)
         cdef int way = kernels.find_way(bank, set_number, key)
         if way >= 0:
+            record[0] = line_at(bank, set_number, way)
             return slots_of(bank, set_number) + way
         cdef PadRow* row = pad_find(&self.pad[set_number % SHARDS], table, row_id)
+        if row:
+            record[0] = pad_record(row)
         return &row.slot if row else NULL
 
     cdef void lock_hits(self, Claim* claim, int team) noexcept nogil:

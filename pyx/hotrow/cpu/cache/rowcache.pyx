@@ -15,7 +15,7 @@ from posix.mman cimport MADV_DONTNEED, madvise
 from hotrow.cpu.cache.admission cimport admit
 from hotrow.cpu.cache.directory cimport Claim, Directory, count_misses
 from hotrow.cpu.cache.gate cimport RWLock, lock_exclusive, lock_shared, make_rwlock, unlock
-from hotrow.cpu.cache.slots cimport SLOT_DIRTY, SPAN_IDS, Finding, Slot, Span, word_load
+from hotrow.cpu.cache.slots cimport SLOT_DIRTY, SPAN_IDS, Finding, Span
 from hotrow.cpu.cache.transfer cimport Copies, Mover
 from hotrow.cpu.cache.waiting cimport Waiting
 from hotrow.cpu.embeddings.queries cimport data_of, new_vector
@@ -142,45 +142,57 @@ cdef class RowCache:
             for table, ids, records in found if by_table[table].count
         ]
 
-    cdef Block _describe(self, int64_t table, ids, char* records=NULL):
+    cdef Block _describe(self, int64_t table, ids, records):
         cdef View view
         ids = contiguous(ids, &view)
         if view.dtype != INT64 or not 0 <= table < self.directory.table_count or (view.size and ids.min() < 0):
             raise ValueError("ids must be int64 and not negative, of a table that the cache has")
         cdef Block rows = new_block(view.size * sizeof(Row))
-        cdef int64_t i, size = 0 if records == NULL else self.directory.record_bytes[table]
+        cdef int64_t i, size = 0 if records is None else self.directory.record_bytes[table]
+        if records is not None and records.shape != (view.size, size):
+            raise ValueError(f"records must have shape {(view.size, size)}, not {records.shape}")
+        cdef char* data = <char*>data_of(records)
         for i in range(view.size):
-            (<Row*>rows.data)[i] = Row((<int64_t*>view.data)[i], records + i * size, table, 0, 0)
+            (<Row*>rows.data)[i] = Row((<int64_t*>view.data)[i], data + i * size, table, 0, 0)
         return rows
 
-    def contains(self, int64_t table, ids):
-        """Which rows exist, in the store or so far only here. The caller keeps updates out."""
-        cdef Block memory = self._describe(table, ids)
-        cdef Row* rows = <Row*>memory.data
-        cdef int64_t i, count = len(ids)
-        cdef const Slot* slot
+    def peek(self, int64_t table, ids, out):
+        """Which rows exist, in the store or so far only here. Their records go to `out`, unless that is None.
+
+        The caller keeps updates out, and the cache must not be retired.
+        """
+        if self.retired or (out is not None and not (out.flags.c_contiguous and out.dtype == np.uint8)):
+            raise ValueError("the cache is retired, or `out` is no contiguous array of uint8")
+        cdef Block memory = self._describe(table, ids, out)
+        cdef int64_t count = len(ids)
         cdef Fault fault
         found = np.empty(count, np.bool_)
         cdef char* flags = <char*>data_of(found)
         with nogil:
             lock_exclusive(&self.activity)
-            status = self.mover.log.read(rows, count, &fault)
-            for i in range(0 if status else count):
-                slot = NULL if rows[i].found or self.retired else self.directory.slot_of(table, rows[i].id)
-                flags[i] = rows[i].found or (slot != NULL and word_load(&slot.state) & SLOT_DIRTY != 0)
+            status = self.mover.peek(<Row*>memory.data, count, flags, &fault)
             unlock(&self.activity)
         if status:
             self.mover.log.raise_fault(&fault)
         return found
+
+    def forget(self, int64_t table, ids):
+        """For rows that have changed in the store. The caller keeps lookups and updates out."""
+        cdef Block memory = self._describe(table, ids, None)
+        cdef int64_t count = len(ids)
+        with nogil:
+            lock_exclusive(&self.activity)
+            if not self.retired:
+                self.epoch += self.mover.forget(<Row*>memory.data, count, 0)
+            unlock(&self.activity)
 
     def replace(self, int64_t table, ids, records):
         """Gives the store these records, or without any deletes the rows, and forgets the cache's own copies.
 
         After an error each row has its old value or its new one. The caller keeps lookups and updates out.
         """
-        if records is not None:
-            records = np.ascontiguousarray(records, np.uint8).reshape(len(ids), self.directory.record_bytes[table])
-        cdef Block memory = self._describe(table, ids, <char*>data_of(records))
+        records = None if records is None else np.ascontiguousarray(records, np.uint8)
+        cdef Block memory = self._describe(table, ids, records)
         cdef Row* rows = <Row*>memory.data
         cdef int64_t i, count = len(ids), changed = count if records is not None else 0
         cdef Fault fault

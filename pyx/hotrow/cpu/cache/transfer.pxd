@@ -39,6 +39,7 @@ cdef class Mover:
     cdef bint forget(self, const Row* rows, int64_t count, uint64_t spared) noexcept nogil
 
     # Each returns 0, or -1 with a fault.
+    cdef int peek(self, Row* rows, int64_t count, char* found, Fault* fault) noexcept nogil
     cdef int load(self, const Claim* claim, int team, Fault* fault) noexcept nogil
     cdef int write_back(self, Fault* fault) noexcept nogil
     cdef int flush(self, Fault* fault) noexcept nogil

@@ -248,15 +248,36 @@ cdef class Mover:
         Nothing else may be assigning, moving, reading or changing rows.
         """
         cdef bint locked = False
+        cdef char* record
         cdef Slot* slot
         cdef int64_t i
         for i in range(count):
             self.directory.prefetch_set(rows[min(i + AHEAD, count - 1)].table, rows[min(i + AHEAD, count - 1)].id)
-            slot = self.directory.slot_of(rows[i].table, rows[i].id)
+            slot = self.directory.slot_of(rows[i].table, rows[i].id, &record)
             if slot and not word_load(&slot.state) & spared:
                 locked |= word_load(&slot.state) & SLOT_LOCKS != 0
                 word_clear_bits(&slot.state, SLOT_READY | SLOT_ABSENT | SLOT_DIRTY)
         return locked
+
+    cdef int peek(self, Row* rows, int64_t count, char* found, Fault* fault) noexcept nogil:
+        """Says which rows exist, and copies those that have `data`, without changing what the cache holds.
+
+        Nothing else may be assigning, moving or changing rows.
+        """
+        cdef const Slot* slot
+        cdef char* record
+        cdef int64_t i
+        for i in range(count):
+            self.directory.prefetch_set(rows[min(i + AHEAD, count - 1)].table, rows[min(i + AHEAD, count - 1)].id)
+            slot = self.directory.slot_of(rows[i].table, rows[i].id, &record)
+            found[i] = slot != NULL and word_load(&slot.state) & SLOT_DIRTY != 0
+            if slot != NULL and rows[i].data != NULL and word_load(&slot.state) & SLOT_READY != 0:
+                memcpy(rows[i].data, record, self.directory.record_bytes[rows[i].table])
+                rows[i].data = NULL
+        cdef int status = self.log.read(rows, count, fault)
+        for i in range(0 if status else count):
+            found[i] |= rows[i].found
+        return status
 
     cdef int load(self, const Claim* claim, int team, Fault* fault) noexcept nogil:
         """Returns when all of the claim's rows are ready."""

@@ -8,6 +8,7 @@ cimport cython
 from libc.math cimport INFINITY
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
+from libc.string cimport memset
 from posix.unistd cimport close
 
 from hotrow.cpu.runtime.arrays cimport contiguous
@@ -18,9 +19,11 @@ from hotrow.cpu.runtime.views cimport View
 cimport hotrow.cpu.store.types as types
 from hotrow.cpu.store.compaction cimport CompactingLog
 from hotrow.cpu.store.index cimport (
-    MOST_ENTRIES, Probe, clear, close_index, expect, id_of, index_bytes, list_page, open_index,
+    ABSENT, MOST_ENTRIES, Probe, clear, close_index, exchange_all, expect, id_of, index_bytes, list_page, open_index,
+    probe_for,
 )
-from hotrow.cpu.store.log cimport MOST_SEGMENTS, Slot, offset_of, slot_of
+from hotrow.cpu.store.keys cimport Keys, free_keys, has_more_keys, load_block
+from hotrow.cpu.store.log cimport MOST_SEGMENTS, Choice, Slot, Step, offset_of, slot_of
 from hotrow.cpu.store.replay cimport replay
 from hotrow.cpu.store.segment cimport IN_MEMORY, Segment, Sizes, open_segment
 from hotrow.cpu.store.system cimport (
@@ -266,50 +269,114 @@ cdef class Log(CompactingLog):
         segment.pinned = True
         return adopt(segment)
 
-    cdef int _fill(self, Segment** segments, int64_t count, const int64_t* rows, const char* chosen, int team,
-                   Fault* fault) noexcept nogil:
-        """Of an empty log, whose slots are then in the order of their segments."""
+    cdef int _replay(self, Segment** segments, int* slots, int64_t count, const char* chosen, int team,
+                     Fault* fault) noexcept nogil:
         cdef int64_t i
         for i in range(count):
             atomic_add(&segments[i].references, 1)
-            self.slots[self._add_segment(segments[i])].live = 0 if self.indexed else segments[i].size
-        for i in range(self.table_count):
-            if not self.indexed:
-                self.index.tables[i].rows = rows[i]
-            elif chosen[i] and not expect(&self.index, i, rows[i]):
-                return fail(fault, types.OUT_OF_MEMORY)
-        cdef int status = replay(self, count, chosen, team, fault) if self.indexed else 0
+            slots[i] = self._add_segment(segments[i])
+            self.slots[slots[i]].live = 0 if self.indexed else segments[i].size
+        cdef int status = replay(self, slots, count, chosen, team, fault) if self.indexed else 0
         for i in range(self.table_count):
             self.index.tables[i].expected = 0
         return status
 
+    cdef Block _list_segments(self, list sealed):
+        """Their pointers, and then room for their slots."""
+        if self.segment_count + len(sealed) >= MOST_SEGMENTS:
+            raise ValueError("the snapshot does not fit the store")
+        cdef Block block = new_block(len(sealed) * (sizeof(Segment*) + sizeof(int)))
+        for i, each in enumerate(sealed):
+            (<Segment**>block.data)[<int64_t>i] = (<Sealed?>each).segment
+        return block
+
     def load(self, list sealed not None, rows, tables=None):
         """Replaces the log's contents with a snapshot's, or with some of its `tables`. `rows` only sizes the index."""
-        cdef int64_t i, count = len(sealed)
-        if count >= MOST_SEGMENTS or len(rows) != self.table_count or not (tables is None or self.read_only):
+        if len(rows) != self.table_count or not (tables is None or self.read_only):
             raise ValueError("the snapshot does not fit the store")
+        cdef int64_t i, count = len(sealed)
         cdef bytes flags = bytes([tables is None or i in tables for i in range(self.table_count)])
+        cdef bytes listed = np.array(rows, np.int64).tobytes()
         cdef const char* chosen = flags
-        cdef Block block = new_block((count + self.table_count) * sizeof(int64_t))
-        cdef int64_t* expected = <int64_t*>block.data
-        cdef Segment** segments = <Segment**>(expected + self.table_count)
-        for i in range(count):
-            segments[i] = (<Sealed?>sealed[i]).segment
-        for i in range(self.table_count):
-            expected[i] = rows[i]
+        cdef const int64_t* expected = <const int64_t*><const char*>listed
+        cdef Block block = self._list_segments(sealed)
+        cdef Segment** segments = <Segment**>block.data
         cdef int team = team_size(sum(rows), 1 << 15)
         cdef Fault fault
         with nogil:
             status = self._enter(False, &fault)
             if status == 0 or self.refusal == types.HALF_RESTORED:
+                status = 0
                 self._empty(types.HALF_RESTORED)  # readers look no further than the refusal
-                status = self._fill(segments, count, expected, chosen, team, &fault)
+                for i in range(self.table_count):
+                    if not self.indexed:
+                        self.index.tables[i].rows = expected[i]
+                    elif chosen[i] and not expect(&self.index, i, expected[i]):
+                        status = fail(&fault, types.OUT_OF_MEMORY)
+                status = status or self._replay(segments, <int*>(segments + count), count, chosen, team, &fault)
                 pthread_rwlock_wrlock(&self.index_lock)
                 self.refusal = types.HALF_RESTORED if status else 0
                 pthread_rwlock_unlock(&self.index_lock)
             pthread_mutex_unlock(&self.writing)
         if status < 0:
             self.raise_fault(&fault)
+
+    cdef int _forget_segment(self, int slot, Step* step, Fault* fault) noexcept nogil:
+        """Removes the rows whose latest records it has, which its writer has therefore deleted."""
+        cdef const Segment* segment = self.slots[slot].segment
+        cdef int64_t i, count = 0
+        cdef Keys keys
+        memset(&keys, 0, sizeof(Keys))
+        while count >= 0 and self.slots[slot].live and has_more_keys(segment, &keys):
+            count = load_block(segment, keys.next_block, &keys, fault) if keys.next == keys.end else 0
+            count = count or self._next_keys(slot, &keys, Choice(NULL, -INFINITY, NULL, False), step, fault)
+            for i in range(count):
+                step.probes[i] = probe_for(&self.index, step.rows[i].table, step.rows[i].id, ABSENT)
+            for i in range(exchange_all(&self.index, step.probes, max(count, 0))):
+                self._count(slot, step.probes + i, -1)
+        free_keys(&keys)
+        return min(count, 0)
+
+    def follow(self, list newer not None, list gone not None):
+        """Moves a reader to a later snapshot of its writer, which has gained and lost these segments.
+
+        After an error, only `load` makes the log usable again.
+        """
+        if not (self.read_only and self.indexed):
+            raise ValueError("only a reader with an index can follow")
+        cdef Block added = self._list_segments(newer), dropped = self._list_segments(gone)
+        cdef Block step = new_block(self._step_bytes())
+        cdef bytes flags = bytes([True]) * self.table_count
+        cdef const char* chosen = flags
+        cdef Segment** segments = <Segment**>added.data
+        cdef int* slots = <int*>(<Segment**>dropped.data + <int64_t>len(gone))
+        cdef int64_t i, count = len(newer), lost = len(gone)
+        cdef int slot
+        cdef Fault fault
+        with nogil:
+            status = self._enter(False, &fault)
+            if status == 0:
+                pthread_rwlock_wrlock(&self.index_lock)
+                self.changes += 1
+                status = self._replay(segments, <int*>(segments + count), count, chosen, 1, &fault)
+                for i in range(lost):
+                    slots[i] = -1
+                    for slot in range(self.slots_used):
+                        if self.slots[slot].segment == (<Segment**>dropped.data)[i]:
+                            slots[i] = slot
+                            status = status or self._forget_segment(slot, <Step*>step.data, &fault)
+                self.refusal = types.HALF_RESTORED if status else 0
+                pthread_rwlock_unlock(&self.index_lock)
+                for i in range(lost):
+                    if slots[i] >= 0:
+                        self._drop_segment(slots[i])
+            pthread_mutex_unlock(&self.writing)
+        if status < 0:
+            self.raise_fault(&fault)
+
+    def has_rows_in(self, Sealed sealed not None):
+        """For a reader, whose segments only its owner changes."""
+        return any([self.slots[i].segment == sealed.segment and self.slots[i].live > 0 for i in range(self.slots_used)])
 
     def counters(self):
         """Rows, bytes read, written, of rows and of the index, and the size of each segment by its number."""

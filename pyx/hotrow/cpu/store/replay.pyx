@@ -226,30 +226,31 @@ cdef int _run(RowLog log, Wave* wave, int team) noexcept nogil:
     return -1 if wave.faults else 0
 
 
-cdef int _run_waves(RowLog log, Wave* wave, int64_t count, Item* items, int64_t room, int team) noexcept nogil:
+cdef int _run_waves(RowLog log, Wave* wave, const int* slots, int64_t count, Item* items, int64_t room,
+                    int team) noexcept nogil:
     cdef const Segment* segment
     cdef int64_t i, block, used = 0
     for i in range(count):
-        segment = log.slots[i].segment
+        segment = log.slots[slots[i]].segment
         for block in range(segment.block_count):
             if wave.count == MOST_BLOCKS or used + segment.blocks[block].count > room:
                 if _run(log, wave, team):
                     return -1
                 used = 0
-            wave.blocks[wave.count].block, wave.blocks[wave.count].slot = block, i
+            wave.blocks[wave.count].block, wave.blocks[wave.count].slot = block, slots[i]
             wave.blocks[wave.count].items = items + used
             wave.count += 1
             used += segment.blocks[block].count
     return _run(log, wave, team) if wave.count else 0
 
 
-cdef int replay(RowLog log, int64_t count, const char* chosen, int team, Fault* fault) noexcept nogil:
+cdef int replay(RowLog log, const int* slots, int64_t count, const char* chosen, int team, Fault* fault) noexcept nogil:
     cdef const Segment* segment
     cdef int64_t i, block, blocks = 0, keys = 0, longest = 0, greatest_place = 0
     for i in range(count):
-        segment = log.slots[i].segment
+        segment = log.slots[slots[i]].segment
         blocks += segment.block_count
-        greatest_place = max(greatest_place, place_of(log.slots, i, segment.size))
+        greatest_place = max(greatest_place, place_of(log.slots, slots[i], segment.size))
         for block in range(segment.block_count):
             keys += segment.blocks[block].count
             longest = max(longest, <int64_t>segment.blocks[block].count)
@@ -266,7 +267,7 @@ cdef int replay(RowLog log, int64_t count, const char* chosen, int team, Fault* 
     wave.superseded = <int64_t*>calloc(team * wave.stride, sizeof(int64_t))
     cdef int status = fail(fault, OUT_OF_MEMORY)
     if items and wave.blocks and wave.tallies and wave.superseded:
-        status = _run_waves(log, &wave, count, items, room, team)
+        status = _run_waves(log, &wave, slots, count, items, room, team)
     for i in range(0 if status else team * wave.stride):
         if wave.superseded[i]:
             log.slots[i % wave.stride].live -= wave.superseded[i]

@@ -5,11 +5,11 @@ from libc.stdint cimport int64_t
 
 from hotrow.cpu.embeddings.queries cimport data_of
 from hotrow.cpu.runtime.pool cimport Block, new_block
-from hotrow.cpu.store.keys cimport Keys, free_keys, has_more_keys, load_block
+from hotrow.cpu.store.keys cimport Key, Keys, free_keys, has_more_keys, load_block, take_key
 from hotrow.cpu.store.log cimport Choice, RowLog, Step
 from hotrow.cpu.store.segment cimport release_segment
 from hotrow.cpu.store.system cimport pthread_mutex_unlock
-from hotrow.cpu.store.types cimport Fault, Row
+from hotrow.cpu.store.types cimport DAMAGED_KEYS, Fault, Row, fail
 
 import numpy as np
 
@@ -24,6 +24,7 @@ cdef struct Found:
     int64_t start
     int64_t sound
 
+KEY = np.dtype([("table", "i8"), ("id", "i8")])
 FOUND = np.dtype([("table", "i8"), ("id", "i8"), ("time", "f8"), ("start", "i8"), ("sound", "i8")])
 
 
@@ -45,6 +46,33 @@ cdef class Sealed:
     def oldest_times(self):
         """For each block of keys, the least time of its records."""
         return [self.segment.blocks[block].oldest for block in range(self.segment.block_count)]
+
+    def keys(self, RowLog log not None):
+        """The table and id of each record and deletion, of the tables that the log has. It need not be in the log."""
+        cdef Walk walk = Walk(self, None, 0)
+        cdef int64_t block, count = 0
+        cdef int status = 0
+        cdef Fault fault
+        cdef Key key
+        found = np.empty(self.count_keys(), KEY)
+        cdef int64_t* pairs = <int64_t*>data_of(found)
+        for block in range(self.segment.block_count):
+            walk.go_to(log, block)
+            with nogil:
+                status = take_key(self.segment, &walk.keys, &key)
+                while status > 0:
+                    if key.table < log.table_count:
+                        pairs[2 * count], pairs[2 * count + 1] = log.table_of[key.table], key.id
+                        count += 1
+                    status = take_key(self.segment, &walk.keys, &key)
+            if status < 0:
+                fail(&fault, DAMAGED_KEYS, self.segment.number)
+                log.raise_fault(&fault)
+        return found[:count]
+
+    def count_keys(self):
+        """Or a few more."""
+        return sum([self.segment.blocks[block].count for block in range(self.segment.block_count)])
 
     def check_keys(self, RowLog log not None):
         """Raises unless all keys match their checksums."""
