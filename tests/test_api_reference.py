@@ -13,7 +13,7 @@ TEXT = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
 # Those that open a line or a row.
 SIGNATURES = re.findall(r"^(?:\| )?`([\w.]+)(\(.*?\))`", TEXT, re.MULTILINE)
 INSTANCES = {"emb": hr.Embeddings, "layers": hr.PackedLayers, "module": hr.nn.Embeddings}
-CALLED = {"layers": hr.PackedLayers.__call__, "module": hr.nn.Embeddings.forward}
+CALLED = {"layers": hr.PackedLayers.__call__, "dlrm": hr.PackedDLRM.__call__, "module": hr.nn.Embeddings.forward}
 
 
 def parameters(function):

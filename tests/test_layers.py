@@ -18,7 +18,7 @@ LAYERS = [
     ["examples", "__main__"],
     ["__init__"],
     ["nn"],
-    ["distributed"],
+    ["distributed", "serving"],
     ["tables.embeddings"],
     ["tables.io"],
     ["tables.storage", "tables.ending"],

@@ -37,6 +37,7 @@ from hotrow.tables.batch import Batch
 if TYPE_CHECKING:
     from hotrow import nn as nn
     from hotrow.nn.optimize import optimize as optimize
+    from hotrow.serving import PackedDLRM
     from hotrow.tables.embeddings import Embeddings
 
 __version__ = "0.1.0"
@@ -49,6 +50,7 @@ __all__ = [
     "Embeddings",
     "Ftrl",
     "GemmPlan",
+    "PackedDLRM",
     "PackedLayers",
     "PackedWeight",
     "RowwiseAdagrad",
@@ -81,7 +83,12 @@ __all__ = [
 ]
 
 # Imported on first use: hosts without torch must be able to import hotrow, and loaders' workers need no store.
-_ON_FIRST_USE = {"Embeddings": "hotrow.tables.embeddings", "nn": "hotrow.nn", "optimize": "hotrow.nn.optimize"}
+_ON_FIRST_USE = {
+    "Embeddings": "hotrow.tables.embeddings",
+    "PackedDLRM": "hotrow.serving",
+    "nn": "hotrow.nn",
+    "optimize": "hotrow.nn.optimize",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -92,4 +99,5 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), "Embeddings"})  # not the others, which tools that walk this list would import torch for
+    # Not the others, which tools that walk this list would import torch for.
+    return sorted({*globals(), "Embeddings", "PackedDLRM"})

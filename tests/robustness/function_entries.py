@@ -123,6 +123,14 @@ def after_interaction(dense, pooled):
     return linear(torch.cat([dense, dot_interaction(features)], 1), exact(WEIGHT))
 
 
+def dlrm(dense, indices, offsets):
+    ids, bounds = integers(indices), checked(offsets, len(indices))
+    require(dense.ndim == 2 and len(bounds) == 2 * len(dense) + 1 and ((ids >= -1) & (ids < 9)).all())
+    rows = exact(DLRM["tables"].read_rows("a", ids.numpy()))
+    bags = torch.stack([rows[span].sum(0) for span in attention.spans(bounds)])
+    return after_interaction(linear(dense, exact(WEIGHT[:3])), torch.cat(bags.chunk(2), 1))
+
+
 def thread_count(n):
     hr.set_num_threads(n)
     try:
@@ -178,6 +186,12 @@ def optimized_reference(model, inference, dtype):
 X, WEIGHT, BIAS, GAIN = floats(4, 6), floats(5, 6), floats(5), floats(6)
 MODEL = small_model()
 JAGGED = {"values": floats(7, 3), "offsets": OFFSETS}
+DLRM = {
+    "tables": hr.Embeddings([hr.Table("a", 9, 3, features=["x", "y"], init_range=1.0)]),
+    "bottom": hr.PackedLayers([(WEIGHT[:3], None, None)]),
+    "top": hr.PackedLayers([(WEIGHT, None, None)]),
+}
+IDS = {"indices": np.arange(16) % 9, "offsets": np.arange(9) * 2}
 NO_LAYER = [
     Variant(label, [layer], BAD_TYPE + BAD_VALUE)
     for label, layer in {"a bare weight": WEIGHT, "a pair": (WEIGHT, BIAS), "a module": MODEL[0]}.items()
@@ -285,6 +299,18 @@ PACKED = [
         hr.PackedLayers([(WEIGHT, None, None)]).after_interaction,
         after_interaction,
         {"dense": floats(4, 3), "pooled": floats(4, 6)},
+    ),
+    Entry(
+        "PackedDLRM",
+        lambda **parts: hr.PackedDLRM(**parts)(X, hr.Batch(**IDS)),
+        lambda **parts: require(parts == DLRM) or dlrm(exact(X), **IDS),
+        DLRM,
+    ),
+    Entry(
+        "PackedDLRM.__call__",
+        lambda dense, **ids: hr.PackedDLRM(**DLRM)(dense, hr.Batch(**ids)),
+        dlrm,
+        {"dense": X, **IDS},
     ),
 ]
 

@@ -22,6 +22,14 @@ def layers(dtype):
     return lambda first, second: hr.PackedLayers([(first, first[:, 0], "relu"), (second, None, "gelu")], dtype)
 
 
+def scores(dtype, samples):
+    tables = hr.Embeddings([hr.Table("a", 1009, 16, features=list("uvwxyz"))])
+    bottom = hr.PackedLayers([(normal(16, 13).numpy(), None, "relu")], dtype)
+    batch = hr.Batch(np.arange(samples * 30) % 1009, np.arange(samples * 6 + 1) * 5)
+    top = layers(dtype)(normal(523, 37), normal(259, 523))
+    return hr.PackedDLRM(tables, bottom, top)(normal(samples, 13).numpy(), batch)
+
+
 # A function, and the shapes of its floating arguments.
 TRAINED = {
     "linear": (lambda x, w, b: hr.linear(x, w, b, "gelu"), [(611, 259), (301, 259), (301,)]),
@@ -58,6 +66,8 @@ SERVED = {
     "PackedLayers.after_interaction": lambda dtype: layers(dtype)(normal(259, 367), normal(1, 259)).after_interaction(
         normal(401, 16), normal(401, 26 * 16)
     ),
+    "PackedDLRM": lambda dtype: scores(dtype, 1),
+    "PackedDLRM.__call__": lambda dtype: scores(dtype, 401),
 }
 NUMBERS = torch.randn(1_200_000, generator=torch.Generator().manual_seed(0))
 

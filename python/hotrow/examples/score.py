@@ -24,11 +24,11 @@ class Scorer:
             return hr.PackedLayers(layers, dtype)
 
         self.tables = tables
-        self._bottom, self._top = pack("bottom", "relu"), pack("top", "sigmoid")
+        self._model = hr.PackedDLRM(tables, pack("bottom", "relu"), pack("top", "sigmoid"))
 
     def __call__(self, dense: np.ndarray, batch: hr.Batch) -> np.ndarray:
         """Each sample's probability of a click."""
-        return self._top.after_interaction(self._bottom(dense), self.tables.lookup(batch))[:, 0]
+        return self._model(dense, batch)[:, 0]
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ from hotrow.arrays import (
     require_room_for_ids,
 )
 from hotrow.backend import CPU, cuda_backend
-from hotrow.cpu.embeddings.batches import are_host_indices, join_features
+from hotrow.cpu.embeddings.batches import are_host_indices, join_features, snapshot_few
 from hotrow.devices import concatenate, copy_of, detached
 from hotrow.ops.ids import snapshot_ids
 
@@ -114,9 +114,10 @@ class Batch:
 
     def __init__(self, indices: Any, offsets: Any, weights: Any = None) -> None:
         self._made_in_graph = is_compiling()
-        self._indices, self._offsets = _snapshot(indices, offsets, self._made_in_graph)
+        few = None if self._made_in_graph else snapshot_few(indices, offsets)
+        self._indices, self._offsets = few or _snapshot(indices, offsets, self._made_in_graph)
         self._weights = None if weights is None else _copy_weights(weights, len(self._indices))
-        self._from_tensors = is_tensor(indices)
+        self._from_tensors = few is None and is_tensor(indices)
         self._bags: dict[str, tuple[int, int]] | None = None  # by name: a feature's first bag and number of bags
         self._queries: dict[Any, Any] = {}  # by layout
 

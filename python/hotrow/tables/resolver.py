@@ -51,6 +51,7 @@ class Resolver:
         self._unpooled = any(unpooled)
         self._joins = bool(dims) and (not self._unpooled or (all(unpooled) and len(set(dims)) == 1))
         self._width = dims[0] if self._unpooled else sum(dims)
+        self._pools_on_cpu = layout.device == "cpu" and bool(dims) and not self._unpooled
         # Most batches by name are laid out like the one before, and these spare them a loop over the features.
         self._last_located: tuple[Any, Array] = None, None
         self._last_joined: Array = None
@@ -83,6 +84,25 @@ class Resolver:
                 self._handle_bad_ids(batch, query)
             query = batch._queries.setdefault(self.layout, query)
         return query
+
+    def unchecked(self, batch: Batch, layout: Layout) -> tuple[Array, ...] | None:
+        """The specs, features, ids, offsets and weights of a query for `lookup`, for a caller that checks the ids and
+        the features' sizes itself. None unless all are pooled ndarrays, and no prefetch has locked their rows.
+
+        `layout` is that of the storage, which another thread may have replaced along with this resolver.
+        """
+        if not (self._pools_on_cpu and layout is self.layout and type(batch) is Batch) or batch._from_tensors:
+            return None
+        indices, weights = batch._indices, batch._weights
+        if type(indices) is not np.ndarray or (weights is not None and (self.has_max or type(weights) is not np.ndarray)):
+            return None
+        if layout in batch._queries and batch._queries[layout].reservation is not None:
+            return None
+        try:
+            features = self._locate_features(batch)
+        except ValueError:
+            return None
+        return (layout.specs, features, indices, batch._offsets, weights) if len(features) == len(self._names) else None
 
     def reachable(self, name: str, array: Array) -> Array:
         """Refuses an array on a device other than the tables'. Those on the host can go anywhere."""

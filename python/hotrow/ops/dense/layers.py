@@ -86,6 +86,9 @@ class PackedLayers:
             return None
         return packed_layers(inputs, self._flat, self.in_features, self.dtype, self._weight_count, interact)
 
+    def _described(self) -> tuple[Any, ...]:
+        return self._flat, self.in_features, self.dtype, self._weight_count
+
     def _layer_by_layer(self, x: Array) -> Array:
         for weight, bias, activation in self._layers:
             x = linear(x, weight, None if bias is None else _library_of(x).asarray(bias), activation)

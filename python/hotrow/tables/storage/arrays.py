@@ -90,10 +90,17 @@ class ArrayStorage(LocalStorage):
         return weights, states
 
     def visit(self, query: Query, access: Access, work: Callable[[Rows], Result]) -> Result:
-        lock, rows = self._lock, self._locate(query, access)
+        rows = self._locate(query, access)
         if access is Access.UPDATE or access is Access.WRITE:
-            with lock:
+            with self._lock:
                 return work(rows)
+        return self._read(work, rows)
+
+    def read_natively(self, work: Callable[..., Array | None]) -> Array | None:
+        return self._read(work, self._rows.addressing)
+
+    def _read(self, work: Callable[[Any], Result], rows: Any) -> Result:
+        lock = self._lock
         version = lock.version
         if not version & 1:
             result = work(rows)

@@ -82,6 +82,9 @@ class CacheAccess:
             if access is not Access.READ_AND_KEEP:
                 self.unlock(query)
 
+    def read_natively(self, work: Callable[..., Result]) -> Result:
+        return work(self._addressing, self._cache, self.gate)
+
     def prefetch(self, query: Query) -> None:
         self._background.submit(partial(self._prefetch, self._current_cache(), query, self._reserve(query)))
 

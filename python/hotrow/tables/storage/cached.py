@@ -58,6 +58,9 @@ class CachedStorage(LocalStorage):
         changes = access is Access.UPDATE or access is Access.WRITE
         return self._cache.visit(query, access, partial(self._change, work) if changes else work)
 
+    def read_natively(self, work: Callable[..., Array | None]) -> Array | None:
+        return self._cache.read_natively(work)
+
     def prefetch(self, query: Query) -> None:
         self._cache.prefetch(query)
 

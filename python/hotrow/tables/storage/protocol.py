@@ -120,6 +120,12 @@ class Storage(Protocol):
     def lookup(self, query: Query, like: Array, joined: bool, keep: bool) -> Array:
         """As the back end's `lookup_rows`. With `keep` an update is expected, and the rows stay locked for it."""
 
+    def read_natively(self, work: Callable[..., Array | None]) -> Array | None:
+        """Local, on the CPU. For work that finds its rows itself: `work(addressing)` if they are in plain arrays, and
+        `work(addressing, cache, gate)` if in a cache. It may run twice. None if the rows are elsewhere.
+        """
+        return None
+
     def weight_gradients(self, query: Query, grads: Sequence[Array], joined: bool, keep: bool) -> Array:
         """Local. A tensor with the gradient of `query.weights`, from those of an earlier lookup's results."""
 

@@ -33,3 +33,5 @@ cdef class Gate:
     cdef int depth
 
     cdef inline bint _is_mine(self) noexcept
+    # What this thread must take, shared, in order to read; NULL if it is inside already.
+    cdef RWLock* lock_for_reading(self) noexcept

@@ -25,6 +25,9 @@ cdef class Gate:
     cdef inline bint _is_mine(self) noexcept:
         return self.depth and self.writer == <unsigned long>PyThread_get_thread_ident()
 
+    cdef RWLock* lock_for_reading(self) noexcept:
+        return NULL if gate_in_use == <void*>self or self._is_mine() else &self.lock
+
     def afresh(self):
         """The gate, for work that must not start in the middle of the writer's own."""
         if self._is_mine():
@@ -50,7 +53,7 @@ cdef class Gate:
         """Calls `function` while there is no other writer."""
         global gate_in_use
         cdef void* outer = gate_in_use
-        cdef bint locks = outer != <void*>self and not self._is_mine()
+        cdef bint locks = self.lock_for_reading() != NULL
         if locks and try_shared(&self.lock):
             with nogil:
                 lock_shared(&self.lock)

@@ -14,11 +14,12 @@ from posix.mman cimport MADV_DONTNEED, madvise
 
 from hotrow.cpu.cache.admission cimport admit
 from hotrow.cpu.cache.directory cimport Claim, Directory, count_misses
-from hotrow.cpu.cache.gate cimport RWLock, lock_exclusive, lock_shared, make_rwlock, unlock
+from hotrow.cpu.cache.gate cimport Gate, RWLock, lock_exclusive, lock_shared, make_rwlock, unlock
 from hotrow.cpu.cache.slots cimport SLOT_DIRTY, SPAN_IDS, Finding, Slot, Span, word_load
 from hotrow.cpu.cache.transfer cimport Copies, Mover
 from hotrow.cpu.cache.waiting cimport Waiting
-from hotrow.cpu.embeddings.queries cimport data_of, new_vector
+from hotrow.cpu.embeddings.lookup cimport Lookup, run_lookup
+from hotrow.cpu.embeddings.queries cimport QueryView, data_of, first_position, id_count, new_vector
 from hotrow.cpu.runtime.arrays cimport contiguous, empty
 from hotrow.cpu.runtime.dtypes cimport INT32, INT64
 from hotrow.cpu.runtime.pool cimport Block, allocate, give_back, new_block
@@ -33,6 +34,7 @@ import numpy as np
 cdef enum:
     IDS_PER_THREAD = 2048
     MISSES_PER_THREAD = 128
+    MOST_IDS_ANNOUNCED = 256
 
 cdef set _caches = set()  # weak references
 cdef dict _paused = {}  # by forking thread
@@ -64,23 +66,38 @@ cdef class RowCache:
         With `background` no OpenMP team is started. A retired cache gives a lease that is not live.
         """
         cdef Lease lease = Lease.__new__(Lease)
-        cdef int64_t count = lease.describe(ids, runs, self.directory.table_count)
-        cdef int threads = 1 if background else team_size(count, MISSES_PER_THREAD), status = 0
-        cdef Fault fault
+        lease.describe(ids, runs, self.directory.table_count)
+        lease.cache, lease.threads = self, 1 if background else team_size(lease.count, MISSES_PER_THREAD)
         lease.claim.counts_hits = counts_hits
         lease.claim.may_hog = distinct and not background  # a background thread may lose its core while others wait
         with nogil:
-            lock_shared(&self.activity)
-            if not self.retired:
-                lease.locked, lease.epoch = True, self.epoch
-                self.directory.lock_hits(&lease.claim, clamp(count // IDS_PER_THREAD, 1, threads))
-                status = self._bring_misses(&lease.claim, threads, &fault)
-            unlock(&self.activity)
-        lease.cache = self
-        if status:
-            lease.end(NULL, 1)
-            self.mover.log.raise_fault(&fault)
+            self._lock(lease)
         return lease
+
+    cdef int _lock(self, Lease lease) except -1 nogil:
+        cdef Fault fault
+        cdef int status = 0
+        lock_shared(&self.activity)
+        if not self.retired:
+            lease.locked, lease.epoch = True, self.epoch
+            if lease.count <= MOST_IDS_ANNOUNCED:
+                self._announce(&lease.claim)
+            self.directory.lock_hits(&lease.claim, lease.team())
+            status = self._bring_misses(&lease.claim, lease.threads, &fault)
+        unlock(&self.activity)
+        return self._give_up(lease, &fault) if status else 0
+
+    cdef int _give_up(self, Lease lease, Fault* fault) except -1 with gil:
+        lease.end(NULL, 1)
+        self.mover.log.raise_fault(fault)
+        return 0
+
+    cdef void _announce(self, const Claim* claim) noexcept nogil:
+        """Probing looks ahead only within a span, so short spans would wait for memory one after another."""
+        cdef int64_t span, position
+        for span in range(claim.span_count):
+            for position in range(claim.spans[span].start, claim.spans[span].stop):
+                self.directory.prefetch_set(claim.spans[span].table, claim.ids[position])
 
     cdef int _bring_misses(self, Claim* claim, int threads, Fault* fault) noexcept nogil:
         cdef int64_t misses = count_misses(claim)
@@ -226,32 +243,49 @@ cdef class Lease:
     cdef Claim claim
     cdef bint locked
     cdef int64_t epoch
+    cdef int64_t count  # of ids
+    cdef int threads
+    cdef RWLock* gate  # for `look_up_through`
 
-    cdef int64_t describe(self, ids, list runs, int64_t table_count) except -1:
-        """Cuts the runs into spans, and returns the number of ids."""
+    cdef int make_room(self, const int64_t* ids, int64_t count, int64_t runs) except -1:
+        self.claim.ids, self.count = ids, count
+        self.claim.findings = <Finding*>allocate(
+            count * sizeof(Finding) + (ceil_div(count, SPAN_IDS) + runs) * sizeof(Span)
+        )
+        self.claim.spans = <Span*>(self.claim.findings + count)
+        return 0
+
+    cdef void add_run(self, int64_t start, int64_t stop, int64_t table) noexcept:
+        while start < stop:
+            self.claim.spans[self.claim.span_count] = Span(start, min(start + SPAN_IDS, stop), 0, 0, 0, table)
+            self.claim.span_count += 1
+            start += SPAN_IDS
+
+    cdef int describe(self, ids, list runs, int64_t table_count) except -1:
         cdef View view
+        cdef int64_t done = 0, start, stop, table
         self.ids = contiguous(ids, &view)
         if view.dtype != INT64:
             raise TypeError("ids must be int64")
-        cdef int64_t count = view.size, most_spans = ceil_div(count, SPAN_IDS) + len(runs), done = 0, start, stop, table
-        self.places = empty(self.ids, 1, &count, INT64, <char**>&self.claim.places)
-        self.claim.ids = <const int64_t*>view.data
-        self.claim.findings = <Finding*>allocate(count * sizeof(Finding) + most_spans * sizeof(Span))
-        self.claim.spans = <Span*>(self.claim.findings + count)
+        self.places = empty(self.ids, 1, &view.size, INT64, <char**>&self.claim.places)
+        self.make_room(<const int64_t*>view.data, view.size, len(runs))
         for start, stop, table in runs:
-            if not (done <= start <= stop <= count and 0 <= table < table_count):
+            if not (done <= start <= stop <= self.count and 0 <= table < table_count):
                 raise ValueError(f"the run {(start, stop, table)} is out of order, or outside the ids or the tables")
-            while start < stop:
-                done = min(start + SPAN_IDS, stop)
-                self.claim.spans[self.claim.span_count] = Span(start, done, 0, 0, 0, table)
-                self.claim.span_count += 1
-                start = done
-        return count
+            self.add_run(start, stop, table)
+            done = stop if start < stop else done
+        return 0
+
+    cdef inline int team(self) noexcept nogil:
+        return clamp(self.count // IDS_PER_THREAD, 1, self.threads)
+
+    cdef inline bint is_live(self) noexcept nogil:
+        return self.locked and not self.cache.retired and self.epoch == self.cache.epoch
 
     @property
     def live(self):
         """Whether `places` may be used."""
-        return self.locked and not self.cache.retired and self.epoch == self.cache.epoch
+        return self.is_live()
 
     def admit(self, Waiting waiting not None, starts, repeats):
         """Before a change of distinct rows, makes those that are due, and sets the others' `places` to -1.
@@ -298,6 +332,37 @@ cdef class Lease:
         self.end(NULL, 1)
         give_back(self.claim.findings)
         give_back(self.claim.misses)
+
+
+cdef object prepare_lease(object cache, object gate, const QueryView* query, int64_t* places):
+    cdef Lease lease = Lease.__new__(Lease)
+    cdef int64_t feature, start
+    lease.cache, lease.gate = <RowCache?>cache, (<Gate?>gate).lock_for_reading()
+    lease.threads = team_size(query.size, MISSES_PER_THREAD)
+    lease.claim.places, lease.claim.counts_hits = places, True
+    lease.make_room(query.indices, query.size, query.feature_count)
+    for feature in range(query.feature_count):
+        start = first_position(query, feature)
+        lease.add_run(start, start + id_count(query, feature), query.features[feature].table)
+    return lease
+
+
+cdef bint _look_up(Lease lease, const Lookup* lookup) except -1 nogil:
+    lease.cache._lock(lease)
+    if lease.gate:
+        lock_shared(lease.gate)
+    cdef bint live = lease.is_live()
+    if live:
+        run_lookup(lookup)
+        lease.locked = False
+        lease.cache.directory.unlock_rows(&lease.claim, NULL, lease.team())
+    if lease.gate:
+        unlock(lease.gate)
+    return live
+
+
+cdef bint look_up_through(object lease, const Lookup* lookup) except -1 nogil:
+    return _look_up(<Lease>lease, lookup)
 
 
 # The hooks are compiled so that a Ctrl-C during the fork cannot keep the second from running.

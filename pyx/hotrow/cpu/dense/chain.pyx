@@ -5,6 +5,7 @@ their caches. With few, the threads share each layer's columns, so that each kee
 packed product does not depend on the others, so both ways give the bits that separate calls give.
 """
 
+cimport cython
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
@@ -28,25 +29,16 @@ cdef enum:
     MULTIPLICATIONS_PER_THREAD = 300_000
     LAYER_STEPS_PER_THREAD = 200_000  # fewer than for a lone product: the other layers evict this one from L2
     BRIEF_MULTIPLICATIONS = 3_000_000  # take less time than handing the GIL to another thread and back
-    UNFIT = -2
     MOST_BLOCK_ROWS = 96
     SMALL_WEIGHTS = 50_000  # stay in every thread's own cache
     CACHED_WEIGHTS = 1_000_000  # stay in the shared cache, from where a few rows pay for fetching them
 
-cdef struct Chain:
-    const Matrix* parts
-    int64_t part_count
-    int64_t features  # in a joined row, if their dot products are wanted; else 0
-    const Product* layers  # each for a whole block, with its input and output yet to be placed
-    int64_t layer_count
-    Matrix out
-    int64_t blocks
-    char* scratch  # for each thread: two activations, the codes of an int8 layer's input, and a product's own
-    int64_t activation_bytes
-    int64_t code_bytes
-    int64_t scratch_each
-
 cdef const TriangleKernels* triangles = <const TriangleKernels*>load_kernels("triangle")
+
+
+@cython.final
+cdef class Plan:
+    pass
 
 
 cdef inline Range _rows_of(const Chain* chain, int64_t block) noexcept nogil:
@@ -104,85 +96,124 @@ cdef void _run_block(void* context, int64_t item, int worker) noexcept nogil:
                 scratch + 2 * chain.activation_bytes + chain.code_bytes)
 
 
-cdef int64_t _describe_parts(tuple given, Matrix* parts, list held) except -1:
-    """Returns their joined width, or UNFIT."""
-    cdef View whole
-    cdef int64_t number, width = 0
-    for number in range(len(given)):
-        if not hasattr(given[number], "shape"):
-            return UNFIT
-        view(given[number], &whole)
-        held.append(rows(given[number], parts + number))
-        if whole.ndim != 2 or whole.dtype >= INT32 or whole.dtype != parts.dtype or parts[number].rows != parts.rows:
-            return UNFIT
-        width += parts[number].cols
-    return width
+cdef void run_chain(const Chain* planned, const Matrix* parts, char* out, char* scratch) noexcept nogil:
+    cdef Chain chain = planned[0]
+    cdef Product product
+    cdef int64_t layer
+    chain.parts, chain.out.data, chain.scratch = parts, out, scratch
+    if not chain.layer_teams:
+        for_each_static(_run_block, &chain, chain.blocks, chain.team)
+        return
+    _gather_input(&chain, _rows_of(&chain, 0), scratch)
+    for layer in range(chain.layer_count):
+        product = _placed(&chain, layer, _rows_of(&chain, 0), scratch)
+        run_on_team(&product, chain.layer_teams[layer], scratch + 2 * chain.activation_bytes + chain.code_bytes,
+                    chain.scratch_each)
 
 
 cdef inline Matrix _activation(const Matrix* like, int64_t count, int64_t cols) noexcept:
     return Matrix(NULL, like.dtype, like.itemsize, count, cols, cols, 1)
 
 
-def packed_layers(tuple inputs, tuple layers, int64_t in_features, str dtype, double weight_count, bint interact):
-    cdef Chain chain
-    cdef Block plan = new_block(len(layers) * sizeof(Product) + len(inputs) * sizeof(Matrix))
-    cdef Product* products = <Product*>plan.data
-    cdef Matrix* parts = <Matrix*>(products + len(layers))
-    cdef list held = []
-    cdef int64_t width = _describe_parts(inputs, parts, held), interaction_bytes = 0
-    chain.features = 0
+cdef inline double _work(int64_t rows, double weight_count) noexcept:
+    return (rows + 4) * weight_count  # fetching the weights costs as much as a few rows
+
+
+cdef int threads_for(int64_t rows, double weight_count) except -1:
+    return team_size(_work(rows, weight_count), MULTIPLICATIONS_PER_THREAD)
+
+
+cdef int _team_for_columns(const Product* product) except -1:
+    cdef double work = _work(product.a.rows, <double>product.b.rows * product.b.cols) / word_depth(product.format)
+    work /= 2 if product.skips_zeros and product.a.rows == 1 and product.format == FLOAT_WORDS else 1
+    return team_size(work, LAYER_STEPS_PER_THREAD)
+
+
+cdef Plan plan_chain(const Matrix* parts, int64_t part_count, tuple layers, int64_t in_features, str dtype,
+                     double weight_count, bint interact, int threads):
+    cdef Plan plan = Plan.__new__(Plan)
+    cdef Chain* chain = &plan.chain
+    cdef int64_t number, width = 0, own_bytes = 0
+    for number in range(part_count):
+        width += parts[number].cols
     if interact:
         if not 0 < width < 1 << 30 or parts.dtype != FLOAT32 or not 0 < parts.cols <= LONGEST_SHORT_ROW:
             return None
+        if width % parts.cols:
+            return None
         chain.features = width // parts.cols
-        interaction_bytes = round_up(4 * (LONGEST_SHORT_ROW * LONGEST_SHORT_ROW + width), 64)
-        width = UNFIT if width % parts.cols else parts.cols + chain.features * (chain.features - 1) // 2
-    if not inputs or not layers or width != in_features:
+        own_bytes = round_up(4 * (LONGEST_SHORT_ROW * LONGEST_SHORT_ROW + width), 64)
+        width = parts.cols + chain.features * (chain.features - 1) // 2
+    if not layers or width != in_features:
         return None
 
-    cdef double work = (parts.rows + 4) * weight_count  # fetching the weights costs as much as a few rows
-    cdef int team = team_size(work, MULTIPLICATIONS_PER_THREAD)
+    cdef Block memory = new_block(len(layers) * (sizeof(Product) + sizeof(int)))
+    cdef Product* products = <Product*>memory.data
+    cdef int* layer_teams = <int*>(products + len(layers))
     cdef int64_t fewest_rows = 0 if weight_count <= SMALL_WEIGHTS else 3 if weight_count <= CACHED_WEIGHTS else 48
-    cdef bint by_columns = team > 1 and parts.rows < team * fewest_rows
-    team = 1 if by_columns else max(min(<int64_t>team, parts.rows), 1)
-    chain.blocks = 1 if by_columns else round_up(ceil_div(max(parts.rows, 1), MOST_BLOCK_ROWS), team)
-    cdef int64_t block_rows = ceil_div(parts.rows, chain.blocks), widest = width, own_bytes = 0, number, outputs
+    cdef bint by_columns = threads > 1 and parts.rows < threads * fewest_rows
+    plan.held, plan.threads = [memory], threads
+    chain.team = 1 if by_columns else max(min(<int64_t>threads, parts.rows), 1)
+    chain.blocks = 1 if by_columns else round_up(ceil_div(max(parts.rows, 1), MOST_BLOCK_ROWS), chain.team)
+    cdef int64_t block_rows = ceil_div(parts.rows, chain.blocks), widest = width, outputs
     cdef View bias
-    chain.code_bytes = 0
     for number in range(len(layers)):
         words, outputs, given_bias, activation, finite = <tuple?>layers[number]
-        held.append(describe(products + number, _activation(parts, block_rows, width), words, dtype,
-                             _activation(parts, block_rows, outputs)))
-        held.append(contiguous(given_bias, &bias))
+        plan.held.append(describe(products + number, _activation(parts, block_rows, width), words, dtype,
+                                  _activation(parts, block_rows, outputs)))
+        plan.held.append(contiguous(given_bias, &bias))
         if given_bias is not None and (bias.size != outputs or bias.dtype != FLOAT32):
             raise ValueError(f"the bias of layer {number} must be {outputs} float32 numbers")
         products[number].bias, products[number].activation = <float*>bias.data, activation_code(activation)
         products[number].skips_zeros = finite and number > 0 and products[number - 1].activation == RELU
+        if by_columns:
+            layer_teams[number] = _team_for_columns(products + number)
+            chain.team = max(chain.team, layer_teams[number])
         chain.code_bytes = max(chain.code_bytes, code_bytes(products + number))
         own_bytes = max(own_bytes, scratch_bytes(products + number))
         width, widest = outputs, max(widest, outputs)
 
-    cdef int64_t[2] shape = [parts.rows, width]
+    chain.part_count, chain.layers, chain.layer_count = part_count, products, len(layers)
+    chain.layer_teams = layer_teams if by_columns else NULL
     chain.out = _activation(parts, parts.rows, width)
-    result = empty(inputs[0], 2, shape, parts.dtype, &chain.out.data)
+    chain.activation_bytes = round_up(block_rows * widest * parts.itemsize, 64)
+    chain.scratch_each = 2 * chain.activation_bytes + chain.code_bytes + own_bytes
+    return plan
+
+
+cdef bint _describe_parts(tuple given, Matrix* parts, list held) except -1:
+    """Whether they are matrices of one floating dtype and height."""
+    cdef View whole
+    cdef int64_t number
+    for number in range(len(given)):
+        if not hasattr(given[number], "shape"):
+            return False
+        view(given[number], &whole)
+        held.append(rows(given[number], parts + number))
+        if whole.ndim != 2 or whole.dtype >= INT32 or whole.dtype != parts.dtype or parts[number].rows != parts.rows:
+            return False
+    return True
+
+
+def packed_layers(tuple inputs, tuple layers, int64_t in_features, str dtype, double weight_count, bint interact):
+    cdef Block memory = new_block(len(inputs) * sizeof(Matrix))
+    cdef Matrix* parts = <Matrix*>memory.data
+    cdef list held = []
+    if not inputs or not _describe_parts(inputs, parts, held):
+        return None
+    cdef int threads = threads_for(parts.rows, weight_count)
+    cdef Plan plan = plan_chain(parts, len(inputs), layers, in_features, dtype, weight_count, interact, threads)
+    if plan is None:
+        return None
+    cdef int64_t[2] shape = [parts.rows, plan.chain.out.cols]
+    cdef char* out
+    result = empty(inputs[0], 2, shape, parts.dtype, &out)
     if not parts.rows:
         return result
-    chain.parts, chain.part_count, chain.layers, chain.layer_count = parts, len(inputs), products, len(layers)
-    chain.activation_bytes = round_up(block_rows * widest * parts.itemsize, 64)
-    chain.scratch_each = 2 * chain.activation_bytes + chain.code_bytes + max(own_bytes, interaction_bytes)
-    cdef Block scratch = new_block(team * chain.scratch_each)
-    chain.scratch = scratch.data
-    cdef Product product
-    if by_columns:
-        _gather_input(&chain, _rows_of(&chain, 0), chain.scratch)
-        for number in range(chain.layer_count):
-            product = _placed(&chain, number, _rows_of(&chain, 0), chain.scratch)
-            work = (parts.rows + 4.0) * product.b.rows * product.b.cols / word_depth(product.format)
-            work /= 2 if product.skips_zeros and parts.rows == 1 and product.format == FLOAT_WORDS else 1
-            run_on_team(&product, False, team_size(work, LAYER_STEPS_PER_THREAD))
-    elif team == 1 and work < BRIEF_MULTIPLICATIONS:
-        for_each_static(_run_block, &chain, chain.blocks, 1)
+    cdef Block scratch = new_block(plan.chain.team * plan.chain.scratch_each)
+    if plan.chain.team == 1 and _work(parts.rows, weight_count) < BRIEF_MULTIPLICATIONS:
+        run_chain(&plan.chain, parts, out, scratch.data)
     else:
         with nogil:
-            for_each_static(_run_block, &chain, chain.blocks, team)
+            run_chain(&plan.chain, parts, out, scratch.data)
     return result

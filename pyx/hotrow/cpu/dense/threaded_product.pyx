@@ -168,14 +168,18 @@ cdef int _run(Job* job, bint slice_k, int team) except -1:
     return 0
 
 
-cdef int run_on_team(const Product* product, bint slice_k, int team) except -1:
-    cdef Job job
-    job.first, job.batch = product, 1
-    return _run(&job, slice_k, team)
+cdef void run_on_team(const Product* product, int team, char* scratch, int64_t scratch_each) noexcept nogil:
+    if not (product.out.rows and product.out.cols):
+        return
+    cdef Split split = split_threads(product.out.rows, product.out.cols, product.b.rows, 1, team)
+    cdef Job job = Job(product, NULL, NULL, 1, 1, split, team, scratch, scratch_each, NULL)
+    for_each_static(_compute_portion, &job, team, team)
 
 
 cdef int run(const Product* product, bint slice_k) except -1:
-    return run_on_team(product, slice_k, _team_for(product, 1))
+    cdef Job job
+    job.first, job.batch = product, 1
+    return _run(&job, slice_k, _team_for(product, 1))
 
 
 cdef int run_batch(const Product* first, const View* a, const View* b) except -1:

@@ -22,6 +22,7 @@ cnp.import_array()
 
 cdef enum:
     MOST_IDS = 1 << 30  # of a feature. With zero strides an array can be of any size, and the sum must not overflow
+    MOST_COPIED_ALONE = 4096  # ids and bags; more are worth the threads of `snapshot_ids`
 
 cdef struct Ids:
     # One axis, or two with a bag in each row. For a list, only `rows` and `size` are set.
@@ -154,6 +155,21 @@ cdef bint _fill(object given, const Part* part, int64_t* ids, int64_t* offsets) 
     for bag in range(bags + 1):
         offsets[bag] += first
     return True
+
+
+def snapshot_few(indices, offsets):
+    """What `snapshot_ids` gives for two short ndarrays; or None."""
+    cdef Part part
+    if not (cnp.PyArray_CheckExact(indices) and cnp.PyArray_CheckExact(offsets)):
+        return None
+    held = _measure((indices, offsets), &part)
+    if held is None or max(part.ids.size, part.bags) > MOST_COPIED_ALONE:
+        return None
+    cdef int64_t* ids
+    cdef int64_t* bounds
+    copies = new_vector(part.ids.size, INT64, &ids), new_vector(part.bags + 1, INT64, &bounds)
+    bounds[0] = 0
+    return copies if _fill(held, &part, ids, bounds) else None
 
 
 def join_features(features):

@@ -7,7 +7,7 @@ from hotrow.cpu.embeddings.gradients cimport Sources, locate_gradients
 from hotrow.cpu.embeddings.max_pooling cimport POOL_MAX, POOL_WINNERS
 from hotrow.cpu.embeddings.portions cimport for_each_in_portions
 from hotrow.cpu.embeddings.queries cimport (
-    Cut, QueryView, Slice, Slices, Window, cut_into_slices, data_of, first_position, id_places_of, joined_shape,
+    QueryView, Slice, Slices, Window, cut_into_slices, data_of, first_position, id_places_of, joined_shape,
     output_rows, spec_of, split_window, view_query,
 )
 from hotrow.cpu.embeddings.specs cimport POOL_MEAN, POOL_NONE, Addressing
@@ -22,19 +22,10 @@ cdef enum:
     SLICES_ANNOUNCED = 32
     BRIEF_COST = 400 << 10  # takes less time than handing the GIL to another thread and back
 
-cdef struct Job:
-    const QueryView* query
-    Cut cut
-    const Addressing* addressing
-    const int64_t* places
-    const Window* windows  # for a lookup
-    const float** sources  # these two for the weights' gradient
-    float* dots
-
 cdef const LookupKernels* kernels = <const LookupKernels*>load_kernels("lookup")
 
 
-cdef inline Bags _bags(const Job* job, const Slice* piece) noexcept nogil:
+cdef inline Bags _bags(const Lookup* job, const Slice* piece) noexcept nogil:
     cdef int64_t table = job.query.features[piece.feature].table
     cdef Bags bags = Bags(
         job.query.specs + table, job.addressing + table, job.places, job.query.weights, piece.offsets, piece.count,
@@ -56,7 +47,7 @@ cdef inline void _pool(const QueryView* query, int64_t feature, const Bags* bags
 
 cdef void _run_task(void* given, int64_t task, int worker) noexcept nogil:
     """Announces several slices before it reads any, so that the rows of small ones are fetched together."""
-    cdef const Job* job = <const Job*>given
+    cdef const Lookup* job = <const Lookup*>given
     cdef Bags bags[SLICES_ANNOUNCED]
     cdef int64_t number, count, first = job.cut.task_starts[task]
     while first < job.cut.task_starts[task + 1]:
@@ -72,14 +63,18 @@ cdef void _run_task(void* given, int64_t task, int worker) noexcept nogil:
         first += count
 
 
-cdef int _run(Job* job, object query, object rows) except -1:
+cdef void run_lookup(const Lookup* job) noexcept nogil:
+    for_each_in_portions(_run_task, <void*>job, job.cut.tasks, job.cut.team)
+
+
+cdef int _run(Lookup* job, object query, object rows) except -1:
     places = id_places_of(query, rows)
     job.addressing, job.places = <Addressing*>data_of(rows.addressing), <int64_t*>data_of(places)
     if job.cut.team == 1 and job.cut.cost < BRIEF_COST:
-        for_each_in_portions(_run_task, job, job.cut.tasks, 1)
+        run_lookup(job)
     else:
         with nogil:
-            for_each_in_portions(_run_task, job, job.cut.tasks, job.cut.team)
+            run_lookup(job)
     return 0
 
 
@@ -106,7 +101,7 @@ def lookup_rows(query, like, bint joined, rows):
             output.append(_new_output(like, shape, windows + feature))
     cdef bint side_by_side = joined and seen.feature_count > 1 and seen.features[0].pooling != POOL_NONE
     cdef Slices slices = cut_into_slices(&seen, shape[1] if side_by_side else 0)
-    cdef Job job = Job(&seen, slices.cut, NULL, NULL, windows, NULL, NULL)
+    cdef Lookup job = Lookup(&seen, slices.cut, NULL, NULL, windows, NULL, NULL)
     _run(&job, query, rows)
     return output
 
@@ -115,7 +110,7 @@ def weight_gradients(query, like, gradients, rows):
     cdef QueryView seen = view_query(query)
     cdef Slices slices = cut_into_slices(&seen)
     cdef Sources sources = locate_gradients(&seen, slices.cut, gradients)
-    cdef Job job = Job(&seen, slices.cut, NULL, NULL, NULL, sources.rows, NULL)
+    cdef Lookup job = Lookup(&seen, slices.cut, NULL, NULL, NULL, sources.rows, NULL)
     output = empty(like, 1, &seen.size, FLOAT32, <char**>&job.dots)
     memset(job.dots, 0, seen.size * sizeof(float))
     _run(&job, query, rows)
@@ -132,5 +127,5 @@ def lookup_into(query, out, starts, rows):
     for feature in range(seen.feature_count):
         windows[feature] = Window(<char*>(floats + start[feature]), spec_of(&seen, feature).dim, FLOAT32)
     cdef Slices slices = cut_into_slices(&seen)
-    cdef Job job = Job(&seen, slices.cut, NULL, NULL, windows, NULL, NULL)
+    cdef Lookup job = Lookup(&seen, slices.cut, NULL, NULL, windows, NULL, NULL)
     _run(&job, query, rows)

@@ -1,0 +1,1 @@
+"""Whole requests in one call."""
