@@ -14,7 +14,7 @@ class PackedDLRM:
     """A DLRM for inference, on the tables' current rows. Threads may share it.
 
     A call gives the bits, and raises the errors, of `top.after_interaction(bottom(dense), tables.lookup(batch))`.
-    For float32 ndarrays and tables on the CPU it does all that with the GIL released once.
+    For float32 ndarrays and tables on the CPU it does all that in one native call.
     """
 
     def __init__(self, tables: Embeddings, bottom: PackedLayers, top: PackedLayers) -> None:

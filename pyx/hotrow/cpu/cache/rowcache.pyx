@@ -14,7 +14,7 @@ from posix.mman cimport MADV_DONTNEED, madvise
 
 from hotrow.cpu.cache.admission cimport admit
 from hotrow.cpu.cache.directory cimport Claim, Directory, count_misses
-from hotrow.cpu.cache.gate cimport Gate, RWLock, lock_exclusive, lock_shared, make_rwlock, unlock
+from hotrow.cpu.cache.gate cimport Gate, RWLock, lock_exclusive, lock_shared, make_rwlock, try_shared, unlock
 from hotrow.cpu.cache.slots cimport SLOT_DIRTY, SPAN_IDS, Finding, Slot, Span, word_load
 from hotrow.cpu.cache.transfer cimport Copies, Mover
 from hotrow.cpu.cache.waiting cimport Waiting
@@ -30,6 +30,10 @@ from hotrow.cpu.store.types cimport OUT_OF_MEMORY, Fault, Row, fail
 
 import numpy as np
 
+
+cdef extern from "Python.h" nogil:
+    void* release_gil "PyEval_SaveThread"()
+    void take_gil "PyEval_RestoreThread"(void* thread)
 
 cdef enum:
     IDS_PER_THREAD = 2048
@@ -77,15 +81,20 @@ cdef class RowCache:
     cdef int _lock(self, Lease lease) except -1 nogil:
         cdef Fault fault
         cdef int status = 0
-        lock_shared(&self.activity)
+        lease.enter(&self.activity)
         if not self.retired:
             lease.locked, lease.epoch = True, self.epoch
             if lease.count <= MOST_IDS_ANNOUNCED:
                 self._announce(&lease.claim)
             self.directory.lock_hits(&lease.claim, lease.team())
-            status = self._bring_misses(&lease.claim, lease.threads, &fault)
+            if count_misses(&lease.claim):
+                lease.begin_waiting()
+                status = self._bring_misses(&lease.claim, lease.threads, &fault)
         unlock(&self.activity)
-        return self._give_up(lease, &fault) if status else 0
+        if status:
+            lease.end_waiting()
+            self._give_up(lease, &fault)
+        return 0
 
     cdef int _give_up(self, Lease lease, Fault* fault) except -1 with gil:
         lease.end(NULL, 1)
@@ -100,10 +109,7 @@ cdef class RowCache:
                 self.directory.prefetch_set(claim.spans[span].table, claim.ids[position])
 
     cdef int _bring_misses(self, Claim* claim, int threads, Fault* fault) noexcept nogil:
-        cdef int64_t misses = count_misses(claim)
-        cdef int team = clamp(misses // MISSES_PER_THREAD, 1, threads)
-        if not misses:
-            return 0
+        cdef int team = clamp(count_misses(claim) // MISSES_PER_THREAD, 1, threads)
         # While the store takes no rows, evicting more of them would only pile them up in the pad.
         if self.mover.behind and self.mover.write_back(fault):
             return -1
@@ -245,7 +251,9 @@ cdef class Lease:
     cdef int64_t epoch
     cdef int64_t count  # of ids
     cdef int threads
-    cdef RWLock* gate  # for `look_up_through`
+    cdef RWLock* gate  # these three for `look_up_through`
+    cdef bint holds_gil
+    cdef void* waiting_thread
 
     cdef int make_room(self, const int64_t* ids, int64_t count, int64_t runs) except -1:
         self.claim.ids, self.count = ids, count
@@ -275,6 +283,20 @@ cdef class Lease:
             self.add_run(start, stop, table)
             done = stop if start < stop else done
         return 0
+
+    cdef inline void begin_waiting(self) noexcept nogil:
+        if self.holds_gil and not self.waiting_thread:
+            self.waiting_thread = release_gil()
+
+    cdef inline void end_waiting(self) noexcept nogil:
+        if self.waiting_thread:
+            take_gil(self.waiting_thread)
+            self.waiting_thread = NULL
+
+    cdef inline void enter(self, RWLock* lock) noexcept nogil:
+        if try_shared(lock):
+            self.begin_waiting()
+            lock_shared(lock)
 
     cdef inline int team(self) noexcept nogil:
         return clamp(self.count // IDS_PER_THREAD, 1, self.threads)
@@ -350,7 +372,7 @@ cdef object prepare_lease(object cache, object gate, const QueryView* query, int
 cdef bint _look_up(Lease lease, const Lookup* lookup) except -1 nogil:
     lease.cache._lock(lease)
     if lease.gate:
-        lock_shared(lease.gate)
+        lease.enter(lease.gate)
     cdef bint live = lease.is_live()
     if live:
         run_lookup(lookup)
@@ -358,10 +380,12 @@ cdef bint _look_up(Lease lease, const Lookup* lookup) except -1 nogil:
         lease.cache.directory.unlock_rows(&lease.claim, NULL, lease.team())
     if lease.gate:
         unlock(lease.gate)
+    lease.end_waiting()
     return live
 
 
-cdef bint look_up_through(object lease, const Lookup* lookup) except -1 nogil:
+cdef bint look_up_through(object lease, const Lookup* lookup, bint holds_gil) except -1 nogil:
+    (<Lease>lease).holds_gil = holds_gil
     return _look_up(<Lease>lease, lookup)
 
 

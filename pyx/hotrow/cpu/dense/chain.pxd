@@ -14,6 +14,7 @@ cdef struct Chain:
     Matrix out
     int64_t blocks
     int team
+    double work  # in multiplications
     int64_t activation_bytes
     int64_t code_bytes
     int64_t scratch_each  # for each thread: two activations, the codes of an int8 layer's input, and a product's own

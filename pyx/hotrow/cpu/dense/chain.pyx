@@ -30,6 +30,7 @@ cdef enum:
     LAYER_STEPS_PER_THREAD = 200_000  # fewer than for a lone product: the other layers evict this one from L2
     BRIEF_MULTIPLICATIONS = 3_000_000  # take less time than handing the GIL to another thread and back
     MOST_BLOCK_ROWS = 96
+    LISTED_COLS = 1024
     SMALL_WEIGHTS = 50_000  # stay in every thread's own cache
     CACHED_WEIGHTS = 1_000_000  # stay in the shared cache, from where a few rows pay for fetching them
 
@@ -123,9 +124,13 @@ cdef int threads_for(int64_t rows, double weight_count) except -1:
     return team_size(_work(rows, weight_count), MULTIPLICATIONS_PER_THREAD)
 
 
+cdef inline bint _lists_steps(const Product* product) noexcept:
+    return product.skips_zeros and product.a.rows == 1 and product.format == FLOAT_WORDS
+
+
 cdef int _team_for_columns(const Product* product) except -1:
     cdef double work = _work(product.a.rows, <double>product.b.rows * product.b.cols) / word_depth(product.format)
-    work /= 2 if product.skips_zeros and product.a.rows == 1 and product.format == FLOAT_WORDS else 1
+    work /= 2 if _lists_steps(product) else 1
     return team_size(work, LAYER_STEPS_PER_THREAD)
 
 
@@ -166,8 +171,10 @@ cdef Plan plan_chain(const Matrix* parts, int64_t part_count, tuple layers, int6
             raise ValueError(f"the bias of layer {number} must be {outputs} float32 numbers")
         products[number].bias, products[number].activation = <float*>bias.data, activation_code(activation)
         products[number].skips_zeros = finite and number > 0 and products[number - 1].activation == RELU
+        if _lists_steps(products + number):  # anew for each block of columns, and a lone row gains nothing from blocks
+            products[number].blocks.cols *= max(LISTED_COLS // products[number].blocks.cols, 1)
         if by_columns:
-            layer_teams[number] = _team_for_columns(products + number)
+            layer_teams[number] = min(_team_for_columns(products + number), threads)
             chain.team = max(chain.team, layer_teams[number])
         chain.code_bytes = max(chain.code_bytes, code_bytes(products + number))
         own_bytes = max(own_bytes, scratch_bytes(products + number))
@@ -175,6 +182,7 @@ cdef Plan plan_chain(const Matrix* parts, int64_t part_count, tuple layers, int6
 
     chain.part_count, chain.layers, chain.layer_count = part_count, products, len(layers)
     chain.layer_teams = layer_teams if by_columns else NULL
+    chain.work = _work(parts.rows, weight_count)
     chain.out = _activation(parts, parts.rows, width)
     chain.activation_bytes = round_up(block_rows * widest * parts.itemsize, 64)
     chain.scratch_each = 2 * chain.activation_bytes + chain.code_bytes + own_bytes
@@ -211,7 +219,7 @@ def packed_layers(tuple inputs, tuple layers, int64_t in_features, str dtype, do
     if not parts.rows:
         return result
     cdef Block scratch = new_block(plan.chain.team * plan.chain.scratch_each)
-    if plan.chain.team == 1 and _work(parts.rows, weight_count) < BRIEF_MULTIPLICATIONS:
+    if plan.chain.team == 1 and plan.chain.work < BRIEF_MULTIPLICATIONS:
         run_chain(&plan.chain, parts, out, scratch.data)
     else:
         with nogil:

@@ -28,6 +28,7 @@ cdef enum:
     SHALLOW_DEPTH = 4
     BUSY_SUMS = 8  # as many as keep the FMA pipes from waiting
     MOST_LISTED_STEPS = 4096
+    LISTED_AHEAD = 12
     LISTED_WORDS = -1  # FLOAT_WORDS, at the listed steps only
 
 
@@ -67,6 +68,9 @@ cdef inline void _tile(Tiles* tiles, int64_t row, int64_t col, int rows, int vec
     for step in range(tiles.depth):
         if format == LISTED_WORDS:
             a, b = first_a + tiles.listed_steps[step] * a_step, first_b + tiles.listed_steps[step] * b_step
+            if LANES < 16:  # a panel's row is one CPU cache line, so the gaps hide the stream from the hardware
+                for v in range(vectors // TILE_VECTORS):
+                    prefetch_l1(first_b + tiles.listed_steps[step + LISTED_AHEAD] * b_step + v * panel_stride)
         else:
             prefetch_l2(ahead)
             ahead += ahead_step
@@ -218,11 +222,13 @@ cdef inline int64_t _multiply_if_shallow(const Tiles* tiles) noexcept nogil:
 
 
 cdef inline void _multiply_skipping_zeros(Tiles tiles) noexcept nogil:
-    cdef int32_t steps[MOST_LISTED_STEPS]
+    cdef int32_t steps[MOST_LISTED_STEPS + LISTED_AHEAD]
     cdef int64_t k, count = 0
     for k in range(tiles.depth):
         steps[count] = k
         count += (<const int32_t*>tiles.a)[k * tiles.a_step] != 0
+    for k in range(LISTED_AHEAD):
+        steps[count + k] = 0
     tiles.listed_steps, tiles.depth = steps, count
     _row_of_tiles(&tiles, 0, 0, 1, LISTED_WORDS)
 

@@ -1,4 +1,4 @@
-"""A DLRM's request, from ids to scores, with the GIL released once.
+"""A DLRM's request, from ids to scores, with the GIL released at most once.
 
 It runs the drivers that separate calls run, and so gives their bits. Nothing here raises over an argument: what is
 unusual or wrong gives None, and is left to those calls.
@@ -9,7 +9,7 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t
 
 from hotrow.cpu.cache.rowcache cimport look_up_through, prepare_lease
-from hotrow.cpu.dense.chain cimport Plan, plan_chain, run_chain, threads_for
+from hotrow.cpu.dense.chain cimport Chain, Plan, plan_chain, run_chain, threads_for
 from hotrow.cpu.embeddings.lookup cimport Lookup, run_lookup
 from hotrow.cpu.embeddings.queries cimport (
     Feature, QueryView, Slices, Window, cut_into_slices, data_of, first_position, id_count, joined_shape, spec_of,
@@ -24,9 +24,23 @@ from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport round_up
 from hotrow.cpu.runtime.views cimport Matrix
-from hotrow.cpu.serving.turns cimport await_turn, end_turn
 
 cnp.import_array()
+
+
+cdef enum:
+    # In multiplications. Handing the GIL to another core, with all that Python touches, takes longer than this.
+    BRIEF_WORK = 400_000
+    WORK_PER_BYTE = 4  # of a lookup
+
+cdef struct Request:
+    Lookup lookup
+    const Chain* bottom
+    const Chain* top
+    Matrix numbers
+    Matrix* parts  # the bottom's outputs, and the pooled features
+    char* scratch
+    char* scores
 
 cdef const BoundsKernels* kernels = <const BoundsKernels*>load_kernels("bounds")
 
@@ -70,6 +84,18 @@ cdef bint _has_bad_ids(const QueryView* query) noexcept nogil:
                               id_count(query, feature), spec_of(query, feature).rows):
             return True
     return False
+
+
+cdef bint _run(const Request* request, object lease, bint holds_gil) except -1 nogil:
+    if _has_bad_ids(request.lookup.query):
+        return False
+    if lease is None:
+        run_lookup(&request.lookup)
+    elif not look_up_through(lease, &request.lookup, holds_gil):
+        return False
+    run_chain(request.bottom, &request.numbers, request.parts.data, request.scratch)
+    run_chain(request.top, request.parts, request.scores, request.scratch)
+    return True
 
 
 cdef bint _all_have(const QueryView* query, int64_t bags) noexcept:
@@ -133,20 +159,14 @@ cdef class Dlrm:
         lease = None
         if cache is not None:
             lease, lookup.places = prepare_lease(cache, gate, &query, places), places
-        cdef char* out
-        cdef bint found
+        cdef Request request = Request(lookup, &bottom.chain, &top.chain, numbers, &parts[0], scratch.data, NULL)
         shape[1] = top.chain.out.cols
-        scores = empty(dense, 2, shape, FLOAT32, &out)
+        scores = empty(dense, 2, shape, FLOAT32, &request.scores)
 
-        with nogil:
-            end_turn()
-            found = not _has_bad_ids(&query)
-            if found and lease is None:
-                run_lookup(&lookup)
-            elif found:
-                found = look_up_through(lease, &lookup)
-            if found:
-                run_chain(&bottom.chain, &numbers, parts[0].data, scratch.data)
-                run_chain(&top.chain, parts, out, scratch.data)
-            await_turn()
-        return scores if found else None
+        cdef bint done
+        if bottom.chain.work + top.chain.work + WORK_PER_BYTE * lookup.cut.cost < BRIEF_WORK:
+            done = _run(&request, lease, True)
+        else:
+            with nogil:
+                done = _run(&request, lease, False)
+        return scores if done else None
