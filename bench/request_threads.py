@@ -9,6 +9,7 @@ import numpy as np
 
 from bench import harness
 from bench.suites.serving import MODELS, Request, requests, score, scorer
+from hotrow import Batch
 from hotrow.examples.score import Scorer
 
 
@@ -25,9 +26,13 @@ def latencies(model: Scorer, inputs: list[Request], end: float) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.request_threads", description=__doc__)
     parser.add_argument("--seconds", type=float, default=0.5, help="for each line")
-    seconds = parser.parse_args().seconds
+    parser.add_argument("--cached", action="store_true", help="read the rows through a cache that holds them all")
+    options = parser.parse_args()
+    seconds, cache_bytes = options.seconds, 256 << 20 if options.cached else None
     for (name, shape), samples in itertools.product(MODELS.items(), (1, 64, 512)):
-        model, inputs = scorer(shape), requests(shape, samples)
+        model, inputs = scorer(shape, cache_bytes), requests(shape, samples)
+        for request in inputs if options.cached else ():
+            model.tables.lookup(Batch(request.indices, request.offsets))
         for threads in 1, 2, 8:
             harness.wait_for_threads_to_spread()
             with ThreadPoolExecutor(threads) as pool:

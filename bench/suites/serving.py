@@ -69,10 +69,11 @@ class TorchScorer(torch.nn.Module):
 
 
 @cache
-def scorer(shape: Shape) -> Scorer:
+def scorer(shape: Shape, cache_bytes: int | None = None) -> Scorer:
     tables = [hr.Table(f"t{number}", shape.rows, shape.dim, init_range=0.5) for number in range(shape.tables)]
     layers = DenseLayers(shape, ours=True).state_dict()
-    return Scorer(hr.Embeddings(tables, read_only=True), {name: value.numpy() for name, value in layers.items()})
+    weights = {name: value.numpy() for name, value in layers.items()}
+    return Scorer(hr.Embeddings(tables, cache_bytes=cache_bytes, read_only=True), weights)
 
 
 def score(model: Scorer, request: Request) -> np.ndarray:

@@ -1,5 +1,6 @@
 """`PackedDLRM` against the three calls that it stands for."""
 
+import multiprocessing
 import os
 import pickle
 import threading
@@ -57,6 +58,7 @@ def request(samples, weighted=False):
     return dense, hr.Batch(random.integers(-1, ROWS, offsets[-1]), offsets, weights)
 
 
+@pytest.mark.kernels
 @PLACEMENTS
 @pytest.mark.parametrize(("dtype", "hidden"), [("float32", (20,)), ("float32", (700, 300)), ("int8", (700, 1300))])
 def test_the_bits_are_those_of_three_calls(cache_bytes, dtype, hidden):
@@ -146,9 +148,22 @@ def test_weights_may_move_to_shared_memory():
 
 
 @PLACEMENTS
+def test_a_forked_child_does_not_use_its_parents_team(cache_bytes):
+    hr.set_num_threads(2)
+    twins, arguments = Twins(hr.Embeddings(TABLES, cache_bytes=cache_bytes), (700, 700)), request(1)
+    expected = twins.in_one_call(*arguments).tobytes()
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: os._exit(twins.in_one_call(*arguments).tobytes() != expected), daemon=True
+    )
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+@pytest.mark.parametrize("cache_bytes", [None, 8192, 1 << 20], ids=["arrays", "misses", "hits"])
 def test_no_request_sees_half_a_write(cache_bytes):
     twins, ids = Twins(hr.Embeddings(TABLES, cache_bytes=cache_bytes)), np.arange(ROWS)
-    requests, done = [request(samples) for samples in (7, 30)], threading.Event()
+    requests, done = [request(samples) for samples in (7, 500)], threading.Event()  # the first keeps the GIL
     values, allowed = [np.full((ROWS, DIM), value, np.float32) for value in (1, 2)], set()
     for rows in values:
         twins.tables.write_rows("a", ids, rows)
@@ -162,7 +177,7 @@ def test_no_request_sees_half_a_write(cache_bytes):
     with ThreadPoolExecutor(3) as pool:
         writer = pool.submit(write)
         try:
-            seen = list(pool.map(lambda each: {twins.model(*each).tobytes() for _ in range(500)}, requests))
+            seen = list(pool.map(lambda each: {twins.model(*each).tobytes() for _ in range(300)}, requests))
         finally:
             done.set()
         writer.result()
