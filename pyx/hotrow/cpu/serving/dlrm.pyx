@@ -24,6 +24,7 @@ from hotrow.cpu.runtime.machine cimport load_kernels
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport round_up
 from hotrow.cpu.runtime.views cimport Matrix
+from hotrow.cpu.serving.turns cimport await_turn, end_turn
 
 cnp.import_array()
 
@@ -168,5 +169,7 @@ cdef class Dlrm:
             done = _run(&request, lease, True)
         else:
             with nogil:
+                end_turn()
                 done = _run(&request, lease, False)
+                await_turn()
         return scores if done else None
