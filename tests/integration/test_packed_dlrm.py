@@ -21,7 +21,6 @@ TABLES = [
     hr.Table("a", ROWS, DIM, features=["x", "y"], init_range=0.5),
     hr.Table("b", ROWS, DIM, "mean", dtype="bfloat16", init_range=0.5),
 ]
-NAMES = "x", "y", "b"
 PLACEMENTS = pytest.mark.parametrize("cache_bytes", [None, 8192], ids=["arrays", "cache"])
 
 
@@ -93,17 +92,17 @@ def test_other_arguments_take_three_calls(cache_bytes):
         assert_same_bits(scores, twins.in_three_calls(*arguments))
 
 
-ONE = np.ones((1, 5), np.float32)
+ONE, GOOD = np.ones((1, 5), np.float32), {"x": [1], "y": [2], "b": [3]}
 WRONG = {
     "an id too large": (ONE, {"x": [1], "y": [2], "b": [ROWS]}),
     "a negative id": (ONE, {"x": [-2], "y": [2], "b": [3]}),
     "a missing feature": (ONE, {"x": [1], "y": [2]}),
     "an unknown feature": (ONE, {"x": [1], "y": [2], "b": [3], "c": [4]}),
     "features of two sizes": (ONE, {"x": [1], "y": [2, 3], "b": [3]}),
-    "more samples": (ONE, dict.fromkeys(NAMES, [1, 2])),
-    "fewer samples": (ONE.repeat(2, 0), dict.fromkeys(NAMES, [1])),
-    "too narrow": (ONE[:, 1:], dict.fromkeys(NAMES, [1])),
-    "another dtype": (ONE.astype(np.float16), dict.fromkeys(NAMES, [1])),
+    "more samples": (ONE, {name: [1, 2] for name in GOOD}),
+    "fewer samples": (ONE.repeat(2, 0), GOOD),
+    "too narrow": (ONE[:, 1:], GOOD),
+    "another dtype": (ONE.astype(np.float16), GOOD),
 }
 
 

@@ -94,7 +94,9 @@ class Resolver:
         if not (self._pools_on_cpu and layout is self.layout and type(batch) is Batch) or batch._from_tensors:
             return None
         indices, weights = batch._indices, batch._weights
-        if type(indices) is not np.ndarray or (weights is not None and (self.has_max or type(weights) is not np.ndarray)):
+        if type(indices) is not np.ndarray or (
+            weights is not None and (self.has_max or type(weights) is not np.ndarray)
+        ):
             return None
         if layout in batch._queries and batch._queries[layout].reservation is not None:
             return None

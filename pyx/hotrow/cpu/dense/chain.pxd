@@ -32,8 +32,8 @@ cdef class Plan:
     cdef int threads  # as given to `plan_chain`
 
 
-# The most threads that are worth using for so many rows now.
-cdef int threads_for(int64_t rows, double weight_count) except -1
+# The most threads that are worth using for so many samples now.
+cdef int threads_for(int64_t samples, double weight_count) except -1
 
 # The arguments are those of `packed_layers`, and the parts' data is not read. None if their widths do not fit.
 cdef Plan plan_chain(const Matrix* parts, int64_t part_count, tuple layers, int64_t in_features, str dtype,

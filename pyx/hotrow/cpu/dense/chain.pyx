@@ -116,12 +116,12 @@ cdef inline Matrix _activation(const Matrix* like, int64_t count, int64_t cols) 
     return Matrix(NULL, like.dtype, like.itemsize, count, cols, cols, 1)
 
 
-cdef inline double _work(int64_t rows, double weight_count) noexcept:
-    return (rows + 4) * weight_count  # fetching the weights costs as much as a few rows
+cdef inline double _work(int64_t samples, double weight_count) noexcept:
+    return (samples + 4) * weight_count  # fetching the weights costs as much as a few rows
 
 
-cdef int threads_for(int64_t rows, double weight_count) except -1:
-    return team_size(_work(rows, weight_count), MULTIPLICATIONS_PER_THREAD)
+cdef int threads_for(int64_t samples, double weight_count) except -1:
+    return team_size(_work(samples, weight_count), MULTIPLICATIONS_PER_THREAD)
 
 
 cdef inline bint _lists_steps(const Product* product) noexcept:
