@@ -5,8 +5,8 @@ they are many, it builds another index beside it.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, suppress
-from functools import cache, partial
+from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np

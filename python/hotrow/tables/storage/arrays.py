@@ -103,10 +103,26 @@ class ArrayStorage(LocalStorage):
         return weights, states
 
     def visit(self, query: Query, access: Access, work: Callable[[Rows], Result]) -> Result:
-        lock, rows = self._lock, self._locate(query, access)
+        rows = self._locate(query, access)
         if access is Access.UPDATE or access is Access.WRITE:
-            with lock:
+            with self._lock:
                 return work(rows)
+        return self._read(work, rows)
+
+    def read_natively(self, work: Callable[..., Array | None]) -> Array | None:
+        return self._read(work, self._rows.addressing)
+
+    def read_in_place(self, table: int, work: Callable[[Iterator[Chunk]], Result]) -> Result:
+        def chunks(weights: Array) -> Iterator[Chunk]:
+            for start, end in row_ranges(self.layout, table, self._row_counts[table]):
+                with self.backend.turn(self.layout):
+                    records = to_host(weights[start:end])
+                yield Chunk(table, self._ids_at(table, start, end), records)
+
+        return self._read(lambda weights: work(chunks(weights)), self._weights[table])
+
+    def _read(self, work: Callable[[Any], Result], rows: Any) -> Result:
+        lock = self._lock
         version = lock.version
         if not version & 1:
             result = work(rows)

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -26,9 +26,7 @@ from hotrow.tables.history import Clock, History, to_contents
 from hotrow.tables.holding import Hold
 from hotrow.tables.max_pooling import find_winners, has_max, without_max
 from hotrow.tables.resolver import rows_query
-from hotrow.tables.storage.protocol import Local, Ranks, Source, Standing
-
-Result = TypeVar("Result")
+from hotrow.tables.storage.protocol import Local, Ranks, Result, Source, Standing
 
 
 class Access(enum.Enum):

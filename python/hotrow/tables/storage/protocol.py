@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,8 @@ from hotrow.tables.changes import Changes
 from hotrow.tables.gradient import Gradient
 from hotrow.tables.history import Clock, History
 from hotrow.tables.holding import Hold
+
+Result = TypeVar("Result")
 
 
 class Standing(enum.Enum):
@@ -134,6 +136,12 @@ class Storage(Protocol):
 
     def lookup(self, query: Query, like: Array, joined: bool, keep: bool) -> Array:
         """As the back end's `lookup_rows`. With `keep` an update is expected, and the rows stay locked for it."""
+
+    def read_natively(self, work: Callable[..., Array | None]) -> Array | None:
+        """Local, on the CPU. For work that finds its rows itself: `work(addressing)` if they are in plain arrays, and
+        `work(addressing, cache, gate)` if in a cache. It may run twice. None if the rows are elsewhere.
+        """
+        return None
 
     def weight_gradients(self, query: Query, grads: Sequence[Array], joined: bool, keep: bool) -> Array:
         """Local. A tensor with the gradient of `query.weights`, from those of an earlier lookup's results."""
@@ -274,3 +282,7 @@ class Local(Storage, Protocol):
 
     def peek(self, table: int, ids: Ids) -> tuple[Array, Records]:
         """Which of the rows exist, and the records of those."""
+
+    def read_in_place(self, table: int, work: Callable[[Iterator[Chunk]], Result]) -> Result | None:
+        """Has `work` read the weights of all of a table's ids, perhaps twice. None for a store. Any thread may call."""
+        return None

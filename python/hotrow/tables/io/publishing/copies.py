@@ -3,16 +3,16 @@
 `add` is for a copy that nobody reads yet. `apply` needs `exclusive`, and may be repeated. `keep` runs beside lookups.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import nullcontext
+from typing import NoReturn
 
-from hotrow.spec import Layout, Query, Rows
+from hotrow.spec import Layout
 from hotrow.store import Chunk, Json, Store
 from hotrow.store.following import Position
 from hotrow.tables.io.publishing.parts import Block
 from hotrow.tables.storage.arrays import ArrayStorage
 from hotrow.tables.storage.cached import CachedStorage
-from hotrow.tables.storage.local import Access, Result
 
 
 class ArrayCopy(ArrayStorage):
@@ -33,7 +33,7 @@ class ArrayCopy(ArrayStorage):
         """There is nowhere to keep it."""
 
     def ruin(self) -> None:
-        self._locate = _ruined  # type: ignore[method-assign]
+        self._read = _ruined  # type: ignore[method-assign]
 
 
 class StoreCopy(CachedStorage):
@@ -69,5 +69,5 @@ class StoreCopy(CachedStorage):
         self.close()
 
 
-def _ruined(query: Query, access: Access) -> Rows:
+def _ruined(work: object, rows: object) -> NoReturn:
     raise RuntimeError("a refresh failed half way; refresh again")

@@ -6,12 +6,9 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from typing import Any, NamedTuple, NoReturn
-
-import numpy as np
+from typing import NamedTuple, NoReturn
 
 from hotrow.cpu.runtime.memory import memory_bytes
-from hotrow.cpu.store.checksum import crc32c
 from hotrow.progress import Progress
 from hotrow.spec import Layout
 from hotrow.store import Chunk

@@ -1,7 +1,7 @@
 """Follows a publication. A version is read and checked in full before the first row changes.
 
-A replica that cannot get there by layers builds another copy beside the one that it serves, and then swaps them. On disk
-each copy is a store in a folder of its own, and the `path` is a store without rows that names the current one.
+A replica that cannot get there by layers builds another copy beside the one that it serves, and then swaps them. On
+disk each copy is a store in a folder of its own, and the `path` is a store without rows that names the current one.
 """
 
 import errno
@@ -10,24 +10,22 @@ import re
 import shutil
 import warnings
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from typing import NamedTuple, NoReturn
 
 from hotrow.cpu.runtime.memory import memory_bytes
 from hotrow.progress import Progress
 from hotrow.spec import Layout
-from hotrow.store import Chunk, Json, Store, damage
+from hotrow.store import Json, Store
 from hotrow.store.following import Position
 from hotrow.tables import schema
 from hotrow.tables.holding import Hold
 from hotrow.tables.io.publishing import versions
 from hotrow.tables.io.publishing.copies import ArrayCopy, StoreCopy
-from hotrow.tables.io.publishing.parts import Block, read_layers, read_part
+from hotrow.tables.io.publishing.parts import read_layers, read_part
 from hotrow.tables.io.publishing.places import PARTS, Place
 from hotrow.tables.io.publishing.versions import Layer, Part, Version
 from hotrow.tables.records import total_bytes
-from hotrow.tables.storage.arrays import ArrayStorage
-from hotrow.tables.storage.cached import CachedStorage
 from hotrow.tables.storage.protocol import Storage
 
 SMALL_ARRAYS = 16 << 20

@@ -53,7 +53,7 @@ class Version:
         return schema.to_layout(self.tables, self.seed)
 
     def parts(self) -> set[Part]:
-        return {part for layer in self.chain + self.recent for part in layer.parts} | {self.extra} - {None}  # type: ignore[return-value]
+        return {part for layer in self.chain + self.recent for part in layer.parts}.union(filter(None, [self.extra]))
 
     def layers_after(self, number: int) -> tuple[Layer, ...] | None:
         """What leads here from an earlier version, or None if only the whole chain does."""
