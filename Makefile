@@ -82,7 +82,7 @@ $(VENV)/buildable: pyproject.toml requirements-dev.txt
 	touch $@
 
 $(VENV)/installed: $(VENV)/buildable
-	HOTROW_COMPILE=0 $(INSTALL) --no-build-isolation -r requirements-dev.txt -e '.[examples]'
+	HOTROW_COMPILE=0 $(INSTALL) --no-build-isolation -r requirements-dev.txt -e '.[examples,s3]'
 	$(BIN)/python -c "import hypothesis, pytest, torch._dynamo"  # writes their bytecode
 	touch $@
 
