@@ -4,16 +4,22 @@ BIN := $(VENV)/bin
 # torch looks for ninja there.
 export PATH := $(abspath $(BIN)):$(PATH)
 # Most of torch is never imported, so bytecode is written on first import instead of by pip.
-INSTALL := $(BIN)/pip install -q --no-compile
+INSTALL := $(BIN)/pip install -q --no-compile --disable-pip-version-check
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-aarch64 sanitize lint lint-source lint-stubs bench gpu-check build compile emulation
+.PHONY: run test test-aarch64 sanitize lint lint-source lint-stubs bench gpu-check build compile emulation seaweedfs
 
 run: build
 	$(BIN)/python -m hotrow.examples.ranking
 
-test: build emulation $(VENV)/peers
+test: build emulation $(VENV)/peers $(if $(filter 1,$(HOTROW_REQUIRE_S3)),seaweedfs)
 	$(BIN)/python -m tests
+
+# The S3 server of tests/publishing. Without it those tests are skipped, or with HOTROW_REQUIRE_S3=1 they fail.
+# Release 4.18 holds writes back for its first 15 s.
+seaweedfs: build/seaweedfs/bin/weed
+build/seaweedfs/bin/weed:
+	micromamba create -q -y -p $(CURDIR)/build/seaweedfs --override-channels -c conda-forge seaweedfs=4.09
 
 emulation: $(VENV)/buildable
 	$(BIN)/python -c "from tests.gpu import emulation; emulation.library()"
