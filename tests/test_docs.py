@@ -10,9 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from starlette.testclient import TestClient
 
 import hotrow as hr
-from hotrow.examples import console
+from hotrow.examples import console, serve
 from tests.sharded.ranks import LOOPBACK
 from tests.support import run_python
 
@@ -67,6 +68,17 @@ def test_the_examples_commands_run(tmp_path, monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", [module, *arguments, *smaller[module.rpartition(".")[2]]])
         console.run(importlib.import_module(module).main)
         assert re.search(r"[01]\.\d{4}", capsys.readouterr().out)
+
+
+def test_the_servers_page_leads_to_a_score(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = ROOT / "docs" / "server.md"
+    (_, _, trainer, *arguments), (*_, url) = commands(page, "python -m hotrow.examples.")
+    monkeypatch.setattr(sys, "argv", [trainer, *arguments, "--samples", "2000", "--epochs", "1"])
+    console.run(importlib.import_module(trainer).main)
+    *_, body = shlex.split(next(block for block in blocks(page, "sh") if block.startswith("curl")))
+    with hr.Embeddings.follow(url) as tables, TestClient(serve.Server(tables).app) as client:
+        assert 0 < client.post("/score", content=body).json()["scores"][0] < 1
 
 
 def test_every_make_target_exists():

@@ -46,15 +46,24 @@ class ClickLog:
             yield part.dense, hr.Batch.from_dict(part.bags), part.labels
 
 
+def scaled(numbers: np.ndarray) -> np.ndarray:
+    """What the model takes for raw numbers: a signed log1p, since counts and prices have long tails."""
+    return (np.sign(numbers) * np.log1p(np.abs(numbers))).astype(np.float32)
+
+
+def hashed(values: Sequence[str] | np.ndarray) -> np.ndarray:
+    """What the model takes for categorical values, which are always text."""
+    return hr.hash_ids(values, TABLE_ROWS)
+
+
 def features(columns: Columns, labels: np.ndarray, dense: Sequence[str], categorical: Sequence[str]) -> ClickLog:
     numbers = np.empty((len(labels), len(dense)), np.float32)
     for position, name in enumerate(dense):
-        values = columns.numbers(name)
-        numbers[:, position] = np.sign(values) * np.log1p(np.abs(values))  # counts and prices have long tails
+        numbers[:, position] = scaled(columns.numbers(name))
     bags = {}
     for name in categorical:
         values, lengths = columns.lists(name)
-        bags[name] = hr.hash_ids(values, TABLE_ROWS), hr.lengths_to_offsets(lengths)
+        bags[name] = hashed(values), hr.lengths_to_offsets(lengths)
     return ClickLog(labels.astype(np.float32), numbers, list(dense), bags)
 
 
@@ -81,11 +90,12 @@ def generate(samples: int) -> ClickLog:
     bags = {}
     for name, longest in {"user": 1, "item": 1, "seller": 1, "query": 2, "history": 4}.items():
         offsets = hr.lengths_to_offsets(random.integers(1, longest + 1, samples))
-        ids = hr.hash_ids(random.zipf(1.15, offsets[-1]), TABLE_ROWS)
-        logits += np.add.reduceat(ids / TABLE_ROWS * 2 - 1, offsets[:-1])
-        bags[name] = ids, offsets
+        values, places = np.unique(random.zipf(1.15, offsets[-1]), return_inverse=True)
+        tastes = hr.hash_ids(values, TABLE_ROWS) / TABLE_ROWS * 2 - 1
+        logits += np.add.reduceat(tastes[places], offsets[:-1])
+        bags[name] = hashed(list(map(str, values.tolist())))[places], offsets  # as if read from a file
     labels = (random.logistic(size=samples) < logits).astype(np.float32)
-    return ClickLog(labels, dense, ["price", "position", "age", "hour"], bags)
+    return ClickLog(labels, scaled(dense), ["price", "position", "age", "hour"], bags)
 
 
 def require_both_labels(labels: np.ndarray, where: object) -> None:

@@ -1,6 +1,7 @@
 """What the examples show their user: progress, and errors without a traceback."""
 
 import argparse
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -35,6 +36,11 @@ def note(text: str) -> None:
 def path(text: str) -> Path:
     """The shell leaves the ~ of --path=~/run as it is."""
     return Path(text).expanduser()
+
+
+def url(text: str) -> str:
+    """A folder, or a URL such as s3://bucket/model, which a `Path` would spoil."""
+    return os.path.expanduser(text)
 
 
 def positive(text: str) -> int:

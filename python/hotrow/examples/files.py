@@ -1,7 +1,9 @@
 """Reads a CSV, TSV or Parquet file, and hands out its columns as arrays."""
 
+import functools
 import glob
 import gzip
+import re
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,6 +24,8 @@ _CSV_OPTIONS: dict[str, Any] = {
 }
 # No-break and wide spaces, the minus sign, and the full-width point and digits; then what each stands for.
 _TYPED = "'\u00a0\u202f\u3000\u2212\uff0e" + "".join(map(chr, range(0xFF10, 0xFF1A))) + "', '   -.0123456789'"
+# A value that the SQL below would leave as it is: ASCII, with no space, no | and no ending such as .0
+_NEEDS_NO_CLEANING = re.compile(r"(?!.*[.]0+$)[!-{}~]+")
 
 
 class BadInput(ValueError):
@@ -41,6 +45,29 @@ def _plain(text: str) -> str:
 def _id(text: str) -> str:
     """SQL for a value as an id. pandas writes 7 as 7.0 in any column that has an empty cell."""
     return f"regexp_replace(trim({text}), '^(-?[0-9]+)[.]0+$', '\\1')"
+
+
+def _ids(cell: str) -> str:
+    """SQL for the list of values between a plain cell's `|`s."""
+    return f"[{_id('part')} FOR part IN string_split(coalesce({cell}, ''), '|') IF trim(part) != '']"
+
+
+@functools.cache
+def _empty_database() -> duckdb.DuckDBPyConnection:
+    return duckdb.connect(config={"threads": 1})
+
+
+def split_cells(cells: Sequence[str]) -> list[list[str]]:
+    """The values of cells that come from no file, as `Columns.lists` would read them. Any thread may call it."""
+    values = [cell.split("|") if cell else [] for cell in cells]
+    # A query takes over a millisecond, and most cells can do without one.
+    if unclean := [n for n, its in enumerate(values) if not all(map(_NEEDS_NO_CLEANING.fullmatch, its))]:
+        plain = f"SELECT {_plain('text')} AS cell FROM unnest(?::VARCHAR[]) AS given(text)"
+        with _empty_database().cursor() as cursor:
+            cleaned = cursor.execute(f"SELECT {_ids('cell')} FROM ({plain})", [[cells[n] for n in unclean]]).fetchall()
+        for n, (its,) in zip(unclean, cleaned, strict=True):
+            values[n] = its
+    return values
 
 
 def _blank_lines_on_top(path: Path) -> int:
@@ -142,6 +169,5 @@ class Columns:
 
     def lists(self, name: str) -> tuple[np.ndarray, np.ndarray]:
         """The values between each cell's `|`s, and how many each cell has."""
-        split = f"string_split(coalesce(c{self.column(name)}, ''), '|')"
-        parts = f"[{_id('part')} FOR part IN {split} IF trim(part) != '']"
+        parts = _ids(f"c{self.column(name)}")
         return self._select(f"unnest({parts})"), self._select(f"len({parts})")

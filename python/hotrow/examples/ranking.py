@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import hotrow as hr
 from hotrow.examples import click_log, console, ranks
 from hotrow.examples.click_log import ClickLog
-from hotrow.examples.saving import Checkpoints, export
+from hotrow.examples.saving import Checkpoints, export, publish
 
 TICKS_PER_LIFETIME = 10  # of the tables' clock, which counts samples
 
@@ -51,7 +51,7 @@ def forward(
 def train(model: DLRM, tables: hr.nn.Embeddings, log: ClickLog, options: argparse.Namespace) -> None:
     optimizer = torch.optim.Adam(model.parameters(), lr=0.002, fused=True)
     checkpoints = Checkpoints(model, optimizer, tables, log)
-    done = saved = checkpoints.resume()
+    done = saved = published = checkpoints.resume()
     parallel = ranks.averaging_gradients(model)
     with console.Progress(options.epochs * len(log), done, hidden=ranks.rank() > 0) as progress:
         for epoch in range(done // len(log), options.epochs):
@@ -69,8 +69,13 @@ def train(model: DLRM, tables: hr.nn.Embeddings, log: ClickLog, options: argpars
                     tables.advance(done)
                 if options.path and (done - saved >= options.checkpoint_every or done == options.epochs * len(log)):
                     checkpoints.save(saved := done)
+                if options.publish and done - published >= options.publish_every:
+                    publish(options.publish, model, tables, log.dense_names, options.export_dtype)
+                    published = done
                 stats = tables.stats()
                 progress.advance(samples, loss.item(), hits=f"{stats.hits / max(stats.hits + stats.misses, 1):.0%}")
+    if options.publish:  # also for a run that had nothing left to train
+        publish(options.publish, model, tables, log.dense_names, options.export_dtype)
 
 
 def parse_options() -> argparse.Namespace:
@@ -95,7 +100,13 @@ def parse_options() -> argparse.Namespace:
     add("--admit-after", type=console.positive, metavar="N", help="give a value a row once it has occurred N times")
     add("--expire-after", type=console.positive, metavar="N", help="remove a row after N samples without its value")
     add("--export", type=console.path, metavar="DIR", help="write the model here for hotrow.examples.score")
-    add("--export-dtype", choices=["float32", "bfloat16", "int8", "int4"], default="float32")
+    add("--publish", type=console.url, metavar="URL", help="a folder or URL for hotrow.examples.serve to follow")
+    add(
+        "--export-dtype",
+        choices=["float32", "bfloat16", "int8", "int4"],
+        default="float32",
+        help="of what --export and --publish write (default: %(default)s)",
+    )
     console.add_training_options(
         parser,
         cache_mib=(16, "memory for rows, on each rank"),
@@ -103,6 +114,7 @@ def parse_options() -> argparse.Namespace:
         batch_size=(512, "samples in a step, over all ranks"),
         epochs=(1, "passes over the log"),
         checkpoint_every=(1_000_000, "samples between checkpoints, with --path"),
+        publish_every=(100_000, "samples between versions, with --publish"),
         samples=(1_000_000, "of the generated log"),
     )
     return parser.parse_args()

@@ -1,6 +1,7 @@
-"""Checkpoints and exports a ranking model: the tables through hotrow, and the dense layers as safetensors."""
+"""Checkpoints, exports and publishes a ranking model: the tables through hotrow, the dense layers as safetensors."""
 
 import json
+import time
 import zlib
 from pathlib import Path
 
@@ -49,6 +50,13 @@ class Checkpoints:
         return int(state["samples_done"])
 
 
+def _dense_layers(model: torch.nn.Module, dense_names: list[str], dtype: str) -> bytes:
+    """All that a scorer needs besides the tables. `hotrow.examples.score.DenseLayers` reads it."""
+    weight_dtype = "int8" if dtype == "int4" else dtype
+    metadata = {"dense": json.dumps(dense_names), "weight_dtype": weight_dtype, "saved_at": str(time.time())}
+    return safetensors.torch.save(model.state_dict(), metadata)
+
+
 def export(
     directory: Path, model: torch.nn.Module, tables: hr.nn.Embeddings, dense_names: list[str], dtype: str
 ) -> None:
@@ -57,6 +65,13 @@ def export(
         tables.save(directory / "tables")
     else:
         tables.quantize(dtype, directory / "tables").close()
-    metadata = {"dense": json.dumps(dense_names), "weight_dtype": "int8" if dtype == "int4" else dtype}
     if ranks.rank() == 0:
-        safetensors.torch.save_file(model.state_dict(), directory / "dense.safetensors", metadata)
+        (directory / "dense.safetensors").write_bytes(_dense_layers(model, dense_names, dtype))
+
+
+def publish(url: str, model: torch.nn.Module, tables: hr.nn.Embeddings, dense_names: list[str], dtype: str) -> None:
+    """Makes the changed rows and the dense layers the next version that `hotrow.examples.serve` follows."""
+    try:
+        tables.publish(url, _dense_layers(model, dense_names, dtype), dtype=None if dtype == "float32" else dtype)
+    except FileExistsError:
+        raise BadInput(f"another run has published at {url}; resume it with its --path, or use a new place") from None

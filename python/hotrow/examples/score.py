@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 
 import numpy as np
-import safetensors
+import safetensors.numpy
 
 import hotrow as hr
 from hotrow.examples import click_log, console
@@ -31,6 +31,23 @@ class Scorer:
         return self._model(dense, batch)[:, 0]
 
 
+class DenseLayers:
+    """The weights and their description, from the bytes that the ranking example saves beside the tables."""
+
+    def __init__(self, saved: bytes, source: object) -> None:
+        try:
+            self.weights = safetensors.numpy.load(saved)
+        except safetensors.SafetensorError as error:
+            raise BadInput(f"{source} is damaged: {error}") from None
+        # safetensors gives metadata only for files. It is in the JSON header, whose length is the first 8 bytes.
+        metadata = json.loads(saved[8 : 8 + int.from_bytes(saved[:8], "little")]).get("__metadata__") or {}
+        if not {"weight_dtype", "dense"} <= metadata.keys():
+            raise BadInput(f"{source} was not written by the ranking example")
+        self.numeric: list[str] = json.loads(metadata["dense"])
+        self.dtype: str = metadata["weight_dtype"]
+        self.saved_at = float(metadata.get("saved_at", "nan"))  # as time.time() gives it
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m hotrow.examples.score", description=__doc__)
     parser.add_argument("model", type=console.path, metavar="DIR", help="what --export wrote")
@@ -40,20 +57,12 @@ def main() -> None:
     parser.add_argument("--cache-mib", type=console.positive, default=256, metavar="N", help="memory for rows")
     options = parser.parse_args()
 
-    try:
-        with safetensors.safe_open(options.model / "dense.safetensors", "numpy") as file:
-            weights, metadata = {name: file.get_tensor(name) for name in list(file.keys())}, file.metadata()
-    except safetensors.SafetensorError as error:
-        raise BadInput(f"{options.model / 'dense.safetensors'} is damaged: {error}") from None
-    if not metadata or not {"weight_dtype", "dense"} <= metadata.keys():
-        raise BadInput(f"{options.model / 'dense.safetensors'} was not written by the ranking example's --export")
+    layers = DenseLayers((file := options.model / "dense.safetensors").read_bytes(), file)
     with hr.Embeddings.open(options.model / "tables", cache_bytes=options.cache_mib << 20, read_only=True) as tables:
-        scorer = Scorer(tables, weights, metadata["weight_dtype"])
+        scorer = Scorer(tables, layers.weights, layers.dtype)
         columns = Columns(options.file, click_log.CRITEO_COLUMNS if options.criteo else None)
         labels = columns.flags(options.label) if options.label else np.zeros(len(columns))
-        log = click_log.features(
-            columns, labels, json.loads(metadata["dense"]), [table.name for table in tables.tables]
-        )
+        log = click_log.features(columns, labels, layers.numeric, [table.name for table in tables.tables])
         scores = np.concatenate([np.empty(0), *(scorer(dense, batch) for dense, batch, _ in log.batches(4096))])
     if options.label:
         click_log.require_both_labels(labels, options.file)
