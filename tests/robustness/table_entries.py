@@ -4,6 +4,7 @@ import dataclasses
 import math
 import operator
 import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import safetensors.numpy
 import torch
 
 import hotrow as hr
-from tests.robustness.function_entries import number, require
+from tests.robustness.function_entries import number, require, top_k
 from tests.robustness.judge import Entry, exact, floats
 from tests.robustness.tables import (
     BATCH,
@@ -103,6 +104,30 @@ def saved(emb, directory):
 def quantized(emb, dtype, path):
     with emb.quantize(dtype, path) as copy:
         return all_rows(copy)
+
+
+def published(emb, url, extra, **options):
+    emb.publish(url, extra, **options)
+    with hr.Embeddings.follow(url) as replica:
+        rows = all_rows(replica)
+    shutil.rmtree(url)
+    return rows
+
+
+def can_be_published(url, extra, dtype, full, take_over, storage_options):
+    require(isinstance(extra, bytes | None) and dtype in ("int8", None) and isinstance(storage_options, dict | None))
+    return require_path(url) or wide(ROWS)
+
+
+def followed(emb, **arguments):
+    with hr.Embeddings.follow(**arguments) as replica:
+        return all_rows(replica)
+
+
+def can_be_followed(url, path, cache_bytes, device, bounds_check, storage_options):
+    require(device == "cpu" and bounds_check in ("fatal", "warning", "ignore"))
+    require((cache_bytes is None or operator.index(cache_bytes) >= 0) and isinstance(storage_options, dict | None))
+    return require_path(url, "published") or (path is not None and require_path(path)) or wide(EARLIER)
 
 
 def exported(emb, file, **options):
@@ -328,6 +353,26 @@ METHODS = [
         lambda dtype, path: require(dtype == "int8") or (path is not None and require_path(path)) or wide(ROWS),
         {"dtype": "int8", "path": Path("new")},
         error=1 / 255,
+    ),
+    Entry(
+        "Embeddings.publish",
+        published,
+        can_be_published,
+        {"url": Path("new"), "extra": b"x", "dtype": "int8", "full": False, "take_over": False, "storage_options": {}},
+        error=1 / 255,
+    ),
+    Entry(
+        "Embeddings.follow",
+        followed,
+        can_be_followed,
+        {"url": Path("published"), "path": Path("new"), "cache_bytes": 1000, "device": "cpu"}
+        | {"bounds_check": "warning", "storage_options": {}},
+    ),
+    Entry(
+        "Embeddings.top_k",
+        method("top_k"),
+        lambda table, queries, k, exclude: top_k(queries, exact(ROWS[name_of(table)]), k, exclude),
+        {"table": "a", "queries": floats(2, ROWS["a"].shape[1]), "k": 3, "exclude": ([0, 4, 1], [0, 2, 3])},
     ),
     Entry(
         "Embeddings.export_safetensors",

@@ -32,6 +32,7 @@ class Tables(Scene):
         self.kind, self.options, self.emb = kind, options, None
         with kind(TABLES, hr.SGD(LR), path="saved") as source:
             self._fill(source)
+            source.publish("published")
         safetensors.numpy.save_file({f"{name}.weight": rows for name, rows in EARLIER.items()}, "weights.safetensors")
         self.reset()
 
@@ -44,7 +45,7 @@ class Tables(Scene):
     def reset(self):
         if self.emb is not None:
             self.emb.close()
-        for name in set(os.listdir()) - {"saved", "weights.safetensors"}:
+        for name in set(os.listdir()) - {"saved", "published", "weights.safetensors"}:
             (shutil.rmtree if os.path.isdir(name) else os.remove)(name)
         self.emb = self.kind(TABLES, hr.SGD(LR), **self.options)
         self._fill(self.emb)

@@ -197,7 +197,31 @@ def deleted_rows_start_afresh_and_a_restore_brings_them_back(make, directory):
     assert (emb.contains("large", ids).tolist(), emb.time) == ([True, True, False, False, True], None)
 
 
+def top_k_searches_the_rows_that_exist(make, directory):
+    emb, rng = make(), np.random.default_rng(0)
+    ids, rows = np.arange(0, 900, 3), rng.integers(1, 4, (300, 4)).astype(np.float32)
+    emb.write_rows("large", ids, rows)
+    rng = np.random.default_rng(emb._embeddings._storage.ranks.rank)  # each has queries of its own
+    for sign, k in (1, 7), (-1, 7), (1, 302):  # with -1, rows that do not exist would win
+        queries = sign * rng.integers(1, 4, (rng.integers(1, 5), 4)).astype(np.float32)
+        excluded = rng.choice(ids, (len(queries), 60))
+        scores, found = emb.top_k(
+            "large", torch.from_numpy(queries), k, exclude=(excluded.ravel(), np.arange(len(queries) + 1) * 60)
+        )
+        for number, query in enumerate(queries):
+            best = sorted(
+                (-score, id) for score, id in zip(rows @ query, ids, strict=True) if id not in excluded[number]
+            )
+            best = (best + [(np.inf, -1)] * k)[:k]
+            assert list(zip((-scores[number]).tolist(), found[number].tolist(), strict=True)) == best
+    emb.write_rows("small", [2, 7], [[1, 0], [3, 1]])
+    with emb.quantize("int8", directory / "int8") as copy:
+        for each in emb, copy:
+            assert each.top_k("small", np.ones((1, 2), np.float32), 2)[1].tolist() == [[7, 2]]
+
+
 CHECKS = [
+    top_k_searches_the_rows_that_exist,
     deleted_rows_start_afresh_and_a_restore_brings_them_back,
     lookups_pool_the_rows,
     autograd_and_update_take_the_same_step,

@@ -29,8 +29,8 @@ from hotrow.tables.history import Clock, History
 from hotrow.tables.io.copies import ended_together
 from hotrow.tables.max_pooling import find_winners, has_max, without_max
 from hotrow.tables.resolver import rows_query
-from hotrow.tables.storage.local import LocalStorage, Result
-from hotrow.tables.storage.protocol import Local, RowArrays, Source, Standing, Stats, Storage
+from hotrow.tables.storage.local import LocalStorage
+from hotrow.tables.storage.protocol import Local, Result, RowArrays, Source, Standing, Stats, Storage
 
 _NOTHING = np.empty(0, np.uint8)
 
@@ -71,6 +71,9 @@ class ShardedStorage(Storage):
             return results
         device = tensor_device(self.layout.device)
         return results.to(device) if joined else [each.to(device) for each in results]
+
+    def read_natively(self, work: Callable[..., Array | None]) -> None:
+        """Other ranks have most rows."""
 
     def weight_gradients(self, query: Query, grads: Sequence[Array], joined: bool, keep: bool) -> Array:
         return self._replies[query].weight_gradients(*without_max(query, grads, joined))

@@ -419,6 +419,7 @@ class Embeddings:
     def top_k(self, table: TableName, queries: Array, k: int, *, exclude: Any = None) -> tuple[Array, Array]:
         """As `hotrow.top_k`, over the rows that exist, and outside autograd. It gives their ids."""
         with self._storage.ranks.failing_together():
+            queries = self._resolver.reachable("queries", queries)
             search = Search(self._layout, self._layout.table_number(table), queries, k, exclude)
         return search.run(self._storage)
 
@@ -450,7 +451,7 @@ class Embeddings:
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         vars(self).update(upgraded(fields))
-        commit_at_end(self, self._storage)
+        self._use(self._storage, self._resolver.bounds_check)
 
     def __repr__(self) -> str:
         return f"Embeddings({[table.name for table in self.tables]}, {self._layout.optimizer})"

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 from hotrow.forking import renew_after_fork
 
+_CALLS = -1  # in place of a thread
+
 
 class Hold:
     """Any number of threads may hold, and each again inside its own. A switch waits for them, and new ones for it."""
@@ -21,19 +23,20 @@ class Hold:
         self._holders = Counter({own: self._holders[own]} if (own := threading.get_ident()) in self._holders else {})
 
     @contextmanager
-    def holding(self) -> Iterator[None]:
-        thread = threading.get_ident()  # a web framework may leave the block on another
+    def holding(self, for_one_call: bool = False) -> Iterator[None]:
+        """One call may be what another thread's hold is waiting for, so it joins that."""
+        holder = _CALLS if for_one_call else threading.get_ident()  # a web framework may leave on another thread
         with self._changed:
-            while self._switching and thread not in self._holders:
+            while self._switching and not (self._holders.keys() - {_CALLS} if for_one_call else self._holders[holder]):
                 self._changed.wait()
-            self._holders[thread] += 1
+            self._holders[holder] += 1
         try:
             yield
         finally:
             with self._changed:
-                self._holders[thread] -= 1
-                if not self._holders[thread]:
-                    del self._holders[thread]
+                self._holders[holder] -= 1
+                if not self._holders[holder]:
+                    del self._holders[holder]
                     self._changed.notify_all()
 
     @contextmanager

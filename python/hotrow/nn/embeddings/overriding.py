@@ -83,7 +83,7 @@ def shaped_like(pending: PendingGradient, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _in_memory(pending: PendingGradient) -> bool:
-    return not pending.sharded and pending.embeddings._storage.row_arrays() is not None
+    return not pending.sharded and pending.embeddings._storage.local()[0].scans_in_place
 
 
 def make_like(pending: PendingGradient, kind: torch.dtype, function: Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -33,7 +33,7 @@ class AbsentRows:
             and _decided_by(saved, saved_seed) != _decided_by(own[n], seed)
         }
         self.refusal = ""
-        for saved in self.tables.values() if storage.row_arrays() is None else ():
+        for saved in () if storage.local()[0].scans_in_place else self.tables.values():
             if saved.rows > MOST_ROWS_WRITTEN:
                 self.refusal = (
                     f"the rows that were never written follow from the name {saved.name!r}, "

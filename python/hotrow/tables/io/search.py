@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hotrow.arrays import Array, check_float, check_ndim, is_tensor
+from hotrow.arrays import Array, check_float, check_ndim, check_strided, is_tensor
 from hotrow.cpu.retrieval.top_k import BestItems
 from hotrow.devices import beside, to_host
 from hotrow.ops.retrieval.search import search_options
@@ -25,6 +25,7 @@ class Search:
     def __init__(self, layout: Layout, table: int, queries: Array, k: Any, exclude: Any) -> None:
         self._layout, self._table, self._like, dim = layout, table, queries, layout.tables[table].dim
         check_float("queries", queries)
+        check_strided("queries", queries)
         check_ndim("queries", queries, "[N, D]")
         if queries.shape[1] != dim:
             raise ValueError(f"queries must have the shape [N, {dim}] to match the table, not {list(queries.shape)}")
@@ -32,17 +33,17 @@ class Search:
         self._queries = np.asarray(to_host(queries.detach().float() if is_tensor(queries) else queries), np.float32)
         if exclude is None:
             bags = [np.empty(0, np.int64), np.zeros(len(queries) + 1, np.int64)]
-        self._exclude = [np.asarray(to_host(each), np.int64) for each in bags]
+        self._excluded, self._offsets = (np.asarray(to_host(each), np.int64) for each in bags)
         self._new_best()  # which checks them
 
     def run(self, storage: Storage) -> Best:
         search = self._search_rows if storage.ranks.count == 1 else self._search_shards
-        with storage.hold.holding():
+        with storage.hold.holding(for_one_call=True):
             scores, ids = search(storage)
         return beside(scores, self._like), beside(ids, self._like)
 
     def _new_best(self) -> BestItems:
-        return BestItems(self._queries, self._k, *self._exclude, self._layout.tables[self._table].rows)
+        return BestItems(self._queries, self._k, self._excluded, self._offsets, self._layout.tables[self._table].rows)
 
     def _best_of(self, chunks: Iterable[Chunk]) -> Best:
         best, table = self._new_best(), self._layout.tables[self._table]
@@ -75,11 +76,10 @@ class Search:
         def from_all(array: Array) -> list[Array]:
             return [part.view(array.dtype) for part in ranks.all_to_all(_CALL, [array] * ranks.count)]
 
-        excluded, offsets = self._exclude
-        queries, excluded = from_all(self._queries), from_all(excluded[offsets[0] : offsets[-1]])
-        lengths = from_all(np.diff(offsets))
-        self._queries = np.concatenate(queries).reshape(-1, self._queries.shape[1])
-        self._exclude = [np.concatenate(excluded), np.concatenate([[0], *lengths]).cumsum()]
+        lengths = from_all(np.diff(self._offsets))
+        self._queries = np.concatenate(from_all(self._queries)).reshape(-1, self._queries.shape[1])
+        self._excluded = np.concatenate(from_all(self._excluded[self._offsets[0] : self._offsets[-1]]))
+        self._offsets = np.concatenate([[0], *lengths]).cumsum()
         with ranks.failing_together():
             found = self._search_rows(storage)
         ends = np.cumsum([len(each) for each in lengths])[:-1]

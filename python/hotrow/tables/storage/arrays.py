@@ -24,8 +24,8 @@ from hotrow.tables import changes, schema
 from hotrow.tables.changes import Changes
 from hotrow.tables.history import Clock, History, from_contents
 from hotrow.tables.records import row_ranges, total_bytes
-from hotrow.tables.storage.local import Access, LocalStorage, Result
-from hotrow.tables.storage.protocol import RowArrays, Source, Stats, Storage
+from hotrow.tables.storage.local import Access, LocalStorage
+from hotrow.tables.storage.protocol import Result, RowArrays, Source, Stats, Storage
 
 
 class WriteLock:

@@ -26,7 +26,8 @@ from hotrow.cpu.cache.waiting import Waiting
 from hotrow.forking import renew_after_fork
 from hotrow.spec import CachePlan, Layout, Query, Rows
 from hotrow.store import Chunk, Ids, Records, Store
-from hotrow.tables.storage.local import Access, Result
+from hotrow.tables.storage.local import Access
+from hotrow.tables.storage.protocol import Result
 
 # One prepares the next batch while the other waits for the disk.
 PREFETCH_THREADS = 2
@@ -40,10 +41,11 @@ class Located(NamedTuple):
 class Reservation:
     """What `Query.reservation` holds. Whoever takes the lock first, a prefetch or the caller, locates the rows."""
 
-    __slots__ = ("error", "located", "lock", "process")
+    __slots__ = ("error", "located", "lock", "maker")
 
-    def __init__(self) -> None:
-        self.process = os.getpid()  # in a forked child, the lock may belong to a thread that is gone
+    def __init__(self, maker: tuple[int, Gate]) -> None:
+        # In a forked child, the lock may belong to a thread that is gone. In a replica, the rows may be an old copy's.
+        self.maker = maker
         self.lock = threading.Lock()
         self.located: Located | None = None
         self.error: Exception | None = None
@@ -151,9 +153,9 @@ class CacheAccess:
         return self._cache
 
     def _reserve(self, query: Query) -> Reservation:
-        reservation = query.reservation
-        if reservation is None or reservation.process != os.getpid():
-            reservation = query.reservation = Reservation()
+        reservation, maker = query.reservation, (os.getpid(), self.gate)
+        if reservation is None or reservation.maker != maker:
+            reservation = query.reservation = Reservation(maker)
         return reservation
 
     def _locate(self, cache: RowCache, query: Query, grouped: bool, reads: bool, background: bool = False) -> Located:

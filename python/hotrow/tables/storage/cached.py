@@ -22,8 +22,8 @@ from hotrow.tables.storage.admission import Admission
 from hotrow.tables.storage.cache_access import CacheAccess
 from hotrow.tables.storage.cache_planning import affordable_plan
 from hotrow.tables.storage.expiry import expire
-from hotrow.tables.storage.local import Access, LocalStorage, Result
-from hotrow.tables.storage.protocol import Ranks, Source, Standing, Stats, Storage
+from hotrow.tables.storage.local import Access, LocalStorage
+from hotrow.tables.storage.protocol import Ranks, Result, Source, Standing, Stats, Storage
 from hotrow.tables.storage.stranded import StrandedRows
 
 
@@ -175,6 +175,8 @@ class CachedStorage(LocalStorage):
         with Progress("checking the rows", count=lambda: self._store.stats().bytes_read):
             if damaged := self._store.repair(partial(CPU.initial_records, self.layout)):
                 self._empty_cache()
+        for table, ids in damaged.items():
+            self._note(table, ids.copy())
         return damaged
 
     @property

@@ -141,7 +141,6 @@ class Storage(Protocol):
         """Local, on the CPU. For work that finds its rows itself: `work(addressing)` if they are in plain arrays, and
         `work(addressing, cache, gate)` if in a cache. It may run twice. None if the rows are elsewhere.
         """
-        return None
 
     def weight_gradients(self, query: Query, grads: Sequence[Array], joined: bool, keep: bool) -> Array:
         """Local. A tensor with the gradient of `query.weights`, from those of an earlier lookup's results."""

@@ -1,7 +1,7 @@
 """Which publications belong to some tables. With no lock at the place, it is whoever made its newest version.
 
-Before a version is written, the tables note its token and its parent's, in their directory if they have one. So after a
-crash they still know the newest version as theirs, while a copy of the directory loses its claim once either publishes.
+Before a version is written, the tables note its token, in their directory if they have one. So after a crash
+they still know the newest version as theirs, while a copy of the directory loses its claim once either publishes.
 """
 
 import hashlib
@@ -14,6 +14,7 @@ from typing import NamedTuple
 from hotrow.store import damage, sync_path
 
 CLAIMS = "publications"
+CLAIMED_TOKENS = 256  # so many writes may fail in a row, and any of them may still arrive
 
 
 class Claim(NamedTuple):
@@ -46,9 +47,10 @@ class Claims:
         found = ((name, its.number) for name, its in self._claims.items() if its.url_digest == _digest(url))
         return next(found, (None, 0))
 
-    def note(self, url: str, publication: str, number: int, tokens: tuple[str, ...]) -> None:
+    def note(self, url: str, publication: str, number: int, token: str) -> None:
+        earlier = self._claims[publication].tokens if publication in self._claims else []
         self._claims = {name: its for name, its in self._claims.items() if its.url_digest != _digest(url)}
-        self._claims[publication] = Claim(number, list(tokens[:2]), _digest(url))
+        self._claims[publication] = Claim(number, [token, *earlier][:CLAIMED_TOKENS], _digest(url))
         if self._file:
             (new := self._file.with_suffix(".new")).unlink(missing_ok=True)
             new.write_text(json.dumps(self._claims))

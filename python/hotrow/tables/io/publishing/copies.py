@@ -21,6 +21,9 @@ class ArrayCopy(ArrayStorage):
     def position(self) -> Position:
         return self.at
 
+    def row_arrays(self) -> None:  # type: ignore[override]
+        """Nobody else may write to them."""
+
     def add(self, block: Block) -> None:
         table, ids, records = block
         self.delete(table, ids) if records is None else self.fill([Chunk(table, ids, records)])

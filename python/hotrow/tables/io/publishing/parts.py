@@ -42,9 +42,9 @@ def read_part(place: Place, part: Part) -> bytes:
 
 
 def write_layer(
-    place: Place, layout: Layout, first: int, last: int, blocks: Iterable[Block], tokens: Iterator[str] | None = None
+    place: Place, layout: Layout, first: int, last: int, blocks: Iterable[Block], tokens: Iterable[str] = ()
 ) -> Layer:
-    parts, pieces, size, weight = [], list[bytes](), 0, 0
+    parts, pieces, size, weight, tokens = [], list[bytes](), 0, 0, iter(tokens)
     for table, ids, records in blocks:
         if len(ids):
             pieces += [_HEADER.pack(table, records is None, len(ids)), ids.tobytes()]
@@ -52,10 +52,10 @@ def write_layer(
             size += len(ids) * (8 + layout.record_bytes[table] * (records is not None))
             weight += len(ids) * (8 + layout.record_bytes[table])
         if size >= PART_BYTES:
-            parts.append(write_part(place, last, b"".join(pieces), tokens and next(tokens)))
+            parts.append(write_part(place, last, b"".join(pieces), next(tokens, None)))
             pieces, size = [], 0
     if pieces:
-        parts.append(write_part(place, last, b"".join(pieces), tokens and next(tokens)))
+        parts.append(write_part(place, last, b"".join(pieces), next(tokens, None)))
     return Layer(first, last, weight, tuple(parts))
 
 

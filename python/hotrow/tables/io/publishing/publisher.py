@@ -16,13 +16,13 @@ from hotrow.tables import schema
 from hotrow.tables.changes import ByTable, Changes, joined
 from hotrow.tables.io.publishing import versions
 from hotrow.tables.io.publishing.claims import Claims
-from hotrow.tables.io.publishing.merging import Merger, recent_layers
+from hotrow.tables.io.publishing.merging import Chain, Merger, recent_layers
 from hotrow.tables.io.publishing.parts import Block, read_layers, write_layer, write_part
 from hotrow.tables.io.publishing.places import PARTS, VERSIONS, Place
 from hotrow.tables.io.publishing.versions import KEPT_TOKENS, PART_NAME, Layer, Part, Version, version_name
 from hotrow.tables.io.quantize import converted
 from hotrow.tables.records import counted, row_ranges
-from hotrow.tables.storage.protocol import Storage
+from hotrow.tables.storage.protocol import Local, Storage
 
 _CALL = "publish()"
 SMALL_LAYER = 1 << 20
@@ -35,6 +35,7 @@ class Plan(NamedTuple):
     number: int
     tokens: list[str]  # of the versions before
     parent: str | None  # the encoded version to build on; without one, this is a base
+    erases: bool = False  # whether the caller counts on the older rows being gone
 
 
 def _refuse(place: Place) -> NoReturn:
@@ -52,7 +53,7 @@ def _changed_since(storage: Storage, place: Place, parent: Version, layout: Layo
         return None
 
 
-def _read_changed(local: Storage, changed: ByTable) -> tuple[list[Chunk], list[Block]]:
+def _read_changed(local: Local, changed: ByTable) -> tuple[list[Chunk], list[Block]]:
     """The rows that exist, and the others."""
     chunks, deleted = [], []
     for table, ids in changed.items():
@@ -88,7 +89,7 @@ class Publisher:
         self, storage: Storage, place: Place, layout: Layout, extra: bytes | None, full: bool, take_over: bool
     ) -> int:
         ranks, local = storage.ranks, storage.local()[0]
-        plan = Plan(*ranks.from_first(_CALL, lambda: self._plan(place, layout, full, take_over)))
+        plan = Plan(*ranks.from_first(_CALL, lambda: self._plan(place, layout, full, take_over)))._replace(erases=full)
         parent = versions.decode(plan.parent.encode(), place.url) if plan.parent else None
         with ranks.failing_together():
             changes, own = self._write_rows(storage, place, layout, plan, parent)
@@ -110,10 +111,10 @@ class Publisher:
             if error.errno != errno.EBADMSG or not (take_over or 0 <= claimed - number <= 1):
                 raise
             return Plan(publication or os.urandom(16).hex(), max(number, claimed) + 1, [], None)
-        if publication == newest.publication and claimed > number + 1:  # its last versions have been lost
-            return Plan(publication, claimed + 1, [], None)
         if not (owned := self._claims.owns(newest.publication, newest.tokens[0])) and not take_over:
             _refuse(place)
+        if publication == newest.publication and claimed > number:  # a replica may have seen the one that is missing
+            return Plan(publication, claimed + 1, [], None)
         sizes = place.sizes(PARTS)
         builds = owned and not full and (newest.tables, newest.seed) == (schema.describe(layout), layout.seed)
         builds = builds and all(sizes.get(part.name, 0) == part.size for part in newest.parts())
@@ -155,7 +156,7 @@ class Publisher:
     def _write_version(
         self, place: Place, layout: Layout, plan: Plan, parent: Version | None, layer: Layer, extra: bytes | None
     ) -> None:
-        merger, chain, recent = self._mergers[place.url], (layer,), ()
+        merger, chain, recent = self._mergers[place.url], Chain([layer]), Chain()
         if parent and layer.first:
             chain = merger.shortened(place, layout, (*parent.chain, layer))
             recent = recent_layers(parent.recent, layer, chain[0])
@@ -165,14 +166,17 @@ class Publisher:
         tokens = (os.urandom(8).hex(), *plan.tokens)[:KEPT_TOKENS]
         described = schema.describe(layout), layout.seed, self._write_extra(place, plan.number, parent, extra)
         version = Version(plan.publication, plan.number, tokens, *described, chain, recent)
-        self._claims.note(place.url, plan.publication, plan.number, tokens)
+        self._claims.note(place.url, plan.publication, plan.number, tokens[0])
         with suppress(FileExistsError):  # which a request that was sent twice may get for its own object
             place.write(VERSIONS, version_name(plan.number), versions.encode(version))
         listed = versions.listed(place)  # not every store can refuse an object that exists
         if max(listed, default=0) != plan.number or versions.read(place, plan.number, listed[plan.number]) != version:
             _refuse(place)
-        with suppress(OSError):  # the version is complete, and the next one tries again
+        try:
             _sweep(place, version, listed, merger)
+        except OSError:  # the version is complete, and the next one tries again
+            if plan.erases:
+                raise
 
     def _write_extra(self, place: Place, number: int, parent: Version | None, extra: bytes | None) -> Part | None:
         if extra is None:

@@ -5,6 +5,7 @@ disk each copy is a store in a folder of its own, and the `path` is a store with
 """
 
 import errno
+import itertools
 import os
 import re
 import shutil
@@ -28,7 +29,7 @@ from hotrow.tables.io.publishing.versions import Layer, Part, Version
 from hotrow.tables.records import total_bytes
 from hotrow.tables.storage.protocol import Storage
 
-SMALL_ARRAYS = 16 << 20
+SMALL_ARRAYS, MOST_ATTEMPTS = 16 << 20, 8
 _COPY = re.compile("copy-[0-9]{12}-[0-9a-f]{8}")
 _SCHEMA = {"replica": True}
 
@@ -48,7 +49,9 @@ class Replica:
         self._extra: tuple[Part | None, bytes | None] = None, None
         self._is_whole = self._closed = False  # whether the copy has all of that version
         self.copy: ArrayCopy | StoreCopy
-        self._home = Store(path, [1], _SCHEMA, state={}, check=_check_home) if path else None
+        if path and not os.path.exists(path):  # a wrong URL should leave no directory behind
+            _newest(place, versions.listed(place))
+        self._home = None if path is None else Store(path, [1], _SCHEMA, state={}, check=_check_home)
         try:
             if self._home and "copy" in self._home.state:
                 self._reopen(self._home)
@@ -68,13 +71,15 @@ class Replica:
             if self._closed:
                 raise ValueError("the tables are closed")
             listed = versions.listed(self._place)
-            while True:
+            for _ in range(MOST_ATTEMPTS):
                 try:
                     return self._move(listed, use)
                 except FileNotFoundError:  # swept up meanwhile, if there is a newer version by now
                     earlier, listed = listed, versions.listed(self._place)
                     if max(listed, default=0) <= max(earlier, default=0):
                         raise
+            message = "whole versions are published faster than this replica can load one"
+            raise OSError(errno.EAGAIN, message, self._place.url)
 
     def close(self) -> None:
         self._closed = True
@@ -88,9 +93,7 @@ class Replica:
 
     def _move(self, listed: dict[int, int], use: Callable[[Storage], None]) -> bool:
         place, at = self._place, self._at
-        if not listed:
-            raise FileNotFoundError(errno.ENOENT, "nothing is published here", place.url)
-        version = versions.read(place, number := max(listed), listed[number])
+        number = (version := _newest(place, listed)).number
         if at and at.publication != version.publication:
             raise ValueError(f"{place.url} holds another publication now; follow it anew, without the old copy's path")
         if at and (number < at.number or (self._is_whole and (number, version.tokens[0]) == at[1:])):
@@ -100,7 +103,7 @@ class Replica:
             self._extra = version.extra, read_part(place, version.extra)
         extra = self._extra[1] if version.extra else None
         layers = version.layers_after(at.number) if at and same_tables and version.descends_from(*at[1:]) else None
-        if layers is not None and sum(part.size for each in layers for part in each.parts) <= memory_bytes() // 16:
+        if layers is not None and _fit_in_memory(layers):
             self._go_on(version, layers, extra)
         else:
             layout = self.copy.layout if same_tables else versions.checked_layout(place, version).like(self._device)
@@ -136,7 +139,10 @@ class Replica:
         with ExitStack() as on_failure, Progress(f"loading {self._place.url}", size) as progress:
             on_failure.callback(self._sweep)
             on_failure.callback((copy := self._new_copy(layout, size, name)).close)
-            for block in read_layers(self._place, layout, version.chain):
+            # The last layers are soon merged and swept up, perhaps before a large base has been read.
+            last = next(n for n in itertools.count(1) if _fit_in_memory(version.chain[n:]))
+            early = list(read_layers(self._place, layout, version.chain[last:]))
+            for block in itertools.chain(read_layers(self._place, layout, version.chain[:last]), early):
                 copy.add(block)
                 progress.done += sum(each.nbytes for each in block[1:] if each is not None)
             copy.keep(_state(version), extra)
@@ -177,6 +183,16 @@ class Replica:
         for name in os.listdir(self._home.path) if self._home and self._home.path else ():
             if self._home and self._home.path and _COPY.fullmatch(name) and name != self._home.state.get("copy"):
                 shutil.rmtree(os.path.join(self._home.path, name), ignore_errors=True)
+
+
+def _newest(place: Place, listed: dict[int, int]) -> Version:
+    if not listed:
+        raise FileNotFoundError(errno.ENOENT, "nothing is published here", place.url)
+    return versions.read(place, number := max(listed), listed[number])
+
+
+def _fit_in_memory(layers: Iterable[Layer]) -> bool:
+    return sum(part.size for layer in layers for part in layer.parts) <= memory_bytes() // 16
 
 
 def _at(version: Version) -> At:

@@ -1,0 +1,1 @@
+from tests.sharded.conftest import ranks_of, two_ranks  # noqa: F401
