@@ -17,7 +17,7 @@ import pytest
 import hotrow as hr
 from hotrow.cpu.store.checksum import crc32c
 from hotrow.tables.io.publishing import versions
-from hotrow.tables.io.publishing.places import Folder
+from hotrow.tables.io.publishing.sites import Folder
 from tests.publishing.support import assert_at, change, digest, make, publish, train
 from tests.store.support import start_child
 

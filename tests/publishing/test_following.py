@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 
 import hotrow as hr
-from hotrow.tables.io.publishing.places import Folder
+from hotrow.tables.io.publishing.sites import Folder
 from tests.publishing.support import (
     IDS,
     LIVING,

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import hotrow as hr
-from hotrow.tables.io.publishing import places
-from hotrow.tables.io.publishing.places import PARTS, VERSIONS, open_place
+from hotrow.tables.io.publishing import sites
+from hotrow.tables.io.publishing.sites import PARTS, VERSIONS, open_site
 from tests.publishing import s3
 from tests.publishing.support import assert_at, digest, make, train
 
@@ -104,7 +104,7 @@ def test_a_replica_has_the_bits_of_quantize(site, tmp_path, rng, placement, dtyp
 
 @everywhere
 def test_a_place_keeps_its_promises(site):
-    place = open_place(site.url, site.options)
+    place = open_site(site.url, site.options)
     assert place.sizes(VERSIONS) == {}
     place.write(VERSIONS, "1", b"first")
     with pytest.raises(FileExistsError):
@@ -120,7 +120,7 @@ def test_a_place_keeps_its_promises(site):
 
 
 def test_folders_are_made_where_a_file_system_has_them(tmp_path):
-    place = places.ObjectStore("remote://host/place", fsspec.filesystem("file"), f"{tmp_path}/new/place")
+    place = sites.ObjectStore("remote://host/place", fsspec.filesystem("file"), f"{tmp_path}/new/place")
     place.write(PARTS, "1", b"rows")
     assert place.sizes(PARTS) == {"1": 4}
 
@@ -142,15 +142,15 @@ def test_a_second_trainer_is_refused(site, emb, tmp_path, rng):
 
 
 def test_of_two_trainers_that_race_the_later_is_refused(site, emb, tmp_path, rng, monkeypatch):
-    write = places.ObjectStore.write
+    write = sites.ObjectStore.write
 
     def overtaken(place, group, name, data):
         if group == VERSIONS:
-            monkeypatch.setattr(places.ObjectStore, "write", write)
+            monkeypatch.setattr(sites.ObjectStore, "write", write)
             site.publish(emb)
         write(place, group, name, data)
 
-    monkeypatch.setattr(places.ObjectStore, "write", overtaken)
+    monkeypatch.setattr(sites.ObjectStore, "write", overtaken)
     with make("arrays", tmp_path) as other, pytest.raises(FileExistsError, match="another trainer"):
         train(other, rng)
         site.publish(other)
@@ -159,8 +159,8 @@ def test_of_two_trainers_that_race_the_later_is_refused(site, emb, tmp_path, rng
 
 
 def test_a_request_that_arrives_twice_is_harmless(site, emb, monkeypatch):
-    write = places.ObjectStore.write
-    monkeypatch.setattr(places.ObjectStore, "write", lambda *arguments: write(*arguments) or write(*arguments))
+    write = sites.ObjectStore.write
+    monkeypatch.setattr(sites.ObjectStore, "write", lambda *arguments: write(*arguments) or write(*arguments))
     assert site.publish(emb) == 1
     with site.follow() as replica:
         site.check(replica, 1)
@@ -240,11 +240,11 @@ def test_rows_that_could_not_be_published_are_in_the_next_version(proxied, emb, 
     site, proxy = proxied
     train(emb, rng, 300)
     site.publish(emb)
-    write = places.ObjectStore.write
+    write = sites.ObjectStore.write
     with site.follow() as replica:
         train(emb, rng)
         with monkeypatch.context() as patch, pytest.raises(OSError):
-            patch.setattr(places.ObjectStore, "write", lambda *arguments: proxy.close() or write(*arguments))
+            patch.setattr(sites.ObjectStore, "write", lambda *arguments: proxy.close() or write(*arguments))
             site.publish(emb)
         proxy.open()
         train(emb, rng)
@@ -280,7 +280,7 @@ def test_an_empty_place_and_a_wrong_secret_are_told_apart(site):
     ],
 )
 def test_errors_leave_out_the_secrets_of_a_url(url, shown):
-    place = open_place(url, None)
+    place = open_site(url, None)
     assert place.url == shown
     with pytest.raises(FileNotFoundError) as caught:
         place.read(PARTS, "1", 1)

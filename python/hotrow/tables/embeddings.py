@@ -26,9 +26,9 @@ from hotrow.tables.gradient import Gradient
 from hotrow.tables.history import check_time
 from hotrow.tables.io import import_export
 from hotrow.tables.io.copies import open_source, write_copy
-from hotrow.tables.io.publishing.places import open_place
 from hotrow.tables.io.publishing.publisher import Publisher
 from hotrow.tables.io.publishing.replica import Replica
+from hotrow.tables.io.publishing.sites import open_site
 from hotrow.tables.io.publishing.versions import LARGEST_EXTRA
 from hotrow.tables.io.quantize import quantize, served_layout
 from hotrow.tables.io.search import Search
@@ -114,8 +114,8 @@ class Embeddings:
         """
         check_mode("bounds_check", bounds_check)
         cache_budget(cache_bytes)
-        place, path = open_place(url, storage_options), None if path is None else local_path(path)
-        replica = Replica(place, path, cache_bytes, device_name(device))
+        site, path = open_site(url, storage_options), None if path is None else local_path(path)
+        replica = Replica(site, path, cache_bytes, device_name(device))
         (embeddings := over_storage(replica.copy, bounds_check))._replica = replica
         return embeddings
 
@@ -394,14 +394,14 @@ class Embeddings:
         """Makes the current rows and `extra` the next version at a folder or an fsspec URL, and returns its number.
 
         It writes the rows that have changed since the last one, or with `full` all of them, as `quantize(dtype)` would.
-        A place where other tables have published is refused, unless these `take_over`.
+        A URL where other tables have published is refused, unless these `take_over`.
         """
         with (storage := self._storage).ranks.failing_together():
-            place, layout = open_place(url, storage_options), served_layout(self._layout, dtype)
+            site, layout = open_site(url, storage_options), served_layout(self._layout, dtype)
             if len((extra := _as_extra(extra)) or b"") > LARGEST_EXTRA:
                 raise ValueError(f"extra may have at most {LARGEST_EXTRA:,} bytes")
             publisher = _publishers.get(self) or _publishers.setdefault(self, Publisher(storage))
-        return publisher.publish(storage, place, layout, extra, bool(full), bool(take_over))
+        return publisher.publish(storage, site, layout, extra, bool(full), bool(take_over))
 
     def refresh(self) -> bool:
         """Moves read-only tables to the newest version or commit, beside lookups. Returns whether there was one."""

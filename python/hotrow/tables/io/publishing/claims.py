@@ -1,4 +1,4 @@
-"""Which publications belong to some tables. With no lock at the place, it is whoever made its newest version.
+"""Which publications belong to some tables. With no lock at the site, it is whoever made its newest version.
 
 Before a version is written, the tables note its token, in their directory if they have one. So after a crash
 they still know the newest version as theirs, while a copy of the directory loses its claim once either publishes.

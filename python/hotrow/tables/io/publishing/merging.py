@@ -13,7 +13,7 @@ import numpy as np
 from hotrow.spec import Layout
 from hotrow.tables.changes import ByTable, joined
 from hotrow.tables.io.publishing.parts import Block, read_layers, write_layer
-from hotrow.tables.io.publishing.places import Place
+from hotrow.tables.io.publishing.sites import Site
 from hotrow.tables.io.publishing.versions import Layer
 
 MERGED_AT_ONCE, MOST_LAYERS, MOST_RECENT = 16, 64, 8
@@ -22,12 +22,12 @@ DUE, OVERDUE, RECENT = 0.5, 0.75, 0.25
 Chain = tuple[Layer, ...]
 
 
-def _latest(place: Place, layout: Layout, layers: Sequence[Layer]) -> Iterator[Block]:
+def _latest(site: Site, layout: Layout, layers: Sequence[Layer]) -> Iterator[Block]:
     """Each row's last change. Only the ids of the layers after the first are kept in memory."""
     seen: ByTable = {}
     for layer in reversed(layers):
         more = []
-        for table, ids, records in read_layers(place, layout, [layer]):
+        for table, ids, records in read_layers(site, layout, [layer]):
             more += [{table: ids}] if layer is not layers[0] else []
             if table in seen:
                 new = seen[table][np.minimum(np.searchsorted(seen[table], ids), len(seen[table]) - 1)] != ids
@@ -62,17 +62,17 @@ def recent_layers(earlier: Chain, newest: Layer, base: Layer) -> Chain:
 
 
 class Merge:
-    def __init__(self, place: Place, layout: Layout, layers: Chain) -> None:
+    def __init__(self, site: Site, layout: Layout, layers: Chain) -> None:
         self.layers, self.mark = layers, os.urandom(4).hex()  # in the name of each of its parts
         self._outcome: Layer | Exception = OSError("the merge did not finish")
-        self.thread = threading.Thread(target=self._run, args=(place, layout), name="hotrow-merge", daemon=True)
+        self.thread = threading.Thread(target=self._run, args=(site, layout), name="hotrow-merge", daemon=True)
         self.thread.start()
 
-    def _run(self, place: Place, layout: Layout) -> None:
+    def _run(self, site: Site, layout: Layout) -> None:
         first, last = self.layers[0].first, self.layers[-1].last
         tokens = (f"{self.mark}{number:08x}" for number in itertools.count())
         try:
-            self._outcome = write_layer(place, layout, first, last, _latest(place, layout, self.layers), tokens)
+            self._outcome = write_layer(site, layout, first, last, _latest(site, layout, self.layers), tokens)
         except Exception as error:
             self._outcome = error
 
@@ -88,12 +88,12 @@ class Merge:
 
 
 class Merger:
-    """One place's."""
+    """One site's."""
 
     def __init__(self) -> None:
         self.running: Merge | None = None
 
-    def shortened(self, place: Place, layout: Layout, chain: Chain) -> Chain:
+    def shortened(self, site: Site, layout: Layout, chain: Chain) -> Chain:
         """With the merge that has finished, if any. It waits only if the chain has grown far past its limits."""
         while True:
             overdue = _excess(chain) > OVERDUE or len(chain) > MOST_LAYERS
@@ -101,7 +101,7 @@ class Merger:
                 merge, self.running = self.running, None
                 chain = merge.applied_to(chain)
             elif not self.running and (layers := _due(chain)):
-                self.running = Merge(place, layout, layers)
+                self.running = Merge(site, layout, layers)
             else:
                 return chain
 

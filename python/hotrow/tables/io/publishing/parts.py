@@ -11,7 +11,7 @@ from hotrow.cpu.runtime.pool import require_room
 from hotrow.cpu.store.checksum import crc32c
 from hotrow.spec import Layout
 from hotrow.store import Ids, Records, damage
-from hotrow.tables.io.publishing.places import PARTS, Place
+from hotrow.tables.io.publishing.sites import PARTS, Site
 from hotrow.tables.io.publishing.versions import Layer, Part, version_name
 
 PART_BYTES = 16 << 20
@@ -26,23 +26,23 @@ class Block(NamedTuple):
     records: Records | None  # None for rows that no longer exist
 
 
-def write_part(place: Place, number: int, data: bytes, token: str | None = None) -> Part:
+def write_part(site: Site, number: int, data: bytes, token: str | None = None) -> Part:
     name = f"{version_name(number)}-{token or os.urandom(8).hex()}"
     if data:
-        place.write(PARTS, name, data)
+        site.write(PARTS, name, data)
     return Part(name, len(data), crc32c(data))
 
 
-def read_part(place: Place, part: Part) -> bytes:
+def read_part(site: Site, part: Part) -> bytes:
     require_room(part.size, "a part of the publication")
-    data = place.read(PARTS, part.name, part.size) if part.size else b""
+    data = site.read(PARTS, part.name, part.size) if part.size else b""
     if (len(data), crc32c(data)) != part[1:]:
-        raise damage("the part is damaged or cut short", f"{place.url}/{PARTS}/{part.name}")
+        raise damage("the part is damaged or cut short", f"{site.url}/{PARTS}/{part.name}")
     return data
 
 
 def write_layer(
-    place: Place, layout: Layout, first: int, last: int, blocks: Iterable[Block], tokens: Iterable[str] = ()
+    site: Site, layout: Layout, first: int, last: int, blocks: Iterable[Block], tokens: Iterable[str] = ()
 ) -> Layer:
     parts, pieces, size, weight, tokens = [], list[bytes](), 0, 0, iter(tokens)
     for table, ids, records in blocks:
@@ -52,10 +52,10 @@ def write_layer(
             size += len(ids) * (8 + layout.record_bytes[table] * (records is not None))
             weight += len(ids) * (8 + layout.record_bytes[table])
         if size >= PART_BYTES:
-            parts.append(write_part(place, last, b"".join(pieces), next(tokens, None)))
+            parts.append(write_part(site, last, b"".join(pieces), next(tokens, None)))
             pieces, size = [], 0
     if pieces:
-        parts.append(write_part(place, last, b"".join(pieces), next(tokens, None)))
+        parts.append(write_part(site, last, b"".join(pieces), next(tokens, None)))
     return Layer(first, last, weight, tuple(parts))
 
 
@@ -74,12 +74,12 @@ def _blocks(data: bytes, layout: Layout) -> Iterator[Block]:
         yield Block(table, ids, None if deleted else records)
 
 
-def read_layers(place: Place, layout: Layout, layers: Iterable[Layer]) -> Iterator[Block]:
+def read_layers(site: Site, layout: Layout, layers: Iterable[Layer]) -> Iterator[Block]:
     """One part is in memory at a time, unless the caller keeps its blocks."""
     for part in (part for layer in layers for part in layer.parts):
-        data = read_part(place, part)
+        data = read_part(site, part)
         try:
             blocks = list(_blocks(data, layout))
         except (ValueError, IndexError, struct.error) as error:
-            raise damage(f"the part is malformed ({error})", f"{place.url}/{PARTS}/{part.name}") from error
+            raise damage(f"the part is malformed ({error})", f"{site.url}/{PARTS}/{part.name}") from error
         yield from blocks

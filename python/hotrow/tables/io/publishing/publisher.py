@@ -18,7 +18,7 @@ from hotrow.tables.io.publishing import versions
 from hotrow.tables.io.publishing.claims import Claims
 from hotrow.tables.io.publishing.merging import Chain, Merger, recent_layers
 from hotrow.tables.io.publishing.parts import Block, read_layers, write_layer, write_part
-from hotrow.tables.io.publishing.places import PARTS, VERSIONS, Place
+from hotrow.tables.io.publishing.sites import PARTS, VERSIONS, Site
 from hotrow.tables.io.publishing.versions import KEPT_TOKENS, PART_NAME, Layer, Part, Version, version_name
 from hotrow.tables.io.quantize import converted
 from hotrow.tables.records import counted, row_ranges
@@ -29,7 +29,7 @@ SMALL_LAYER = 1 << 20
 
 
 class Plan(NamedTuple):
-    """What rank 0 found at the place."""
+    """What rank 0 found at the site."""
 
     publication: str
     number: int
@@ -38,17 +38,17 @@ class Plan(NamedTuple):
     erases: bool = False  # whether the caller counts on the older rows being gone
 
 
-def _refuse(place: Place) -> NoReturn:
-    message = "another trainer or run has published here; use another place, or take_over=True to replace its model"
-    raise FileExistsError(errno.EEXIST, message, place.url)
+def _refuse(site: Site) -> NoReturn:
+    message = "another trainer or run has published here; use another URL, or take_over=True to replace its model"
+    raise FileExistsError(errno.EEXIST, message, site.url)
 
 
-def _changed_since(storage: Storage, place: Place, parent: Version, layout: Layout, number: int) -> ByTable | None:
+def _changed_since(storage: Storage, site: Site, parent: Version, layout: Layout, number: int) -> ByTable | None:
     """This rank's rows in the versions after `number`, which tables that went back or crashed no longer have."""
     if number > parent.number or (layers := parent.layers_after(number)) is None:
         return None
     try:
-        return joined(*({n: ids[storage.holds(n, ids)]} for n, ids, _ in read_layers(place, layout, layers)))
+        return joined(*({n: ids[storage.holds(n, ids)]} for n, ids, _ in read_layers(site, layout, layers)))
     except OSError:
         return None
 
@@ -65,57 +65,55 @@ def _read_changed(local: Local, changed: ByTable) -> tuple[list[Chunk], list[Blo
 
 
 class Publisher:
-    """One set of tables', for any number of places. Only rank 0 uses its claims and mergers."""
+    """One set of tables', for any number of sites. Only rank 0 uses its claims and mergers."""
 
     def __init__(self, storage: Storage) -> None:
         self._lock, self._mergers = threading.Lock(), defaultdict[str, Merger](Merger)
         self._claims = Claims(storage.path if storage.durable and storage.ranks.rank == 0 else None)
-        self._extras: dict[str, tuple[bytes, Part]] = {}  # the last at each place
+        self._extras: dict[str, tuple[bytes, Part]] = {}  # the last at each site
 
     def publish(
-        self, storage: Storage, place: Place, layout: Layout, extra: bytes | None, full: bool, take_over: bool
+        self, storage: Storage, site: Site, layout: Layout, extra: bytes | None, full: bool, take_over: bool
     ) -> int:
         with self._lock:
             try:
-                return self._publish(storage, place, layout, extra, full, take_over)
+                return self._publish(storage, site, layout, extra, full, take_over)
             except OSError as error:
                 if error.errno not in (errno.EBADMSG, errno.ENOENT) or full:
                     raise
-                return self._publish(
-                    storage, place, layout, extra, True, take_over
-                )  # which needs nothing that is there
+                return self._publish(storage, site, layout, extra, True, take_over)  # which needs nothing that is there
 
     def _publish(
-        self, storage: Storage, place: Place, layout: Layout, extra: bytes | None, full: bool, take_over: bool
+        self, storage: Storage, site: Site, layout: Layout, extra: bytes | None, full: bool, take_over: bool
     ) -> int:
         ranks, local = storage.ranks, storage.local()[0]
-        plan = Plan(*ranks.from_first(_CALL, lambda: self._plan(place, layout, full, take_over)))._replace(erases=full)
-        parent = versions.decode(plan.parent.encode(), place.url) if plan.parent else None
+        plan = Plan(*ranks.from_first(_CALL, lambda: self._plan(site, layout, full, take_over)))._replace(erases=full)
+        parent = versions.decode(plan.parent.encode(), site.url) if plan.parent else None
         with ranks.failing_together():
-            changes, own = self._write_rows(storage, place, layout, plan, parent)
+            changes, own = self._write_rows(storage, site, layout, plan, parent)
         layers = ranks.gather(_CALL, lambda: own)
         parts = tuple(Part(*part) for *_, its in layers for part in its)
         layer = own._replace(weight=sum(weight for _, _, weight, _ in layers), parts=parts)
-        ranks.from_first(_CALL, lambda: self._write_version(place, layout, plan, parent, layer, extra))
+        ranks.from_first(_CALL, lambda: self._write_version(site, layout, plan, parent, layer, extra))
         with local.exclusive():
             changes.published(plan.number)
         return plan.number
 
-    def _plan(self, place: Place, layout: Layout, full: bool, take_over: bool) -> Plan:
-        listed, (publication, claimed) = versions.listed(place), self._claims.last_at(place.url)
+    def _plan(self, site: Site, layout: Layout, full: bool, take_over: bool) -> Plan:
+        listed, (publication, claimed) = versions.listed(site), self._claims.last_at(site.url)
         if not listed:  # if it was emptied, the numbers go on, so that replicas still follow
             return Plan(publication or os.urandom(16).hex(), claimed + 1, [], None)
         try:
-            newest = versions.read(place, number := max(listed), listed[number])
+            newest = versions.read(site, number := max(listed), listed[number])
         except OSError as error:
             if error.errno != errno.EBADMSG or not (take_over or 0 <= claimed - number <= 1):
                 raise
             return Plan(publication or os.urandom(16).hex(), max(number, claimed) + 1, [], None)
         if not (owned := self._claims.owns(newest.publication, newest.tokens[0])) and not take_over:
-            _refuse(place)
+            _refuse(site)
         if publication == newest.publication and claimed > number:  # a replica may have seen the one that is missing
             return Plan(publication, claimed + 1, [], None)
-        sizes = place.sizes(PARTS)
+        sizes = site.sizes(PARTS)
         builds = owned and not full and (newest.tables, newest.seed) == (schema.describe(layout), layout.seed)
         builds = builds and all(sizes.get(part.name, 0) == part.size for part in newest.parts())
         return Plan(
@@ -123,14 +121,14 @@ class Publisher:
         )
 
     def _write_rows(
-        self, storage: Storage, place: Place, layout: Layout, plan: Plan, parent: Version | None
+        self, storage: Storage, site: Site, layout: Layout, plan: Plan, parent: Version | None
     ) -> tuple[Changes, Layer]:
         """The tables stand still only while the changed rows are copied, or a store's last ones are written out."""
         local, changed = storage.local()[0], None
         changes = local.changes.get(plan.publication, Changes(None))
         if parent and changes.version is not None:
-            changed = _changed_since(storage, place, parent, layout, changes.version)
-        with ExitStack() as standing_still, Progress(f"publishing to {place.url}") as progress:
+            changed = _changed_since(storage, site, parent, layout, changes.version)
+        with ExitStack() as standing_still, Progress(f"publishing to {site.url}") as progress:
             standing_still.enter_context(local.exclusive(afresh=True))
             changed = joined(changed, changes.take()) if changed is not None else None
             known = (
@@ -151,46 +149,46 @@ class Publisher:
                 yield from (Block(*chunk[:3]) for chunk in converted(local.layout, layout, counted(chunks, progress)))
                 yield from deleted
 
-            return changes, write_layer(place, layout, 0 if is_base else plan.number, plan.number, blocks())
+            return changes, write_layer(site, layout, 0 if is_base else plan.number, plan.number, blocks())
 
     def _write_version(
-        self, place: Place, layout: Layout, plan: Plan, parent: Version | None, layer: Layer, extra: bytes | None
+        self, site: Site, layout: Layout, plan: Plan, parent: Version | None, layer: Layer, extra: bytes | None
     ) -> None:
-        merger, chain, recent = self._mergers[place.url], Chain([layer]), Chain()
+        merger, chain, recent = self._mergers[site.url], Chain([layer]), Chain()
         if parent and layer.first:
-            chain = merger.shortened(place, layout, (*parent.chain, layer))
+            chain = merger.shortened(site, layout, (*parent.chain, layer))
             recent = recent_layers(parent.recent, layer, chain[0])
         elif merger.running:  # or its parts would come after the sweep, with rows that this version should erase
             merger.running.thread.join()
             merger.running = None
         tokens = (os.urandom(8).hex(), *plan.tokens)[:KEPT_TOKENS]
-        described = schema.describe(layout), layout.seed, self._write_extra(place, plan.number, parent, extra)
+        described = schema.describe(layout), layout.seed, self._write_extra(site, plan.number, parent, extra)
         version = Version(plan.publication, plan.number, tokens, *described, chain, recent)
-        self._claims.note(place.url, plan.publication, plan.number, tokens[0])
+        self._claims.note(site.url, plan.publication, plan.number, tokens[0])
         with suppress(FileExistsError):  # which a request that was sent twice may get for its own object
-            place.write(VERSIONS, version_name(plan.number), versions.encode(version))
-        listed = versions.listed(place)  # not every store can refuse an object that exists
-        if max(listed, default=0) != plan.number or versions.read(place, plan.number, listed[plan.number]) != version:
-            _refuse(place)
+            site.write(VERSIONS, version_name(plan.number), versions.encode(version))
+        listed = versions.listed(site)  # not every store can refuse an object that exists
+        if max(listed, default=0) != plan.number or versions.read(site, plan.number, listed[plan.number]) != version:
+            _refuse(site)
         try:
-            _sweep(place, version, listed, merger)
+            _sweep(site, version, listed, merger)
         except OSError:  # the version is complete, and the next one tries again
             if plan.erases:
                 raise
 
-    def _write_extra(self, place: Place, number: int, parent: Version | None, extra: bytes | None) -> Part | None:
+    def _write_extra(self, site: Site, number: int, parent: Version | None, extra: bytes | None) -> Part | None:
         if extra is None:
             return None
-        if not (parent and self._extras.get(place.url) == (extra, parent.extra)):
-            self._extras[place.url] = extra, write_part(place, number, extra)
-        return self._extras[place.url][1]
+        if not (parent and self._extras.get(site.url) == (extra, parent.extra)):
+            self._extras[site.url] = extra, write_part(site, number, extra)
+        return self._extras[site.url][1]
 
 
-def _sweep(place: Place, version: Version, listed: dict[int, int], merger: Merger) -> None:
+def _sweep(site: Site, version: Version, listed: dict[int, int], merger: Merger) -> None:
     """A replica that misses one of these looks for the newest version again."""
     for number in listed.keys() - {version.number, version.number - 1}:
-        place.delete(VERSIONS, version_name(number))
+        site.delete(VERSIONS, version_name(number))
     needed = {part.name for part in version.parts()}
-    for name in place.sizes(PARTS).keys() - needed:
+    for name in site.sizes(PARTS).keys() - needed:
         if (ours := PART_NAME.fullmatch(name)) and int(ours[1]) <= version.number and not merger.is_writing(name):
-            place.delete(PARTS, name)
+            site.delete(PARTS, name)

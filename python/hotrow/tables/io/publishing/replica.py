@@ -24,7 +24,7 @@ from hotrow.tables.holding import Hold
 from hotrow.tables.io.publishing import versions
 from hotrow.tables.io.publishing.copies import ArrayCopy, StoreCopy
 from hotrow.tables.io.publishing.parts import read_layers, read_part
-from hotrow.tables.io.publishing.places import PARTS, Place
+from hotrow.tables.io.publishing.sites import PARTS, Site
 from hotrow.tables.io.publishing.versions import Layer, Part, Version
 from hotrow.tables.records import total_bytes
 from hotrow.tables.storage.protocol import Storage
@@ -43,14 +43,14 @@ class At(NamedTuple):
 
 
 class Replica:
-    def __init__(self, place: Place, path: str | None, cache_bytes: int | None, device: str) -> None:
-        self._place, self._cache_bytes, self._device, self._hold = place, cache_bytes, device, Hold()
+    def __init__(self, site: Site, path: str | None, cache_bytes: int | None, device: str) -> None:
+        self._site, self._cache_bytes, self._device, self._hold = site, cache_bytes, device, Hold()
         self._at: At | None = None
         self._extra: tuple[Part | None, bytes | None] = None, None
         self._is_whole = self._closed = False  # whether the copy has all of that version
         self.copy: ArrayCopy | StoreCopy
         if path and not os.path.exists(path):  # a wrong URL should leave no directory behind
-            _newest(place, versions.listed(place))
+            _newest(site, versions.listed(site))
         self._home = None if path is None else Store(path, [1], _SCHEMA, state={}, check=_check_home)
         try:
             if self._home and "copy" in self._home.state:
@@ -70,16 +70,16 @@ class Replica:
         with self._hold.moving():
             if self._closed:
                 raise ValueError("the tables are closed")
-            listed = versions.listed(self._place)
+            listed = versions.listed(self._site)
             for _ in range(MOST_ATTEMPTS):
                 try:
                     return self._move(listed, use)
                 except FileNotFoundError:  # swept up meanwhile, if there is a newer version by now
-                    earlier, listed = listed, versions.listed(self._place)
+                    earlier, listed = listed, versions.listed(self._site)
                     if max(listed, default=0) <= max(earlier, default=0):
                         raise
             message = "whole versions are published faster than this replica can load one"
-            raise OSError(errno.EAGAIN, message, self._place.url)
+            raise OSError(errno.EAGAIN, message, self._site.url)
 
     def close(self) -> None:
         self._closed = True
@@ -92,26 +92,26 @@ class Replica:
         raise TypeError("a replica cannot be copied or pickled; call follow(url) in the other process")
 
     def _move(self, listed: dict[int, int], use: Callable[[Storage], None]) -> bool:
-        place, at = self._place, self._at
-        number = (version := _newest(place, listed)).number
+        site, at = self._site, self._at
+        number = (version := _newest(site, listed)).number
         if at and at.publication != version.publication:
-            raise ValueError(f"{place.url} holds another publication now; follow it anew, without the old copy's path")
+            raise ValueError(f"{site.url} holds another publication now; follow it anew, without the old copy's path")
         if at and (number < at.number or (self._is_whole and (number, version.tokens[0]) == at[1:])):
             return False
         same_tables = self._is_whole and (version.tables, version.seed) == self._described
         if version.extra and version.extra != self._extra[0]:
-            self._extra = version.extra, read_part(place, version.extra)
+            self._extra = version.extra, read_part(site, version.extra)
         extra = self._extra[1] if version.extra else None
         layers = version.layers_after(at.number) if at and same_tables and version.descends_from(*at[1:]) else None
         if layers is not None and _fit_in_memory(layers):
             self._go_on(version, layers, extra)
         else:
-            layout = self.copy.layout if same_tables else versions.checked_layout(place, version).like(self._device)
+            layout = self.copy.layout if same_tables else versions.checked_layout(site, version).like(self._device)
             self._start_again(version, layout, extra, use)
         return True
 
     def _go_on(self, version: Version, layers: Iterable[Layer], extra: bytes | None) -> None:
-        blocks, copy = list(read_layers(self._place, self.copy.layout, layers)), self.copy
+        blocks, copy = list(read_layers(self._site, self.copy.layout, layers)), self.copy
         with self._hold.switching(), copy.exclusive(afresh=True):
             try:
                 copy.apply(blocks)
@@ -130,19 +130,19 @@ class Replica:
     def _start_again(
         self, version: Version, layout: Layout, extra: bytes | None, use: Callable[[Storage], None]
     ) -> None:
-        parts, listed = {part for layer in version.chain for part in layer.parts}, self._place.sizes(PARTS)
+        parts, listed = {part for layer in version.chain for part in layer.parts}, self._site.sizes(PARTS)
         for part in parts:
             if listed.get(part.name) != part.size:
-                read_part(self._place, part)  # which says what is wrong, before anything is allocated for it
+                read_part(self._site, part)  # which says what is wrong, before anything is allocated for it
         size = sum({part.name: part.size for part in parts}.values())
         name = f"copy-{versions.version_name(version.number)}-{os.urandom(4).hex()}"
-        with ExitStack() as on_failure, Progress(f"loading {self._place.url}", size) as progress:
+        with ExitStack() as on_failure, Progress(f"loading {self._site.url}", size) as progress:
             on_failure.callback(self._sweep)
             on_failure.callback((copy := self._new_copy(layout, size, name)).close)
             # The last layers are soon merged and swept up, perhaps before a large base has been read.
             last = next(n for n in itertools.count(1) if _fit_in_memory(version.chain[n:]))
-            early = list(read_layers(self._place, layout, version.chain[last:]))
-            for block in itertools.chain(read_layers(self._place, layout, version.chain[:last]), early):
+            early = list(read_layers(self._site, layout, version.chain[last:]))
+            for block in itertools.chain(read_layers(self._site, layout, version.chain[:last]), early):
                 copy.add(block)
                 progress.done += sum(each.nbytes for each in block[1:] if each is not None)
             copy.keep(_state(version), extra)
@@ -185,10 +185,10 @@ class Replica:
                 shutil.rmtree(os.path.join(self._home.path, name), ignore_errors=True)
 
 
-def _newest(place: Place, listed: dict[int, int]) -> Version:
+def _newest(site: Site, listed: dict[int, int]) -> Version:
     if not listed:
-        raise FileNotFoundError(errno.ENOENT, "nothing is published here", place.url)
-    return versions.read(place, number := max(listed), listed[number])
+        raise FileNotFoundError(errno.ENOENT, "nothing is published here", site.url)
+    return versions.read(site, number := max(listed), listed[number])
 
 
 def _fit_in_memory(layers: Iterable[Layer]) -> bool:

@@ -14,7 +14,7 @@ from hotrow.spec import Layout
 from hotrow.store import Json, damage
 from hotrow.store.manifest import LARGEST_RECORD, integer, typed
 from hotrow.tables import schema
-from hotrow.tables.io.publishing.places import VERSIONS, Place
+from hotrow.tables.io.publishing.sites import VERSIONS, Site
 from hotrow.tables.io.quantize import as_served
 
 FORMAT = 1
@@ -127,7 +127,7 @@ def decode(data: bytes, where: str) -> Version:
         raise damage(f"the version is malformed ({error!r})", where) from error
 
 
-def checked_layout(place: Place, version: Version) -> Layout:
+def checked_layout(site: Site, version: Version) -> Layout:
     """One that trains or removes nothing, and whose records fit a part."""
     try:
         layout = version.layout()
@@ -139,20 +139,20 @@ def checked_layout(place: Place, version: Version) -> Layout:
             raise ValueError("its tables are not for serving")
         return layout
     except (ValueError, TypeError, LookupError, OverflowError, AttributeError) as error:
-        raise damage(f"the version's tables are malformed ({error!r})", where(place, version.number)) from error
+        raise damage(f"the version's tables are malformed ({error!r})", where(site, version.number)) from error
 
 
-def where(place: Place, number: int) -> str:
-    return f"{place.url}/{VERSIONS}/{version_name(number)}"
+def where(site: Site, number: int) -> str:
+    return f"{site.url}/{VERSIONS}/{version_name(number)}"
 
 
-def listed(place: Place) -> dict[int, int]:
+def listed(site: Site) -> dict[int, int]:
     """The size of each version there, by number."""
-    return {int(name): size for name, size in place.sizes(VERSIONS).items() if VERSION_NAME.fullmatch(name)}
+    return {int(name): size for name, size in site.sizes(VERSIONS).items() if VERSION_NAME.fullmatch(name)}
 
 
-def read(place: Place, number: int, size: int) -> Version:
-    data = place.read(VERSIONS, version_name(number), size) if 0 < size <= LARGEST_VERSION else b""
-    if (version := decode(data, where(place, number))).number != number:
-        raise damage("the version is under another's name", where(place, number))
+def read(site: Site, number: int, size: int) -> Version:
+    data = site.read(VERSIONS, version_name(number), size) if 0 < size <= LARGEST_VERSION else b""
+    if (version := decode(data, where(site, number))).number != number:
+        raise damage("the version is under another's name", where(site, number))
     return version

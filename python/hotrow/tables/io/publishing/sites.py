@@ -26,7 +26,7 @@ _ERRNOS = {
 _SECRET = re.compile(r"(?<=://)[^/:@]*:(?![0-9]+/).*(?=@)|(?<=\?).+")  # user:password, or a query, as with a token
 
 
-class Place(Protocol):
+class Site(Protocol):
     """Every fault is an OSError."""
 
     url: str  # fit to show
@@ -43,7 +43,7 @@ class Place(Protocol):
     def delete(self, group: str, name: str) -> None: ...
 
 
-class Folder(Place):
+class Folder(Site):
     def __init__(self, path: str) -> None:
         self.url = os.path.abspath(path)
 
@@ -78,7 +78,7 @@ class Folder(Place):
         Path(self.url, group, name).unlink(missing_ok=True)
 
 
-class ObjectStore(Place):
+class ObjectStore(Site):
     def __init__(self, url: str, files: Any, root: str) -> None:
         self._files, self._root, self._secrets = files, root.rstrip("/"), _SECRET.findall(url)
         self.url = _SECRET.sub("***", url).rstrip("/")
@@ -144,7 +144,7 @@ def _s3_code(error: Exception) -> str | None:
     return response.get("Error", {}).get("Code") if isinstance(response, dict) else None
 
 
-def open_place(url: str | os.PathLike[str], storage_options: Mapping[str, Any] | None) -> Place:
+def open_site(url: str | os.PathLike[str], storage_options: Mapping[str, Any] | None) -> Site:
     if not isinstance(storage_options, Mapping | None):
         raise TypeError(f"storage_options must be a mapping, not {type(storage_options).__name__}")
     if not (isinstance(url, str) and "://" in url):
