@@ -96,7 +96,8 @@ def serve(replica: hr.Embeddings, requests: np.ndarray, refreshes: bool) -> str:
     done.set()
     refresher.join() if refreshes else None
     median, p99, p999 = np.percentile(waits, [50, 99, 99.9]) * 1e6
-    return f"median {median:.0f} us, p99 {p99:.0f} us, p99.9 {p999:.0f} us, {replica.stats().misses - before.misses} misses"
+    misses = replica.stats().misses - before.misses
+    return f"median {median:.0f} us, p99 {p99:.0f} us, p99.9 {p999:.0f} us, {misses} misses"
 
 
 def lookups_beside_refreshes(options: argparse.Namespace, folder: Path) -> None:

@@ -228,7 +228,7 @@ def test_lookups_go_on_while_a_refresh_waits_for_a_store_that_hangs(proxied, emb
     with site.follow() as replica:
         proxy.close()
         proxy.open(answering=False)
-        monkeypatch.setattr(places, "PATIENCE", 0.5)
+        monkeypatch.setattr(sites, "PATIENCE", 0.5)
         with ThreadPoolExecutor(1) as pool:
             refresh = pool.submit(replica.refresh)
             while not wait([refresh], 0.05).done:
