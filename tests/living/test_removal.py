@@ -130,3 +130,15 @@ def test_removing_rows_on_a_full_disk_can_be_repeated(tmp_path):
             emb.advance(0)
         emb.advance(0)
         assert emb.contains("t", ids).sum() == emb.read_rows("t", ids).any(1).sum() == 10
+
+
+def count_over_ranks():
+    tables = [hr.Table(name, 2**48, 1, admit_after=6) for name in "tu"]
+    emb = hr.nn.ShardedEmbeddings(tables, hr.SGD(1), cache_bytes=9999)
+    emb(hr.Batch.from_dict({"t": [5, 5, 5, 6, 6], "u": [5, 5, 6, 6, 6]})).sum().backward()
+    emb.optimizer.step()
+    assert [emb.contains(name, [5, 6]).tolist() for name in "tu"] == [[True, False], [False, True]]
+
+
+def test_the_repeats_of_all_ranks_count(two_ranks):
+    two_ranks(count_over_ranks)

@@ -27,7 +27,7 @@ from hotrow.devices import example_array, on_device, to_host
 from hotrow.distributed.channel import Channel
 from hotrow.distributed.partition import Partition
 from hotrow.spec import UNPOOLED, Groups, Layout, Query, Rows
-from hotrow.tables.gradient import Gradient, by_feature, repeats_of
+from hotrow.tables.gradient import Gradient, by_feature, joined_repeats, repeats_of
 from hotrow.tables.storage.local import Access, LocalStorage
 
 # In place of a serial number.
@@ -181,7 +181,7 @@ class Router:
         owners = [self._partition.owners(n, its[:, 1].copy()) for n, its in zip(self._counting, parts, strict=True)]
         repeats, owner = np.concatenate(parts), np.concatenate(owners)
         received = self._channel.all_to_all(call, [repeats[owner == rank] for rank in range(self._channel.count)])
-        return np.concatenate(received).view(np.int64).reshape(-1, 3)
+        return joined_repeats(part.view(np.int64).reshape(-1, 3) for part in received)
 
     def _read_into(self, query: Query, out: Array, starts: Array, keep: bool) -> None:
         """Each feature's rows go to the flat float32 ndarray `out`, from its entry of `starts` on."""

@@ -34,8 +34,15 @@ class TableGradient(NamedTuple):
     repeats: Array = None  # as in `Query`
 
 
-def _joined_repeats(parts: Iterable[Array]) -> Array:
-    return np.concatenate(given) if (given := [part for part in parts if part is not None]) else None
+def joined_repeats(parts: Iterable[Array]) -> Array:
+    """Admission counts many ids at once, so each may have only one entry."""
+    given = [part for part in parts if part is not None and len(part)]
+    if len(given) < 2:
+        return given[0] if given else None
+    repeats = np.concatenate(given)
+    repeats = repeats[np.lexsort((repeats[:, 1], repeats[:, 0]))]
+    firsts = np.flatnonzero(np.diff(repeats[:, :2], axis=0, prepend=-1).any(axis=1))
+    return np.column_stack([repeats[firsts, :2], np.add.reduceat(repeats[:, 2], firsts)])
 
 
 def repeats_of(query: Query, groups: Groups, table: int) -> Array:
@@ -77,7 +84,7 @@ class Gradient(NamedTuple):
         features = np.array([(part.table, UNPOOLED, bag, 1) for bag, part in enumerate(parts)], np.int64)
         ids = [np.empty(0, np.int64), *(part.ids for part in parts)]
         query = Query(layout, features.reshape(-1, 4), concatenate(ids), np.cumsum(list(map(len, ids))))
-        query.repeats = _joined_repeats(part.repeats for part in parts)
+        query.repeats = joined_repeats(part.repeats for part in parts)
         return cls(query, [part.values for part in parts])
 
     @classmethod
@@ -94,7 +101,7 @@ class Gradient(NamedTuple):
         features[:, 2] += np.repeat(first_bags, [len(query.features) for query in queries])
         offsets = [query.offsets[1:] + first for query, first in zip(queries, first_ids, strict=False)]
         joined = Query(layout, features, concatenate([q.indices for q in queries]), concatenate([_ZERO, *offsets]))
-        joined.repeats = _joined_repeats(query.repeats for query in queries)
+        joined.repeats = joined_repeats(query.repeats for query in queries)
         if any(query.weights is not None for query in queries):
             ones = [np.ones(len(q.indices), np.float32) if q.weights is None else q.weights for q in queries]
             joined.weights = concatenate(ones)
