@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import hotrow as hr
-from tests.store.support import file_size_limit
+from hotrow.store import Store
+from tests.store.support import directory_bytes, file_size_limit
 
 
 def step(emb, ids, grad=-1.0):
@@ -142,3 +143,29 @@ def count_over_ranks():
 
 def test_the_repeats_of_all_ranks_count(two_ranks):
     two_ranks(count_over_ranks)
+
+
+def with_deletions_everywhere(path):
+    with make(path, dim=64) as emb:
+        step(emb, np.arange(40_000))
+    (emb := make(path, dim=64)).delete_rows("t", np.arange(0, 40_000, 100))
+    return emb
+
+
+def test_compacting_needs_no_room_for_a_second_copy(tmp_path, monkeypatch):
+    emb, sizes, commit = with_deletions_everywhere(tmp_path), [], Store.commit
+    monkeypatch.setattr(Store, "commit", lambda *given: (sizes.append(directory_bytes(tmp_path)), commit(*given)))
+    emb.compact()
+    assert max(sizes) < 1.5 * sizes[0] and directory_bytes(tmp_path) < sizes[0]
+    emb.close()
+
+
+def test_compacting_on_a_full_disk_gives_back_the_room_that_it_took(tmp_path):
+    with with_deletions_everywhere(tmp_path) as emb, file_size_limit(1 << 16):
+        before = directory_bytes(tmp_path)
+        with pytest.raises(OSError):
+            emb.compact()
+        assert directory_bytes(tmp_path) <= before + 8192
+        emb.checkpoint()
+        assert emb.read_rows("t", range(40_000)).all(1).sum() == 39_600
+    assert make(tmp_path, dim=64).stats().rows_stored == 39_600

@@ -131,7 +131,8 @@ def exercise(path, model, rng):
             store.append(table, ids[::2].copy(), records[::2].copy())
         if indexed:
             list(store.rows_before([0] if store.numbers else [], np.arange(len(store.numbers)) == 0))
-            store.purge()
+            while store.purge():
+                pass
         for id in store.checkpoints():
             store.restore(id)
 

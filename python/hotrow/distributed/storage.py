@@ -156,9 +156,8 @@ class ShardedStorage(Storage):
         self._changes += 1  # likewise
         return np.sum(self.ranks.gather("advance()", partial(self._shard.advance, time, self.ranks)), axis=0).tolist()
 
-    def purge(self) -> None:
-        with self.ranks.together("compact()"):
-            self._shard.purge()
+    def purge(self) -> bool:
+        return any(self.ranks.gather("compact()", self._shard.purge))
 
     def existing(self, table: int | None) -> Iterator[Chunk]:
         return self._shard.existing(table)

@@ -46,6 +46,7 @@ Attachments = Mapping[str, bytes] | None  # None for those of `origin`
 KEPT_CHECKPOINTS = 2
 UNNAMED = 0
 SMALLEST_SEGMENT = 256 << 10
+PURGES_PER_COPY, SMALLEST_PURGE = 16, 1 << 20
 
 _stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
@@ -204,11 +205,22 @@ class Store:
             self._ages = Ages(self.log, tables)
         return self._ages.rows_before(self.seal().segments, limits, self._start)
 
-    def purge(self) -> None:
-        """Compacts every segment that has dead records or deletions. The next commit deletes their files."""
-        self.seal()
-        while self.log.purge_step():
-            pass
+    def purge(self, before_undoing: Step = _nothing) -> bool:
+        """Compacts some of the segments that have dead records or deletions. Returns whether others may be left.
+
+        Only the next commit deletes their files. So a failure takes the copies back, or no commit might have room.
+        """
+        with self._lock:
+            try:
+                with self.undoing(before_undoing):
+                    before, more = self.stats(), True
+                    end = before.bytes_written + max(before.live_bytes // PURGES_PER_COPY, SMALLEST_PURGE)
+                    while more and self.stats().bytes_written < end:
+                        more = self.log.purge_step()
+                    self.log.snapshot()  # which writes out the last rows
+                return more
+            finally:
+                self._sweep()
 
     def repair(self, records_for: Callable[[int, Ids], Records]) -> dict[int, Ids]:
         """Reads every row, gives the damaged ones new records, and returns their ids by table."""

@@ -285,9 +285,13 @@ class Embeddings:
             storage.require_writable()
             if storage.durable and storage.standing is Standing.RESTORED:
                 raise RuntimeError("compact() would replace later rows by the restored ones; call checkpoint() first")
-            storage.purge()
-            if storage.durable:
-                storage.commit()
+            # Each commit frees the files that were replaced, and the first keeps the training if the disk fills up.
+            commit = storage.commit if storage.durable else lambda: None
+            with self._writing_progress("compacting"):
+                commit()
+                while storage.purge():
+                    commit()
+                commit()
 
     def stats(self) -> Stats:
         return self._storage.stats()

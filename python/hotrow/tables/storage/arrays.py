@@ -153,8 +153,9 @@ class ArrayStorage(LocalStorage):
     def delete(self, table: int, ids: Ids) -> None:
         self.fill(self._first_rows(table, ids[start:end]) for start, end in row_ranges(self.layout, table, len(ids)))
 
-    def purge(self) -> None:
+    def purge(self) -> bool:
         """A deleted row is overwritten at once."""
+        return False
 
     def existing(self, table: int | None) -> Iterator[Chunk]:
         for chunk in self.scan() if table is None else self.scan_table(table):

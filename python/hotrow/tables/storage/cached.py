@@ -125,10 +125,9 @@ class CachedStorage(LocalStorage):
         self._store.log.catch_up()
         return removed
 
-    def purge(self) -> None:
-        with Progress("compacting", count=lambda: self._store.stats().bytes_written):
-            self.flush()
-            self._store.purge()
+    def purge(self) -> bool:
+        self.flush()
+        return self._store.purge(self._cache.discard)
 
     def existing(self, table: int | None) -> Iterator[Chunk]:
         return self._all_rows().scan(None if table is None else [table])

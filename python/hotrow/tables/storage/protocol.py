@@ -192,8 +192,8 @@ class Storage(Protocol):
     def advance(self, time: int | float) -> list[int]:
         """Sets the clock, and returns how many rows of each table that has removed."""
 
-    def purge(self) -> None:
-        """Leaves nothing of dead rows in the files that the next commit will name."""
+    def purge(self) -> bool:
+        """Rids some files of dead rows. Once it returns False, those that the next commit will name have none."""
 
     def existing(self, table: int | None) -> Iterator[Chunk]:
         """Local. The rows that exist, of one table or of all. The caller may leave `exclusive` before it takes any."""
