@@ -137,3 +137,19 @@ def add_a_large_table(path):
 
 def test_sharded_tables_keep_their_owners_when_others_are_added(tmp_path, two_ranks):
     two_ranks(add_a_large_table, tmp_path)
+
+
+@pytest.mark.parametrize("attached", [False, True])
+def test_rates_are_loaded_by_their_tables_names(attached):
+    def build(**rates):
+        emb = hr.nn.Embeddings([hr.Table(name, 3, 1, optimizer=hr.SGD(lr)) for name, lr in rates.items()])
+        model = torch.nn.ModuleList([emb, torch.nn.Linear(1, 1)])
+        return emb, hr.nn.attach_tables(torch.optim.Adam(model.parameters()), model) if attached else emb.optimizer
+
+    saved, (emb, optimizer) = build(a=1, b=2)[1].state_dict(), build(b=3, a=4)
+    optimizer.load_state_dict(saved)
+    assert [emb.get_lr(name) for name in "ab"] == [1, 2]
+    emb, optimizer = build(b=3, c=4)
+    with pytest.raises(ValueError, match=r"tables \['a', 'b'\], not \['b', 'c'\]"):
+        optimizer.load_state_dict(saved)
+    assert [emb.get_lr(name) for name in "bc"] == [3, 4]

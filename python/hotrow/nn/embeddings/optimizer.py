@@ -27,8 +27,12 @@ class _Handle(torch.Tensor):
 
 
 def group_tables(layout: Layout) -> list[int | None]:
-    """For each parameter group, the table whose own optimizer it stands for, or None for the one that others share."""
-    return [*([None] if layout.optimizer else []), *layout.own_optimizers]
+    """For each parameter group, the table whose own optimizer it stands for, or None for the one that others share.
+
+    Torch loads groups by position, so theirs follows the tables' names, which a reordering leaves as they are.
+    """
+    own = sorted(layout.own_optimizers, key=lambda table: layout.tables[table].name)
+    return [*([None] if layout.optimizer else []), *own]
 
 
 def scheduled_settings(layout: Layout, table: int | None) -> dict[str, Any]:
@@ -41,8 +45,8 @@ def scheduled_settings(layout: Layout, table: int | None) -> dict[str, Any]:
 class TableOptimizer(torch.optim.Optimizer):
     """Steps the tables at the `lr`, and for Adam the `betas`, of their parameter groups.
 
-    The optimizer that tables share has the first group. Each table with its own has another, with its name under
-    "table". All parameters are in the first. The rows' state is in the module's `state_dict`.
+    The optimizer that tables share has the first group. Each table with its own has another, in the order of their
+    names, which are under "table". All parameters are in the first. The rows' state is in the module's `state_dict`.
     """
 
     attached_to: Any = None  # a weak reference to another optimizer
@@ -65,6 +69,16 @@ class TableOptimizer(torch.optim.Optimizer):
         """The position of a table's group, or of the shared one."""
         layout = self._pending.embeddings._layout
         return group_tables(layout).index(table if table in layout.own_optimizers else None)
+
+    def check_groups(self, groups: Sequence[dict[str, Any]]) -> None:
+        """Before they take the place of its own."""
+        theirs, ours = ([group.get("table") for group in each] for each in (groups, self.param_groups))
+        if theirs != ours:
+            raise ValueError(f"the loaded parameter groups are those of the tables {theirs}, not {ours}")
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.check_groups(state_dict["param_groups"])
+        super().load_state_dict(state_dict)
 
     def pass_on_settings(self) -> None:
         """A scheduler sets them in the groups."""

@@ -25,7 +25,8 @@ def follow_groups(optimizer: Optimizer) -> list[tuple[TableOptimizer, list[Pendi
             parts = [anchor.pending for anchor in group["params"]]
             if not (own := parts[0].optimizer and parts[0].optimizer()):
                 raise RuntimeError("this optimizer's tables have no model; copy or keep the two together")
-            own.param_groups[:] = optimizer.param_groups[position : position + len(own.param_groups)]
+            own.check_groups(groups := optimizer.param_groups[position : position + len(own.param_groups)])
+            own.param_groups[:] = groups
             found.append((own, parts))
     return found
 
