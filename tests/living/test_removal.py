@@ -1,11 +1,15 @@
 """What is refused, what is erased, and what removing rows costs."""
 
+import signal
+import threading
+
 import numpy as np
 import pytest
 
 import hotrow as hr
 from hotrow.store import Store
-from tests.store.support import directory_bytes, file_size_limit
+from hotrow.tables.storage.local import Access
+from tests.store.support import directory_bytes, file_size_limit, in_child
 
 
 def step(emb, ids, grad=-1.0):
@@ -169,3 +173,26 @@ def test_compacting_on_a_full_disk_gives_back_the_room_that_it_took(tmp_path):
         emb.checkpoint()
         assert emb.read_rows("t", range(40_000)).all(1).sum() == 39_600
     assert make(tmp_path, dim=64).stats().rows_stored == 39_600
+
+
+def test_a_child_forked_during_admission_does_not_hang():
+    emb = hr.Embeddings([hr.Table("t", 2**48, 1, admit_after=10**6)], hr.SGD(1), cache_bytes=1 << 22)
+    query, done = emb._resolver.rows_query("t", ids := np.arange(50_000)), threading.Event()
+    query.repeats = np.column_stack([np.zeros_like(ids), ids, np.ones_like(ids)])
+
+    def keep_admitting(rows):
+        while not done.is_set():
+            rows.admit()
+
+    def read():
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(10)
+        emb.read_rows("t", [10**9])
+
+    (thread := threading.Thread(target=emb._storage.visit, args=(query, Access.UPDATE, keep_admitting))).start()
+    try:
+        for _ in range(20):
+            in_child(read)
+    finally:
+        done.set()
+        thread.join()

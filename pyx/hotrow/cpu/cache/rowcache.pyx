@@ -15,7 +15,7 @@ from posix.mman cimport MADV_DONTNEED, madvise
 from hotrow.cpu.cache.admission cimport admit
 from hotrow.cpu.cache.directory cimport Claim, Directory, count_misses
 from hotrow.cpu.cache.gate cimport Gate, RWLock, lock_exclusive, lock_shared, make_rwlock, try_shared, unlock
-from hotrow.cpu.cache.slots cimport SLOT_DIRTY, SPAN_IDS, Finding, Slot, Span, word_load
+from hotrow.cpu.cache.slots cimport SLOT_DIRTY, SPAN_IDS, Finding, Span
 from hotrow.cpu.cache.transfer cimport Copies, Mover
 from hotrow.cpu.cache.waiting cimport Waiting
 from hotrow.cpu.embeddings.lookup cimport Lookup, run_lookup
@@ -50,7 +50,7 @@ cdef class RowCache:
 
     cdef Directory directory
     cdef Mover mover
-    cdef RWLock activity  # shared by each `acquire`; exclusive for whatever needs the cache to stand still
+    cdef RWLock activity  # shared by `acquire` and `admit`; exclusive for whatever needs the cache to stand still
     cdef object __weakref__
     cdef bint inherited
     cdef readonly bint retired
@@ -330,7 +330,9 @@ cdef class Lease:
         cdef const int64_t* more = <const int64_t*>data_of(repeats)
         cdef int64_t count = 0 if repeats is None else len(repeats)
         with nogil:
+            lock_shared(&self.cache.activity)  # or a forked child could inherit the directory's lock
             admitted = admit(self.cache.mover, &self.claim, waiting, occurrences, more, count)
+            unlock(&self.cache.activity)
         if not admitted:
             raise MemoryError("there is no memory to count the ids that await admission")
 
