@@ -153,3 +153,20 @@ def test_rates_are_loaded_by_their_tables_names(attached):
     with pytest.raises(ValueError, match=r"tables \['a', 'b'\], not \['b', 'c'\]"):
         optimizer.load_state_dict(saved)
     assert [emb.get_lr(name) for name in "bc"] == [3, 4]
+
+
+@pytest.mark.parametrize("options", [{}, {"cache_bytes": 999}], ids=str)
+def test_steps_are_loaded_by_their_tables_names(options):
+    def steps_after_loading(names, state, strict=True):
+        emb = hr.nn.Embeddings([hr.Table(name, 3, 1) for name in names], OPTIMIZER, **options)
+        emb.load_state_dict(state, strict)
+        return emb.state_dict()["steps"].tolist()
+
+    state = hr.nn.Embeddings([hr.Table(name, 3, 1) for name in "ab"], OPTIMIZER, **options).state_dict()
+    state["steps"] = torch.tensor([5, 7])
+    assert steps_after_loading("ba", state) == [7, 5]
+    assert steps_after_loading("cba", state, strict=False) == [0, 7, 5]
+    assert steps_after_loading("b", state, strict=False) == [7]
+    assert steps_after_loading("ab", state | {"table_names": state["table_names"] / 2}) == [5, 7]
+    del state["table_names"]
+    assert steps_after_loading("ab", state) == [5, 7]

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -57,6 +58,13 @@ def _from_bytes(tensor: torch.Tensor) -> Any:
     return json.loads(bytes(tensor.tolist()))
 
 
+def _saved_names(tensor: torch.Tensor | None) -> list[str]:
+    """Empty if they are missing or garbled, as they are in a mean of several state_dicts."""
+    with suppress(TypeError, ValueError):
+        return [] if tensor is None else list(map(str, _from_bytes(tensor)))
+    return []
+
+
 def _waiting(triples: torch.Tensor, rows: int) -> Array:
     """None if they are unfit."""
     if triples.dtype != torch.int64 or len(triples) % 3:
@@ -103,8 +111,9 @@ def _take_part(layout: Layout, table: int | None, given: Tensors, start: str, ou
         return None if tensor is None else tensor.detach()
 
     numbers = range(len(layout.tables)) if table is None else [table]
+    names = _saved_names(take("table_names", None, False))
     steps, seed, shard = (
-        take("steps", (len(numbers),), table is None),
+        take("steps", (len(names or numbers),), table is None),
         take("seed", None, False),
         take(SHARD, None, False),
     )
@@ -138,7 +147,10 @@ def _take_part(layout: Layout, table: int | None, given: Tensors, start: str, ou
             tables[n] = {field: tensor for field, tensor in fields.items() if tensor is not None}
             if first_values is not None:
                 saved_as[n] = dataclasses.replace(described, admit_after=None, **_from_bytes(first_values))
-    steps = dict(zip(numbers, [0] * len(numbers) if steps is None else steps.tolist(), strict=True))
+    in_order = [] if steps is None else steps.tolist()
+    by_name = dict(zip(names, in_order, strict=False))
+    by_position = in_order if len(in_order) == len(numbers) else [0] * len(numbers)  # as 0.1.0 saved, or renamed since
+    steps = {n: by_name.get(layout.tables[n].name, count) for n, count in zip(numbers, by_position, strict=True)}
     seed, clock = (None if each is None else _from_bytes(each) for each in (seed, clock))
     shard = [] if shard is None else shard.tolist()
     return Part(tables, saved_as, steps, seed, shard, clock and Clock(*map(check_time, clock)), waiting)
