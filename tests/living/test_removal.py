@@ -5,6 +5,7 @@ import threading
 
 import numpy as np
 import pytest
+import torch.distributed as dist
 
 import hotrow as hr
 from hotrow.store import Store
@@ -196,3 +197,16 @@ def test_a_child_forked_during_admission_does_not_hang():
     finally:
         done.set()
         thread.join()
+
+
+def refused_on_one_rank():
+    emb = hr.nn.ShardedEmbeddings([hr.Table("t", 2**48, 1)], hr.SGD(1), cache_bytes=9999)
+    emb(hr.Batch.from_dict({"t": np.arange(50)})).sum().backward()
+    emb.optimizer.param_groups[0]["lr"] = -1 if dist.get_rank() else 1
+    with pytest.raises(ValueError, match="lr must be at least 0"):
+        emb.optimizer.step()
+    assert not emb.contains("t", range(50)).any()
+
+
+def test_an_update_that_one_rank_refuses_makes_no_rows(two_ranks):
+    two_ranks(refused_on_one_rank)

@@ -24,7 +24,7 @@ from hotrow.tables import changes, schema
 from hotrow.tables.changes import Changes
 from hotrow.tables.history import Clock, History, from_contents
 from hotrow.tables.records import row_ranges, total_bytes
-from hotrow.tables.storage.local import Access, LocalStorage
+from hotrow.tables.storage.local import Access, Agree, LocalStorage
 from hotrow.tables.storage.protocol import Result, RowArrays, Source, Stats, Storage
 
 
@@ -102,10 +102,12 @@ class ArrayStorage(LocalStorage):
             weights[number], states[number] = np.hsplit(weights[number], [layout.weight_bytes[number]])
         return weights, states
 
-    def visit(self, query: Query, access: Access, work: Callable[[Rows], Result]) -> Result:
+    def visit(self, query: Query, access: Access, work: Callable[[Rows], Result], agree: Agree = None) -> Result:
         rows = self._locate(query, access)
         if access is Access.UPDATE or access is Access.WRITE:
             with self._lock:
+                if agree:
+                    agree()
                 return work(rows)
         return self._read(work, rows)
 

@@ -26,7 +26,7 @@ from hotrow.cpu.cache.waiting import Waiting
 from hotrow.forking import renew_after_fork
 from hotrow.spec import CachePlan, Layout, Query, Rows
 from hotrow.store import Chunk, Ids, Records, Store
-from hotrow.tables.storage.local import Access
+from hotrow.tables.storage.local import Access, Agree
 from hotrow.tables.storage.protocol import Result
 
 # One prepares the next batch while the other waits for the disk.
@@ -71,12 +71,12 @@ class CacheAccess:
         self._cache: RowCache = self._new_cache()
         renew_after_fork(self)
 
-    def visit(self, query: Query, access: Access, work: Callable[[Rows], Result]) -> Result:
+    def visit(self, query: Query, access: Access, work: Callable[[Rows], Result], agree: Agree = None) -> Result:
         try:
             while True:
                 try:
                     if access in self._changed_by:
-                        return self._write(query, access, work)
+                        return self._write(query, access, work, agree)
                     return self._read(query, access is Access.READ_AND_KEEP, work)
                 except LeaseEnded:
                     continue
@@ -199,12 +199,14 @@ class CacheAccess:
         finally:
             located.lease.release()
 
-    def _write(self, query: Query, access: Access, work: Callable[[Rows], Result]) -> Result:
+    def _write(self, query: Query, access: Access, work: Callable[[Rows], Result], agree: Agree) -> Result:
         lease, rows = located = self._reserved(query, grouped=True, reads=False)
         if self._waiting is not None and rows.groups is not None:
             counted = (rows.groups.starts, query.repeats) if access is Access.UPDATE else (None, None)
             located = Located(lease, rows._replace(admit=partial(lease.admit, self._waiting, *counted)))
         with self.gate:
+            if agree:
+                self.gate.read(_agree_if_live, lease, agree)
             return self.gate.read(lease.write, self._changed_by[access], _work_if_live, located, work)
 
 
@@ -216,3 +218,14 @@ def _work_if_live(located: Located, work: Callable[[Rows], Result]) -> Result:
     if not located.lease.live:
         raise LeaseEnded
     return work(located.rows)
+
+
+def _agree_if_live(lease: Lease, agree: Callable[[], object]) -> None:
+    """Outside `Lease.write`, which takes the rows for changed whatever is raised."""
+    if not lease.live:
+        raise LeaseEnded
+    try:
+        agree()
+    except BaseException:
+        lease.release()  # or the traceback would keep the rows locked
+        raise

@@ -22,7 +22,7 @@ from hotrow.tables.storage.admission import Admission
 from hotrow.tables.storage.cache_access import CacheAccess
 from hotrow.tables.storage.cache_planning import affordable_plan
 from hotrow.tables.storage.expiry import expire
-from hotrow.tables.storage.local import Access, LocalStorage
+from hotrow.tables.storage.local import Access, Agree, LocalStorage
 from hotrow.tables.storage.protocol import Ranks, Result, Source, Standing, Stats, Storage
 from hotrow.tables.storage.stranded import StrandedRows
 
@@ -61,9 +61,9 @@ class CachedStorage(LocalStorage):
             raise
         return storage
 
-    def visit(self, query: Query, access: Access, work: Callable[[Rows], Result]) -> Result:
+    def visit(self, query: Query, access: Access, work: Callable[[Rows], Result], agree: Agree = None) -> Result:
         changes = access is Access.UPDATE or access is Access.WRITE
-        return self._cache.visit(query, access, partial(self._change, work) if changes else work)
+        return self._cache.visit(query, access, partial(self._change, work) if changes else work, agree)
 
     def read_natively(self, work: Callable[..., Array | None]) -> Array | None:
         return self._cache.read_natively(work)

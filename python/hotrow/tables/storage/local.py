@@ -28,6 +28,8 @@ from hotrow.tables.max_pooling import find_winners, has_max, without_max
 from hotrow.tables.resolver import rows_query
 from hotrow.tables.storage.protocol import Local, Ranks, Result, Source, Standing
 
+Agree = Callable[[], object] | None
+
 
 class Access(enum.Enum):
     READ = enum.auto()  # and then end the query's locks
@@ -36,8 +38,8 @@ class Access(enum.Enum):
     WRITE = enum.auto()  # likewise, but they change in any table
 
 
-def _after(agree: Callable[[], object], work: Callable[[Rows], None], rows: Rows) -> None:
-    agree()
+def _after(first: Callable[[], object], work: Callable[[Rows], None], rows: Rows) -> None:
+    first()
     work(rows)
 
 
@@ -51,10 +53,11 @@ class LocalStorage(Local, ABC):
         self.steps = np.zeros(len(layout.tables), np.int64)  # the back end counts them in place
 
     @abstractmethod
-    def visit(self, query: Query, access: Access, work: Callable[[Rows], Result]) -> Result:
+    def visit(self, query: Query, access: Access, work: Callable[[Rows], Result], agree: Agree = None) -> Result:
         """Calls `work` while the query's rows stay where they are and nobody else writes them.
 
-        Any thread may call this. Work that only reads may be run more than once.
+        Any thread may call this. Work that only reads may be run more than once. Just before a change
+        comes `agree`. If that raises, no row counts as changed.
         """
 
     @property
@@ -89,21 +92,20 @@ class LocalStorage(Local, ABC):
     def deliver(self, call: str, gradient: Gradient | None) -> Gradient | None:
         return gradient
 
-    def update(self, gradient: Gradient, agree: Callable[[], object] | None = None) -> None:
+    def update(self, gradient: Gradient, agree: Agree = None) -> None:
         """`agree` is called once nothing else can fail, and may still refuse."""
         (query, values, scale), rules = gradient, self.layout.rules()
         work = partial(self.backend.update_rows, query, values, scale, rules, self.steps, agree is not None)
         work = partial(self._noting_update, work)
         if agree is not None:
             self.backend.check_gradient(query, values, scale)
-            work = partial(_after, agree, work)
-        self.visit(query, Access.UPDATE, work)
+        self.visit(query, Access.UPDATE, work, agree)
         query.groups = None
 
-    def write(self, query: Query, weights: Array, agree: Callable[[], object] | None = None) -> None:
+    def write(self, query: Query, weights: Array, agree: Agree = None) -> None:
         note = partial(self._note, query.features.item(0), query.indices)
         work = partial(_after, note, partial(self.backend.write_rows, query, weights))
-        self.visit(query, Access.WRITE, work if agree is None else partial(_after, agree, work))
+        self.visit(query, Access.WRITE, work, agree)
 
     def skip_prefetch(self, error: Exception) -> None:
         raise error
