@@ -1,5 +1,7 @@
 """Models that change: additions in place, loading some tables, and an optimizer for each table."""
 
+import copy
+import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -170,3 +172,23 @@ def test_steps_are_loaded_by_their_tables_names(options):
     assert steps_after_loading("ab", state | {"table_names": state["table_names"] / 2}) == [5, 7]
     del state["table_names"]
     assert steps_after_loading("ab", state) == [5, 7]
+
+
+def train_after_unfreezing():
+    emb = hr.nn.ShardedEmbeddings([hr.Table("a", 9, 1), hr.Table("b", 9, 1, optimizer=hr.SGD(1))], hr.SGD(1))
+    model = torch.nn.Sequential(emb, torch.nn.Linear(2, 1)).requires_grad_(False).requires_grad_(True)
+    wrapper = torch.nn.parallel.DistributedDataParallel(model)
+    optimizer = hr.nn.attach_tables(torch.optim.SGD(model.parameters(), 0.1), model)
+    for _ in range(3):
+        wrapper(hr.Batch.from_dict({"a": [1], "b": [2]})).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def test_unfreezing_leaves_ddp_no_parameter_without_a_gradient(two_ranks):
+    two_ranks(train_after_unfreezing)
+    emb = hr.nn.Embeddings([USERS, NEW], OPTIMIZER)
+    for twin in copy.deepcopy(emb), pickle.loads(pickle.dumps(emb)):
+        for parameter in twin.parameters():
+            parameter.requires_grad = True
+        assert [parameter.requires_grad for parameter in twin.parameters()] == [True, False]

@@ -15,7 +15,7 @@ from hotrow.nn.embeddings.anchor import Anchor, store_weights
 from hotrow.nn.embeddings.anchored import Anchored
 from hotrow.nn.embeddings.from_torch import describe
 from hotrow.nn.embeddings.lookup import look_up
-from hotrow.nn.embeddings.optimizer import TableOptimizer
+from hotrow.nn.embeddings.optimizer import GroupKey, TableOptimizer
 from hotrow.nn.embeddings.pending import PendingGradient
 from hotrow.nn.embeddings.whole_table import whole_table
 from hotrow.spec import Optimizer, Query, Table, check_setting
@@ -52,8 +52,7 @@ class Embeddings(Anchored):
         self.optimizer: Any = TableOptimizer(pending) if tables._layout.has_optimizer else None
         # An empty parameter for each further group, since torch.distributed.checkpoint tells groups apart by theirs.
         for group in range(1, len(self.optimizer.param_groups) if self.optimizer else 0):
-            empty = torch.empty(0, device=self._handle.device)
-            self.register_parameter(f"group{group}", torch.nn.Parameter(empty, requires_grad=False))
+            self.register_parameter(f"group{group}", GroupKey(torch.empty(0, device=self._handle.device), False))
 
     @classmethod
     def open(cls, path: Path, **options: Any) -> "Embeddings":

@@ -26,6 +26,24 @@ class _Handle(torch.Tensor):
         return gradient
 
 
+class GroupKey(torch.nn.Parameter):
+    """An empty parameter that names a group. It stays frozen, or DistributedDataParallel would await its gradient."""
+
+    @property
+    def requires_grad(self) -> bool:
+        return False
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        pass
+
+    def requires_grad_(self, requires_grad: bool = True) -> "GroupKey":
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return GroupKey, (self.data, False)
+
+
 def group_tables(layout: Layout) -> list[int | None]:
     """For each parameter group, the table whose own optimizer it stands for, or None for the one that others share.
 
