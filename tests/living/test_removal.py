@@ -210,3 +210,19 @@ def refused_on_one_rank():
 
 def test_an_update_that_one_rank_refuses_makes_no_rows(two_ranks):
     two_ranks(refused_on_one_rank)
+
+
+@pytest.mark.parametrize("way", ["copy", "state_dict"])
+def test_a_state_from_before_the_first_advance_unsets_the_clock(tmp_path, way):
+    step(emb := hr.nn.Embeddings(make(expire_after=5)), [1])
+    emb.save(tmp_path)
+    state = emb.state_dict()
+    emb.advance(30)
+    emb.load(tmp_path) if way == "copy" else emb.load_state_dict(state)
+    assert (emb.time, emb.advance(0), emb.advance(6)) == (None, {"t": 0}, {"t": 1})
+
+
+def test_a_state_dict_without_a_clock_leaves_it():
+    (emb := hr.nn.Embeddings(make())).advance(30)
+    emb.load_state_dict(emb.state_dict())
+    assert emb.time == 30

@@ -51,6 +51,7 @@ class Part(NamedTuple):
     seed: int | None
     shard: list[int]
     clock: Clock | None
+    has_clock: bool  # even if it was never set; tables whose rows do not age save none
     waiting: dict[int, Array]
 
 
@@ -151,9 +152,10 @@ def _take_part(layout: Layout, table: int | None, given: Tensors, start: str, ou
     by_name = dict(zip(names, in_order, strict=False))
     by_position = in_order if len(in_order) == len(numbers) else [0] * len(numbers)  # as 0.1.0 saved, or renamed since
     steps = {n: by_name.get(layout.tables[n].name, count) for n, count in zip(numbers, by_position, strict=True)}
+    has_clock = clock is not None
     seed, clock = (None if each is None else _from_bytes(each) for each in (seed, clock))
     shard = [] if shard is None else shard.tolist()
-    return Part(tables, saved_as, steps, seed, shard, clock and Clock(*map(check_time, clock)), waiting)
+    return Part(tables, saved_as, steps, seed, shard, clock and Clock(*map(check_time, clock)), has_clock, waiting)
 
 
 def _chunks(layout: Layout, table: int, tensors: Tensors) -> Iterator[Chunk]:
@@ -196,7 +198,8 @@ def _write(storage: Storage, parts: list[Part], seed: int, absent: AbsentRows) -
         for chunk in (chunk for n in numbers for part in parts for chunk in _chunks(layout, n, part.tables[n])):
             yield chunk if whole and parts[0].clock else chunk._replace(times=None)
 
-    history, size = History(steps, seed, parts[0].clock, waiting), total_bytes(layout, counts)
+    clock = parts[0].clock if parts[0].has_clock else storage.clock
+    history, size = History(steps, seed, clock, waiting), total_bytes(layout, counts)
     tables = None if whole else numbers
     storage.replace(Source("a state_dict", history, tables, counts, size, lambda progress: counted(chunks(), progress)))
 

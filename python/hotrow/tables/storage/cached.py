@@ -168,7 +168,8 @@ class CachedStorage(LocalStorage):
             self._empty_cache()
             history = self._after_loading(source)
             then = partial(self._switch, history, Standing.LOADED, source.tables)
-            self._store.refill(source.chunks(progress), then, source.tables, history.clock and history.clock.time)
+            time = history.clock.time if history.clock else -np.inf
+            self._store.refill(source.chunks(progress), then, source.tables, time)
 
     def repair(self) -> dict[int, Ids]:
         with Progress("checking the rows", count=lambda: self._store.stats().bytes_read):

@@ -6,7 +6,6 @@ Each says only where a query's rows are, in `visit`. The back end's drivers do a
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -198,9 +197,9 @@ class LocalStorage(Local, ABC):
         return ours[0] | published[0], ours[1] | published[1]
 
     def _after_loading(self, source: Source) -> History:
-        """Without a clock of its own, a source is written at the current time."""
+        """A source of some tables is written at the current time."""
         if source.tables is None:
-            return replace(source.history, clock=source.history.clock or self.clock)
+            return source.history
         steps = [source.history.steps[n] if n in source.tables else own for n, own in enumerate(self.count_steps())]
         return History(steps, self.layout.seed, self.clock, source.history.waiting)
 
