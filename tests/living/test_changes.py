@@ -192,3 +192,13 @@ def test_unfreezing_leaves_ddp_no_parameter_without_a_gradient(two_ranks):
         for parameter in twin.parameters():
             parameter.requires_grad = True
         assert [parameter.requires_grad for parameter in twin.parameters()] == [True, False]
+
+
+def test_an_own_rate_below_zero_stops_steps_and_no_commit(tmp_path):
+    with hr.nn.Embeddings([NEW], path=tmp_path) as emb:
+        emb.optimizer.param_groups[0]["lr"] = -0.1
+        emb.rows("new", [1]).sum().backward()
+        with pytest.raises(ValueError, match="lr must be at least 0"):
+            emb.optimizer.step()
+        emb.checkpoint()
+    assert hr.Embeddings.open(tmp_path).get_lr("new") == 0.5

@@ -64,6 +64,7 @@ class Layout:
         self.optimizer = check_optimizer("optimizer", optimizer)
         self.lr = optimizer.lr if optimizer else 0.0
         self.own_optimizers = {n: table.optimizer for n, table in enumerate(self.tables) if table.optimizer}
+        self.own_lrs = {n: own.lr for n, own in self.own_optimizers.items()}  # like `lr`, checked only by a step
         self._rules: tuple[Any, Array] = None, None
         self.seed = operator.index(seed)
         self.features = tuple(
@@ -101,11 +102,12 @@ class Layout:
 
     def rules(self) -> Array:
         """float64 [tables, fields of `RuleSpec`], for the next step."""
-        settings = (lr := check_setting("lr", self.lr)), self.optimizer, *self.own_optimizers.values()
+        lr = check_setting("lr", self.lr)
+        settings = lr, self.optimizer, *self.own_optimizers.values(), *self.own_lrs.values()
         if settings != self._rules[0]:
             rules = np.array([(self.optimizer or SGD(0))._rule_spec(lr)], np.float64).repeat(len(self.tables), 0)
             for table, own in self.own_optimizers.items():
-                rules[table] = own._rule_spec(own.lr)
+                rules[table] = own._rule_spec(check_setting("lr", self.own_lrs[table]))
             self._rules = settings, rules
         return self._rules[1]
 
@@ -113,7 +115,7 @@ class Layout:
         """The same tables and settings, on another device or with other kept state."""
         kinds = {table.name: kind for table, kind in zip(self.tables, self.state_kinds, strict=True)}
         layout = Layout(self.tables, self.optimizer, self.seed, device or self.device, kept_state or kinds)
-        layout.lr, layout.own_optimizers = self.lr, dict(self.own_optimizers)
+        layout.lr, layout.own_optimizers, layout.own_lrs = self.lr, dict(self.own_optimizers), dict(self.own_lrs)
         return layout
 
     def set_seed(self, seed: int) -> None:

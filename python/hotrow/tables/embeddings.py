@@ -1,6 +1,5 @@
 """`hotrow.Embeddings`. Each method checks its arguments, and hands the work to a `Storage`."""
 
-import dataclasses
 import operator
 import os
 import warnings
@@ -17,7 +16,7 @@ from hotrow.devices import beside, detached, example_array, to_host
 from hotrow.old_pickles import upgraded
 from hotrow.ops.bounds import check_mode
 from hotrow.progress import Progress
-from hotrow.spec import UNPOOLED, Layout, Optimizer, Query, Table
+from hotrow.spec import UNPOOLED, Layout, Optimizer, Query, Table, check_setting
 from hotrow.store import Ids, local_path
 from hotrow.tables import schema
 from hotrow.tables.batch import Batch
@@ -159,14 +158,13 @@ class Embeddings:
 
     def get_lr(self, table: TableName) -> float:
         """The rate of a table's own optimizer, or else `lr`."""
-        own = self._layout.own_optimizers.get(self._layout.table_number(table))
-        return own.lr if own else self.lr
+        return self._layout.own_lrs.get(self._layout.table_number(table), self.lr)
 
     def set_lr(self, table: TableName, value: float) -> None:
         """For a table that has its own optimizer."""
-        if (number := self._layout.table_number(table)) not in (own := self._layout.own_optimizers):
+        if (number := self._layout.table_number(table)) not in self._layout.own_lrs:
             raise ValueError(f"table {self.tables[number].name!r} has no optimizer of its own; set lr instead")
-        own[number] = dataclasses.replace(own[number], lr=value)
+        self._layout.own_lrs[number] = check_setting("lr", value)
 
     def lookup(self, batch: Batch) -> Array:
         """float32 [B, sum of dims], the features side by side; or [ids, dim] when every pooling is None."""

@@ -18,8 +18,11 @@ _TABLE_FIELDS = ("name", "rows", "dim", "pooling", "features", "dtype", "init_ra
 _OPTIONS = ("admit_after", "max_waiting", "expire_after", "max_rows")
 
 
-def _describe_optimizer(optimizer: Optimizer | None) -> Json:
+def _describe_optimizer(optimizer: Optimizer | None, lr: float) -> Json:
     settings = dataclasses.asdict(optimizer) if optimizer else {}
+    if optimizer:
+        with suppress(TypeError, ValueError):  # no step takes such a rate, and the tables would not open with it
+            settings["lr"] = check_setting("lr", lr)
     return {"optimizer": optimizer and optimizer.kind, "settings": settings}
 
 
@@ -30,7 +33,7 @@ def _optimizer(fields: Json) -> Optimizer | None:
 def _describe_table(layout: Layout, number: int) -> Json:
     fields = {field: getattr(layout.tables[number], field) for field in _TABLE_FIELDS + _OPTIONS}
     fields |= {"features": layout.tables[number].poolings, "state": layout.state_kinds[number]}
-    return fields | _describe_optimizer(layout.own_optimizers.get(number))
+    return fields | _describe_optimizer(layout.own_optimizers.get(number), layout.own_lrs.get(number, 0.0))
 
 
 def _table(fields: Json) -> Table:
@@ -43,10 +46,7 @@ def _table(fields: Json) -> Table:
 
 def describe(layout: Layout) -> Json:
     """With the optimizers' current settings."""
-    described = _describe_optimizer(layout.optimizer)
-    if layout.optimizer:
-        with suppress(TypeError, ValueError):  # no step takes such a rate, and the tables would not open with it
-            described["settings"]["lr"] = check_setting("lr", layout.lr)
+    described = _describe_optimizer(layout.optimizer, layout.lr)
     return {"tables": [_describe_table(layout, number) for number in range(len(layout.tables))]} | described
 
 

@@ -56,7 +56,7 @@ def group_tables(layout: Layout) -> list[int | None]:
 def scheduled_settings(layout: Layout, table: int | None) -> dict[str, Any]:
     """What a group decides."""
     optimizer = layout.optimizer if table is None else layout.own_optimizers[table]
-    lr = layout.lr if table is None else layout.own_optimizers[table].lr
+    lr = layout.lr if table is None else layout.own_lrs[table]
     return {"lr": lr} | ({"betas": optimizer.betas} if isinstance(optimizer, Adam) else {})
 
 
@@ -103,13 +103,16 @@ class TableOptimizer(torch.optim.Optimizer):
         layout = self._pending.embeddings._layout
         for table, group in zip(group_tables(layout), self.param_groups, strict=True):
             now = scheduled_settings(layout, table)
-            given: dict[str, Any] = {key: float(group[key]) if key == "lr" else tuple(group[key]) for key in now}
             if table is None:
-                layout.lr = now["lr"] = given["lr"]
-            if given != now and table is not None:
-                layout.own_optimizers[table] = dataclasses.replace(layout.own_optimizers[table], **given)
-            elif given != now and isinstance(layout.optimizer, Adam):
-                layout.optimizer = dataclasses.replace(layout.optimizer, betas=group["betas"])
+                layout.lr = float(group["lr"])
+            else:
+                layout.own_lrs[table] = float(group["lr"])
+            if "betas" in now and (betas := tuple(group["betas"])) != now["betas"]:
+                adam: Any = layout.optimizer if table is None else layout.own_optimizers[table]
+                if table is None:
+                    layout.optimizer = dataclasses.replace(adam, betas=betas)
+                else:
+                    layout.own_optimizers[table] = dataclasses.replace(adam, betas=betas)
 
     def also_step(self, pending: PendingGradient) -> None:
         """The gradient of another anchor of the same tables."""
