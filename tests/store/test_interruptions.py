@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 from functools import partial
 
+import numpy as np
 import pytest
 
 import hotrow as hr
@@ -79,3 +80,15 @@ def test_a_signal_handler_cannot_commit_in_the_middle_of_a_call(tmp_path, monkey
         train(emb, 4, 5).checkpoint()
     assert refused
     assert contents(make(tmp_path, tables=TABLES, read_only=True)) == contents(trained(5))
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_advance_that_is_repeated_fades_the_counts_once():
+    tables = [hr.Table(name, 9, 1, admit_after=2, expire_after=3) for name in "ab"]
+    for moment in itertools.count():
+        (emb := hr.Embeddings(tables, hr.SGD(1), cache_bytes=999)).advance(0)
+        emb.update(hr.Batch([1, 1], [0, 1, 2]), np.ones((1, 2), np.float32))
+        if not interrupt(partial(emb._storage.advance, 2), moment):
+            break
+        emb.advance(2)
+        assert [entries["age"].tolist() for entries in emb._storage.history().waiting.values()] == [[2], [2]]

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
+from functools import partial
 
 import numpy as np
 
@@ -20,12 +21,14 @@ class Admission:
         self._tables, self._admitting = layout.tables, layout.admitting
         capacities = [table.max_waiting for table in self._tables]
         self.waiting = Waiting([table.admit_after or 0 for table in self._tables], capacities)
+        self._faded_to: dict[int, float] = {}  # by table; ahead of the clock after an `advance` that was cut short
 
     def entries(self) -> dict[int, Array]:
         return {table: self.waiting.entries(table) for table in self._admitting}
 
     def replace(self, entries: Mapping[int, Array], tables: Iterable[int]) -> None:
         for table in set(tables).intersection(self._admitting):
+            self._faded_to.pop(table, None)
             self.waiting.fade(table, AGES)
             self.waiting.put(table, entries.get(table, np.empty(0, WAITING)))
 
@@ -35,13 +38,16 @@ class Admission:
             entries["id"] = ids
             self.waiting.put(table, entries)
 
-    def fade(self, earlier: float, later: float) -> None:
-        """A count lasts for its table's `expire_after`, and at most a third longer."""
+    def fade(self, clock: float, later: float) -> None:
+        """A count lasts for its table's `expire_after`, and at most a third longer. A call may be repeated."""
         for table in self._admitting:
+            earlier = max(clock, self._faded_to.get(table, clock))
             if (lifetime := self._tables[table].expire_after) is not None and later > earlier:
                 period = Fraction(lifetime) / (AGES - 1)
                 began, now = (math.floor(Fraction(time) / period) if period else 0 for time in (earlier, later))
-                self.waiting.fade(table, now - began if period else AGES)
+                self.waiting.fade(
+                    table, now - began if period else AGES, partial(self._faded_to.update, {table: later})
+                )
 
     def counts(self) -> dict[str, Counter[str]]:
         both = {self._tables[table].name: self.waiting.counts(table) for table in self._admitting}

@@ -116,9 +116,9 @@ class CachedStorage(LocalStorage):
         with (ranks := ranks or self.ranks).together("advance()"):
             self.flush()
         self.standing = Standing.CHANGED
+        self._admission.fade(earlier.time if earlier else time, time)
         try:
             super().advance(time)
-            self._admission.fade(earlier.time if earlier else time, time)
         finally:
             self._store.set_clock(*self.clock or ())
         expire(self.layout, self._store, time, remove, ranks)

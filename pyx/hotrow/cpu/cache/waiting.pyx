@@ -123,11 +123,13 @@ cdef class Waiting:
         if not 0 <= table < self.index.table_count:
             raise IndexError(f"there is no table {table}")
 
-    def fade(self, int64_t table, generations):
-        """Ends so many generations."""
+    def fade(self, int64_t table, generations, then=None):
+        """Ends so many generations, and calls `then`. If that is compiled too, Ctrl-C cannot come between the two."""
         self._check(table)
         for _ in range(min(generations, GENERATIONS)):
             self._next_generation(table)
+        if then is not None:
+            then()
 
     def put(self, int64_t table, entries):
         """Sets the counts and ages of an array of `WAITING`. An id with a count of 0 stops waiting."""
