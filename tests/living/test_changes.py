@@ -202,3 +202,15 @@ def test_an_own_rate_below_zero_stops_steps_and_no_commit(tmp_path):
             emb.optimizer.step()
         emb.checkpoint()
     assert hr.Embeddings.open(tmp_path).get_lr("new") == 0.5
+
+
+def test_fresh_state_comes_with_a_fresh_count_of_steps(tmp_path):
+    with train(make(tmp_path, tables=[USERS], optimizer=hr.SGD(0.1)), 0, 3) as emb:
+        earlier = emb.checkpoint()
+    (twin := make(tables=[USERS])).load(tmp_path, "users")
+    for start in 3, 5:
+        with make(tmp_path, tables=[USERS]) as emb:
+            assert contents(train(emb, start, start + 2)) == contents(train(twin, start, start + 2))
+    with make(tmp_path, tables=[USERS]) as emb:
+        emb.restore(earlier)
+        assert emb._storage.count_steps() == [0]

@@ -46,6 +46,8 @@ def to_contents(store: Store, history: History) -> tuple[Json, dict[str, bytes]]
     state: Json = {"steps": store.by_number(history.steps), "seed": history.seed}
     if history.clock:
         state["clock"] = history.clock
+    if "gained_state" in store.schema:
+        state["gained_state"] = store.schema["gained_state"]
     if not any(map(len, history.waiting.values())):
         return state, {}
     state["waiting"] = store.by_number([len(history.waiting.get(table, ())) for table in range(len(history.steps))])
@@ -72,7 +74,10 @@ def from_contents(store: Store, contents: Contents, with_waiting: bool = True) -
             )
             parts = np.split(check_waiting(entries, 1 << 63), ends[:-1])
             waiting = {table: parts[number] for table, number in enumerate(store.numbers) if number < len(parts)}
-        return History(store.by_position(_counts(state["steps"])), state["seed"], clock, waiting)
+        # Steps from before a table had optimizer state would spoil Adam's correction of the fresh one.
+        fresh = set(store.schema.get("gained_state", ())) - set(state.get("gained_state", ()))
+        steps = [0 if number in fresh else count for number, count in enumerate(_counts(state["steps"]))]
+        return History(store.by_position(steps), state["seed"], clock, waiting)
     except (ValueError, TypeError, KeyError) as error:
         manifest = os.path.join(store.path or "", MANIFEST)
         raise damage(f"the manifest's description of the tables is malformed ({error!r})", manifest) from error

@@ -114,6 +114,11 @@ def _redefine(store: Store, given: Layout, stored: Layout) -> Layout:
     layout = given.like(kept_state=dict(zip(theirs, stored.state_kinds, strict=True)))
     store.redefine(layout.record_bytes, [theirs.get(name) for name in ours])
     store.schema = store.schema | describe(layout)
+    kinds = zip(theirs, stored.state_kinds, strict=True)
+    if gained := {theirs[name] for name, kind in kinds if not kind and layout.state_kinds[ours[name]]}:
+        gained &= {number for state in store.kept_states() for number, count in enumerate(state["steps"]) if count}
+    if gained:
+        store.schema["gained_state"] = sorted(gained.union(store.schema.get("gained_state", ())))
     return layout
 
 
