@@ -214,3 +214,21 @@ def test_fresh_state_comes_with_a_fresh_count_of_steps(tmp_path):
     with make(tmp_path, tables=[USERS]) as emb:
         emb.restore(earlier)
         assert emb._storage.count_steps() == [0]
+
+
+@pytest.mark.parametrize("move", ["restore", "refresh"])
+def test_a_reader_keeps_to_its_own_rows_when_the_writer_adds_some(tmp_path, move):
+    def build(rows, **options):
+        return hr.nn.Embeddings([hr.Table("t", rows, 2, admit_after=2)], hr.SGD(1), cache_bytes=9999, **options)
+
+    build(100, path=tmp_path / "a").close()
+    reader = build(100, path=tmp_path / "a", read_only=True)
+    with build(10**6, path=tmp_path / "a") as writer:
+        writer.update(hr.Batch.from_dict({"t": [1, 1, 2, 900, 900, 901]}), np.ones((6, 2), np.float32))
+        writer.checkpoint()
+    getattr(reader, move)()
+    reader.save(tmp_path / "copy")
+    (copied := build(100)).load(tmp_path / "copy")
+    (loaded := build(100)).load_state_dict(reader.state_dict())
+    for emb in reader, copied, loaded, reader.quantize("int8"):
+        assert [ids.tolist() for ids, _ in emb.scan("t")] == [[1]]

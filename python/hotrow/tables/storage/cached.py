@@ -23,6 +23,7 @@ from hotrow.tables.storage.cache_access import CacheAccess
 from hotrow.tables.storage.cache_planning import affordable_plan
 from hotrow.tables.storage.expiry import expire
 from hotrow.tables.storage.local import Access, Agree, LocalStorage
+from hotrow.tables.storage.outgrown import RowsInRange, outgrown_tables
 from hotrow.tables.storage.protocol import Ranks, Result, Source, Standing, Stats, Storage
 from hotrow.tables.storage.stranded import StrandedRows
 
@@ -86,7 +87,9 @@ class CachedStorage(LocalStorage):
 
     def history(self) -> History:
         if self.read_only:  # they are left in their file
-            return replace(super().history(), waiting=from_contents(self._store, self._store.contents).waiting)
+            waiting = from_contents(self._store, self._store.contents).waiting
+            in_range = {n: its[its["id"] < self.layout.tables[n].rows] for n, its in waiting.items()}
+            return replace(super().history(), waiting=in_range)
         return replace(super().history(), waiting=self._admission.entries())
 
     def contains(self, table: int, ids: Ids) -> Array:
@@ -136,6 +139,8 @@ class CachedStorage(LocalStorage):
         return self._all_rows().scan()
 
     def scan_table(self, table: int) -> Iterator[Chunk]:
+        if self._is_outgrown():
+            return self.existing(table)
         with suppress(OSError):
             self.flush()
         return StrandedRows(self.layout, self._store, self._cache.dirty_rows()).scan([table])
@@ -292,7 +297,12 @@ class CachedStorage(LocalStorage):
         self._cache.flush()
         self._cache.discard()
 
-    def _all_rows(self) -> Store | StrandedRows:
+    def _is_outgrown(self) -> bool:
+        return self.follows and bool(outgrown_tables(self.layout, self._store))
+
+    def _all_rows(self) -> Store | StrandedRows | RowsInRange:
+        if self._is_outgrown():
+            return RowsInRange(self.layout, self._store)
         with suppress(OSError):
             self.flush()
             self._store.seal()
