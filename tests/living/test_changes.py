@@ -232,3 +232,22 @@ def test_a_reader_keeps_to_its_own_rows_when_the_writer_adds_some(tmp_path, move
     (loaded := build(100)).load_state_dict(reader.state_dict())
     for emb in reader, copied, loaded, reader.quantize("int8"):
         assert [ids.tolist() for ids, _ in emb.scan("t")] == [[1]]
+
+
+@pytest.mark.parametrize("options", [{}, {"cache_bytes": 9999}], ids=str)
+def test_adam_s_state_does_not_pass_for_ftrl_s(options):
+    adam, ftrl, twin = (hr.nn.Embeddings([USERS], rule, **options) for rule in (OPTIMIZER, hr.Ftrl(1), hr.Ftrl(1)))
+    train(ftrl._embeddings, 0, 2)
+    for source, target in (ftrl, adam), (adam, twin):
+        with pytest.raises(RuntimeError, match=r"users\.ftrl_state"):
+            target.load_state_dict(source.state_dict())
+    twin.load_state_dict(ftrl.state_dict())
+    assert contents(twin) == contents(ftrl)
+    hr.nn.Embeddings([USERS], **options).load_state_dict(ftrl.state_dict())
+
+
+def test_a_frozen_table_needs_no_state_to_load(tmp_path):
+    train(make(tmp_path), 0, 3).close()
+    with hr.nn.Embeddings(TABLES, path=tmp_path) as emb:
+        emb.load_state_dict((twin := hr.nn.Embeddings(TABLES)).state_dict())
+        np.testing.assert_equal(emb.export_weights("users"), twin.export_weights("users"))

@@ -15,7 +15,7 @@ from numpy.lib.recfunctions import unstructured_to_structured
 from hotrow.arrays import Array
 from hotrow.cpu.cache.waiting import AGES, WAITING
 from hotrow.devices import to_host
-from hotrow.nn.embeddings.saving import SHARD, named_views
+from hotrow.nn.embeddings.saving import SHARD, STATE_KEYS, named_views, state_key
 from hotrow.spec import QUANTIZED_DTYPES, Layout, Table
 from hotrow.store import Chunk
 from hotrow.tables.embeddings import Embeddings
@@ -130,12 +130,15 @@ def _take_part(layout: Layout, table: int | None, given: Tensors, start: str, ou
         if shard is not None and ids is None:  # as 0.1.0 saved a shard, which only the same arrays take
             rows = len(given.get(f"{start}{name}{'codes' if described.dtype in QUANTIZED_DTYPES else 'weight'}", ()))
         one_row = (np.zeros((1, size), np.uint8) for size in (layout.weight_bytes[n], layout.state_bytes[n]))
+        optional = () if layout.trains[n] else STATE_KEYS  # so that rows load for serving, with or without their state
         fields = {
-            field: take(name + field, (rows, view.shape[1]), table is None or field == "weight")
-            for field, view in named_views(described, *one_row).items()
+            field: take(
+                name + field, (rows, view.shape[1]), field not in optional and (table is None or field == "weight")
+            )
+            for field, view in named_views(layout, n, *one_row).items()
         }
-        if not layout.trains[n]:  # so that trained rows load for serving
-            given.pop(f"{start}{name}optimizer_state", None)
+        for key in optional:
+            given.pop(start + name + key, None)
         times, counts = take(name + "times", None, False), take(name + "waiting", None, False)
         if times is not None and len(times) and not (len(times) == rows and times.isfinite().all()):
             outcome.errors.append(f"{start}{name}times must have a finite time for each row")
@@ -143,7 +146,7 @@ def _take_part(layout: Layout, table: int | None, given: Tensors, start: str, ou
             waiting[n] = entries
         elif counts is not None:
             outcome.errors.append(f"{start}{name}waiting must hold int64 triples of an id, its count and its age")
-        if all(tensor is not None for field, tensor in fields.items() if field != "optimizer_state"):
+        if all(tensor is not None for field, tensor in fields.items() if field not in STATE_KEYS):
             fields |= {"ids": ids, "times": times if times is not None and len(times) else None}
             tables[n] = {field: tensor for field, tensor in fields.items() if tensor is not None}
             if first_values is not None:
@@ -165,7 +168,7 @@ def _chunks(layout: Layout, table: int, tensors: Tensors) -> Iterator[Chunk]:
             records = encode(layout, table, to_host(weights[start:end].float()))
         else:
             records = np.pad(to_host(weights[start:end]), [(0, 0), (0, layout.state_bytes[table])])
-        if (state := tensors.get("optimizer_state", tensors.get("scale_and_bias"))) is not None:
+        if (state := tensors.get(state_key(layout, table), tensors.get("scale_and_bias"))) is not None:
             records[:, size:] = to_host(state[start:end].float().contiguous()).view(np.uint8)
         ids = to_host(tensors["ids"][start:end]) if "ids" in tensors else np.arange(start, end)
         yield Chunk(table, ids, records, to_host(tensors["times"][start:end].double()) if "times" in tensors else None)
@@ -176,7 +179,7 @@ def _copy_in_place(layout: Layout, arrays: RowArrays, part: Part) -> None:
     with arrays.access(), torch.no_grad():
         for n, tensors in part.tables.items():
             arrays.steps[n] = part.steps[n] * layout.trains[n]
-            for field, own in named_views(layout.tables[n], arrays.weights[n], arrays.state[n]).items():
+            for field, own in named_views(layout, n, arrays.weights[n], arrays.state[n]).items():
                 own[: len(tensors[field])].copy_(tensors[field]) if field in tensors else own.zero_()
                 if own.itemsize == 2:  # 16-bit tables saturate
                     own.clamp_(-torch.finfo(own.dtype).max, torch.finfo(own.dtype).max)

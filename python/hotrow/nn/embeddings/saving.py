@@ -21,12 +21,13 @@ from hotrow.cpu.runtime.pool import require_room
 from hotrow.devices import as_tensor, note_writable
 from hotrow.nn.embeddings.overriding import call_plainly, name_of
 from hotrow.progress import Progress
-from hotrow.spec import QUANTIZED_DTYPES, Table
+from hotrow.spec import QUANTIZED_DTYPES, Layout, Table
 from hotrow.tables.embeddings import Embeddings
 from hotrow.tables.records import counted, total_bytes
 from hotrow.tables.storage.protocol import Storage
 
 SHARD = "share"  # the key that says which rank's rows they are
+STATE_KEYS = "optimizer_state", "ftrl_state"
 
 
 class TableRows(NamedTuple):
@@ -70,14 +71,19 @@ class ShardTensor(StoredTensor):
     __reduce_ex__ = untyped_storage = _refuse  # type: ignore[assignment]
 
 
-def named_views(table: Table, weights: Array, state: Array) -> dict[str, torch.Tensor]:
-    weights, state = as_tensor(weights), as_tensor(state)
+def state_key(layout: Layout, number: int) -> str:
+    """FTRL's state has the shape of Adam's, so only its key keeps the one from loading as the other."""
+    return "ftrl_state" if layout.state_kinds[number] == "Ftrl" else "optimizer_state"
+
+
+def named_views(layout: Layout, number: int, weights: Array, state: Array) -> dict[str, torch.Tensor]:
+    table, weights, state = layout.tables[number], as_tensor(weights), as_tensor(state)
     floats = state.view(torch.float32) if state.numel() else state.new_empty((len(state), state.shape[1] // 4)).float()
     if table.dtype in QUANTIZED_DTYPES:
         return {"codes": weights, "scale_and_bias": floats}
     dtype = getattr(torch, table.dtype)
     views = {"weight": weights.view(dtype)[:, : table.dim] if len(weights) else torch.empty(0, table.dim, dtype=dtype)}
-    return views | ({"optimizer_state": floats} if state.shape[1] else {})
+    return views | ({state_key(layout, number): floats} if state.shape[1] else {})
 
 
 def first_values_of(table: Table) -> dict[str, Any]:
@@ -147,7 +153,7 @@ def saved_tensors(embeddings: Embeddings, table: int | None, all_written: bool) 
         tensors["clock"] = _as_bytes(history.clock)
     for n, (ids, weights, state, times) in rows.items():
         # Safetensors takes no view with gaps, and torch.save would keep what lies in them.
-        views = named_views(tables[n], weights, state)
+        views = named_views(storage.layout, n, weights, state)
         if sparse:
             views |= {"ids": torch.from_numpy(ids), "first_values": _as_bytes(first_values_of(tables[n]))}
         if tables[n].ages:
