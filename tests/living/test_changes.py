@@ -251,3 +251,14 @@ def test_a_frozen_table_needs_no_state_to_load(tmp_path):
     with hr.nn.Embeddings(TABLES, path=tmp_path) as emb:
         emb.load_state_dict((twin := hr.nn.Embeddings(TABLES)).state_dict())
         np.testing.assert_equal(emb.export_weights("users"), twin.export_weights("users"))
+
+
+def load_different_tables(path):
+    (emb := hr.nn.ShardedEmbeddings(TABLES)).save(path)
+    with pytest.raises(ValueError, match="the same tables"):
+        emb.load(path, [torch.distributed.get_rank()])
+    emb.load(path, [0])
+
+
+def test_all_ranks_must_load_the_same_tables(tmp_path, two_ranks):
+    two_ranks(load_different_tables, tmp_path)

@@ -356,6 +356,8 @@ class Embeddings:
         with self._storage.ranks.failing_together():
             names = [tables] if isinstance(tables, str | int | Table) else tables
             numbers = None if names is None else sorted(set(map(self._layout.table_number, names)))
+        if any(its != numbers for its in self._storage.ranks.gather("load()", lambda: numbers)):
+            raise ValueError("every rank must give load() the same tables")
         self._load("load()", directory, numbers, False, None)
 
     def restore_from(self, path: Path, id: int | None = None) -> bytes | None:
