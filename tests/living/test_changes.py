@@ -262,3 +262,10 @@ def load_different_tables(path):
 
 def test_all_ranks_must_load_the_same_tables(tmp_path, two_ranks):
     two_ranks(load_different_tables, tmp_path)
+
+
+def test_a_refused_load_does_not_recommend_itself(tmp_path):
+    make(tmp_path).close()
+    with pytest.raises(ValueError, match="scan and write_rows") as refusal:
+        make(tables=[replace(USERS, rows=9)]).load(tmp_path, "users")
+    assert "tables=[" not in str(refusal.value)

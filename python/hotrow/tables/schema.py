@@ -14,6 +14,7 @@ from hotrow.store import MANIFEST, SMALLEST_SEGMENT, Json, Store, damage
 from hotrow.store.following import FollowingStore
 
 SEGMENTS_PER_COPY = 32
+BY_SCANNING = "For another dtype, fewer rows or a hashed table's seed, copy the rows with scan and write_rows."
 _TABLE_FIELDS = ("name", "rows", "dim", "pooling", "features", "dtype", "init_range", "trainable")
 _OPTIONS = ("admit_after", "max_waiting", "expire_after", "max_rows")
 
@@ -108,7 +109,7 @@ def _redefine(store: Store, given: Layout, stored: Layout) -> Layout:
         differences.append(f"the seed is {stored.seed}, not {given.seed}")
     advice = (
         "Take them as they are with Embeddings.open(path), or give these a new path and call "
-        "load(old_path, tables=[...]) with the names of those whose weights should carry over."
+        "load(old_path, tables=[...]) with the names of those whose weights should carry over. " + BY_SCANNING
     )
     refuse(store.path, differences, advice)
     layout = given.like(kept_state=dict(zip(theirs, stored.state_kinds, strict=True)))

@@ -37,7 +37,8 @@ class AbsentRows:
             if saved.rows > MOST_ROWS_WRITTEN:
                 self.refusal = (
                     f"the rows that were never written follow from the name {saved.name!r}, "
-                    f"init_range={saved.absent_range} and seed={saved_seed}; make the table with those"
+                    f"init_range={saved.absent_range} and seed={saved_seed}; make the table with those, "
+                    "or copy only the rows that exist with scan and write_rows"
                 )
 
     def chunks(self) -> Iterator[Chunk]:

@@ -68,8 +68,8 @@ def _check_loadable(path: str, stored: Layout, given: Layout, chosen: Sequence[i
         differences += schema.row_differences(saved, table, () if same_range else ("init_range",))
         if chosen is None and stored.trains[its] and (optimizer := stored.optimizer_of(its)):
             differences += schema.optimizer_difference(table, optimizer.kind, given.optimizer_of(number))
-    advice = "load(path, tables=[...]) takes the weights of some, and Embeddings.open(path) takes all as they are."
-    schema.refuse(path, differences, advice)
+    some = " load(path, tables=[...]) takes the weights of some." if chosen is None else ""
+    schema.refuse(path, differences, f"Embeddings.open(path) takes all as they are.{some} {schema.BY_SCANNING}")
 
 
 def _chunks_for(layout: Layout, saved: Saved, timed: bool) -> Iterator[Chunk]:
