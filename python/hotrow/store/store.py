@@ -343,8 +343,9 @@ class Store:
         `then` runs at once if the rows were replaced, before the slow deleting.
         """
         with self._lock:
+            filled: list[bool] = []  # Ctrl-C may come just too late to undo it
             try:
-                with self.undoing():
+                with self.undoing(filled.clear):
                     self._ages, self._rewound = Ages(self.log, ()), True
                     self.log.time = self.log.time if time is None else time
                     if tables is None:
@@ -353,11 +354,12 @@ class Store:
                         self.delete(table, self.log.stored_ids(table))
                     for chunk in chunks:
                         self.append(*chunk)
-                try:
+                    filled.append(True)
+                then()
+            except KeyboardInterrupt:
+                if filled:
                     then()
-                except KeyboardInterrupt:
-                    then()
-                    raise
+                raise
             finally:
                 self._sweep()
 
@@ -369,6 +371,8 @@ class Store:
             before, time = Sealing(*self.log.snapshot()), self.log.time
             try:
                 yield
+            except GeneratorExit:  # from the collector, maybe long after a Ctrl-C that kept `with` from ending
+                raise
             except BaseException:
                 first()
                 self.log.time = time
