@@ -40,6 +40,7 @@ PRIVATE_NAMES = {
     "nn.Module._apply": "which the tables override, to follow to(), cuda() and cpu()",
     "nn.Module._save_to_state_dict": "which they override, since a hook would not be pickled with them",
     "nn.Module._load_from_state_dict": "likewise",
+    "nn.Module().state_dict()._metadata": "to say which table each count of steps belongs to, without another key",
     "utils._foreach_utils._foreach_supported_types": "or clipping would take a model's gradients one at a time",
     "distributed._composable_state._module_state_mapping": "to refuse unsharded tables beside fully_shard",
     "distributed.fsdp.FSDPModule._get_fsdp_state": "to find the ranks over which it shards",
@@ -149,6 +150,11 @@ def never_compiled(function: Any) -> Any:
 
 def hide_from_compiler(*kinds: type) -> None:
     importlib.import_module("torch._dynamo").config.nontraceable_tensor_subclasses.update(kinds)
+
+
+def module_metadata(state_dict: Any, prefix: str) -> dict[str, Any]:
+    """What that module will get along with its tensors. A caller's own plain dict keeps none."""
+    return getattr(state_dict, "_metadata", {}).setdefault(prefix[:-1], {})
 
 
 def has_forward_hooks(module: Any) -> bool:

@@ -169,9 +169,9 @@ def test_steps_are_loaded_by_their_tables_names(options):
     assert steps_after_loading("ba", state) == [7, 5]
     assert steps_after_loading("cba", state, strict=False) == [0, 7, 5]
     assert steps_after_loading("b", state, strict=False) == [7]
-    assert steps_after_loading("ab", state | {"table_names": state["table_names"] / 2}) == [5, 7]
-    del state["table_names"]
-    assert steps_after_loading("ab", state) == [5, 7]
+    assert steps_after_loading("ba", dict(state)) == [5, 7]
+    if not options:  # torch.distributed.checkpoint asks a save by 0.1.0 for every key
+        assert {key for key in state if "." not in key} == {"anchor", "steps"}
 
 
 def train_after_unfreezing():

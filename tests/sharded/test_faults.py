@@ -228,7 +228,7 @@ def restored_on_one_rank(directory):
     emb = counting.step(counting.make(directory, hr.nn.ShardedEmbeddings), 2)
     emb.checkpoint(b"extra")
     counting.step(emb, 3)
-    fault = mock.patch.object(Directory, "read_extra", side_effect=OSError(errno.EIO, "Input/output error"))
+    fault = mock.patch.object(Directory, "open_extra", side_effect=OSError(errno.EIO, "Input/output error"))
     with fault if dist.get_rank() else contextlib.nullcontext(), pytest.raises(OSError, match="Input/output"):
         emb.restore()
     for call in emb.checkpoint, emb.close, lambda: counting.count(emb), lambda: emb.save(directory / "copy"):

@@ -65,8 +65,8 @@ class FollowingStore(Store):
         def attempt() -> Move:
             manifest = self._manifest
             if token is not None and id == UNNAMED:
-                return self._prepare(manifest, self._find_unnamed(token), None)
-            return self._prepare(manifest, (checkpoint := self._find(id, token)).snapshot, checkpoint)
+                return self._prepare(manifest, manifest.find_unnamed(token), None)
+            return self._prepare(manifest, (checkpoint := manifest.find(id, token)).snapshot, checkpoint)
 
         self._move(attempt, switch)
         return self.position.extra()

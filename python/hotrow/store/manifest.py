@@ -6,7 +6,9 @@ Decoding trusts nothing: whatever passes is safe to hand to the row log.
 import errno
 import hashlib
 import json
+import operator
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -91,6 +93,25 @@ class Manifest:
     rewinds: int = 0  # the commits whose rows do not follow from those of the commit before
     version: int = field(default=VERSION, compare=False)  # of the file that it was read from
 
+    def find(self, id: int | None, token: int | None = None) -> Checkpoint:
+        checkpoints, id = self.checkpoints, None if id is None else operator.index(id)
+        if id is None and checkpoints:
+            return max(checkpoints, key=lambda each: (not each.automatic, each.id))
+        for checkpoint in checkpoints:
+            if checkpoint.id == id:
+                if token not in (None, checkpoint.token):
+                    raise ValueError(f"checkpoint {id} was made by other tables than these")
+                return checkpoint
+        if not checkpoints:
+            raise ValueError("the tables have no checkpoint")
+        raise ValueError(f"there is no checkpoint {id}; those kept are {[each.id for each in checkpoints]}")
+
+    def find_unnamed(self, fingerprint: int) -> Snapshot:
+        for snapshot in self.snapshots():
+            if snapshot.fingerprint() == fingerprint:
+                return snapshot
+        raise ValueError("the rows that were named belong to other tables than these, or are no longer kept")
+
     def snapshots(self) -> list[Snapshot]:
         return [self.head, *(checkpoint.snapshot for checkpoint in self.checkpoints)]
 
@@ -102,6 +123,18 @@ class Manifest:
         """The size of every extra and attachment, by name."""
         attached = {each.name: each.size for snapshot in self.snapshots() for each in snapshot.attachments.values()}
         return attached | {each.extra_name: each.extra.size for each in self.checkpoints if each.extra}
+
+
+def checked_sizes(record_bytes: Sequence[int]) -> tuple[int, ...]:
+    for size in (sizes := tuple(map(operator.index, record_bytes))):
+        if not 1 <= size <= LARGEST_RECORD:
+            raise ValueError(f"a stored row takes from 1 to {LARGEST_RECORD} bytes, not {size}")
+    return sizes
+
+
+def new_manifest(record_bytes: Sequence[int], schema: Json, state: Json) -> Manifest:
+    numbers, head = tuple(range(len(record_bytes))), Snapshot((), (0,) * len(record_bytes), state)
+    return Manifest(checked_sizes(record_bytes), numbers, json.loads(json.dumps(schema)), head)
 
 
 def damage(what: str, path: str) -> OSError:

@@ -10,7 +10,7 @@ import operator
 import os
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -18,18 +18,16 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hotrow.cpu.store.checksum import crc32c
 from hotrow.cpu.store.control import Log
 from hotrow.cpu.store.segment import segment_name
-from hotrow.cpu.store.walk import LogChanged, Sealed
+from hotrow.cpu.store.walk import Sealed
 from hotrow.forking import renew_after_fork
 from hotrow.store.ages import Ages
-from hotrow.store.chunks import Chunk, Found, Ids, Records, Sealing, by_table, damaged_rows, scan
+from hotrow.store.chunks import Chunk, Sealing
 from hotrow.store.directory import Directory, HostMemory, make_directory, make_room_for_files
 from hotrow.store.manifest import (
-    LARGEST_RECORD,
     Attachment,
     Checkpoint,
     ExtraEntry,
@@ -37,7 +35,10 @@ from hotrow.store.manifest import (
     Manifest,
     SegmentEntry,
     Snapshot,
+    checked_sizes,
+    new_manifest,
 )
+from hotrow.store.rows import StoredRows
 
 Result = TypeVar("Result")
 Step = Callable[[], object]  # the owner's part of a change of rows; it is repeated if Ctrl-C cuts it short
@@ -71,7 +72,7 @@ class StoreStats(NamedTuple):
     bytes_held: int  # all files, those that only checkpoints need included
 
 
-class Store:
+class Store(StoredRows):
     """Records of one fixed size per table, by table number and id. Safe to call from several threads.
 
     With `record_bytes` an unused `path` becomes a new store, and None one in host memory. `schema` and `state` are the
@@ -96,7 +97,7 @@ class Store:
         direct: bool = True,
         smallest_segment: int = SMALLEST_SEGMENT,
     ) -> None:
-        fresh = None if record_bytes is None else _new_manifest(record_bytes, schema or {}, state or {})
+        fresh = None if record_bytes is None else new_manifest(record_bytes, schema or {}, state or {})
         self.path = None if path is None else os.path.realpath(path)
         self.read_only = read_only
         self.closed = False
@@ -162,7 +163,7 @@ class Store:
     def redefine(self, record_bytes: Sequence[int], numbers: Sequence[int | None]) -> None:
         """For `check`: other tables, each with its number in the files or None if it is new. A commit stores this."""
         unused = iter(range(len(self.numbers), len(numbers)))
-        self.record_bytes = _checked_sizes(record_bytes)
+        self.record_bytes = checked_sizes(record_bytes)
         self.numbers = tuple(next(unused) if number is None else number for number in numbers)
 
     def by_position(self, counts: Sequence[int]) -> list[int]:
@@ -171,39 +172,6 @@ class Store:
 
     def by_number(self, values: Sequence[Result]) -> list[Result]:
         return [values[table] for table in np.argsort(self.numbers).tolist()]
-
-    def set_clock(self, time: float = -np.inf, start: float = -np.inf) -> None:
-        """Rows are stamped with `time` from now on. Those without a stamp count as stamped with `start`."""
-        self.log.time, self._start = time, start
-
-    def read(self, table: int | Ids, ids: Ids, out: Records) -> NDArray[np.bool_]:
-        """Fills in the rows of `out` that exist, and returns which. Each may have its own table."""
-        return self.log.read_records(table, ids, out)
-
-    def append(self, table: int | Ids, ids: Ids, records: Records, times: NDArray[np.float64] | None = None) -> None:
-        if times is None:
-            self.log.append_records(table, ids, records)
-        else:
-            self.log.change_records(table, ids, records, times)
-            self.log.catch_up()
-
-    def delete(self, table: int, ids: Ids) -> None:
-        self.log.change_records(table, ids[self.log.read_records(table, ids, None)], None)
-        self.log.catch_up()
-
-    def scan(self, tables: Collection[int] | None = None) -> Iterator[Chunk]:
-        """Every row that exists now, whatever is appended meanwhile."""
-        tables, log = range(len(self.record_bytes)) if tables is None else tables, self.log
-        has_dead_records = self.read_only and not log.indexed
-        return scan(
-            None if has_dead_records else log, self._new_reader, self.seal(), self.record_bytes, tables, self._start
-        )
-
-    def rows_before(self, tables: list[int], limits: NDArray[np.float64]) -> Iterator[Found]:
-        """As `Ages.rows_before`. Only `tables`, which should be the same each time, may have limits above -inf."""
-        if self._ages.tables != tables:
-            self._ages = Ages(self.log, tables)
-        return self._ages.rows_before(self.seal().segments, limits, self._start)
 
     def purge(self, before_undoing: Step = _nothing) -> bool:
         """Compacts some of the segments that have dead records or deletions. Returns whether others may be left.
@@ -222,22 +190,7 @@ class Store:
             finally:
                 self._sweep()
 
-    def repair(self, records_for: Callable[[int, Ids], Records]) -> dict[int, Ids]:
-        """Reads every row, gives the damaged ones new records, and returns their ids by table."""
-        self.log.check_usable(True)
-        damaged: dict[int, list[Ids]] = {}
-        for segment in self.seal().segments:
-            with suppress(LogChanged):  # compaction has read all of it
-                for table, found in by_table(damaged_rows(self.log, segment)):
-                    damaged.setdefault(table, []).append(ids := found["id"].copy())
-                    self.log.change_records(table, ids, records_for(table, ids))  # compaction would meet the others
-        return {table: np.sort(np.concatenate(parts)) for table, parts in damaged.items()}
-
-    def row_counts(self) -> list[int]:
-        return self.seal().rows
-
     def seal(self) -> Sealing:
-        """Writes out the last rows."""
         with self._lock:
             sealing = Sealing(*self.log.snapshot())
             self._sweep()  # nothing needs to stay pinned
@@ -295,7 +248,7 @@ class Store:
     def release(self, id: int) -> None:
         with self._lock:
             self.log.check_usable(True)
-            released = self._find(operator.index(id))
+            released = self._manifest.find(operator.index(id))
             kept = tuple(each for each in self._manifest.checkpoints if each is not released)
             head = self._manifest.head
             if not self.path:  # nothing will open this store again
@@ -317,9 +270,9 @@ class Store:
 
         def attempt() -> bytes | None:
             if token is not None and id == UNNAMED:
-                self._load(self._find_unnamed(token), prepare)
+                self._load(self._manifest.find_unnamed(token), prepare)
                 return None
-            checkpoint = self._find(id, token)
+            checkpoint = self._manifest.find(id, token)
             extra = self._files.open_extra(checkpoint)() if checkpoint.extra else None
             self._load(checkpoint.snapshot, prepare)
             return extra
@@ -390,25 +343,6 @@ class Store:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _find(self, id: int | None, token: int | None = None) -> Checkpoint:
-        checkpoints, id = self._manifest.checkpoints, None if id is None else operator.index(id)
-        if id is None and checkpoints:
-            return max(checkpoints, key=lambda each: (not each.automatic, each.id))
-        for checkpoint in checkpoints:
-            if checkpoint.id == id:
-                if token not in (None, checkpoint.token):
-                    raise ValueError(f"checkpoint {id} was made by other tables than these")
-                return checkpoint
-        if not checkpoints:
-            raise ValueError("the tables have no checkpoint")
-        raise ValueError(f"there is no checkpoint {id}; those kept are {[each.id for each in checkpoints]}")
-
-    def _find_unnamed(self, fingerprint: int) -> Snapshot:
-        for snapshot in self._manifest.snapshots():
-            if snapshot.fingerprint() == fingerprint:
-                return snapshot
-        raise ValueError("the rows that were named belong to other tables than these, or are no longer kept")
 
     def _refresh(self) -> bool:
         """Catches a reader up with the writer's manifest. Returns whether that had changed."""
@@ -504,18 +438,6 @@ class Store:
         self._files.after_fork()
         for log in self._logs:
             log.after_fork()
-
-
-def _checked_sizes(record_bytes: Sequence[int]) -> tuple[int, ...]:
-    for size in (sizes := tuple(map(operator.index, record_bytes))):
-        if not 1 <= size <= LARGEST_RECORD:
-            raise ValueError(f"a stored row takes from 1 to {LARGEST_RECORD} bytes, not {size}")
-    return sizes
-
-
-def _new_manifest(record_bytes: Sequence[int], schema: Json, state: Json) -> Manifest:
-    numbers, head = tuple(range(len(record_bytes))), Snapshot((), (0,) * len(record_bytes), state)
-    return Manifest(_checked_sizes(record_bytes), numbers, json.loads(json.dumps(schema)), head)
 
 
 def _shut(logs: list[Log], files: Directory | HostMemory) -> None:

@@ -16,10 +16,11 @@ from hotrow.devices import beside, detached, example_array, to_host
 from hotrow.old_pickles import upgraded
 from hotrow.ops.bounds import check_mode
 from hotrow.progress import Progress
-from hotrow.spec import UNPOOLED, Layout, Optimizer, Query, Table, check_setting
+from hotrow.spec import Layout, Optimizer, Query, Table, check_setting
 from hotrow.store import Ids, local_path
 from hotrow.tables import schema
 from hotrow.tables.batch import Batch
+from hotrow.tables.by_name import gradient_by_name, results_by_name
 from hotrow.tables.ending import commit_at_end, is_clean_end
 from hotrow.tables.gradient import Gradient
 from hotrow.tables.history import check_time
@@ -34,7 +35,7 @@ from hotrow.tables.io.search import Search
 from hotrow.tables.max_pooling import to_winners
 from hotrow.tables.pipeline import Item, prefetched
 from hotrow.tables.records import decode
-from hotrow.tables.resolver import Resolver, check_shape, feature_offsets, feature_shape
+from hotrow.tables.resolver import Resolver, check_shape
 from hotrow.tables.storage.arrays import ArrayStorage
 from hotrow.tables.storage.cache_planning import cache_budget
 from hotrow.tables.storage.cached import CachedStorage
@@ -175,7 +176,7 @@ class Embeddings:
         """For each feature of the batch, [B, dim], or (values, offsets) if it is unpooled. Each has its own B."""
         batch, query = self._resolve(batch, False)
         outputs = self._storage.lookup(query, example_array(batch._from_tensors), False, False)
-        return self._by_name(batch, query, outputs)
+        return results_by_name(self._resolver, batch, query, outputs)
 
     def update(self, batch: Batch, grad: Array | Mapping[str, Array]) -> None:
         """One step: each row's gradients are summed, and then applied once.
@@ -188,7 +189,7 @@ class Embeddings:
                 raise RuntimeError("these tables have no optimizer; pass one, such as hotrow.RowwiseAdagrad(lr=0.05)")
             query = self._resolver.query(batch := self._resolver.batch(batch))
             if type(grad) is not np.ndarray and isinstance(grad, Mapping):
-                gradient = self._gradient_by_name(batch, query, grad)
+                gradient = gradient_by_name(self._resolver, batch, query, grad)
             else:
                 check_shape("grad", self._resolver.reachable("grad", grad), self._resolver.joined_shape(batch, query))
                 gradient = Gradient(query, grad)
@@ -489,25 +490,6 @@ class Embeddings:
             return None
         self._storage.prefetch(query)
         return query
-
-    def _by_name(self, batch: Batch, query: Query, outputs: Iterable[Array]) -> dict[str, Array]:
-        named = {}
-        for number, (feature, output) in enumerate(zip(self._resolver.features_of(batch), outputs, strict=True)):
-            if feature.pooling == UNPOOLED:
-                output = output, beside(feature_offsets(query, number), output)
-            named[feature.name] = output
-        return named
-
-    def _gradient_by_name(self, batch: Batch, query: Query, grads: Mapping[str, Array]) -> Gradient:
-        names = [feature.name for feature in self._resolver.features_of(batch)]
-        if unknown := grads.keys() - names:
-            raise ValueError(f"grad has the features {sorted(unknown, key=str)}, which the batch lacks")
-        values = [grad[0] if isinstance(grad, tuple) and grad else grad for grad in map(grads.get, names)]
-        for number, value in enumerate(values):
-            if value is not None:
-                name = f"grad[{names[number]!r}]"
-                check_shape(name, self._resolver.reachable(name, value), feature_shape(query, number))
-        return Gradient.of_features(query, values)
 
     @contextmanager
     def _whole(self, call: str, commits: bool = False) -> Iterator[Storage]:

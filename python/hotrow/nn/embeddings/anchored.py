@@ -70,6 +70,9 @@ class Anchored(torch.nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if self._own_anchor().pending.table is None:
             destination[prefix + self._anchor_name] = torch.zeros(1, device=self._handle.device)
+        if self._pending.table is None:  # not a key, which torch.distributed.checkpoint would ask of older saves too
+            names = [table.name for table in self._pending.embeddings.tables]
+            torch_compat.module_metadata(destination, prefix)["tables"] = names
         saved = saved_tensors(self._pending.embeddings, self._pending.table, self._all_rows_written)
         if self._is_tied_to_earlier:  # savers know that a model's weights may be tied, and refuse other shared tensors
             saved = {key: tensor if key == "weight" else tensor.clone() for key, tensor in saved.items()}
@@ -87,7 +90,7 @@ class Anchored(torch.nn.Module):
     ) -> None:
         given = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
         given.pop("anchor", None)
-        outcome = load_tensors(self._pending.embeddings, self._pending.table, given)
+        outcome = load_tensors(self._pending.embeddings, self._pending.table, given, metadata.get("tables", []))
         missing += [prefix + key for key in outcome.missing]
         unexpected += [prefix + key for key in outcome.unexpected]
         errors += [f"under {prefix!r}: {error}" for error in outcome.errors]

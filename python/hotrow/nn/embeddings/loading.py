@@ -4,7 +4,6 @@ import dataclasses
 import json
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -59,13 +58,6 @@ def _from_bytes(tensor: torch.Tensor) -> Any:
     return json.loads(bytes(tensor.tolist()))
 
 
-def _saved_names(tensor: torch.Tensor | None) -> list[str]:
-    """Empty if they are missing or garbled, as they are in a mean of several state_dicts."""
-    with suppress(TypeError, ValueError):
-        return [] if tensor is None else list(map(str, _from_bytes(tensor)))
-    return []
-
-
 def _waiting(triples: torch.Tensor, rows: int) -> Array:
     """None if they are unfit."""
     if triples.dtype != torch.int64 or len(triples) % 3:
@@ -95,7 +87,9 @@ def _parts_to_load(given: Tensors, own_shard: list[int], outcome: Outcome) -> li
     return own
 
 
-def _take_part(layout: Layout, table: int | None, given: Tensors, start: str, outcome: Outcome) -> Part:
+def _take_part(
+    layout: Layout, table: int | None, given: Tensors, names: list[str], start: str, outcome: Outcome
+) -> Part:
     """Takes its keys out of `given`, and checks their tensors."""
 
     def take(key: str, shape: tuple[int, ...] | None, required: bool) -> Any:
@@ -112,7 +106,6 @@ def _take_part(layout: Layout, table: int | None, given: Tensors, start: str, ou
         return None if tensor is None else tensor.detach()
 
     numbers = range(len(layout.tables)) if table is None else [table]
-    names = _saved_names(take("table_names", None, False))
     steps, seed, shard = (
         take("steps", (len(names or numbers),), table is None),
         take("seed", None, False),
@@ -216,8 +209,11 @@ def _has_already(embeddings: Embeddings, parts: list[Part]) -> bool:
         return all(storage.ranks.gather(_CALL, lambda: same))
 
 
-def load_tensors(embeddings: Embeddings, table: int | None, given: Mapping[str, Any]) -> Outcome:
-    """Into one table, or into all. It loads the tables that are given, or none if any tensor is unfit."""
+def load_tensors(embeddings: Embeddings, table: int | None, given: Mapping[str, Any], names: list[str]) -> Outcome:
+    """Into one table, or into all. It loads the tables that are given, or none if any tensor is unfit.
+
+    `names` are those of the saved tables in the order of their steps, or empty if that is not known.
+    """
     outcome, given, layout = Outcome([], [], []), dict(given), embeddings._layout
     local, own_shard = embeddings._storage.local()
     if (name := given.pop("checkpoint", None)) is not None:  # as 0.1.0 saved a store
@@ -225,7 +221,7 @@ def load_tensors(embeddings: Embeddings, table: int | None, given: Mapping[str, 
         return Outcome([], list(given), [])
     is_local = SHARD in given  # as 0.1.0 saved one rank's arrays
     starts = _parts_to_load(given, own_shard, outcome)
-    parts = [_take_part(layout, table, given, start, outcome) for start in starts]
+    parts = [_take_part(layout, table, given, names, start, outcome) for start in starts]
     outcome.unexpected.extend(key for key in given if not re.match(r"rank-\d+\.", key))
     if outcome.errors or not all(part.tables and part.tables.keys() == parts[0].tables.keys() for part in parts):
         if outcome.errors and not is_local:

@@ -22,6 +22,7 @@ from hotrow.spec import Optimizer, Query, Table, check_setting
 from hotrow.store import Ids, local_path
 from hotrow.tables import embeddings
 from hotrow.tables.batch import Batch
+from hotrow.tables.by_name import results_by_name
 from hotrow.tables.embeddings import Path, TableName
 from hotrow.tables.pipeline import Item
 from hotrow.tables.storage.protocol import Stats
@@ -143,7 +144,7 @@ class Embeddings(Anchored):
         if is_dynamo_compiling():
             return self._handle.lookup(self._pending, self._embeddings._resolver.batch(batch), False)
         batch, query = self._embeddings._resolve(batch, False)
-        return self._embeddings._by_name(batch, query, self._read(query, batch._weights, False))
+        return results_by_name(self._embeddings._resolver, batch, query, self._read(query, batch._weights, False))
 
     def rows(self, table: TableName, ids: Any = None) -> torch.Tensor:
         """Some rows, or all, whose gradient joins that of the lookups in the same step. Later steps do not change them.

@@ -145,8 +145,6 @@ def saved_tensors(embeddings: Embeddings, table: int | None, all_written: bool) 
             steps, rows = np.array(storage.count_steps()), _copied_rows(storage, numbers, all_written and not shard)
         history = storage.history()
     tensors = {"steps": torch.from_numpy(steps if table is None else steps[table : table + 1])}
-    if table is None:
-        tensors["table_names"] = _as_bytes([its.name for its in tables])
     if sparse := any(its.ids is not None for its in rows.values()):
         tensors["seed"] = _as_bytes(storage.layout.seed)
     if table is None and any(its.admit_after or its.ages for its in tables):
