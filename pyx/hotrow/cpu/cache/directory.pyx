@@ -200,13 +200,14 @@ cdef void _assign_shard(void* argument, int64_t shard, int worker) noexcept nogi
     cdef int64_t start = job.shard_starts[shard], stop = job.shard_starts[shard + 1], i
     cdef const Bank* bank
     cdef Miss* miss
+    cdef bint evicts = word_load(&(<Directory>job.directory).counts.evictions) != 0
     cdef Counts counts
     memset(&counts, 0, sizeof(Counts))
     for i in range(start, stop):
         if i + AHEAD < stop:
             miss = &claim.misses[i + AHEAD]
             bank = (<Directory>job.directory).members[miss.table].bank
-            _fetch_range(tags_of(bank, miss.set_number), bank.set_bytes)
+            _fetch_range(tags_of(bank, miss.set_number), bank.set_bytes if evicts else bank.tag_bytes + 128)
         if not _assign(<Directory>job.directory, claim, &claim.misses[i], &counts):
             job.out_of_memory = True
             break

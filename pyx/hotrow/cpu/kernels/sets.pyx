@@ -18,6 +18,7 @@ cdef extern from "hotrow/cpu/kernels/simd_sets.h" nogil:
     int lowest_bit "__builtin_ctzll"(uint64_t mask)
 
 cdef enum:
+    LOW_WAYS = 4
     AHEAD = 48
     LOCKED_AT_ONCE = 32
 
@@ -38,6 +39,9 @@ cdef int find_way(const Bank* bank, int64_t set_number, uint64_t key) noexcept n
 cdef int cheapest_way(const Slot* slots, int ways, uint32_t clock) noexcept nogil:
     cdef uint64_t locked = COST_OF_LOCKED * MOST_WAYS, best = locked
     cdef int way
+    for way in range(min(ways, LOW_WAYS)):
+        if slot_rank(slots[way].state, clock, way) < MOST_WAYS:  # it costs nothing, so the others need no reading
+            return way
     for way in range(ways):
         best = min(best, slot_rank(slots[way].state, clock, way))
     return -1 if best == locked else <int>(best % MOST_WAYS)
