@@ -1,7 +1,7 @@
 """A line on standard error for work that turns out to take long."""
 
+import _thread
 import sys
-import threading
 import time
 from collections.abc import Callable
 
@@ -14,21 +14,23 @@ class Progress:
     def __init__(self, action: str, total: int | None = None, count: Callable[[], int] | None = None) -> None:
         self.done = 0
         self._action, self._total, self._count = action, total, count or (lambda: self.done)
-        self._finished = threading.Event()
-        self._thread = threading.Thread(target=self._report, name="hotrow progress", daemon=True)
+        # Bare locks, because Ctrl-C inside threading's own waits can turn into a RuntimeError.
+        self._working, self._reporting = _thread.allocate_lock(), _thread.allocate_lock()
 
     def __enter__(self) -> "Progress":
         self._start, self._first_count = time.monotonic(), self._count()
+        self._working.acquire()
+        self._reporting.acquire()
         try:
-            self._thread.start()
+            _thread.start_new_thread(self._report, ())
         except BaseException:  # after Ctrl-C the thread may be running, with nobody to stop it
-            self._finished.set()
+            self._working.release()
             raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._finished.set()
-        self._thread.join()
+        self._working.release()
+        self._reporting.acquire()
 
     def _line(self) -> str:
         done = self._count() - self._first_count
@@ -37,10 +39,13 @@ class Progress:
         return f"hotrow: {self._action}: {share}{amount}{time.monotonic() - self._start:.0f} s"
 
     def _report(self) -> None:
-        if self._finished.wait(PATIENCE):
-            return
-        end, interval = ("\r", 0.25) if sys.stderr.isatty() else ("\n", 10.0)
-        while not self._finished.is_set():
+        try:
+            if self._working.acquire(timeout=PATIENCE):
+                return
+            end, interval = ("\r", 0.25) if sys.stderr.isatty() else ("\n", 10.0)
             print(self._line(), end=end, file=sys.stderr, flush=True)
-            self._finished.wait(interval)
-        print(self._line(), file=sys.stderr, flush=True)
+            while not self._working.acquire(timeout=interval):
+                print(self._line(), end=end, file=sys.stderr, flush=True)
+            print(self._line(), file=sys.stderr, flush=True)
+        finally:
+            self._reporting.release()

@@ -11,6 +11,7 @@ import hotrow as hr
 from hotrow.store import Store
 from hotrow.tables.storage.local import Access
 from tests.store.support import directory_bytes, file_size_limit, in_child
+from tests.support import assert_same_bits_on_any_thread_count
 
 
 def step(emb, ids, grad=-1.0):
@@ -226,3 +227,18 @@ def test_a_state_dict_without_a_clock_leaves_it():
     (emb := hr.nn.Embeddings(make())).advance(30)
     emb.load_state_dict(emb.state_dict())
     assert emb.time == 30
+
+
+def test_admission_has_the_same_bits_on_any_thread_count():
+    def train():
+        tables = [hr.Table(f"t{number}", 2**40, 2, admit_after=3, init_range=1) for number in range(6)]
+        emb, rng = hr.Embeddings(tables, hr.SGD(1), cache_bytes=1 << 20), np.random.default_rng(0)
+        seen = rng.integers(5000, size=(4, 6, 2000))
+        for ids in seen:
+            emb.update(hr.Batch(ids.ravel(), np.arange(ids.size + 1)), np.ones((2000, 12), np.float32))
+        for number, table in enumerate(tables):
+            due = np.bincount(seen[:, number].ravel(), minlength=5000) >= 3
+            assert emb.contains(table, range(5000)).tolist() == due.tolist()
+        return [emb.read_rows(table, range(5000)) for table in tables]
+
+    assert_same_bits_on_any_thread_count(train)

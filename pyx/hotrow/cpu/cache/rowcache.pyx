@@ -12,7 +12,7 @@ cimport cython
 from libc.stdint cimport int32_t, int64_t
 from posix.mman cimport MADV_DONTNEED, madvise
 
-from hotrow.cpu.cache.admission cimport admit
+from hotrow.cpu.cache.admission cimport COUNTS_PER_THREAD, admit
 from hotrow.cpu.cache.directory cimport Claim, Directory, count_misses
 from hotrow.cpu.cache.gate cimport Gate, RWLock, lock_exclusive, lock_shared, make_rwlock, try_shared, unlock
 from hotrow.cpu.cache.slots cimport SLOT_DIRTY, SPAN_IDS, Finding, Span
@@ -329,9 +329,10 @@ cdef class Lease:
         cdef const int32_t* occurrences = <const int32_t*>data_of(starts)
         cdef const int64_t* more = <const int64_t*>data_of(repeats)
         cdef int64_t count = 0 if repeats is None else len(repeats)
+        cdef int team = team_size(self.claim.miss_count, COUNTS_PER_THREAD)
         with nogil:
             lock_shared(&self.cache.activity)  # or a forked child could inherit the directory's lock
-            admitted = admit(self.cache.mover, &self.claim, waiting, occurrences, more, count)
+            admitted = admit(self.cache.mover, &self.claim, waiting, occurrences, more, count, team)
             unlock(&self.cache.activity)
         if not admitted:
             raise MemoryError("there is no memory to count the ids that await admission")

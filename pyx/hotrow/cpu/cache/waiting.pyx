@@ -4,7 +4,7 @@ Counts fade by *generations*. An id belongs to the generation in which it last o
 A generation ends between updates, when it is full or the caller says so. That makes what is forgotten the same for any
 order of a batch's ids. Faded counts are swept out of the index a few pages at a time.
 
-The caller lets one thread in at a time.
+The caller lets one thread into a lane at a time.
 """
 
 cimport cython
@@ -50,21 +50,29 @@ cdef class Waiting:
         self.queues = <Queue*>calloc(len(thresholds) + 1, sizeof(Queue))
         if self.queues == NULL:
             raise MemoryError
-        open_index(&self.index, len(thresholds))
+        self.table_count = len(thresholds)
+        for lane in range(min(self.table_count, <int64_t>LANES)):
+            self.indexes[lane] = <Index*>calloc(1, sizeof(Index) + 64)
+            if self.indexes[lane] == NULL:
+                raise MemoryError
+            self.lanes += 1
+            open_index(self.indexes[lane], self.table_count)
         for table, threshold in enumerate(thresholds):
             self.queues[table].threshold = threshold
             self.queues[table].full_generation = max(capacities[table] // GENERATIONS, 1)
 
     def __dealloc__(self):
-        close_index(&self.index)
+        for lane in range(self.lanes):
+            close_index(self.indexes[lane])
+            free(self.indexes[lane])
         free(self.queues)
 
-    cdef bint _exchange(self, Probe* probes, int64_t count) noexcept nogil:
+    cdef bint _exchange(self, Index* index, Probe* probes, int64_t count) noexcept nogil:
         cdef int64_t i
         for i in range(count):
             if probes[i].value != ABSENT:
                 self.queues[probes[i].table].sizes[probes[i].value % MARKS] += 1
-        cdef int64_t done = exchange_all(&self.index, probes, count)
+        cdef int64_t done = exchange_all(index, probes, count)
         for i in range(count):
             if probes[i].value != ABSENT:
                 self.queues[probes[i].table].sizes[probes[i].value % MARKS] -= 1
@@ -74,9 +82,10 @@ cdef class Waiting:
         cdef Probe probes[COUNTED_AT_ONCE]
         cdef Queue* queue
         cdef int64_t i, total
+        cdef Index* index = self.indexes[seen[0].table % LANES if count else 0]
         for i in range(count):
-            probes[i] = probe_for(&self.index, seen[i].table, seen[i].id, ABSENT)
-        find_all(&self.index, probes, count)
+            probes[i] = probe_for(index, seen[i].table, seen[i].id, ABSENT)
+        find_all(index, probes, count)
         for i in range(count):
             queue, total = self.queues + seen[i].table, seen[i].count
             if probes[i].value != ABSENT and _age(queue, probes[i].value) < GENERATIONS:
@@ -87,40 +96,40 @@ cdef class Waiting:
             else:
                 probes[i].value, seen[i].count = min(total, queue.threshold) * MARKS + queue.newest, 0
                 queue.arrivals += 1
-        return self._exchange(probes, count)
+        return self._exchange(index, probes, count)
 
     cdef void _sweep(self, int64_t table, int64_t pages) noexcept nogil:
         cdef Probe entries[MOST_ENTRIES]
         cdef Queue* queue = self.queues + table
         cdef int64_t i, faded
         while pages > 0 and _faded(queue):
-            queue.next_page, faded = (queue.next_page + 1) % self.index.tables[table].count, 0
-            for i in range(list_page(&self.index, table, queue.next_page, entries)):
+            queue.next_page, faded = (queue.next_page + 1) % self.indexes[table % LANES].tables[table].count, 0
+            for i in range(list_page(self.indexes[table % LANES], table, queue.next_page, entries)):
                 if _age(queue, entries[i].value) >= GENERATIONS:
                     entries[faded] = Probe(entries[i].hash, ABSENT, table)
                     faded += 1
-            self._exchange(entries, faded)
+            self._exchange(self.indexes[table % LANES], entries, faded)
             pages -= 1
 
     cdef void _next_generation(self, int64_t table) noexcept nogil:
         cdef Queue* queue = self.queues + table
         while queue.sizes[(queue.newest + 1) % MARKS]:  # or they would pass for the newest
-            self._sweep(table, self.index.tables[table].count)
+            self._sweep(table, self.indexes[table % LANES].tables[table].count)
         queue.newest = (queue.newest + 1) % MARKS
 
-    cdef void end_update(self) noexcept nogil:
+    cdef void end_update(self, int lane) noexcept nogil:
         cdef Queue* queue
         cdef int64_t table
-        for table in range(self.index.table_count):
+        for table in range(self.table_count):
             queue = self.queues + table
-            if queue.arrivals:
+            if table % LANES == lane and queue.arrivals:
                 self._sweep(table, queue.arrivals // ARRIVALS_PER_PAGE + 1)
                 queue.arrivals = 0
                 if queue.sizes[queue.newest] >= queue.full_generation:
                     self._next_generation(table)
 
     def _check(self, int64_t table):
-        if not 0 <= table < self.index.table_count:
+        if not 0 <= table < self.table_count:
             raise IndexError(f"there is no table {table}")
 
     def fade(self, int64_t table, generations, then=None):
@@ -144,9 +153,9 @@ cdef class Waiting:
         for i in range(count):
             value = min(<int64_t>listed[i].count, queue.threshold) * MARKS + _age(queue, listed[i].age)
             value = value if value >= MARKS else ABSENT
-            probes[i % COUNTED_AT_ONCE] = probe_for(&self.index, table, listed[i].id, value)
+            probes[i % COUNTED_AT_ONCE] = probe_for(self.indexes[table % LANES], table, listed[i].id, value)
             if (i + 1) % COUNTED_AT_ONCE == 0 or i + 1 == count:
-                if not self._exchange(probes, i % COUNTED_AT_ONCE + 1):
+                if not self._exchange(self.indexes[table % LANES], probes, i % COUNTED_AT_ONCE + 1):
                     raise MemoryError("there is no memory to count the ids that await admission")
 
     def entries(self, int64_t table):
@@ -156,21 +165,22 @@ cdef class Waiting:
         cdef Probe entries[MOST_ENTRIES]
         cdef int64_t page, i, count = 0
         cdef int age
-        found = np.empty(self.index.tables[table].rows - _faded(queue), WAITING)
+        cdef const Index* index = self.indexes[table % LANES]
+        found = np.empty(self.indexes[table % LANES].tables[table].rows - _faded(queue), WAITING)
         cdef Listed* listed = <Listed*>data_of(found)
-        for page in range(self.index.tables[table].count):
-            for i in range(list_page(&self.index, table, page, entries)):
+        for page in range(self.indexes[table % LANES].tables[table].count):
+            for i in range(list_page(self.indexes[table % LANES], table, page, entries)):
                 age = _age(queue, entries[i].value)
                 if age < GENERATIONS:
-                    listed[count] = Listed(id_of(&self.index, entries[i].hash), entries[i].value // MARKS, age)
+                    listed[count] = Listed(id_of(index, entries[i].hash), entries[i].value // MARKS, age)
                     count += 1
         return found
 
     def counts(self, int64_t table):
         """How many ids have been admitted, and how many are waiting. Any thread may ask."""
         self._check(table)
-        return self.queues[table].admitted, self.index.tables[table].rows - _faded(self.queues + table)
+        return self.queues[table].admitted, self.indexes[table % LANES].tables[table].rows - _faded(self.queues + table)
 
     @property
     def size_in_bytes(self):
-        return index_bytes(&self.index)
+        return sum([index_bytes(self.indexes[lane]) for lane in range(self.lanes)])
