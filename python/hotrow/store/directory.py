@@ -173,9 +173,12 @@ class Directory:
     def require_segments(self, snapshot: Snapshot) -> None:
         """An open file still reads after someone has deleted it, and no checkpoint may be built on that."""
         for entry in snapshot.segments:
-            with self._naming(segment_name(entry.number)) as name:
-                if os.stat(name, dir_fd=self.fd).st_size != entry.size:
-                    raise damage("the segment has been cut short or extended", name)
+            try:  # naming each file would cost more than looking at it
+                if os.stat(segment_name(entry.number), dir_fd=self.fd).st_size != entry.size:
+                    raise damage("the segment has been cut short or extended", "")
+            except OSError:
+                with self._naming(segment_name(entry.number)):
+                    raise
 
     def _sync_segment(self, number: int) -> None:
         with self._naming(segment_name(number)) as name:
