@@ -47,7 +47,8 @@ class Replica:
         self._site, self._cache_bytes, self._device, self._hold = site, cache_bytes, device, Hold()
         self._at: At | None = None
         self._extra: tuple[Part | None, bytes | None] = None, None
-        self._is_whole = self._closed = False  # whether the copy has all of that version
+        self._is_whole = False  # whether the copy has all of that version
+        self._closed = False
         self.copy: ArrayCopy | StoreCopy
         if path and not os.path.exists(path):  # a wrong URL should leave no directory behind
             _newest(site, versions.listed(site))
@@ -180,8 +181,10 @@ class Replica:
         self.copy, self._at, self._is_whole = copy, at, True
 
     def _sweep(self) -> None:
-        for name in os.listdir(self._home.path) if self._home and self._home.path else ():
-            if self._home and self._home.path and _COPY.fullmatch(name) and name != self._home.state.get("copy"):
+        if not (self._home and self._home.path):
+            return
+        for name in os.listdir(self._home.path):
+            if _COPY.fullmatch(name) and name != self._home.state.get("copy"):
                 shutil.rmtree(os.path.join(self._home.path, name), ignore_errors=True)
 
 
