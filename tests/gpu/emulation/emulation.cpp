@@ -8,11 +8,14 @@
 // the same warp function. A launch that breaks these rules or a device limit, or a misaligned access, is an error.
 #include <cuda_runtime.h>
 #include <sys/mman.h>
+#include <time.h>
 #include <ucontext.h>
 
 #include <mutex>
 #include <string>
 #include <vector>
+
+#include "meter.h"
 
 namespace emulation {
 namespace {
@@ -140,6 +143,12 @@ const char* broken_limit(const cudaLaunchConfig_t& config) {
     return config.dynamicSmemBytes > MOST_SHARED_BYTES ? "the shared memory is beyond the device's limits" : nullptr;
 }
 
+int64_t thread_nanoseconds() {
+    timespec now;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+    return now.tv_sec * 1'000'000'000 + now.tv_nsec;
+}
+
 }  // namespace
 
 int lane() { return current & 31; }
@@ -212,6 +221,9 @@ int meet_block(int line, bool vote) {
 }
 
 cudaError_t run(const cudaLaunchConfig_t& config, void (*thread)(void*), void* context) {
+    ++launches;
+    if (idle_launches) return cudaSuccess;
+    const int64_t start = thread_nanoseconds();
     const std::lock_guard lock(launching);
     const char* limit = broken_limit(config);
     failure = limit ? limit : "";
@@ -229,6 +241,8 @@ cudaError_t run(const cudaLaunchConfig_t& config, void (*thread)(void*), void* c
         memset(waiting_lanes, 0, sizeof waiting_lanes);
         give_way();
     }
+    const int64_t taken = thread_nanoseconds() - start;
+    nanoseconds += taken, own_nanoseconds += taken;
     return failure.empty() ? cudaSuccess : cudaErrorLaunchFailure;
 }
 

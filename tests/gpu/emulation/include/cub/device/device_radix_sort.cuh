@@ -1,10 +1,10 @@
 // A stand-in for CUB's sort, with its contract: stable, by the given bits alone, and with scratch that it spoils.
 #pragma once
 
-#include <cuda_runtime.h>
-
 #include <algorithm>
 #include <numeric>
+
+#include "one_thread.cuh"
 
 namespace cub {
 
@@ -17,11 +17,12 @@ struct DeviceRadixSort {
         if (bytes < needed) return cudaErrorLaunchFailure;
         const int unused = 8 * sizeof(Key) - end_bit;
         const auto digits = [&](int i) { return keys[i] << unused >> (unused + begin_bit); };
-        int* order = static_cast<int*>(scratch);
-        std::iota(order, order + count, 0);
-        std::stable_sort(order, order + count, [&](int a, int b) { return digits(a) < digits(b); });
-        for (int i = 0; i < count; ++i) sorted_keys[i] = keys[order[i]], sorted_values[i] = values[order[i]];
-        return cudaSuccess;
+        return launch_one_thread([&] {
+            int* order = static_cast<int*>(scratch);
+            std::iota(order, order + count, 0);
+            std::stable_sort(order, order + count, [&](int a, int b) { return digits(a) < digits(b); });
+            for (int i = 0; i < count; ++i) sorted_keys[i] = keys[order[i]], sorted_values[i] = values[order[i]];
+        });
     }
 };
 

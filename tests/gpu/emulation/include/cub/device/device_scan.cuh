@@ -1,8 +1,8 @@
 #pragma once
 
-#include <cuda_runtime.h>
-
 #include <numeric>
+
+#include "one_thread.cuh"
 
 namespace cub {
 
@@ -10,7 +10,7 @@ struct DeviceScan {
     static cudaError_t InclusiveSum(void* scratch, size_t& bytes, const int* terms, int* sums, int count,
                                     cudaStream_t) {
         if (!scratch) return bytes = 1, cudaSuccess;
-        return std::partial_sum(terms, terms + count, sums), cudaSuccess;
+        return launch_one_thread([&] { std::partial_sum(terms, terms + count, sums); });
     }
 };
 
