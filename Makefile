@@ -58,14 +58,16 @@ bench: build $(VENV)/peers
 ON_GPU := $(PYTHON) -m pytest -q --backend cuda
 SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
 	--kernel-name kns=hotrow
-gpu-check: export PYTHONPATH := $(CURDIR)/python
-gpu-check: export TORCH_EXTENSIONS_DIR ?= $(CURDIR)/build/torch_extensions
+# Those that need no peer but torch.
+CPU_SUITES ?= embeddings dense normalization dropout attention_options sequence_models
+gpu-%: export PYTHONPATH := $(CURDIR)/python
+gpu-%: export TORCH_EXTENSIONS_DIR ?= $(CURDIR)/build/torch_extensions
 gpu-check: export OMP_NUM_THREADS := 2
 gpu-check:
 	HOTROW_CUDA=1 $(PYTHON) setup.py -q build_ext --inplace
 	$(PYTHON) -c "from hotrow.gpu.device import resolve; print(resolve('cuda'))"
-	$(MAKE) -j -O gpu-own gpu-operators gpu-tables gpu-memcheck gpu-racecheck
-	$(PYTHON) -m bench --seconds 0.1 --json build/gpu.json $(basename $(notdir $(wildcard bench/suites/cuda*.py)))
+	$(MAKE) -j -O gpu-own gpu-operators gpu-tables gpu-memcheck gpu-racecheck gpu-examples
+	$(MAKE) -j1 gpu-bench gpu-host-bench
 
 gpu-own:
 	$(ON_GPU) tests/gpu tests/sharded/test_device.py
@@ -75,6 +77,16 @@ gpu-tables:
 	$(ON_GPU) tests/embeddings tests/cache tests/store/test_persistence.py tests/store/test_exchange.py
 gpu-memcheck gpu-racecheck:
 	$(SANITIZE) --tool $(@:gpu-%=%) $(ON_GPU) -m sanitized tests/gpu
+gpu-examples:
+	$(PYTHON) -m hotrow.examples.ranking --device cuda
+	$(PYTHON) -m hotrow.examples.next_item --device cuda --epochs 2 --model hstu
+	$(PYTHON) -m hotrow.examples.next_item --device cuda --epochs 2 --model sasrec
+gpu-bench:
+	$(PYTHON) -m bench --seconds 0.1 --json build/gpu.json $(basename $(notdir $(wildcard bench/suites/cuda*.py)))
+# A GPU's host has many cores, which shows how the CPU back end scales.
+gpu-host-bench:
+	for threads in 1 4 16; do OMP_NUM_THREADS=$$threads $(PYTHON) -m bench --seconds 0.1 --threads $$threads \
+		--json build/cpu-$$threads.json $(CPU_SUITES) || exit; done
 
 # Compiling needs only the build's requirements, so `make -j` installs the rest meanwhile.
 build: $(VENV)/installed compile
