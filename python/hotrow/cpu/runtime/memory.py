@@ -6,17 +6,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from hotrow.cpu.runtime.control_groups import UNIFIED, group_folders
+
 
 def _group_limits(root: Path, version: int, name: str) -> Iterator[int]:
     """Those of this process's control groups and their ancestors, in one version of the hierarchy."""
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if ("memory" if version == 1 else "") not in controllers.split(","):
-                continue
-            for ancestor in Path(group), *Path(group).parents:
-                with suppress(OSError, ValueError):  # not mounted here, or "max"
-                    yield int((root / "sys/fs/cgroup" / controllers / ancestor.relative_to("/") / name).read_text())
+    for folder in group_folders(root, "memory" if version == 1 else UNIFIED):
+        with suppress(OSError, ValueError):  # not mounted here, or "max"
+            yield int((folder / name).read_text())
 
 
 def memory_bytes(root: Path = Path("/")) -> int:
