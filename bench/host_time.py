@@ -19,7 +19,6 @@ import re
 import statistics
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -40,7 +39,7 @@ Step = Callable[[], object]
 CUDA, HOST = torch.device("cuda", 0), torch.device("cpu")
 FACTORIES = "empty", "zeros", "ones", "full", "arange", "tensor", "as_tensor", "rand", "randn", "randint"
 # No decision of the host's follows from what these write. They are named, so that any new kernel runs.
-UNREAD = {"initialize_table", "lookup", "locate_gradients", "screen_gradients", "update_rows"}
+UNREAD = {"initialize_table", "lookup", "locate_gradients", "screen_gradients", "prepare_update", "update_rows"}
 UNREAD |= {"normalize", "softmax", "finish_linear", "dot_interaction", "to_jagged"}
 UNREAD_WITHOUT_A_CACHE = {"sort_ids"}
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # of glibc's mallopt
@@ -49,11 +48,16 @@ CACHED = Shape(26, 500_000, 64, 2048, 1, zipf=1.1)
 UNCACHED = Shape(26, 1000, 64, 2048, 1, zipf=1.1)  # the host never sees the rows
 
 COUNTED = "launches", "allocations", "events", "waits", "waits aside"
-counts: Counter[str] = Counter()
+counts = dict.fromkeys(COUNTED, 0)
+CALLER = threading.get_ident()
 
 
 def count_wait() -> None:
-    counts["waits" if threading.current_thread() is threading.main_thread() else "waits aside"] += 1
+    counts["waits" if threading.get_ident() == CALLER else "waits aside"] += 1
+
+
+def count_allocation() -> None:
+    counts["allocations"] += 1
 
 
 class Stream:
@@ -102,9 +106,9 @@ def _is_on_host(tensor: torch.Tensor) -> bool:
 
 def _factory(make: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     def call(*arguments: Any, device: Any = None, pin_memory: bool = False, **options: Any) -> torch.Tensor:
-        counts["allocations"] += 1
+        count_allocation()
         tensor = make(*arguments, **options)
-        return _on_host(tensor) if device in ("cpu", HOST) else tensor
+        return _on_host(tensor) if device == "cpu" or device is HOST else tensor
 
     return call
 
@@ -149,17 +153,9 @@ def pretend_cuda() -> None:
             setattr(owner, name, value)
 
 
-def idle(names: set[str]) -> Any:
-    """A context in which these native functions prepare their launches, and the launches do nothing."""
-
-    def call(function: Callable[..., int], *arguments: Any) -> int:
-        kernels.set_idle(True)
-        result = function(*arguments)
-        kernels.set_idle(False)
-        return result
-
-    functions = vars(kernels)
-    return mock.patch.dict(functions, {name: partial(call, functions[name]) for name in names & functions.keys()})
+def idle(names: set[str]) -> None:
+    """From now on these native functions prepare their launches, and the launches do nothing."""
+    kernels.set_idle(f" {' '.join(names)} ".encode())
 
 
 def _clocks() -> Any:
@@ -177,11 +173,11 @@ def measure(step: Step, steps: int, rounds: int) -> str:
         for _ in range(steps):
             step()
         times.append((_clocks() - start) / steps / 1000)
-    counts.clear()
-    launches, allocated = kernels.count_launches(), partial(counts.update, ["allocations"])
+    counts.update(dict.fromkeys(COUNTED, 0))
+    launches = kernels.count_launches()
     with contextlib.ExitStack() as stack:
         for owner, name in (torch, "empty_like"), (torch.Tensor, "new_empty"), (torch.Tensor, "new_zeros"):
-            stack.enter_context(mock.patch.object(owner, name, _counted(getattr(owner, name), allocated)))
+            stack.enter_context(mock.patch.object(owner, name, _counted(getattr(owner, name), count_allocation)))
         for _ in range(steps):
             step()
     counts["launches"] = kernels.count_launches() - launches
@@ -199,9 +195,9 @@ def _gradient(shape: Shape) -> torch.Tensor:
 
 
 def _repeated(step: Step, steps: int = 200) -> str:
-    with idle(UNREAD | UNREAD_WITHOUT_A_CACHE):
-        step()
-        return measure(step, steps, 7)
+    idle(UNREAD | UNREAD_WITHOUT_A_CACHE)
+    step()
+    return measure(step, steps, 7)
 
 
 class _Empty(torch.autograd.Function):
@@ -234,9 +230,9 @@ def torch_floor(with_optimizer: bool) -> str:
 
 def uncached_step(through_autograd: bool, ids: str) -> str:
     """`ids` are "device" or "host", and in a new `Batch` each step, or "kept" in one."""
-    with idle(UNREAD):
-        make: Any = hr.nn.Embeddings if through_autograd else hr.Embeddings
-        emb, grad, drawn = make(_tables(UNCACHED), hr.SGD(LR), device="cuda"), _gradient(UNCACHED), UNCACHED.draw()
+    idle(UNREAD)
+    make: Any = hr.nn.Embeddings if through_autograd else hr.Embeddings
+    emb, grad, drawn = make(_tables(UNCACHED), hr.SGD(LR), device="cuda"), _gradient(UNCACHED), UNCACHED.draw()
     given = [each.numpy() for each in drawn] if ids == "host" else drawn
     kept = hr.Batch(*given)
 
@@ -261,7 +257,8 @@ def cached_step(batches: int) -> str:
         emb.lookup(batch := next(loader))
         emb.update(batch, grad)
 
-    with emb, contextlib.closing(loader), idle(UNREAD):
+    idle(UNREAD)
+    with emb, contextlib.closing(loader):
         for _ in range(batches + 4):
             step()
         before, steps, rounds = emb.stats().misses, 8, 3
