@@ -54,7 +54,7 @@ def bags_by_name(features):
             ids, offsets = exact(given[0]), checked(exact(given[1]), len(given[0]))
             bags += integers(ids).split(offsets.diff().tolist()) if len(offsets) > 1 else []
         else:
-            bags += [integers(np.ravel(bag).tolist()) for bag in given]
+            bags += [integers([] if bag is None else np.ravel(bag).tolist()) for bag in given]
     return torch.cat([integers([]), *bags]), torch.tensor([0, *map(len, bags)]).cumsum(0)
 
 

@@ -72,6 +72,7 @@ def linear_cross_entropy(x, weight, targets, bias, scale, ignore_index, reductio
 
 
 def gather_dot(x, weight, ids):
+    ids = torch.as_tensor(ids)
     require(ids.ndim == 2 and len(ids) == len(x) and ((ids >= -1) & (ids < len(weight))).all())
     return retrieval.gather_dot(x, weight, ids)
 

@@ -67,12 +67,24 @@ def as_kind(value, tensors):
 
 
 def exact(value):
+    if isinstance(value, np.ndarray) and value.dtype.kind == "O":
+        value = np.array(value.tolist())
     if isinstance(value, np.ndarray) and value.dtype.kind not in "OU":
         value = to_tensor(value.astype(value.dtype.newbyteorder("=")) if not value.dtype.isnative else value)
     if not isinstance(value, torch.Tensor):
         return value
     value = value.detach().to_dense().resolve_neg()
     return value.to(torch.complex128 if value.is_complex() else torch.float64 if value.is_floating_point() else int)
+
+
+def as_meant(name, value):
+    """Among ids, None is -1, and outside a tensor a whole float is its integer."""
+    if name not in ("ids", "indices", "targets"):
+        return exact(value)
+    if isinstance(value, list):
+        return [-1 if each is None else each for each in value] if list not in map(type, value) else value
+    is_whole = isinstance(value, np.ndarray) and value.dtype.kind == "f" and (value % 1 == 0).all()
+    return exact(value.astype(int) if is_whole else value)
 
 
 def assert_agree(actual, expected, error):
@@ -140,7 +152,7 @@ def _check(entry, scene, arguments, refusals):
         scene.reset()
     assert entry.written or _contents(arguments) == given, "the call changed its arguments"
     try:
-        expected = entry.reference(**{name: exact(value) for name, value in arguments.items()})
+        expected = entry.reference(**{name: as_meant(name, value) for name, value in arguments.items()})
     except Exception as error:
         raise AssertionError(f"accepted, but the reference says {error!r:.120}") from None
     assert_agree(result, expected, entry.error)

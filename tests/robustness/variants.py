@@ -42,6 +42,7 @@ def _other_types(good, refusals):
     for value in others[: -2 if isinstance(good, str) else None]:  # nobody takes an array for a name
         if type(value) is not type(good) or isinstance(good, str | list | tuple | dict):
             extra = BAD_VALUE if value is None or isinstance(value, int | float | np.floating | list) else ()
+            extra += BAD_ID if isinstance(value, list) and value == [None] else ()  # it is the id -1
             yield Variant("object()" if type(value) is object else repr(value), value, refusals + extra)
 
 
@@ -108,7 +109,9 @@ def _dtypes(good):
         arrays = [good.abs().to(getattr(torch, name)) for name in names]
     else:
         arrays = [(abs(good) % 100).astype(getattr(ml_dtypes, name, name)) for name in [*names, "O", "U8"]]
-    return [Variant(str(array.dtype), array, BAD_TYPE) for array in arrays if array.dtype != good.dtype]
+    # Floats are taken for integers unless they are large enough to have been rounded.
+    refusals = BAD_TYPE + (BAD_VALUE if abs(good).max() >= 2**24 else ())
+    return [Variant(str(array.dtype), array, refusals) for array in arrays if array.dtype != good.dtype]
 
 
 def _shapes(good):

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from hotrow.arrays import Array, as_indices
+from hotrow.arrays import Array, as_indices, as_integers, check_index_dtype, is_tensor
 from hotrow.backend import CPU, backend_for
+from hotrow.columns import is_column
 from hotrow.cpu.embeddings.batches import are_host_indices
 from hotrow.devices import to_host
 
 MODES = ("fatal", "warning", "ignore")
-_LISTS = (list, tuple, range)
 
 
 def check_mode(name: str, mode: str) -> str:
@@ -30,8 +30,9 @@ def describe_bad_ids(count: int, value: int, rows: int, table: str, where: str) 
 
 
 def _check_repairable(name: str, array: Any) -> None:
-    if isinstance(array, _LISTS):
+    if not is_tensor(array) and (not isinstance(array, np.ndarray) or is_column(array)):
         raise TypeError(f"{name} must be an array or a tensor to be repaired in place, not a {type(array).__name__}")
+    check_index_dtype(name, array)  # any other would be repaired in a copy
     if isinstance(array, np.ndarray) and not array.flags.writeable:
         raise ValueError(f"{name} is read-only, so it cannot be repaired in place")
 
@@ -49,8 +50,8 @@ def bounds_check_indices(rows_per_table: Any, indices: Array, offsets: Array, mo
         _check_repairable("offsets", offsets)
     if not (on_host := are_host_indices(rows_per_table, indices, offsets)):
         indices = as_indices("indices", indices)
-        offsets = as_indices("offsets", offsets, indices if isinstance(offsets, _LISTS) else None)
-        rows_per_table = as_indices("rows_per_table", rows_per_table)
+        offsets = as_integers("offsets", offsets, None if isinstance(offsets, np.ndarray) else indices)
+        rows_per_table = as_integers("rows_per_table", rows_per_table)
     tables, bags = rows_per_table.shape[0], offsets.shape[0] - 1
     if bags < 0 or (bags % tables if tables else bags):
         raise ValueError(f"offsets must have tables * batch size + 1 entries, not {bags + 1} for {tables} tables")

@@ -6,29 +6,66 @@ from typing import Any
 
 import numpy as np
 
-from hotrow.arrays import Array, check_has_values, is_tensor, require_room_for_ids
-from hotrow.cpu.embeddings.hashing import hash_integers, hash_objects
+from hotrow.arrays import Array, Bags, check_has_values, is_tensor, require_room_for_ids
+from hotrow.columns import Conversion, is_column, read_column
+from hotrow.columns.conversions import Text, Vector
+from hotrow.cpu.embeddings.hashing import hash_integers, hash_objects, hash_text
 from hotrow.spec import MOST_ROWS, check_count
 
 
-def hash_ids(values: Any, rows: int) -> Array:
-    """int64 ids in [0, rows) for strings, bytes or integers, in the shape of `values`: a list, an array or a tensor.
+class _ToHashes(Conversion):
+    def __init__(self, rows: int) -> None:
+        self.name, self.missing, self._rows = "values", -1, rows
 
-    A value has the same id on every machine and in every release. None and masked values give -1, "no item".
+    def of_integers(self, values: Vector) -> Vector:
+        return hash_integers(np.require(values, np.int64, ["C", "ALIGNED"]), self._rows)
+
+    def of_objects(self, values: list[Any]) -> Vector:
+        return hash_objects(values, self._rows, self.whole_number)
+
+    def of_text(self, text: Text, codes: Vector | None = None) -> Vector:
+        return hash_text(*text, codes, self._rows)
+
+    def of_other_dtype(self, values: Vector) -> Vector:
+        return self.of_integers(values) if values.dtype.kind == "b" else self.of_objects(values.tolist())
+
+    def refusal(self, kind: str) -> TypeError:
+        return TypeError(f"hash_ids takes strings, bytes, whole numbers and None, not {kind}")
+
+
+def _whole_number(value: Any) -> int | None:
+    return _ToHashes(1).whole_number(value)
+
+
+def hash_ids(values: Any, rows: int) -> Array:
+    """int64 ids in [0, rows) for strings, bytes or whole numbers: a list, an array, a tensor or a column of them.
+
+    The ids have the shape of `values`. A column of lists, or a list of lists that differ in length, gives
+    `(values, offsets)`. A value has the same id on every machine and in every release. A missing one gives -1.
     """
     rows = check_count("rows", rows, MOST_ROWS)
     if type(values) is list and (not values or type(values[0]) is str):
-        return hash_objects(values.copy(), rows)
+        return hash_objects(values.copy(), rows, _whole_number)
+    if type(values) is np.ndarray and values.dtype.kind in "iu":
+        require_room_for_ids("the ids", values.size)
+        return hash_integers(np.require(values, np.int64, ["C", "ALIGNED"]), rows).reshape(values.shape)
     if is_tensor(values):
         check_has_values("values", values)
-        if values.is_floating_point():
-            raise TypeError(f"hash_ids takes tensors of integers, not of {values.dtype}")
+        if values.is_floating_point() and values.itemsize < 4:
+            raise TypeError(f"hash_ids takes no tensors of {values.dtype}, which rounds all but small integers")
         return sys.modules["torch"].from_numpy(hash_ids(values.numpy(force=True), rows)).to(values.device)
+    if not (isinstance(values, np.ndarray) or is_column(values)):
+        values = _as_objects(values)
+    ids, offsets = read_column(values, _ToHashes(rows))
+    return ids if offsets is None else Bags(ids, offsets)
+
+
+def _as_objects(values: Any) -> Vector:
+    """So that NumPy does not spell a list's integers as strings, or round large ones to floats."""
     require_room_for_ids(
         "the ids", len(values) if isinstance(values, range) else math.prod(getattr(values, "shape", ()))
     )
-    # As objects, so that NumPy does not spell a list's integers as strings, or round large ones to floats.
-    array = values if isinstance(values, np.ndarray) else np.asarray(values, dtype=object)
-    if array.dtype.kind in "iu" and not hasattr(array, "mask"):
-        return hash_integers(np.require(array, np.int64, ["C", "ALIGNED"]), rows).reshape(array.shape)
-    return hash_objects(array.ravel().tolist(), rows).reshape(array.shape)
+    try:
+        return np.asarray(values, dtype=object)
+    except ValueError:
+        raise ValueError("values has entries with different numbers of axes, or of different shapes") from None

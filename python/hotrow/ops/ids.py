@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hotrow.arrays import Array, as_indices
+from hotrow.arrays import Array, as_indices, as_integers
 from hotrow.backend import CPU, backend_on
 from hotrow.devices import on_device
 
@@ -14,7 +14,7 @@ def copy_checked(indices: Array, offsets: Array) -> tuple[Array, Array]:
 
 def snapshot_ids(indices: Any, offsets: Any) -> tuple[Array, Array]:
     """The same, for whatever a caller passed."""
-    offsets = as_indices("offsets", offsets)
+    offsets = as_integers("offsets", offsets)
     if not offsets.shape[0]:
         raise ValueError("offsets must have one more entry than there are bags, so they cannot be empty")
     return copy_checked(as_indices("indices", indices), offsets)

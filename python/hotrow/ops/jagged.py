@@ -12,6 +12,7 @@ from hotrow.arrays import (
     LARGEST_FLOATS,
     Array,
     as_indices,
+    as_integers,
     as_scalar,
     check_float,
     check_rows,
@@ -80,7 +81,7 @@ def jagged_softmax(values: Array, offsets: Any) -> Array:
     """Softmax along each sequence, separately for each column."""
     check_float("values", values)
     check_rows("values", values)
-    return _softmax(values, as_indices("offsets", offsets, values))
+    return _softmax(values, as_integers("offsets", offsets, values))
 
 
 def jagged_index_select(values: Array, offsets: Any, indices: Any) -> tuple[Array, Array]:
@@ -89,14 +90,14 @@ def jagged_index_select(values: Array, offsets: Any, indices: Any) -> tuple[Arra
         check_float("values", values)  # its gradient is a sum
     dtype_name("values", values)
     check_rows("values", values)
-    return _select(values, as_indices("offsets", offsets, values), as_indices("indices", indices, values))
+    return _select(values, as_integers("offsets", offsets, values), as_indices("indices", indices, values))
 
 
 def lengths_to_offsets(lengths: Any) -> Array:
     """0 followed by the running sums of `lengths`, in their dtype."""
     if (result := _lengths_to_offsets.attempt(lengths)) is not None:
         return result
-    return _lengths_to_offsets(as_indices("lengths", lengths))
+    return _lengths_to_offsets(as_integers("lengths", lengths))
 
 
 def _levels(offsets: Any, like: Array) -> list[Array]:
@@ -104,8 +105,8 @@ def _levels(offsets: Any, like: Array) -> list[Array]:
     if isinstance(offsets, (list, tuple)) and offsets:
         first = offsets[0]
         if isinstance(first, (list, tuple, range)) or getattr(first, "ndim", False):
-            return [as_indices(f"offsets[{depth}]", level, like) for depth, level in enumerate(offsets)]
-    return [as_indices("offsets", offsets, like)]
+            return [as_integers(f"offsets[{depth}]", level, like) for depth, level in enumerate(offsets)]
+    return [as_integers("offsets", offsets, like)]
 
 
 def _elementwise_levels(values: Array, offsets: Any, dense: Array) -> list[Array]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from hotrow.arrays import Array, as_indices, as_size, check_float, check_rows, dtype_name
+from hotrow.arrays import Array, as_integers, as_size, check_float, check_rows, dtype_name
 from hotrow.ops.operator import Operator, tracks_gradient
 
 MODES = ("sum", "mean", "max")
@@ -15,7 +15,7 @@ def jagged_reduce(values: Array, offsets: Any, mode: str = "sum") -> Array:
     check_rows("values", values)
     if mode not in MODES:
         raise ValueError(f"mode must be 'sum', 'mean' or 'max', not {mode!r}")
-    return _reduce(values, as_indices("offsets", offsets, values), mode)
+    return _reduce(values, as_integers("offsets", offsets, values), mode)
 
 
 def jagged_repeat(rows: Array, offsets: Any, *, total: int | None = None) -> Array:
@@ -27,12 +27,12 @@ def jagged_repeat(rows: Array, offsets: Any, *, total: int | None = None) -> Arr
         check_float("rows", rows)  # its gradient is a sum
     dtype_name("rows", rows)
     check_rows("rows", rows)
-    return _repeat(rows, as_indices("offsets", offsets, rows), _checked_total(total), False)
+    return _repeat(rows, as_integers("offsets", offsets, rows), _checked_total(total), False)
 
 
 def jagged_positions(offsets: Any, *, total: int | None = None) -> Array:
     """[total]: each row's number within its sequence, in the dtype of `offsets`. `total` is as for `jagged_repeat`."""
-    return _positions(as_indices("offsets", offsets), _checked_total(total))
+    return _positions(as_integers("offsets", offsets), _checked_total(total))
 
 
 def _checked_total(total: Any) -> int | None:

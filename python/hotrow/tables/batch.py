@@ -1,29 +1,22 @@
 """The ids of a batch, copied and with their offsets checked, but not yet matched to any tables."""
 
-import math
 import sys
 import weakref
-from collections.abc import Mapping, Sequence
-from itertools import chain
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from hotrow.arrays import (
     Array,
-    as_floats,
-    as_indices,
-    check_float,
-    check_mapping,
-    check_strided,
     is_compiling,
     is_tensor,
-    require_room_for_ids,
 )
 from hotrow.backend import CPU, cuda_backend
 from hotrow.cpu.embeddings.batches import are_host_indices, join_features, snapshot_few
 from hotrow.devices import concatenate, copy_of, detached
 from hotrow.ops.ids import snapshot_ids
+from hotrow.tables.features import copy_weights, features_of_frame, in_feature, read_features, with_offsets
 
 _NO_VALUES = np.empty(0, np.int64)
 
@@ -31,34 +24,17 @@ _NO_VALUES = np.empty(0, np.int64)
 given_to_graphs: "weakref.WeakValueDictionary[int, Batch]" = weakref.WeakValueDictionary()
 
 
-def _copy_weights(weights: Any, count: int) -> Array:
-    """A float32 copy of the same kind, which autograd follows."""
-    check_float("weights", weights := as_floats("weights", weights))
-    check_strided("weights", weights)
-    if weights.shape != (count,):
-        raise ValueError(
-            f"weights must have one entry for each of the {count} ids, not the shape {list(weights.shape)}"
-        )
-    return weights.float().clone() if is_tensor(weights) else weights.astype(np.float32)
+def _flatten(feature: Any) -> tuple[Array, Array, Array]:
+    """The ids, offsets and weights of one of `read_features`."""
+    if not isinstance(feature, tuple):
+        values, offsets = with_offsets(feature)
+        return detached(values), offsets, None
+    values, offsets = _snapshot(feature[0], feature[1], is_compiling())
+    return values, offsets, copy_weights(feature[2], values, offsets) if len(feature) == 3 else None
 
 
-def _flatten(given: Any) -> tuple[Array, Array, Array]:
-    """One feature's ids, offsets and weights, from any of the forms that `Batch.from_dict` takes."""
-    if isinstance(given, tuple):
-        if len(given) not in (2, 3):
-            raise ValueError("a tuple must be (values, offsets) or (values, offsets, weights); pass ids in a list")
-        values, offsets = _snapshot(given[0], given[1], is_compiling())
-        return values, offsets, _copy_weights(given[2], len(values)) if len(given) == 3 else None
-    if isinstance(given, list) and given and (isinstance(given[0], Sequence) or np.ndim(given[0]) > 0):
-        if isinstance(given[0], str | bytes):
-            raise TypeError("ids must be integers; hotrow.hash_ids makes them of text")
-        values = list(chain.from_iterable(bag.tolist() if hasattr(bag, "tolist") else bag for bag in given))
-        return as_indices("ids", values), np.cumsum([0, *map(len, given)]), None
-    width = given.shape[1] if (isinstance(given, np.ndarray) or is_tensor(given)) and given.ndim == 2 else None
-    check_strided("ids", given)
-    require_room_for_ids("the ids", math.prod(getattr(given, "shape", ())))
-    values = detached(as_indices("ids", given if width is None else given.reshape(-1)))
-    return values, np.arange(len(given) + 1) * (1 if width is None else width), None
+def _is_of_tensors(feature: Any) -> bool:
+    return is_tensor(feature[0] if isinstance(feature, tuple | list) and feature else feature)
 
 
 def _snapshot(indices: Any, offsets: Any, in_graph: bool) -> tuple[Array, Array]:
@@ -116,35 +92,40 @@ class Batch:
         self._made_in_graph = is_compiling()
         few = None if self._made_in_graph else snapshot_few(indices, offsets)
         self._indices, self._offsets = few or _snapshot(indices, offsets, self._made_in_graph)
-        self._weights = None if weights is None else _copy_weights(weights, len(self._indices))
+        self._weights = None if weights is None else copy_weights(weights, self._indices, self._offsets)
         self._from_tensors = few is None and is_tensor(indices)
         self._bags: dict[str, tuple[int, int]] | None = None  # by name: a feature's first bag and number of bags
         self._queries: dict[Any, Any] = {}  # by layout
 
     @classmethod
-    def from_dict(cls, features: Mapping[str, Any]) -> "Batch":
-        """Features by name, in any order. Each is one id for each sample, a list of ids for each sample (or a
-        two-dimensional array of them), or a tuple `(values, offsets)` or `(values, offsets, weights)`.
+    def from_dict(cls, features: Any) -> "Batch":
+        """Features by name, in any order: a mapping, a data frame or an Arrow table.
+
+        Each is one id for each sample, a list of ids for each sample (or a two-dimensional array of them), or a tuple
+        `(values, offsets)` or `(values, offsets, weights)`. In the last, `offsets` is None if `values` has one of the
+        first two forms. Any of these may be a column, in which a missing id is -1 and a missing list is empty.
         """
-        check_mapping("features", features, "names to ids")
+        if type(features) is not dict and not isinstance(features, Mapping):
+            features = features_of_frame(features)
         if is_compiling() or (joined := join_features(features) or _join_on_device(features)) is None:
-            return cls._from_any_dict(features)
+            read = read_features(features)
+            if is_compiling() or (joined := join_features(read)) is None:
+                return cls._from_read_features(read, any(map(_is_of_tensors, features.values())))
+            joined = *joined[:3], joined[3] or any(map(_is_of_tensors, features.values()))
         batch = cls.__new__(cls)
         batch._indices, batch._offsets, batch._bags, batch._from_tensors = joined
         batch._weights, batch._queries, batch._made_in_graph = None, {}, False
         return batch
 
     @classmethod
-    def _from_any_dict(cls, features: Mapping[str, Any]) -> "Batch":
+    def _from_read_features(cls, features: Mapping[str, Any], from_tensors: bool) -> "Batch":
         values, offsets, weights, bags = [], [np.zeros(1, np.int64)], [], {}
         first_bag = first_position = 0
-        for name, given in features.items():
-            if not isinstance(name, str):
-                raise TypeError(f"a feature's name must be a string, not {name!r}")
+        for name, feature in features.items():
             try:
-                its_values, its_offsets, its_weights = _flatten(given)
+                its_values, its_offsets, its_weights = _flatten(feature)
             except (TypeError, ValueError) as error:
-                raise type(error)(f"feature {name!r}: {error}") from None
+                raise in_feature(name, error) from None
             bags[name] = first_bag, len(its_offsets) - 1
             values.append(its_values)
             offsets.append(its_offsets[1:] + first_position)
@@ -155,10 +136,7 @@ class Batch:
         if any(part is not None for part in weights):
             pairs = zip(values, weights, strict=True)
             batch._weights = concatenate([np.ones(len(v), np.float32) if w is None else w for v, w in pairs])
-        batch._from_tensors = any(
-            is_tensor(given[0] if isinstance(given, tuple | list) and given else given) for given in features.values()
-        )
-        batch._bags = bags
+        batch._from_tensors, batch._bags = from_tensors, bags
         return batch
 
     @property
@@ -174,7 +152,7 @@ class Batch:
     @property
     def weights(self) -> Array:
         """A copy of the weights, or None."""
-        return None if self._weights is None else _copy_weights(self._weights, len(self._indices))
+        return None if self._weights is None else copy_of(self._weights)
 
     def _trains_weights(self) -> bool:
         return self._weights is not None and getattr(self._weights, "requires_grad", False)

@@ -5,7 +5,7 @@ from typing import Any
 
 from hotrow.arrays import (
     Array,
-    as_indices,
+    as_integers,
     as_scalar,
     as_scale,
     as_size,
@@ -53,7 +53,7 @@ def _checked_options(q: Array, given: AttentionOptions) -> AttentionOptions:
     """The back end checks the arrays' lengths, as it does their contents."""
 
     def indices(name: str, values: Any) -> Array | None:
-        return None if values is None else as_indices(name, values, q)
+        return None if values is None else as_integers(name, values, q)
 
     for name, bias in ("position_bias", given.position_bias), ("time_bias", given.time_bias):
         if bias is not None:
@@ -138,7 +138,7 @@ def jagged_attention(
     if plain and (results := JAGGED_ATTENTION.attempt(q, k, v, offsets, causal, activation, scale)) is not None:
         return results[0]
     _check_operands(q, k, v, kv_offsets is not None)
-    arguments = q, k, v, as_indices("offsets", offsets, q), causal, activation, scale
+    arguments = q, k, v, as_integers("offsets", offsets, q), causal, activation, scale
     if plain:
         return JAGGED_ATTENTION(*arguments)[0]
     options = AttentionOptions(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from hotrow.arrays import Array, as_indices, check_float, check_ndim, check_same_dtype
+from hotrow.arrays import Array, as_integers, check_float, check_ndim, check_same_dtype
 from hotrow.ops.operator import Operator, autocast
 
 
@@ -38,7 +38,7 @@ def jagged_dense_bmm(values: Array, offsets: Array, dense: Array) -> Array:
     check_same_dtype("values", values, "dense", dense)
     check_ndim("values", values, "[total, K]")
     check_ndim("dense", dense, "[B, K, N]")
-    offsets = as_indices("offsets", offsets, values)
+    offsets = as_integers("offsets", offsets, values)
     matrices, depth, _ = dense.shape
     if depth != values.shape[1]:
         raise ValueError(f"cannot multiply values of shape {list(values.shape)} by dense of shape {list(dense.shape)}")
@@ -60,4 +60,4 @@ def jagged_jagged_bmm(x: Array, y: Array, offsets: Array) -> Array:
     check_ndim("y", y, "[total, N]")
     if x.shape[0] != y.shape[0]:
         raise ValueError(f"x and y must have the same number of rows, not {x.shape[0]} and {y.shape[0]}")
-    return JAGGED_JAGGED_BMM(x, y, as_indices("offsets", offsets, x))
+    return JAGGED_JAGGED_BMM(x, y, as_integers("offsets", offsets, x))

@@ -1,9 +1,8 @@
 """The argument checks that the retrieval functions share."""
 
-import operator
 from typing import Any
 
-from hotrow.arrays import Array, as_scalar, check_float, check_ndim
+from hotrow.arrays import Array, as_integer, as_scalar, check_float, check_ndim
 from hotrow.ops.dense.packing import PackedWeight
 
 
@@ -19,7 +18,7 @@ def check_rows_and_items(rows_name: str, rows: Array, items_name: str, items: Ar
 
 
 def as_int64(name: str, value: Any) -> int:
-    value = operator.index(as_scalar(value))
+    value = as_integer(name, as_scalar(value))
     if not -(2**63) <= value < 2**63:
         raise ValueError(f"{name} does not fit in 64 bits")
     return value

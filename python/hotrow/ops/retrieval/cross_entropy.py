@@ -70,13 +70,13 @@ def linear_cross_entropy(
     check_same_dtype("x", x, "weight", weight)
     if bias is not None:
         check_bias(bias, *weight.shape)
-    targets = as_indices("targets", targets, x)
+    ignore_index = as_int64("ignore_index", ignore_index)
+    targets = as_indices("targets", targets, x, missing=ignore_index)
     if targets.shape[0] != x.shape[0]:
         raise ValueError(f"targets must have an entry for each of the {x.shape[0]} rows of x, not {targets.shape[0]}")
     scale = as_scale(scale, "x")
     if reduction not in REDUCTIONS:
         raise ValueError(f"reduction must be one of {', '.join(map(repr, REDUCTIONS))}, not {reduction!r}")
-    ignore_index = as_int64("ignore_index", ignore_index)
     early = (
         reduction != "none" and tracks_gradient(weight) and not tracks_gradient(bias) and _suits_early(*weight.shape)
     )

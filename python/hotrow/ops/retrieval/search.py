@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from hotrow.arrays import Array, as_indices, as_scalar, as_size
+from hotrow.arrays import Array, as_indices, as_integers, as_scalar, as_size, read_ids
+from hotrow.columns import is_column
 from hotrow.ops.dense.linear import refuse_packed_backward
 from hotrow.ops.dense.packing import PackedWeight
 from hotrow.ops.operator import Operator
@@ -29,19 +30,21 @@ def search_options(queries: Array, k: Any, exclude: Any) -> tuple[int, Array | N
     k = as_size("k", as_scalar(k))
     if exclude is None:
         return k, None, None
+    if not isinstance(exclude, (tuple, list)) and is_column(exclude):
+        exclude = read_ids("exclude", exclude)
+        if exclude[1] is None:
+            raise TypeError("a column for exclude must hold lists, with a bag of ids for each query")
     if not isinstance(exclude, (tuple, list)) or len(exclude) != 2:
-        raise TypeError("exclude must be a pair (ids, offsets), with a bag of ids for each query")
-    return k, as_indices("exclude's ids", exclude[0], queries), as_indices("exclude's offsets", exclude[1], queries)
+        raise TypeError("exclude must be a pair (ids, offsets) or a list column, with a bag of ids for each query")
+    return k, as_indices("exclude's ids", exclude[0], queries), as_integers("exclude's offsets", exclude[1], queries)
 
 
-def top_k(
-    queries: Array, items: Array | PackedWeight, k: int, *, exclude: tuple[Array, Array] | None = None
-) -> tuple[Array, Array]:
+def top_k(queries: Array, items: Array | PackedWeight, k: int, *, exclude: Any = None) -> tuple[Array, Array]:
     """The k largest of each row of queries @ items.T, and their positions: float32 and int64, both [Q, k].
 
     `items` is [V, D] in any floating dtype, or the result of `pack_weight`. The best comes first, and of equal scores
-    the lower id. `exclude` is (ids, offsets), a bag for each query. Neither those items nor scores of NaN are chosen.
-    Places that cannot be filled hold -inf and -1.
+    the lower id. `exclude` is (ids, offsets) or a list column, with a bag for each query. Neither those items nor
+    scores of NaN are chosen. Places that cannot be filled hold -inf and -1.
     """
     check_rows_and_items("queries", queries, "items", items)
     options = search_options(queries, k, exclude)

@@ -87,7 +87,7 @@ cdef object _measure(object given, Part* part):
             for bag in <list>given:
                 part.ids.size += len(<list>bag) if type(bag) is list else 0
         return given
-    if type(given) is not tuple:
+    if not isinstance(given, tuple):
         given = _describe(given, 2, &part.ids)
         part.bags = part.ids.rows
         return given
@@ -113,10 +113,13 @@ cdef void _copy(const Ids* ids, int64_t* out) noexcept:
 cdef bint _copy_integers(list given, int64_t* out) except -1:
     cdef int overflow
     for value in given:
-        if type(value) is not int:
-            return False
-        out[0] = PyLong_AsLongLongAndOverflow(value, &overflow)
-        if overflow:
+        if type(value) is int:
+            out[0] = PyLong_AsLongLongAndOverflow(value, &overflow)
+            if overflow:
+                return False
+        elif value is None:
+            out[0] = -1
+        else:
             return False
         out += 1
     return True
@@ -189,7 +192,7 @@ def join_features(features):
         held.append(_measure(given, parts + number))
         if held[number] is None or type(name) is not str or max(parts[number].ids.size, parts[number].bags) > MOST_IDS:
             return None
-        tensors |= _is_tensor((<tuple>given)[0] if type(given) is tuple else given)
+        tensors |= _is_tensor((<tuple>given)[0] if isinstance(given, tuple) else given)
         runs[name] = bags, parts[number].bags
         size, bags = size + parts[number].ids.size, bags + parts[number].bags
     cdef int64_t* ids

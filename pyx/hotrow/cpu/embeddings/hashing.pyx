@@ -4,23 +4,33 @@ Text is its UTF-8 bytes through 64-bit FNV-1a; an integer is its own 64 bits. Ei
 taken modulo the number of rows.
 """
 
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
-from libc.stdint cimport UINT64_MAX, int64_t, uint8_t, uint64_t
+from libc.stdint cimport UINT64_MAX, int32_t, int64_t, uint8_t, uint64_t
+from libc.string cimport memcpy
 
 from hotrow.cpu.embeddings.queries cimport data_of, new_vector
-from hotrow.cpu.runtime.dtypes cimport INT64
+from hotrow.cpu.runtime.arrays cimport contiguous
+from hotrow.cpu.runtime.dtypes cimport INT64, load_index
+from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport ceil_div
-from hotrow.cpu.runtime.threads cimport for_each_static, team_size
-
-import operator
+from hotrow.cpu.runtime.threads cimport for_each, for_each_static, team_size
+from hotrow.cpu.runtime.views cimport View
 
 
 cdef extern from "hotrow/shared/rules.h" nogil:
     uint64_t row_key(uint64_t key, int64_t id)
     ctypedef unsigned long long uint128 "unsigned __int128"
 
+cdef extern from *:
+    const uint64_t FNV_START "0xcbf29ce484222325ULL"
+    const uint64_t FNV_PRIME "0x100000001b3ULL"
+
 cdef enum:
     CHUNK = 4096
+    TEXT_CHUNK = 256
+    VIEW_BYTES = 16  # Arrow's view: a length, then up to 12 bytes; or 4 of them, a buffer's number and an offset
+    MOST_BYTES_IN_VIEW = 12
 
 cdef struct Modulus:
     uint64_t divisor
@@ -31,6 +41,34 @@ cdef struct Job:
     int64_t* ids
     int64_t count
     Modulus rows
+
+cdef struct Bytes:
+    const uint8_t* data
+    int64_t size
+
+cdef struct TextJob:
+    const uint8_t* validity  # NULL if none is null
+    Bytes entries
+    int entry_bytes
+    const Bytes* characters
+    int64_t buffer_count
+    int64_t first
+    int64_t size
+    const char* codes  # NULL, or the entry for each id
+    int codes_dtype
+    const int64_t* known  # NULL, or the ids of all entries
+    int64_t* ids
+    int64_t count
+    Modulus rows
+    bint damaged
+
+# A zero byte only multiplies the state by the prime, which is odd and so has an inverse. A text's last 0 to 8 bytes
+# are therefore hashed as a whole word, and its padding is undone: a loop of their own length would be mispredicted.
+cdef uint64_t LOW_BYTES[9]
+cdef uint64_t UNDO_PADDING[9]
+for kept in range(9):
+    LOW_BYTES[kept] = UINT64_MAX >> <int>(64 - 8 * kept) if kept else 0
+    UNDO_PADDING[kept] = pow(<object>FNV_PRIME, kept - 8, 1 << 64)
 
 
 cdef inline Modulus _modulus(uint64_t rows) noexcept:
@@ -44,38 +82,52 @@ cdef inline int64_t _id_for(uint64_t value, Modulus rows) noexcept nogil:
     return min(left, left - rows.divisor)
 
 
-cdef inline uint64_t _fnv1a(const char* text, Py_ssize_t size) noexcept nogil:
-    cdef uint64_t state = 0xcbf29ce484222325ULL
-    cdef Py_ssize_t position
+cdef inline uint64_t _fnv1a(const uint8_t* text, int64_t size, uint64_t state) noexcept nogil:
+    cdef int64_t position
     for position in range(size):
-        state = (state ^ <uint8_t>text[position]) * 0x100000001b3ULL
+        state = (state ^ text[position]) * FNV_PRIME
     return state
 
 
-cdef uint64_t _bits_of(object value) except? 0:
+cdef inline uint64_t _fnv1a_by_words(const uint8_t* text, int64_t size, uint64_t state) noexcept nogil:
+    """It reads up to 8 bytes past the end."""
+    cdef uint64_t word
+    while size > 8:
+        state = _fnv1a(text, 8, state)
+        text, size = text + 8, size - 8
+    memcpy(&word, text, 8)
+    word &= LOW_BYTES[size]
+    for _ in range(8):
+        state = (state ^ <uint8_t>word) * FNV_PRIME
+        word >>= 8
+    return state * UNDO_PADDING[size]
+
+
+cdef int64_t _id_of_object(object value, Modulus rows, object whole_number) except? -1:
     cdef Py_ssize_t size
     cdef const char* text
     if isinstance(value, str):
         text = PyUnicode_AsUTF8AndSize(value, &size)
-        return _fnv1a(text, size)
+        return _id_for(_fnv1a(<const uint8_t*>text, size, FNV_START), rows)
     if isinstance(value, bytes):
-        return _fnv1a(value, len(value))
-    if not hasattr(value, "__index__"):
-        raise TypeError(f"hash_ids takes strings, bytes, integers and None, not {type(value).__name__}")
-    value = operator.index(value)
+        return _id_for(_fnv1a(value, len(value), FNV_START), rows)
+    if value is None or type(value) is float and <double>value != <double>value:
+        return -1
+    if type(value) is not int and (value := whole_number(value)) is None:
+        return -1
     if not -(1 << 63) <= value < 1 << 64:
         raise ValueError(f"{value} does not fit in 64 bits; hash it as a string")
-    return <uint64_t><int64_t>value if value < 0 else <uint64_t>value
+    return _id_for(<uint64_t><int64_t>value if value < 0 else <uint64_t>value, rows)
 
 
-def hash_objects(list values, uint64_t rows):
+def hash_objects(list values, uint64_t rows, whole_number):
+    """`whole_number` gives the int, or None, for an object of any less usual type."""
     cdef int64_t* out
     cdef int64_t position
     cdef Modulus modulus = _modulus(rows)
     ids = new_vector(len(values), INT64, &out)
     for position in range(len(values)):
-        value = values[position]
-        out[position] = -1 if value is None else _id_for(_bits_of(value), modulus)
+        out[position] = _id_of_object(values[position], modulus, whole_number)
     return ids
 
 
@@ -92,4 +144,154 @@ def hash_integers(values, uint64_t rows):
     ids = new_vector(job.count, INT64, &job.ids)
     with nogil:
         for_each_static(_hash_chunk, &job, ceil_div(job.count, CHUNK), team)
+    return ids
+
+
+cdef inline const Bytes* _locate(const TextJob* job, int64_t entry, Bytes* text) noexcept nogil:
+    """Finds an entry's text, and returns the buffer that holds it; or NULL if it would not be inside."""
+    cdef const uint8_t* at = job.entries.data + entry * job.entry_bytes
+    cdef const Bytes* buffer = job.characters
+    cdef int32_t narrow[4]
+    cdef int64_t ends[2]
+    if job.entry_bytes == 4:
+        memcpy(narrow, at, 8)
+        ends[0], ends[1] = narrow[0], narrow[1]
+    elif job.entry_bytes == 8:
+        memcpy(ends, at, 16)
+    else:
+        memcpy(narrow, at, VIEW_BYTES)
+        if 0 <= narrow[0] <= MOST_BYTES_IN_VIEW:
+            text[0] = Bytes(at + 4, narrow[0])
+            return &job.entries
+        if not 0 <= narrow[2] < job.buffer_count:
+            return NULL
+        buffer += narrow[2]
+        ends[0], ends[1] = narrow[3], <int64_t>narrow[3] + narrow[0]
+    if not 0 <= ends[0] <= ends[1] <= buffer.size:
+        return NULL
+    text[0] = Bytes(buffer.data + ends[0], ends[1] - ends[0])
+    return buffer
+
+
+cdef inline void _hash_four(const Bytes* texts, uint64_t* states) noexcept nogil:
+    """Side by side as far as the shortest goes, since each byte waits for the product of the one before."""
+    cdef int64_t position, shortest = min(texts[0].size, texts[1].size, texts[2].size, texts[3].size)
+    cdef uint64_t a = FNV_START, b = FNV_START, c = FNV_START, d = FNV_START
+    cdef int lane
+    for position in range(shortest):
+        a = (a ^ texts[0].data[position]) * FNV_PRIME
+        b = (b ^ texts[1].data[position]) * FNV_PRIME
+        c = (c ^ texts[2].data[position]) * FNV_PRIME
+        d = (d ^ texts[3].data[position]) * FNV_PRIME
+    states[0], states[1], states[2], states[3] = a, b, c, d
+    if texts[0].size + texts[1].size + texts[2].size + texts[3].size > 4 * shortest:
+        for lane in range(4):
+            states[lane] = _fnv1a_by_words(texts[lane].data + shortest, texts[lane].size - shortest, states[lane])
+
+
+cdef void _hash_text_chunk(void* given, int64_t chunk, int worker) noexcept nogil:
+    cdef TextJob job = (<TextJob*>given)[0]
+    cdef Bytes texts[TEXT_CHUNK]
+    cdef int64_t positions[TEXT_CHUNK]
+    cdef uint64_t states[4]
+    cdef const Bytes* buffer
+    cdef int64_t position, entry, number, lane, found = 0
+    for position in range(chunk * TEXT_CHUNK, min((chunk + 1) * TEXT_CHUNK, job.count)):
+        entry = load_index(job.codes, position, job.codes_dtype) if job.codes else position
+        job.ids[position] = -1
+        if <uint64_t>entry >= <uint64_t>job.size:
+            if entry != -1:
+                (<TextJob*>given).damaged = True
+            continue
+        entry += job.first
+        if job.validity and not job.validity[entry >> 3] >> (entry & 7) & 1:
+            continue
+        buffer = _locate(&job, entry, texts + found)
+        if not buffer:
+            (<TextJob*>given).damaged = True
+        elif buffer.data + buffer.size - texts[found].data < texts[found].size + 8:
+            job.ids[position] = _id_for(_fnv1a(texts[found].data, texts[found].size, FNV_START), job.rows)
+        else:
+            positions[found] = position
+            found += 1
+    for number in range(0, found - 3, 4):
+        _hash_four(texts + number, states)
+        for lane in range(4):
+            job.ids[positions[number + lane]] = _id_for(states[lane], job.rows)
+    for number in range(found & ~3, found):
+        job.ids[positions[number]] = _id_for(_fnv1a(texts[number].data, texts[number].size, FNV_START), job.rows)
+
+
+cdef void _choose_known_chunk(void* given, int64_t chunk, int worker) noexcept nogil:
+    cdef TextJob job = (<TextJob*>given)[0]
+    cdef int64_t position, entry
+    for position in range(chunk * CHUNK, min((chunk + 1) * CHUNK, job.count)):
+        entry = load_index(job.codes, position, job.codes_dtype)
+        if -1 <= entry < job.size:
+            job.ids[position] = job.known[entry]
+        else:
+            (<TextJob*>given).damaged = True
+
+
+cdef Bytes _bytes_of(object buffer) except *:
+    """An Arrow buffer, which keeps its memory for as long as it lives."""
+    cdef Py_buffer view
+    if buffer is None:
+        return Bytes(<const uint8_t*>b"", 0)
+    PyObject_GetBuffer(buffer, &view, PyBUF_SIMPLE)
+    cdef Bytes found = Bytes(<const uint8_t*>view.buf, view.len)
+    PyBuffer_Release(&view)
+    return found
+
+
+cdef int _hash_entries(TextJob* job) except -1:
+    cdef int team = team_size(job.count, 4 * TEXT_CHUNK)
+    with nogil:
+        for_each(_hash_text_chunk, job, ceil_div(job.count, TEXT_CHUNK), team)
+    return 0
+
+
+cdef int _hash_dictionary_once(TextJob* job) except -1:
+    cdef TextJob dictionary = job[0]
+    known = new_vector(job.size + 1, INT64, &dictionary.ids)
+    dictionary.ids[0] = -1  # for the code -1
+    dictionary.ids += 1
+    dictionary.codes, dictionary.count = NULL, job.size
+    _hash_entries(&dictionary)
+    job.known, job.damaged = dictionary.ids, dictionary.damaged
+    cdef int team = team_size(job.count, 4 * CHUNK)
+    with nogil:
+        for_each_static(_choose_known_chunk, job, ceil_div(job.count, CHUNK), team)
+    del known
+    return 0
+
+
+def hash_text(int64_t size, int64_t first, int entry_bytes, list buffers, codes, uint64_t rows):
+    """The ids of a `Text`; or of the entries that `codes` chooses, which are int32 or int64. Nulls and -1 give -1."""
+    cdef View chosen
+    cdef int64_t number, buffer_count = len(buffers) - 2
+    cdef Block memory = new_block(max(buffer_count, 1) * sizeof(Bytes))
+    cdef Bytes* characters = <Bytes*>memory.data
+    for number in range(buffer_count):
+        characters[number] = _bytes_of(buffers[number + 2])
+    cdef Bytes validity = _bytes_of(buffers[0]), entries = _bytes_of(buffers[1])
+    cdef TextJob job = TextJob(
+        NULL, entries, entry_bytes, characters, buffer_count, first, size, NULL, INT64, NULL, NULL, size,
+        _modulus(rows), False,
+    )
+    if codes is not None:
+        codes = contiguous(codes, &chosen)
+        job.codes, job.codes_dtype, job.count = chosen.data, chosen.dtype, chosen.size
+    cdef int64_t room = entries.size // entry_bytes - (entry_bytes != VIEW_BYTES)
+    if validity.size:
+        job.validity, room = validity.data, min(room, 8 * validity.size)
+    if size and not (0 <= first <= room and size <= room - first):
+        raise ValueError("values is damaged: its buffers are too short for its length")
+    ids = new_vector(job.count, INT64, &job.ids)
+    if job.codes and size < job.count:
+        _hash_dictionary_once(&job)
+    else:
+        _hash_entries(&job)
+    if job.damaged:
+        raise ValueError("values is damaged: one of its offsets, views or dictionary codes is out of range")
     return ids

@@ -1,0 +1,20 @@
+"""Columns of NumPy, pandas, Polars and Arrow as ndarrays. None of the last three is imported until a caller has one.
+
+`reading.py` finds a column's values, missing entries and bags in whatever holds them, and `arrow.py` does so for Arrow.
+A `Conversion` says what the values become: ids, hashed ids, offsets or weights.
+"""
+
+from hotrow.columns.conversions import Conversion, ToFloats, ToIds, ToIntegers
+from hotrow.columns.reading import Column, is_column, named_columns, read_column, read_list
+
+__all__ = [
+    "Column",
+    "Conversion",
+    "ToFloats",
+    "ToIds",
+    "ToIntegers",
+    "is_column",
+    "named_columns",
+    "read_column",
+    "read_list",
+]

@@ -1,0 +1,150 @@
+"""The forms in which `Batch.from_dict` takes features and their weights, brought to arrays."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from hotrow.arrays import (
+    Array,
+    as_indices,
+    as_integers,
+    check_float,
+    check_strided,
+    dtype_name,
+    is_compiling,
+    is_tensor,
+    read_ids,
+    require_room_for_ids,
+)
+from hotrow.columns import ToFloats, is_column, named_columns, read_column, read_list
+from hotrow.devices import to_host
+
+
+def features_of_frame(frame: Any) -> Mapping[str, Any]:
+    if (columns := named_columns(frame)) is None:
+        raise TypeError(f"features must be a mapping from names to ids, or a data frame, not {type(frame).__name__}")
+    if len(features := dict(columns)) < len(columns):
+        raise ValueError(
+            f"the data frame has two columns named {Counter(name for name, _ in columns).most_common()[0][0]!r}"
+        )
+    return features
+
+
+def in_feature(name: Any, error: Exception) -> Exception:
+    return (TypeError if isinstance(error, TypeError) else ValueError)(f"feature {name!r}: {error}")
+
+
+def read_features(features: Mapping[str, Any]) -> dict[str, Any]:
+    """Each as an array of ids, or as a tuple of ids, offsets and perhaps weights. The last two are still unchecked."""
+    read, doubtful = {}, {}
+    for name, given in features.items():
+        if not isinstance(name, str):
+            raise TypeError(f"a feature's name must be a string, not {name!r}")
+        try:
+            if isinstance(given, list) and _fits_a_tuple(given):
+                if len(given) == 2:
+                    doubtful[name] = given
+                given = tuple(given)
+            read[name] = _read_feature(given)
+        except (TypeError, ValueError) as error:
+            raise in_feature(name, error) from None
+    if doubtful:
+        samples = {
+            len(its[1]) - 1 if isinstance(its, tuple) else len(its)
+            for name, its in read.items()
+            if name not in doubtful
+        }
+        for name, given in doubtful.items():
+            if not _is_pair(name, len(given[1]) - 1, samples):
+                read[name] = _read_feature(given)
+    return read
+
+
+def _read_feature(given: Any) -> Any:
+    if not isinstance(given, tuple):
+        ids, offsets = read_ids("ids", given)
+        if ids.ndim not in (1, 2):
+            raise ValueError(f"ids must have one axis or two, not the shape {list(ids.shape)}")
+        return ids if offsets is None else (ids, offsets)
+    if len(given) not in (2, 3):
+        raise ValueError("a tuple must be (values, offsets) or (values, offsets, weights); pass ids in a list")
+    if given[1] is None and len(given) == 3 and not isinstance(given[0], tuple):
+        ids, weights = _read_feature(given[0]), given[2]
+        return *(ids if isinstance(ids, tuple) else with_offsets(ids)), weights
+    if is_compiling():  # the graph's own operator checks them
+        return given
+    return as_indices("indices", given[0]), as_integers("offsets", given[1]), *given[2:]
+
+
+def with_offsets(ids: Array) -> tuple[Array, Array]:
+    """For an id for each sample, or a row of them."""
+    check_strided("ids", ids)
+    require_room_for_ids("the ids", max(math.prod(ids.shape), len(ids)))
+    return ids.reshape(-1), np.arange(len(ids) + 1) * (ids.shape[1] if ids.ndim == 2 else 1)
+
+
+def _kind_of_vector(part: Any) -> str:
+    """For an array with one axis, "int" or "float"."""
+    if not (isinstance(part, np.ndarray) or is_tensor(part)) or part.ndim != 1:
+        return ""
+    return next((kind for kind in ("int", "float") if kind in dtype_name("ids", part)), "")
+
+
+def _fits_a_tuple(given: list[Any]) -> bool:
+    """Whether it can be (values, offsets) or (values, offsets, weights), which a `DataLoader` turns into a list."""
+    kinds = [_kind_of_vector(part) for part in given] if len(given) in (2, 3) else []
+    if kinds[2:] and kinds != ["int", "int", "float"]:
+        return kinds == ["int", "", "float"] and given[1] is None
+    if kinds[:2] != ["int", "int"] or not len(given[1]):
+        return False
+    offsets = to_host(given[1])
+    return bool(offsets[0] == 0 and offsets[-1] == len(given[0]) and (offsets[1:] >= offsets[:-1]).all())
+
+
+def _is_pair(name: str, bags_of_pair: int, samples_of_others: set[int]) -> bool:
+    """Two arrays in a list are also two bags. Only the number of samples can tell which the caller means."""
+    if bags_of_pair == 2 or samples_of_others not in ({2}, {bags_of_pair}):
+        raise ValueError(
+            f"feature {name!r} is a list of two arrays, which could be two bags, or (values, offsets) that a "
+            "DataLoader made into a list. For the pair, pass tuple(feature), or have the dataset yield a named tuple. "
+            "For two bags, pass lists of Python integers"
+        )
+    return samples_of_others == {bags_of_pair}
+
+
+def copy_weights(weights: Any, ids: Array, offsets: Array) -> Array:
+    """A float32 copy of the same kind, which autograd follows."""
+    if isinstance(weights, (list, tuple)) or (not is_tensor(weights) and not is_compiling() and is_column(weights)):
+        return _read_weights(weights, ids, offsets)
+    check_float("weights", weights)
+    check_strided("weights", weights)
+    weights = _one_for_each_id(weights, ids, offsets)
+    return weights.float().clone() if is_tensor(weights) else weights.astype(np.float32)
+
+
+def _one_for_each_id(weights: Array, ids: Array, offsets: Array) -> Array:
+    if weights.shape == (len(ids),):
+        return weights
+    if (
+        weights.ndim == 2
+        and len(weights) == len(offsets) - 1
+        and (offsets[1:] - offsets[:-1] == weights.shape[1]).all()
+    ):
+        return weights.reshape(-1)
+    raise ValueError(f"weights must have one entry for each of the {len(ids)} ids, not the shape {list(weights.shape)}")
+
+
+def _read_weights(given: Any, ids: Array, offsets: Array) -> Array:
+    read = read_list if isinstance(given, (list, tuple)) else read_column
+    weights, its_offsets = read(given, ToFloats("weights", np.nan))
+    if its_offsets is not None and not np.array_equal(its_offsets, to_host(offsets)):
+        raise ValueError("the lists of weights must have the lengths of the bags of ids")
+    weights = _one_for_each_id(weights, ids, offsets)
+    if (absent := np.isnan(weights)).any():
+        if (needed := absent & (to_host(ids) != -1)).any():
+            raise ValueError(f"weights[{needed.argmax()}] is missing, but its id is not")
+        weights[absent] = 1
+    return weights
