@@ -48,16 +48,49 @@ class Peer:
         return output
 
 
-class Memmap(Peer):
-    """Its pages leave the page cache after any step that has brought them above `memory_bytes`."""
+class WarmMemmap(Peer):
+    """All of its pages stay in the page cache."""
 
-    def __init__(self, workload: Workload, source: Any, memory_bytes: int) -> None:
+    def __init__(self, workload: Workload, source: Any) -> None:
         super().__init__(workload)
-        self.memory_bytes = memory_bytes
         with (self.path / "rows").open("wb") as file:
             for _, records in self.first_records(source):
                 records.tofile(file)
         self.records = np.memmap(self.path / "rows", np.float32, "r+").reshape(-1, workload.dim + 1)
+
+    def read(self, keys: np.ndarray) -> np.ndarray:
+        return np.asarray(self.records).take(keys, axis=0)
+
+    def write(self, keys: np.ndarray, records: np.ndarray) -> None:
+        self.records[keys] = records
+
+
+class NumpyStep(WarmMemmap):
+    """The arithmetic is NumPy's too, a table at a time, so that its arrays stay in the CPU's cache."""
+
+    def __call__(self, ids: torch.Tensor) -> torch.Tensor:
+        shape = self.workload
+        gradients = shape.gradient.numpy().reshape(shape.batch, shape.tables, shape.dim)
+        output = np.empty_like(gradients)
+        for table, bags in enumerate(ids.numpy().reshape(shape.tables, -1)):
+            keys, inverse = np.unique(bags + table * shape.rows, return_inverse=True)
+            records = self.read(keys)
+            output[:, table] = records.take(inverse.reshape(shape.batch, -1).T, axis=0).sum(0)[:, :-1]
+            summed = np.zeros((len(keys), shape.dim), np.float32)
+            elements = inverse[:, None] * shape.dim + np.arange(shape.dim)  # `add.at` is quick only in one dimension
+            np.add.at(summed.ravel(), elements.ravel(), gradients[:, table].repeat(shape.bag, axis=0).ravel())
+            records[:, -1] += np.einsum("ij,ij->i", summed, summed) / shape.dim
+            records[:, :-1] -= LR / (np.sqrt(records[:, -1:]) + 1e-8) * summed
+            self.write(keys, records)
+        return torch.from_numpy(output.reshape(shape.batch, -1))
+
+
+class Memmap(WarmMemmap):
+    """Its pages leave the page cache after any step that has brought them above `memory_bytes`."""
+
+    def __init__(self, workload: Workload, source: Any, memory_bytes: int) -> None:
+        super().__init__(workload, source)
+        self.memory_bytes = memory_bytes
         self.records._mmap.madvise(mmap.MADV_RANDOM)
         self.touched = np.zeros(self.records.nbytes // mmap.PAGESIZE + 1, bool)
         self.drop_pages()
@@ -69,11 +102,8 @@ class Memmap(Peer):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         self.touched[:] = False
 
-    def read(self, keys: np.ndarray) -> np.ndarray:
-        return np.asarray(self.records[keys])
-
     def write(self, keys: np.ndarray, records: np.ndarray) -> None:
-        self.records[keys] = records
+        super().write(keys, records)
         self.touched[keys * self.records.strides[0] // mmap.PAGESIZE] = True
         if np.count_nonzero(self.touched) * mmap.PAGESIZE > self.memory_bytes:
             self.drop_pages()

@@ -6,6 +6,7 @@ Files go under TMPDIR, which should be on the disk to be measured.
 import tempfile
 import weakref
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,8 +17,19 @@ import numpy as np
 import torch
 
 import hotrow as hr
+from hotrow.cpu.store import page_cache
 
 LR = 0.05
+
+
+@contextmanager
+def memory_full() -> Iterator[None]:
+    """Stores behave as on a machine with no memory to spare. It also decorates a function."""
+    before = page_cache.set_limit(0)
+    try:
+        yield
+    finally:
+        page_cache.set_limit(before)
 
 
 def scratch_directory() -> Path:

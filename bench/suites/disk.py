@@ -1,6 +1,7 @@
-"""Training tables that live on disk, behind the row cache."""
+"""Training tables that live on disk, behind the row cache: with memory to spare for their files, and with none."""
 
 import shutil
+from collections.abc import Callable, Iterator
 from dataclasses import astuple
 from functools import partial
 from itertools import islice
@@ -10,19 +11,22 @@ from typing import Any
 import torch
 
 import hotrow as hr
-from bench.disk_peers import Memmap, Rocks
-from bench.disk_workloads import LR, Workload, on_disk
+from bench.disk_peers import Memmap, NumpyStep, Rocks, WarmMemmap
+from bench.disk_workloads import LR, Workload, memory_full, on_disk
 from bench.harness import ROUNDS, Case, Comparison, assert_close
 from bench.limits import Limit
 from bench.suites import dlrm, embeddings, store
 
 Sample = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # dense features, ids, labels
+Stream = Iterator[torch.Tensor]
 
 CACHE_FRACTION = 0.1
+FIFTH = 0.2
 BATCHES = 400  # none should come twice: its rows would lie side by side on disk, and be read together
 WARM_UP = 30
 
 
+@memory_full()
 def against_other_stores(workload: Workload) -> Case:
     ours = workload.written(CACHE_FRACTION)
     source = hr.nn.Embeddings(workload.describe())
@@ -30,6 +34,7 @@ def against_other_stores(workload: Workload) -> Case:
     peers = {"np.memmap": Memmap(workload, source, memory), "RocksDB": Rocks(workload, source, memory)}
     stream = workload.ids()
 
+    @memory_full()
     def check() -> None:
         for ids in islice(stream, 2):
             output = workload.step(ours, ids)
@@ -38,7 +43,49 @@ def against_other_stores(workload: Workload) -> Case:
         for ids in islice(stream, WARM_UP):
             workload.step(ours, ids)
 
-    return Case(list(islice(stream, BATCHES)), partial(workload.step, ours), peers, check=check)
+    return Case(list(islice(stream, BATCHES)), memory_full()(partial(workload.step, ours)), peers, check=check)
+
+
+def _reach_compaction(workload: Workload, tables: Any, step: Callable[[torch.Tensor], object], stream: Stream) -> None:
+    """Trains until the files have stopped growing, so that the steps after it pay for compaction too."""
+    enough = tables.stats().bytes_written + workload.written_bytes
+    while tables.stats().bytes_written < enough:
+        step(next(stream))
+
+
+def against_warm_memmap(workload: Workload) -> Case:
+    ours, source, stream = workload.written(FIFTH), hr.nn.Embeddings(workload.describe()), workload.ids()
+    peers = {"np.memmap, NumPy": NumpyStep(workload, source), "np.memmap, torch": WarmMemmap(workload, source)}
+    step = partial(workload.step, ours)
+
+    def check() -> None:
+        for ids in islice(stream, 2):
+            output = step(ids)
+            for peer in peers.values():
+                assert_close(output, peer(ids), 1e-4)
+        _reach_compaction(workload, ours, step, stream)
+
+    return Case(list(islice(stream, BATCHES)), step, peers, check=check)
+
+
+def dlrm_against_all_cached(shape: dlrm.Shape, exponent: float) -> Case:
+    workload = Workload(shape.tables, shape.rows, shape.dim, shape.batch, shape.bag, exponent)
+    dense, labels = torch.randn(shape.batch, dlrm.DENSE_FEATURES), torch.rand(shape.batch).round()
+    ours, cached, stream = workload.written(FIFTH), workload.written(3), workload.ids()
+
+    def step(layers: dlrm.DenseLayers, tables: Any, ids: torch.Tensor) -> torch.Tensor:
+        logits = layers.step(dense, tables(hr.Batch(ids, workload.offsets)), labels)
+        tables.optimizer.step()
+        tables.optimizer.zero_grad()
+        return logits
+
+    def check() -> None:
+        for ids in islice(stream, 2):
+            assert_close(our_step(ids), cached_step(ids), 0)
+        _reach_compaction(workload, ours, partial(workload.step, ours), stream)
+
+    our_step, cached_step = (partial(step, dlrm.DenseLayers(shape, ours=True), each) for each in (ours, cached))
+    return Case(list(islice(stream, BATCHES)), our_step, {"every row cached": cached_step}, check=check)
 
 
 def all_cached(workload: Workload, hashed: bool) -> Case:
@@ -73,12 +120,13 @@ def _train_fbgemm(layers: dlrm.DenseLayers, tables: Any, offsets: torch.Tensor, 
     return [layers.step(dense, tables(ids, offsets), labels) for dense, ids, labels in samples][-1]
 
 
+@memory_full()
 def pipelined_dlrm(shape: dlrm.Shape, steps: int, against_fbgemm: bool) -> Case:
     """Each call trains for `steps`, on ids that the cache has not met before."""
     workload = Workload(shape.tables, shape.rows, shape.dim, shape.batch, shape.bag)
     tables, memory = workload.written(CACHE_FRACTION), hr.nn.Embeddings(workload.describe(), hr.RowwiseAdagrad(LR))
     offsets, stream = workload.offsets.int(), workload.ids()
-    ours = partial(_train_dlrm, dlrm.DenseLayers(shape, ours=True), tables, offsets)
+    ours = memory_full()(partial(_train_dlrm, dlrm.DenseLayers(shape, ours=True), tables, offsets))
     if against_fbgemm:
         theirs = embeddings.fbgemm_tables(embeddings.Shape(*astuple(workload)), memory)
         peers = {"FBGEMM and torch": partial(_train_fbgemm, dlrm.DenseLayers(shape, ours=False), theirs, offsets)}
@@ -107,6 +155,11 @@ def pipelined_dlrm(shape: dlrm.Shape, steps: int, against_fbgemm: bool) -> Case:
 
 
 ZIPF = [Workload(26, 60_000, 64, 2048, 1), Workload(8, 200_000, 64, 512, 20), Workload(4, 400_000, 16, 4096, 2, 1.05)]
+SPARE = [Workload(14, 100_000, 40, 1280, 2, 0.9), *ZIPF, Workload(2, 300_000, 128, 2048, 4, 0)]
+SPARE_DLRM = {
+    "dim 16, one id a bag": (dlrm.ONE_ID, 1.1),
+    "dim 40, 14 tables, batch 1024": (dlrm.Shape(40, 3, (512, 256), (512, 256), 14, 100_000, 1024), 0.9),
+}
 CACHED = [
     Workload(26, 200_000, 16, 2048, 1, 0),
     Workload(26, 200_000, 64, 2048, 1),
@@ -117,6 +170,15 @@ CACHED = [
 ]
 
 COMPARISONS = [
+    Comparison(
+        "Lookup and update, a fifth cached, memory to spare",
+        {str(workload): partial(against_warm_memmap, workload) for workload in SPARE},
+    ),
+    Comparison(
+        "DLRM step, a fifth cached, memory to spare",
+        {label: partial(dlrm_against_all_cached, *arguments) for label, arguments in SPARE_DLRM.items()},
+        ranked=False,
+    ),
     Comparison(
         "Lookup and update, cache 10% of the written rows",
         {str(workload): partial(against_other_stores, workload) for workload in ZIPF},

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
+from bench.disk_workloads import memory_full
 from bench.harness import Case, Comparison
 from bench.limits import Limit
 from hotrow.store import Store
@@ -32,6 +33,7 @@ def fio_rate(file: Path) -> float:
 class Files:
     """The same rows in a store and in a flat file."""
 
+    @memory_full()
     def __init__(self, row_bytes: int) -> None:
         self.scratch = tempfile.TemporaryDirectory()
         self.rows = STORED_BYTES // row_bytes
@@ -63,6 +65,7 @@ def cold_reads(row_bytes: int, batch: int, direct: bool = True) -> Case:
     store = Store(files.path, None, read_only=True, direct=direct)
     out = np.zeros((batch, row_bytes), np.uint8)
 
+    @memory_full()
     def read(ids: np.ndarray) -> np.ndarray:
         store.read(0, ids, out)
         for segment in () if direct else files.path.glob("*.rows"):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from hotrow.cpu.store import page_cache
 from hotrow.store import Store
 
 SIZES = (64, 1, 516, 13)
@@ -71,6 +72,16 @@ def file_size_limit(size):
 
 
 @contextmanager
+def page_cache_limit(size):
+    before = page_cache.set_limit(size)
+    try:
+        page_cache.settle()
+        yield
+    finally:
+        page_cache.set_limit(before)
+
+
+@contextmanager
 def failing_files(directory):
     """Every open segment of this directory refuses reads, and has no space for writes."""
     links = {int(link.name): Path(os.path.realpath(link)) for link in Path("/proc/self/fd").iterdir()}
@@ -79,7 +90,8 @@ def failing_files(directory):
     for fd in originals:
         os.dup2(full, fd, inheritable=False)
     try:
-        yield
+        with page_cache_limit(0):
+            yield
     finally:
         os.close(full)
         for fd, original in originals.items():

@@ -9,7 +9,6 @@ from libc.math cimport INFINITY
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memset
-from posix.unistd cimport close
 
 from hotrow.cpu.runtime.arrays cimport contiguous
 from hotrow.cpu.runtime.dtypes cimport INT64
@@ -25,7 +24,7 @@ from hotrow.cpu.store.index cimport (
 from hotrow.cpu.store.keys cimport Keys, free_keys, has_more_keys, load_block
 from hotrow.cpu.store.log cimport MOST_SEGMENTS, Choice, Slot, Step, offset_of, slot_of
 from hotrow.cpu.store.replay cimport replay
-from hotrow.cpu.store.segment cimport IN_MEMORY, Segment, Sizes, open_segment
+from hotrow.cpu.store.segment cimport IN_MEMORY, Segment, Sizes, close_file, open_segment
 from hotrow.cpu.store.system cimport (
     atomic_add,
     pthread_mutex_init,
@@ -421,6 +420,5 @@ cdef class Log(CompactingLog):
         self.refusal = types.FORKED
         # An open file keeps its space on the disk after the parent has deleted it.
         for slot in range(self.slots_used):
-            if self.slots[slot].segment and self.slots[slot].segment.fd >= 0:
-                close(self.slots[slot].segment.fd)
-                self.slots[slot].segment.fd = -1
+            if self.slots[slot].segment:
+                close_file(self.slots[slot].segment)

@@ -11,5 +11,6 @@ cdef struct Wanted:
     uint32_t slot
 
 # Fills the rows from their segments. `wanted` has room for twice `count`, which is not 0, and is reordered.
-# `found` is left set in the rows that match their checksum. Returns the bytes read, or -1.
-cdef int64_t gather(Wanted* wanted, int64_t count, const Table* tables, Fault* fault) noexcept nogil
+# Returns the bytes read, or -1. Without `strict` the caller is looking for damage: the rows come from the disk even
+# where the page cache has them, and a damaged one is no fault, but is only not `found`.
+cdef int64_t gather(Wanted* wanted, int64_t count, const Table* tables, bint strict, Fault* fault) noexcept nogil

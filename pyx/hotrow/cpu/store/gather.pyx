@@ -1,13 +1,19 @@
-"""From the places of records to as few reads as pay: sorts them, merges neighbours, and checks what comes back."""
+"""From the places of records to their checked bytes.
+
+Those in the page cache are copied, a bundle at a time. The others become as few reads as pay: they are sorted, and
+neighbours are merged.
+"""
 
 from libc.stdint cimport int64_t, uint64_t
-from libc.string cimport memcpy, memset
+from libc.string cimport memcpy, memmove, memset
 
 from hotrow.cpu.runtime.pool cimport give_back, take
 from hotrow.cpu.runtime.rounding cimport round_up
 from hotrow.cpu.store.checksum cimport CHECKSUM_BYTES, prefetch_record, unpack_record
+from hotrow.cpu.store.page_cache cimport MOST_PIECES, copy_resident, is_resident
 from hotrow.cpu.store.reads cimport Extent, read_extents
-from hotrow.cpu.store.types cimport OUT_OF_MEMORY, Fault, Table, fail
+from hotrow.cpu.store.system cimport Piece
+from hotrow.cpu.store.types cimport DAMAGED_RECORD, OUT_OF_MEMORY, Fault, Table, fail
 
 
 cdef enum:
@@ -15,6 +21,17 @@ cdef enum:
     LONGEST_EXTENT = 64 << 10
     DIGIT_BITS = 8
     DIGITS = 1 << DIGIT_BITS
+    BUNDLE_BYTES = 24 << 10  # stays in L1
+    BUNDLE_RECORDS = 512
+    WIDEST_COPIED_GAP = 512  # copying this much costs about what one more piece does
+
+cdef struct Bundle:
+    # Records that one system call copies.
+    Piece pieces[MOST_PIECES]
+    int piece_count
+    int64_t size
+    int64_t count
+    int64_t starts[BUNDLE_RECORDS]  # in the copy
 
 cdef struct Job:
     const Wanted* wanted
@@ -105,9 +122,70 @@ cdef int64_t _copy_from_memory(const Wanted* wanted, int64_t count, const Table*
     return total
 
 
-cdef int64_t gather(Wanted* wanted, int64_t count, const Table* tables, Fault* fault) noexcept nogil:
-    if wanted.segment.memory:
-        return _copy_from_memory(wanted, count, tables)
+cdef void _fill_bundle(Bundle* bundle, const Wanted* wanted, int64_t count, const Table* tables) noexcept nogil:
+    """With the first few records. It has none if the first one's file has ceased to be resident."""
+    cdef char* start
+    cdef char* end = NULL
+    cdef int64_t size, copied = 0, taken = 0
+    cdef int pieces = 0
+    while taken < min(count, <int64_t>BUNDLE_RECORDS) and pieces < MOST_PIECES and copied < BUNDLE_BYTES:
+        if not is_resident(&wanted[taken].segment.mapping):
+            break
+        start = wanted[taken].segment.mapping.address + wanted[taken].offset
+        size = _size(wanted + taken, tables) + CHECKSUM_BYTES
+        if pieces and <uint64_t>(start - end) <= WIDEST_COPIED_GAP:
+            bundle.pieces[pieces - 1].size += start - end + size
+            copied += start - end
+        else:
+            bundle.pieces[pieces] = Piece(start, size)
+            pieces += 1
+        bundle.starts[taken], end = copied, start + size
+        copied += size
+        taken += 1
+    bundle.piece_count, bundle.size, bundle.count = pieces, copied, taken
+
+
+cdef inline void _prefetch_mapped(const Wanted* wanted, const Table* tables) noexcept nogil:
+    """A prefetch never faults."""
+    prefetch_record(wanted.segment.mapping.address + wanted.offset, _size(wanted, tables) + CHECKSUM_BYTES)
+
+
+cdef int64_t _copy_from_page_cache(Wanted* wanted, int64_t count, const Table* tables, int64_t* total) noexcept nogil:
+    """Leaves the records that it could not copy, or found damaged, at the front. Returns how many."""
+    cdef Wanted* resident = wanted + count
+    cdef int64_t i, left = 0, waiting = 0, largest = 0, faults = -1
+    for i in range(count):
+        if is_resident(&wanted[i].segment.mapping):
+            resident[waiting], largest = wanted[i], max(largest, _size(wanted + i, tables))
+            waiting += 1
+        else:
+            wanted[left] = wanted[i]
+            left += 1
+    cdef char* copy = <char*>take(BUNDLE_BYTES + WIDEST_COPIED_GAP + largest + CHECKSUM_BYTES) if waiting else NULL
+    cdef Bundle bundle
+    cdef bint copied
+    while waiting and copy:
+        _fill_bundle(&bundle, resident, waiting, tables)
+        if bundle.count == 0:
+            break
+        copied = copy_resident(bundle.pieces, bundle.piece_count, copy, bundle.size, &faults)
+        total[0] += bundle.size
+        for i in range(bundle.count):
+            if bundle.count + i < waiting:  # the kernel prefetches nothing, so the next bundle comes during this one
+                _prefetch_mapped(resident + bundle.count + i, tables)
+            if copied:
+                _unpack(resident + i, tables, copy + bundle.starts[i])
+            if not (copied and resident[i].row.found):
+                wanted[left] = resident[i]
+                left += 1
+        resident += bundle.count
+        waiting -= bundle.count
+    give_back(copy)
+    memmove(wanted + left, resident, waiting * sizeof(Wanted))
+    return left + waiting
+
+
+cdef int64_t _read_from_disk(Wanted* wanted, int64_t count, const Table* tables, Fault* fault) noexcept nogil:
     cdef Job job = Job(wanted, tables)
     cdef Extent* extents = <Extent*>take(count * sizeof(Extent))
     if extents == NULL:
@@ -120,3 +198,18 @@ cdef int64_t gather(Wanted* wanted, int64_t count, const Table* tables, Fault* f
         total = -1
     give_back(extents)
     return total
+
+
+cdef int64_t gather(Wanted* wanted, int64_t count, const Table* tables, bint strict, Fault* fault) noexcept nogil:
+    cdef int64_t i, copied = 0, fetched = 0
+    if wanted.segment.memory:
+        copied = _copy_from_memory(wanted, count, tables)
+    else:
+        count = _copy_from_page_cache(wanted, count, tables, &copied) if strict else count
+        fetched = _read_from_disk(wanted, count, tables, fault) if count else 0
+    if fetched < 0:
+        return -1
+    for i in range(count if strict else 0):
+        if not wanted[i].row.found:
+            return fail(fault, DAMAGED_RECORD, wanted[i].segment.number)
+    return copied + fetched

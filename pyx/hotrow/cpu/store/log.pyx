@@ -13,6 +13,7 @@ import os
 from libc.errno cimport EMFILE
 from libc.math cimport INFINITY
 from libc.stdint cimport int64_t
+from libc.stdlib cimport calloc, free
 
 from hotrow.cpu.runtime.pool cimport give_back, take
 from hotrow.cpu.runtime.rounding cimport clamp
@@ -21,7 +22,8 @@ from hotrow.cpu.store.checksum cimport prefetch_record, unpack_record
 from hotrow.cpu.store.gather cimport gather
 from hotrow.cpu.store.index cimport ABSENT, exchange_all, find_all, probe_for
 from hotrow.cpu.store.keys cimport Key, take_key
-from hotrow.cpu.store.segment cimport create_segment, delete_file, release_segment
+from hotrow.cpu.store.page_cache cimport note_reads, watch_memory
+from hotrow.cpu.store.segment cimport IN_MEMORY, create_segment, delete_file, release_segment
 from hotrow.cpu.store.system cimport (
     atomic_add,
     pthread_mutex_lock,
@@ -48,6 +50,12 @@ from hotrow.cpu.store.segment import segment_name
 cdef enum:
     ROWS_PER_PUT = 512
     SEGMENTS_PER_LIVE = 32  # the live bytes over those of a full segment
+
+cdef struct Use:
+    # What one call reads of a segment, to which it holds a reference.
+    Segment* segment
+    int64_t records
+    bint sealed
 
 cdef int64_t LARGEST_SEGMENT = 3LL << 30
 
@@ -98,36 +106,45 @@ cdef class RowLog:
             probes[i] = probe_for(&self.index, rows[i].table, rows[i].id, ABSENT)
 
         pthread_rwlock_rdlock(&self.index_lock)
-        cdef int status = fail(fault, self.refusal) if self.refusal else 0
+        cdef int slot, slots = self.slots_used
+        cdef Use* uses = <Use*>calloc(slots + 1, sizeof(Use))
+        cdef int status = self.refusal or (0 if uses else types.OUT_OF_MEMORY)
+        status = status and fail(fault, status)
         find_all(&self.index, probes, 0 if status else count)
         for i in range(0 if status else count):
             rows[i].found = probes[i].value != ABSENT
             if not rows[i].found or rows[i].data == NULL:
                 continue
-            segment, table = self.slots[slot_of(probes[i].value)].segment, self.tables + rows[i].table
-            offset = offset_of(self.slots, probes[i].value)
+            slot, offset = slot_of(probes[i].value), offset_of(self.slots, probes[i].value)
+            segment, table = self.slots[slot].segment, self.tables + rows[i].table
             if segment != self.tail.segment or offset < self.tail.buffer_start:
-                atomic_add(&segment.references, 1)
-                wanted[stored] = Wanted(rows + i, segment, offset, slot_of(probes[i].value))
+                if uses[slot].segment == NULL:
+                    atomic_add(&segment.references, 1)
+                    uses[slot] = Use(segment, 0, segment != self.tail.segment)
+                uses[slot].records += 1
+                wanted[stored] = Wanted(rows + i, segment, offset, slot)
                 stored += 1
             elif not unpack_record(self.tail.buffer + (offset - self.tail.buffer_start), table.record_bytes, table,
                                    rows + i):
                 status = fail(fault, types.DAMAGED_RECORD, segment.number)
         pthread_rwlock_unlock(&self.index_lock)
 
+        if stored and self.directory != IN_MEMORY:
+            watch_memory()
+        for slot in range(slots if stored else 0):
+            if uses[slot].sealed:
+                note_reads(&uses[slot].segment.mapping, uses[slot].records)
         status = status or self._fetch(wanted, stored, True, fault)
-        for i in range(stored):
-            release_segment(wanted[i].segment)
+        for slot in range(slots if stored else 0):
+            if uses[slot].segment:
+                release_segment(uses[slot].segment)
+        free(uses)
         give_back(wanted)
         return status
 
     cdef int _fetch(self, Wanted* wanted, int64_t count, bint strict, Fault* fault) noexcept nogil:
-        """Unless `strict`, a damaged row is no fault, and is only not `found`."""
-        cdef int64_t i, fetched = gather(wanted, count, self.tables, fault) if count else 0
+        cdef int64_t fetched = gather(wanted, count, self.tables, strict, fault) if count else 0
         atomic_add(&self.bytes_read, max(fetched, 0))
-        for i in range(count if strict and fetched >= 0 else 0):
-            if not wanted[i].row.found:
-                return fail(fault, types.DAMAGED_RECORD, wanted[i].segment.number)
         return min(fetched, 0)
 
     cdef int _enter(self, bint for_writing, Fault* fault) noexcept nogil:
@@ -274,8 +291,8 @@ cdef class RowLog:
         if self.segment_count == MOST_SEGMENTS - 1:
             return fail(fault, types.SYSTEM_ERROR, self.next_number, EMFILE)
         cdef int64_t capacity = segment_capacity(&self.tail, self._full_size(), self.largest_record, self.table_count)
-        cdef Segment* segment = create_segment(self.directory, self.next_number, capacity, self.direct, self.sizes,
-                                               fault)
+        cdef Segment* segment = create_segment(self.directory, self.next_number, capacity, self.direct, self.indexed,
+                                               self.sizes, fault)
         self.next_number += 1
         if segment == NULL:
             return -1

@@ -1,5 +1,6 @@
 from libc.stdint cimport int64_t, uint32_t
 
+from hotrow.cpu.store.page_cache cimport Mapping
 from hotrow.cpu.store.types cimport Fault
 
 
@@ -25,7 +26,8 @@ cdef struct Segment:
     uint32_t checksum  # of its footer and trailer
     int version
     int fd
-    int alignment  # of reads: 1 through the page cache, 0 until it is known
+    int alignment  # of reads of `fd`: 1 without direct I/O, 0 until it is known
+    Mapping mapping
     bint pinned  # whether the manifest may name it
     bint deleted
     char* memory  # in place of a file
@@ -37,11 +39,12 @@ cdef struct Segment:
     int64_t block_count
 
 # These two return NULL after a fault, or else a segment with one reference. One of version 1 lacks its sizes.
-cdef Segment* create_segment(int directory, int64_t number, int64_t capacity, bint direct, Sizes sizes,
-                             Fault* fault) noexcept nogil
+cdef Segment* create_segment(int directory, int64_t number, int64_t capacity, bint direct, bint will_be_read,
+                             Sizes sizes, Fault* fault) noexcept nogil
 cdef Segment* open_segment(int directory, int64_t number, int64_t size, uint32_t crc, bint direct, Sizes of_version1,
                            Fault* fault) noexcept nogil
 cdef void release_segment(Segment* segment) noexcept nogil
+cdef void close_file(Segment* segment) noexcept nogil
 cdef void delete_file(int directory, Segment* segment) noexcept nogil
 
 # Addresses, sizes and offsets are aligned.

@@ -7,7 +7,7 @@ at any moment.
 
 from libc.errno cimport EINTR, EINVAL, errno
 from libc.math cimport INFINITY
-from libc.stdint cimport int64_t, intptr_t, uint32_t
+from libc.stdint cimport int64_t, uint32_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcmp, memcpy, memset
@@ -19,10 +19,13 @@ from posix.unistd cimport close, pread, pwrite
 from hotrow.cpu.runtime.pool cimport map_huge_pages, unmap_huge_pages
 from hotrow.cpu.runtime.rounding cimport round_up
 from hotrow.cpu.store.checksum cimport CHECKSUM_BYTES, checksum
+from hotrow.cpu.store.page_cache cimport close_mapping, copy_resident, is_kept, is_resident, note_write, open_mapping
 from hotrow.cpu.store.system cimport (
     O_CLOEXEC,
     PAGE,
+    Piece,
     atomic_add,
+    direct_alignment,
     expect_random_reads,
     openat,
     pthread_create,
@@ -85,7 +88,7 @@ cdef Segment* _abandon(Segment* segment, Fault* fault, int kind) noexcept nogil:
     return NULL
 
 
-cdef void _use_page_cache(Segment* segment) noexcept nogil:
+cdef void _forgo_direct(Segment* segment) noexcept nogil:
     set_direct(segment.fd, False)
     expect_random_reads(segment.fd)
     segment.alignment = 1
@@ -94,13 +97,18 @@ cdef void _use_page_cache(Segment* segment) noexcept nogil:
 cdef bint _open_file(Segment* segment, int directory, int flags, bint direct) noexcept nogil:
     cdef char name[NAME_BYTES]
     segment.fd = openat(directory, _name(name, segment.number), flags | O_CLOEXEC, 0o666)
-    if segment.fd >= 0 and (not direct or set_direct(segment.fd, True) < 0):
-        _use_page_cache(segment)
-    return segment.fd >= 0
+    if segment.fd < 0:
+        return False
+    cdef int64_t alignment = direct_alignment(segment.fd) if direct else 0
+    if alignment == 0 or alignment > PAGE or set_direct(segment.fd, True) < 0:
+        _forgo_direct(segment)
+    elif alignment > 0:
+        segment.alignment = max(alignment, <int64_t>SECTOR)
+    return True
 
 
 cdef void _find_alignment(Segment* segment) noexcept nogil:
-    """Trying a read is the one way to ask that every kernel and file system understands."""
+    """Where the file system does not say, a read is tried."""
     if segment.alignment:
         return
     cdef char* page = allocate_pages(PAGE)
@@ -109,7 +117,7 @@ cdef void _find_alignment(Segment* segment) noexcept nogil:
     elif page != NULL and pread(segment.fd, page, PAGE, 0) == PAGE:
         segment.alignment = PAGE
     else:
-        _use_page_cache(segment)
+        _forgo_direct(segment)
     free(page)
 
 
@@ -125,8 +133,8 @@ cdef bint _set_sizes(Segment* segment, const void* record_bytes, int64_t tables)
     return True
 
 
-cdef Segment* create_segment(int directory, int64_t number, int64_t capacity, bint direct, Sizes sizes,
-                             Fault* fault) noexcept nogil:
+cdef Segment* create_segment(int directory, int64_t number, int64_t capacity, bint direct, bint will_be_read,
+                             Sizes sizes, Fault* fault) noexcept nogil:
     cdef Segment* segment = _new_segment(number, fault)
     if segment == NULL:
         return NULL
@@ -135,6 +143,7 @@ cdef Segment* create_segment(int directory, int64_t number, int64_t capacity, bi
         return _abandon(segment, fault, OUT_OF_MEMORY)
     if directory != IN_MEMORY:
         if _open_file(segment, directory, O_RDWR | O_CREAT | O_EXCL, direct):
+            open_mapping(&segment.mapping, segment.fd, 0, capacity, will_be_read)
             return segment
         return _abandon(segment, fault, SYSTEM_ERROR)
     segment.capacity = capacity
@@ -158,11 +167,27 @@ cdef Segment* open_segment(int directory, int64_t number, int64_t size, uint32_t
     if _read_footer(segment, of_version1, fault) < 0:
         release_segment(segment)
         return NULL
+    open_mapping(&segment.mapping, segment.fd, size, size, False)
     return segment
 
 
-cdef void* _close(void* fd) noexcept nogil:
-    close(<intptr_t>fd)
+cdef void close_file(Segment* segment) noexcept nogil:
+    close_mapping(&segment.mapping)
+    if segment.fd >= 0:
+        close(segment.fd)
+    segment.fd = -1
+
+
+cdef void* _free_segment(void* argument) noexcept nogil:
+    cdef Segment* segment = <Segment*>argument
+    close_file(segment)
+    free(segment.record_bytes)
+    free(segment.blocks)
+    if segment.memory and segment.capacity >= SMALLEST_MAPPED:
+        unmap_huge_pages(segment.memory, segment.capacity)
+    else:
+        free(segment.memory)
+    free(segment)
     return NULL
 
 
@@ -172,17 +197,10 @@ cdef void release_segment(Segment* segment) noexcept nogil:
         return
     # The last close of a deleted file frees its space, which would hold up a training step.
     cdef bint slow = segment.deleted and segment.size >= SLOW_TO_DELETE
-    if segment.fd >= 0 and slow and pthread_create(&thread, NULL, _close, <void*><intptr_t>segment.fd) == 0:
+    if slow and pthread_create(&thread, NULL, _free_segment, segment) == 0:
         pthread_detach(thread)
-    elif segment.fd >= 0:
-        close(segment.fd)
-    free(segment.record_bytes)
-    free(segment.blocks)
-    if segment.memory and segment.capacity >= SMALLEST_MAPPED:
-        unmap_huge_pages(segment.memory, segment.capacity)
     else:
-        free(segment.memory)
-    free(segment)
+        _free_segment(segment)
 
 
 cdef void delete_file(int directory, Segment* segment) noexcept nogil:
@@ -206,30 +224,47 @@ cdef int read_at(const Segment* segment, char* data, int64_t size, int64_t offse
     return 0
 
 
-cdef int write_at(Segment* segment, const char* data, int64_t size, int64_t offset, Fault* fault) noexcept nogil:
-    if segment.memory:
-        memcpy(segment.memory + offset, data, size)
-        return 0
+cdef int _write_file(Segment* segment, const char* data, int64_t size, int64_t offset, Fault* fault) noexcept nogil:
     cdef int64_t written, done = 0
     while done < size:
         written = pwrite(segment.fd, data + done, size - done, offset + done)
         if written < 0 and errno == EINVAL and segment.alignment != 1:
-            _use_page_cache(segment)  # the file system wants larger blocks, or a write was cut off inside one
+            _forgo_direct(segment)  # the file system wants larger blocks, or a write was cut off inside one
         elif written < 0 and errno != EINTR:
             return fail(fault, SYSTEM_ERROR, segment.number, errno)
         done += max(written, 0)
-    _find_alignment(segment)
     return 0
+
+
+cdef int write_at(Segment* segment, const char* data, int64_t size, int64_t offset, Fault* fault) noexcept nogil:
+    if segment.memory:
+        memcpy(segment.memory + offset, data, size)
+        return 0
+    cdef bint buffered = is_kept(&segment.mapping)
+    if buffered:
+        set_direct(segment.fd, False)  # reads in flight are right either way
+    cdef int status = _write_file(segment, data, size, offset, fault)
+    if buffered and segment.alignment != 1:
+        set_direct(segment.fd, True)
+    if status == 0:
+        _find_alignment(segment)
+        note_write(&segment.mapping, offset, size)
+    return status
 
 
 cdef const char* read_range(const Segment* segment, int64_t start, int64_t size, char** allocation,
                             Fault* fault) noexcept nogil:
-    cdef int64_t first = start - start % PAGE, length = round_up(start + size, PAGE) - first
+    cdef int64_t first = start - start % PAGE, length = round_up(start + size, PAGE) - first, faults = -1
+    cdef Piece piece
     free(allocation[0])
     allocation[0] = allocate_pages(length)
     if allocation[0] == NULL:
         fail(fault, OUT_OF_MEMORY)
         return NULL
+    if is_resident(&segment.mapping):
+        piece = Piece(segment.mapping.address + first, length)
+        if copy_resident(&piece, 1, allocation[0], length, &faults):
+            return allocation[0] + start - first
     return allocation[0] + start - first if read_at(segment, allocation[0], length, first, fault) == 0 else NULL
 
 

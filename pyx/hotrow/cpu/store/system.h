@@ -7,6 +7,7 @@
 #include <pthread.h>
 #include <stdint.h>
 #include <sys/mman.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
@@ -14,6 +15,8 @@
 #endif
 
 #define atomic_add(counter, amount) __atomic_add_fetch(counter, amount, __ATOMIC_ACQ_REL)
+#define atomic_load(counter) __atomic_load_n(counter, __ATOMIC_ACQUIRE)
+#define atomic_store(counter, value) __atomic_store_n(counter, value, __ATOMIC_RELEASE)
 
 /* Without the empty statement, gcc finds that a function which only prefetches does nothing, and drops its calls. */
 static inline void prefetch(const void *address) { __builtin_prefetch(address); __asm__ volatile(""); }
@@ -49,11 +52,15 @@ static inline uint64_t equal_bytes(const char *bytes, uint8_t byte) {
 #define has_crc_instruction() __builtin_cpu_supports("sse4.2")
 static inline uint64_t crc_word(uint64_t crc, uint64_t word) { __asm__("crc32q %1, %0" : "+r"(crc) : "rm"(word)); return crc; }
 static inline uint32_t crc_byte(uint32_t crc, uint8_t byte) { __asm__("crc32b %1, %0" : "+r"(crc) : "rm"(byte)); return crc; }
-#elif defined(__ARM_FEATURE_CRC32)
-#include <arm_acle.h>
+#elif defined(__aarch64__)
+#ifdef __linux__
+#include <sys/auxv.h>
+#define has_crc_instruction() ((getauxval(AT_HWCAP) & HWCAP_CRC32) != 0)
+#else
 #define has_crc_instruction() 1
-#define crc_word __crc32cd
-#define crc_byte __crc32cb
+#endif
+static inline uint64_t crc_word(uint64_t crc, uint64_t word) { __asm__(".arch_extension crc\ncrc32cx %w0, %w0, %1" : "+r"(crc) : "r"(word)); return crc; }
+static inline uint32_t crc_byte(uint32_t crc, uint8_t byte) { __asm__(".arch_extension crc\ncrc32cb %w0, %w0, %w1" : "+r"(crc) : "r"(byte)); return crc; }
 #else
 #define has_crc_instruction() 0
 #define crc_word(crc, word) (crc)
@@ -73,6 +80,7 @@ static inline int set_direct(int fd, int direct) {
 
 #ifdef __linux__
 #include <linux/aio_abi.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 
 typedef struct iocb AioRequest;
@@ -88,6 +96,39 @@ static inline void aio_prepare(AioRequest *request, int fd, char *buffer, int64_
 #define aio_destroy(context) syscall(SYS_io_destroy, context)
 #define keep_from_children(memory, size) madvise(memory, size, MADV_DONTFORK)
 #define expect_random_reads(fd) posix_fadvise(fd, 0, 0, POSIX_FADV_RANDOM)
+#define drop_pages(fd, offset, size) posix_fadvise(fd, offset, size, POSIX_FADV_DONTNEED)
+
+static inline void expect_whole_reads(void *memory, int64_t size) {
+    madvise(memory, size, MADV_SEQUENTIAL);
+    madvise(memory, size, MADV_HUGEPAGE);
+}
+
+/* Memory that cannot be read makes this fail, where memcpy would raise a signal. The kernel pins each piece of the
+   remote side and merely copies those of the local one, so writing to ourselves is several times faster than reading. */
+static inline int copy_pieces(const struct iovec *pieces, int count, char *to, int64_t size) {
+    const struct iovec whole = {to, size};
+    return process_vm_writev(getpid(), pieces, count, &whole, 1, 0) == size;
+}
+
+static inline int is_in_memory(char *page) {
+    unsigned char flags;
+    return mincore(page, 1, &flags) == 0 && flags & 1;
+}
+
+/* How often this thread has waited for the disk to fill a page. */
+static inline int64_t major_faults(void) {
+    struct rusage usage;
+    return getrusage(RUSAGE_THREAD, &usage) == 0 ? usage.ru_majflt : 0;
+}
+
+/* What the file system wants the offsets, sizes and addresses of direct I/O to be multiples of: 0 if it has none for
+   this file, and -1 if it does not say. The fields are numbered, since only recent headers name them. */
+static inline int64_t direct_alignment(int fd) {
+    enum { DIOALIGN = 0x2000, MASK = 0, MEMORY_ALIGN = 38, OFFSET_ALIGN = 39 };
+    uint32_t fields[64] __attribute__((aligned(8)));
+    if (syscall(SYS_statx, fd, "", AT_EMPTY_PATH, DIOALIGN, fields) < 0 || !(fields[MASK] & DIOALIGN)) return -1;
+    return fields[OFFSET_ALIGN] && fields[MEMORY_ALIGN] > fields[OFFSET_ALIGN] ? fields[MEMORY_ALIGN] : fields[OFFSET_ALIGN];
+}
 #else
 typedef struct { char unused; } AioRequest;
 typedef struct { uint64_t data; int64_t res; } AioEvent;
@@ -99,6 +140,12 @@ typedef struct { uint64_t data; int64_t res; } AioEvent;
 #define aio_destroy(context) ((void)0)
 #define keep_from_children(memory, size) ((void)0)
 #define expect_random_reads(fd) ((void)0)
+#define drop_pages(fd, offset, size) ((void)0)
+#define expect_whole_reads(memory, size) ((void)0)
+#define copy_pieces(pieces, count, to, size) 0
+#define is_in_memory(page) 0
+#define major_faults() 0
+#define direct_alignment(fd) (-1)
 #endif
 
 #endif

@@ -6,6 +6,8 @@ cdef enum:
 
 cdef extern from "hotrow/cpu/store/system.h" nogil:
     int64_t atomic_add(int64_t* counter, int64_t amount)
+    int64_t atomic_load(const int64_t* counter)
+    void atomic_store(int64_t* counter, int64_t value)
     void prefetch(const void* address)
     int bit_length(uint64_t x)
     int lowest_bit "__builtin_ctzll"(uint64_t x)
@@ -20,7 +22,17 @@ cdef extern from "hotrow/cpu/store/system.h" nogil:
     int unlinkat(int directory, const char* name, int flags)
     int set_direct(int fd, bint direct)
     void expect_random_reads(int fd)
+    int64_t direct_alignment(int fd)
     void keep_from_children(void* memory, int64_t size)
+
+    cdef struct Piece "iovec":
+        void* start "iov_base"
+        size_t size "iov_len"
+    bint copy_pieces(const Piece* pieces, int count, char* to, int64_t size)
+    bint is_in_memory(char* page)
+    int64_t major_faults()
+    void expect_whole_reads(void* memory, int64_t size)
+    void drop_pages(int fd, int64_t offset, int64_t size)
 
     ctypedef struct AioRequest:
         pass
@@ -37,6 +49,8 @@ cdef extern from "hotrow/cpu/store/system.h" nogil:
         pass
     ctypedef struct pthread_mutex_t:
         pass
+    ctypedef struct pthread_cond_t:
+        pass
     ctypedef struct pthread_rwlock_t:
         pass
     int pthread_create(pthread_t* thread, void* attributes, void* (*work)(void*) noexcept nogil, void* argument)
@@ -48,6 +62,9 @@ cdef extern from "hotrow/cpu/store/system.h" nogil:
     int pthread_mutex_lock(pthread_mutex_t* mutex)
     int pthread_mutex_trylock(pthread_mutex_t* mutex)
     int pthread_mutex_unlock(pthread_mutex_t* mutex)
+    int pthread_cond_init(pthread_cond_t* condition, void* attributes)
+    int pthread_cond_wait(pthread_cond_t* condition, pthread_mutex_t* mutex)
+    int pthread_cond_broadcast(pthread_cond_t* condition)
     int pthread_rwlock_init(pthread_rwlock_t* lock, void* attributes)
     int pthread_rwlock_rdlock(pthread_rwlock_t* lock)
     int pthread_rwlock_wrlock(pthread_rwlock_t* lock)

@@ -9,7 +9,7 @@ cdef struct Tail:
     int slot
     int64_t full_size
     char* buffer  # the segment's bytes from `buffer_start`, a multiple of the page size, to `end`
-    int64_t buffer_bytes  # for records; a block of keys fits after them
+    int64_t least_room  # for records, in a buffer that has just been emptied; a block of keys fits after them
     int64_t buffer_start
     int64_t end
     uint8_t* keys  # of the unfinished block, as are the next four

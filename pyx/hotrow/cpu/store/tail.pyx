@@ -14,14 +14,14 @@ from hotrow.cpu.store.types cimport OUT_OF_MEMORY, fail
 
 
 cdef enum:
-    WRITE_BYTES = 2 << 20
+    WRITE_BYTES = 2 << 20  # writes end on its multiples, so that the page cache can hold them in huge pages
     LONGEST_BLOCK = 128 << 10  # long enough to read at the disk's full speed
 
 
 cdef bint open_tail(Tail* tail, int64_t largest_record, int64_t smallest_segment) noexcept nogil:
     tail.full_block = min(smallest_segment // 2, <int64_t>LONGEST_BLOCK)
-    tail.buffer_bytes = round_up(max(<int64_t>WRITE_BYTES, largest_record + CHECKSUM_BYTES + PAGE), PAGE)
-    tail.buffer = allocate_pages(tail.buffer_bytes + round_up(tail.full_block + 2 * LONGEST_KEY, PAGE))
+    tail.least_room = round_up(largest_record + CHECKSUM_BYTES + PAGE, PAGE)
+    tail.buffer = allocate_pages(WRITE_BYTES + tail.least_room + round_up(tail.full_block + 2 * LONGEST_KEY, PAGE))
     tail.keys = <uint8_t*>malloc(tail.full_block + LONGEST_KEY)
     return tail.buffer != NULL and tail.keys != NULL
 
@@ -69,7 +69,7 @@ cdef bint has_room(const Tail* tail, int64_t record_bytes) noexcept nogil:
     return (
         tail.segment != NULL
         and tail.segment.size < tail.full_size
-        and tail.end - tail.buffer_start + record_bytes + CHECKSUM_BYTES <= tail.buffer_bytes
+        and tail.end + record_bytes + CHECKSUM_BYTES <= round_up(tail.buffer_start + tail.least_room, WRITE_BYTES)
     )
 
 
