@@ -1,6 +1,6 @@
 """A batch's own copy of ids that are on the device: one launch and one wait, however many features it has."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,24 +23,31 @@ def _part(ids: Tensor, offsets: Tensor | None) -> tuple[int, ...]:
     return ids.data_ptr(), ids.itemsize, ids.numel(), *bags
 
 
-def _join(parts: list[tuple[int, ...]], device: torch.device) -> tuple[Tensor, Tensor] | None:
-    """None if any offsets are bad. Otherwise the copies are complete, for any stream."""
-    ids = torch.empty(sum(part[2] for part in parts), dtype=torch.int64, device=device)
-    offsets, report = ids.new_empty(sum(part[5] for part in parts) + 1), Report(1, device)
-    kernels.join_features(np.array(parts, np.int64), ids, offsets, report.address)
-    return None if report.seal().read()[0] else (ids, offsets)
+def _copies(launch: Callable[..., object], ids: int, bags: int, beside: Tensor, *given: Any) -> Any:
+    """The ids and offsets, or None if any offsets are bad. The copies are complete, for any stream."""
+    copies = beside.new_empty(ids, dtype=torch.int64), beside.new_empty(bags + 1, dtype=torch.int64)
+    report = Report(1, beside.device)
+    launch(*given, *copies, report.address)
+    return None if report.seal().read()[0] else copies
 
 
-def snapshot_ids(indices: Array, offsets: Array) -> tuple[Tensor, Tensor]:
+def _together(indices: Array, offsets: Array) -> list[Tensor]:
     devices = {array.device for array in (indices, offsets) if isinstance(array, Tensor) and not array.is_cpu}
     if len(devices) > 1:
         raise ValueError(f"the ids are on {indices.device}, and the offsets on {offsets.device}")
     device = devices.pop() if devices else indices.device
-    ids, bounds = (
-        plain(array if isinstance(array, Tensor) and array.device == device else upload(array, torch.int64, device))
+    return [
+        array if isinstance(array, Tensor) and array.device == device else upload(array, torch.int64, device)
         for array in (indices, offsets)
-    )
-    return _join([_part(ids, bounds)], device) or refuse_arguments(np.zeros(1, np.int64), len(ids), bounds, False)
+    ]
+
+
+def snapshot_ids(indices: Array, offsets: Array) -> tuple[Tensor, Tensor]:
+    if not (type(indices) is type(offsets) is Tensor and indices.device == offsets.device):
+        indices, offsets = _together(indices, offsets)
+    ids, bounds, total = plain(indices), plain(offsets), indices.numel()
+    copies = _copies(kernels.copy_ids, total, bounds.numel() - 1, ids, ids, bounds)
+    return copies or refuse_arguments(np.zeros(1, np.int64), total, bounds, False)
 
 
 def _is_ready(array: Any, device: torch.device, most_axes: int) -> bool:
@@ -71,5 +78,6 @@ def join_features(
         if type(name) is not str or count < 0:
             return None
         bags[name], first_bag = (first_bag, count), first_bag + count
-    joined = _join([_part(*pair) for pair in held], device)
+    parts = np.array([_part(*pair) for pair in held], np.int64)
+    joined = _copies(kernels.join_features, int(parts[:, 2].sum()), first_bag, held[0][0], parts)
     return joined and (*joined, bags, True)

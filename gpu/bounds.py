@@ -14,16 +14,15 @@ from hotrow.cpu.embeddings import bounds as on_cpu
 from hotrow.gpu.device import Report, plain
 from hotrow.gpu.loader import kernels
 from hotrow.gpu.offsets import LARGEST, on_host
-from hotrow.gpu.queries import DeviceQuery
+from hotrow.gpu.queries import DROP, FIND, NOTICE, REPAIR, inspect
 from hotrow.gpu.table_streams import upload
 from hotrow.spec import Query
 
-__all__ = ["check_bounds", "find_bad_ids"]
+__all__ = ["check_bounds", "find_bad_ids", "has_only_rows"]
 
 # As in bounds.cu.
 VERDICT_WORDS = 3
 POSITION_BITS = 40
-NOTICE, FIND, REPAIR, DROP = range(4)
 
 
 def _new_verdict(beside: Tensor) -> Tensor:
@@ -40,18 +39,21 @@ def find_bad_ids(query: Query, repaired: Array) -> tuple[int, int, int]:
     ids, offsets = query.indices, query.offsets
     if isinstance(ids, np.ndarray):
         return on_cpu.find_bad_ids(Query(query.layout, query.features, ids, offsets), repaired)
-    described, device = (query.layout.specs, query.features), ids.device
-    report = Report(VERDICT_WORDS + 2 * len(query.features), device)
-    kernels.check_query(*described, ids, offsets, NOTICE, report.address)
-    words = report.seal().read()
-    query.on_device = DeviceQuery(query.features, np.array(words[VERDICT_WORDS:], np.int64).reshape(-1, 2))
-    if not words[1]:
+    query.on_device, any_bad = inspect(query)
+    if not any_bad:
         return 0, 0, 0
-    kernels.check_query(*described, ids, offsets, FIND, verdict := _new_verdict(ids))
+    described = query.layout.specs, query.features
+    kernels.check_query(*described, ids, offsets, FIND, False, verdict := _new_verdict(ids))
     if repaired is not None:
-        kernels.check_query(*described, repaired, offsets, DROP, None)
+        kernels.check_query(*described, repaired, offsets, DROP, False, None)
     _, count, first = verdict.tolist()
     return count, *divmod(~first, 1 << POSITION_BITS)
+
+
+def has_only_rows(query: Query) -> bool:
+    """For ids on the device: whether none is bad, or even -1."""
+    query.on_device, any_bad = inspect(query, only_rows=True)
+    return not any_bad
 
 
 def _repair_offsets(offsets: Tensor, total: int) -> int:

@@ -11,7 +11,7 @@ import torch
 from hotrow.gpu.loader import kernels
 
 # Making any of these takes longer than launching a kernel.
-_streams: dict[tuple[torch.device, int], Any] = {}
+_streams: dict[tuple[int | None, int], Any] = {}
 _spare_reports: defaultdict[tuple[torch.device, int], list[tuple[Any, int, Any]]] = defaultdict(list)
 
 
@@ -35,7 +35,7 @@ def multiprocessors(device: torch.device) -> int:
 
 def current_stream(device: torch.device) -> Any:
     """For any one stream, always the same object."""
-    key = device, kernels.stream_number(device.index or 0)
+    key = (index := device.index), kernels.stream_number(index or 0)
     return _streams.get(key) or _streams.setdefault(key, runtime().current_stream(device))
 
 
@@ -92,23 +92,29 @@ class Report:
     only for the first kernels, and the device has work in the meantime.
     """
 
+    __slots__ = ("_device", "_event", "_parts", "_size", "_spares", "_words", "address")
+
     def __init__(self, size: int, device: torch.device) -> None:
-        self._size, self._device = size, device
+        self._size, self._device = 8 * size, device
         self._spares = _spare_reports[device, size.bit_length()]
         try:
             self._parts = self._spares.pop()
         except IndexError:
             words = pinned(1 << size.bit_length(), torch.int64).zero_()
-            self._parts = words.numpy(), words.data_ptr(), runtime().Event()
+            self._parts = words.numpy().data.cast("B"), words.data_ptr(), runtime().Event()
         self._words, self.address, self._event = self._parts
 
-    def seal(self) -> "Report":
-        self._event.record(current_stream(self._device))
+    def seal(self, stream: Any = None) -> "Report":
+        """`stream` is the current one, if the caller has it at hand."""
+        self._event.record(stream or current_stream(self._device))
         return self
 
     def read(self) -> list[int]:
+        return memoryview(self.read_bytes()).cast("q").tolist()
+
+    def read_bytes(self) -> bytes:
         self._event.synchronize()
-        words = self._words[: self._size].tolist()
-        self._words.fill(0)
+        words = self._words[: self._size]
+        found, words[:] = bytes(words), bytes(self._size)
         self._spares.append(self._parts)
-        return words
+        return found

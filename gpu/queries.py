@@ -1,4 +1,4 @@
-"""A query on the device: its arrays, and its ids grouped by row. Neither makes the host wait."""
+"""A query on the device: its description, its arrays, and its ids grouped by row."""
 
 from typing import Any
 
@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from hotrow.arrays import Array
-from hotrow.gpu.device import current_stream, plain
+from hotrow.devices import to_host
+from hotrow.gpu.device import Report, current_stream, plain
 from hotrow.gpu.loader import kernels
 from hotrow.gpu.table_streams import CrossStream, announce, streams_of, upload
 from hotrow.spec import Groups, Query
@@ -16,36 +17,74 @@ __all__ = ["group_by_row", "places_by_id"]
 
 MOST_IDS = 2**31 - 1
 
+# As in bounds.cu.
+NOTICE, FIND, REPAIR, DROP = range(4)
+BAD_IDS, LONG_BAGS, NOTICE_WORDS = 1, 3, 4
+
 
 class DeviceQuery:
     """What `Query.on_device` holds."""
 
-    def __init__(self, features: Array, spans: Array) -> None:
-        self.spans = spans
-        self.features = np.concatenate([features, spans], axis=1)  # each a `Feature` of tables.cuh
+    __slots__ = ("arrays", "features", "long_bags")
+
+    def __init__(self, features: Array, long_bags: bool | None) -> None:
+        self.features = features  # each a `Feature` of tables.cuh
+        self.long_bags = long_bags  # whether there may be any. For offsets on the host, it is known after `arrays_of`
         self.arrays: CrossStream | None = None
 
+    @property
+    def spans(self) -> Array:
+        return self.features[:, 4:]
 
-def _on_device(query: Query) -> DeviceQuery:
+
+def inspect(query: Query, only_rows: bool = False) -> tuple[DeviceQuery, bool]:
+    """For ids and offsets on the device: one wait gives their description, and whether any id is bad."""
+    ids, features = query.indices, query.features
+    report = Report(NOTICE_WORDS + 6 * len(features), ids.device)
+    kernels.check_query(query.layout.specs, features, ids, query.offsets, NOTICE, only_rows, report.address)
+    found = report.seal().read_bytes()
+    described = np.ndarray((len(features), 6), np.int64, found, 8 * NOTICE_WORDS)
+    return DeviceQuery(described, found[8 * LONG_BAGS] != 0), found[8 * BAD_IDS] != 0
+
+
+def describe(query: Query) -> DeviceQuery:
     """Threads that share a batch may each make one, so callers keep to the one that they got."""
     if (on_device := query.on_device) is None:
-        on_device = query.on_device = DeviceQuery(query.features, query.spans())
+        if isinstance(query.offsets, Tensor):
+            on_device = inspect(query)[0]
+        else:
+            on_device = DeviceQuery(np.concatenate([query.features, query.spans()], axis=1), None)
+        query.on_device = on_device
     return on_device
 
 
 def features_of(query: Query) -> Array:
-    return _on_device(query).features
+    return describe(query).features
 
 
-def arrays_of(query: Query, stream: Any) -> tuple[Any, ...]:
-    """The ids, offsets and weights, uploaded once if they are on the host. `stream` is the current one."""
-    on_device = _on_device(query)
+def arrays_of(query: Query, stream: Any) -> tuple[DeviceQuery, Tensor, Tensor, Tensor | None]:
+    """Its description, ids, offsets and weights. What is on the host is uploaded once. `stream` is the current one."""
+    on_device = query.on_device or describe(query)
     if on_device.arrays is None:
-        streams = streams_of(query.layout)
-        given = (query.indices, torch.int64), (query.offsets, torch.int64), (query.weights, torch.float32)
-        arrays = [None if array is None else plain(upload(array, dtype, streams.device)) for array, dtype in given]
-        on_device.arrays = CrossStream(streams, *arrays)
-    return on_device.arrays.on(stream)
+        streams, ids, offsets, weights = streams_of(query.layout), query.indices, query.offsets, query.weights
+        if not isinstance(ids, Tensor):
+            ids = upload(ids, torch.int64, streams.device)
+        if not isinstance(offsets, Tensor):
+            on_device.long_bags = bool(kernels.has_long_bags(np.ascontiguousarray(offsets, np.int64), ids))
+            offsets = upload(offsets, torch.int64, streams.device)
+        if weights is not None:
+            weights = plain(upload(weights, torch.float32, streams.device))
+        on_device.arrays = CrossStream(streams, ids, offsets, weights)
+    return on_device, *on_device.arrays.on(stream)
+
+
+class SortedIds(CrossStream):
+    """`Groups.starts`: the distinct rows' ids, with room to spare, and the four rows of `Sorted` in tables.cuh."""
+
+    def occurrences(self, first: int, end: int) -> Array:
+        """An ndarray with the number of entries of each of these distinct rows."""
+        order = self.on(current_stream(self._tensors[1].device))[1]
+        return to_host(order[3, first:end] - order[2, first:end])
 
 
 class TableStarts:
@@ -68,17 +107,21 @@ class TableStarts:
         return self._known
 
 
-def _sort(query: Query, stream: Any) -> CrossStream:
-    """The distinct rows' ids, with room to spare, and the four rows of `Sorted` in tables.cuh."""
-    if (total := query.indices.shape[0]) > MOST_IDS:
+def check_sortable(ids: Tensor) -> None:
+    if (total := ids.numel()) > MOST_IDS:
         raise ValueError(f"a batch to train on must have at most {MOST_IDS:,} ids, not {total:,}")
-    ids, specs, on_device = arrays_of(query, stream)[0], query.layout.specs, _on_device(query)
-    entries = sum(end - begin for begin, end in on_device.spans.tolist())
+
+
+def _sort(query: Query, stream: Any) -> SortedIds:
+    on_device, ids, _, _ = arrays_of(query, stream)
+    check_sortable(ids)
+    specs, features = query.layout.specs, on_device.features
+    entries = sum(features[:, 5].tolist()) - sum(features[:, 4].tolist())
     row_ids, order = ids.new_empty(entries), ids.new_empty((4, entries), dtype=torch.int32)
     if entries:
-        scratch = ids.new_empty(kernels.sorting_bytes(specs, on_device.features, ids), dtype=torch.uint8)
-        kernels.sort_ids(specs, on_device.features, ids, row_ids, order, scratch)
-    return CrossStream(streams_of(query.layout), row_ids, order, announced=True)
+        scratch = ids.new_empty(kernels.sorting_bytes(specs, features, ids), dtype=torch.uint8)
+        kernels.sort_ids(specs, features, ids, row_ids, order, scratch)
+    return SortedIds(streams_of(query.layout), row_ids, order, announced=True)
 
 
 def group_by_row(query: Query, background: bool) -> tuple[Any, Tensor, CrossStream, None]:
@@ -98,6 +141,6 @@ def places_by_id(query: Query, groups: Groups, places: Tensor, background: bool)
     streams = streams_of(query.layout)
     with streams.in_background() if background else streams as stream:
         announce(stream, places)
-        id_places = places.new_empty(len(query.indices))
+        id_places = places.new_empty(query.indices.shape[0])
         kernels.spread_places(groups.starts.on(stream)[1], places, id_places)
         return id_places

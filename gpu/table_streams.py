@@ -142,8 +142,11 @@ class TableStreams:
         return tensor
 
 
-_by_layout: "weakref.WeakKeyDictionary[Layout, TableStreams]" = weakref.WeakKeyDictionary()
+_by_layout: dict[int, TableStreams] = {}  # by id, since a weak dictionary's lookup is Python
 
 
 def streams_of(layout: Layout) -> TableStreams:
-    return _by_layout.get(layout) or _by_layout.setdefault(layout, TableStreams(layout.device))
+    if (streams := _by_layout.get(id(layout))) is None:
+        streams = _by_layout.setdefault(id(layout), TableStreams(layout.device))
+        weakref.finalize(layout, _by_layout.pop, id(layout), None).atexit = False
+    return streams

@@ -33,18 +33,31 @@ Indices indices_at(int64_t address, int64_t element_size, int64_t count) {
     return {{reinterpret_cast<void*>(address), count, element_size == 8 ? Element::int64 : Element::int32}};
 }
 
+int64_t threads_for(const Copy& job) { return greater(job.ids.size / 4, job.bags + 1); }
+
 void join_features(cudaStream_t stream, HostBytes parts, int64_t* ids, int64_t* offsets, int64_t* bad) {
     JobList<Copy> jobs;
     int64_t position = 0, bag = 0;
     for (const Part& part : HostRows<const Part>(parts)) {
-        jobs.add({indices_at(part.ids, part.id_size, part.count),
-                  indices_at(part.offsets, part.offset_size, part.bags + 1), part.bags, position, bag},
-                 greater(part.count / 4, part.bags + 1));
+        const Copy job{indices_at(part.ids, part.id_size, part.count),
+                       indices_at(part.offsets, part.offset_size, part.bags + 1), part.bags, position, bag};
+        jobs.add(job, threads_for(job));
         position += part.count, bag += part.bags;
     }
     jobs.run(join_kernel, stream, ids, offsets, bad);
 }
 HOTROW_EXPORT(join_features);
+
+// The same for a single part, which has offsets.
+void copy_ids(cudaStream_t stream, Indices given_ids, Indices given_offsets, int64_t* ids, int64_t* offsets,
+              int64_t* bad) {
+    require(given_offsets.size > 0, "there are no offsets");
+    const Copy job{given_ids, given_offsets, given_offsets.size - 1, 0, 0};
+    JobList<Copy> jobs;
+    jobs.add(job, threads_for(job));
+    jobs.run(join_kernel, stream, ids, offsets, bad);
+}
+HOTROW_EXPORT(copy_ids);
 
 }  // namespace
 }  // namespace hotrow

@@ -101,39 +101,56 @@ void check_ids(cudaStream_t stream, Indices rows, Indices ids, Indices offsets, 
 HOTROW_EXPORT(check_ids);
 
 struct Checked {
-    int64_t number, rows, first_bag, bags;
+    int64_t number, rows, table, pooling, first_bag, bags;
 };
 
-// The offsets of a query are known to be good. Noticing also tells the host where each feature's ids begin and end.
+// What noticing tells the host of a query. A `Feature` for each of its features follows.
+struct Notice : Verdict {
+    Counter long_bags;
+};
+
+// The offsets of a query are known to be good. With `only_rows`, -1 is noticed too.
 template <Mode MODE>
 __global__ void __launch_bounds__(TABLE_THREADS, 8)
     bounds_query_kernel(const __grid_constant__ Jobs<Checked> jobs, int64_t* ids, const int64_t* offsets,
-                        Verdict* verdict) {
+                        bool only_rows, Notice* verdict) {
     constexpr int SMALL_TILE = TILE / 8;
     const Worker worker = jobs.worker();
     const Checked& job = jobs.at[worker.job];
-    const int64_t begin = offsets[job.first_bag], end = offsets[job.first_bag + job.bags];
-    int64_t* span = reinterpret_cast<int64_t*>(verdict + 1) + 2 * job.number;
-    if (MODE == Mode::notice && worker.thread == 0) span[0] = begin, span[1] = end;
+    offsets += job.first_bag;
+    const int64_t begin = offsets[0], end = offsets[job.bags];
+    if (MODE == Mode::notice) {
+        Feature* features = reinterpret_cast<Feature*>(verdict + 1);
+        if (worker.thread == 0) features[job.number] = {job.table, job.pooling, job.first_bag, job.bags, begin, end};
+        bool long_bags = false, no_items = false;
+#pragma unroll 1
+        for (int64_t bag = worker.thread; job.pooling != POOL_NONE && bag < job.bags; bag += worker.threads)
+            long_bags |= offsets[bag + 1] - offsets[bag] > LONG_BAG;
+#pragma unroll 1
+        for (int64_t i = begin + worker.thread; only_rows && i < end; i += worker.threads) no_items |= ids[i] < 0;
+        if (long_bags) verdict->long_bags = 1;
+        if (no_items) verdict->bad_ids = 1;
+    }
     const unsigned stride = unsigned(worker.threads / TABLE_THREADS * SMALL_TILE);
 #pragma unroll 1
     for (int64_t tile = begin + worker.thread / TABLE_THREADS * SMALL_TILE; tile < end; tile += stride)
         check_tile<MODE>(ids, tile, int(lesser(end - tile, SMALL_TILE)), job.rows, job.number, verdict);
 }
 
-// `features` is `Query.features`. A notice is followed by two words for each.
+// `features` is `Query.features`. Only a notice needs more room than a `Verdict`.
 void check_query(cudaStream_t stream, HostBytes specs, HostBytes features, Array ids, const int64_t* offsets, Mode mode,
-                 Verdict* verdict) {
+                 bool only_rows, Notice* verdict) {
     const HostRows<const int64_t[4]> given(features);
     JobList<Checked> jobs;
     for (int64_t i = 0; i < given.size; ++i) {
         const auto [table, pooling, first_bag, bags] = given[i];
-        jobs.add({i, HostRows<const TableSpec>(specs)[table].rows, first_bag, bags}, ids.size / given.size / 4 + 1);
+        jobs.add({i, HostRows<const TableSpec>(specs)[table].rows, table, pooling, first_bag, bags},
+                 greater(ids.size / given.size, bags) / 4 + 1);
     }
     const auto kernel = mode == Mode::notice ? bounds_query_kernel<Mode::notice>
                         : mode == Mode::find ? bounds_query_kernel<Mode::find>
                                              : bounds_query_kernel<Mode::drop>;
-    jobs.run(kernel, stream, ids.as<int64_t>(), offsets, verdict);
+    jobs.run(kernel, stream, ids.as<int64_t>(), offsets, only_rows, verdict);
 }
 HOTROW_EXPORT(check_query);
 

@@ -91,6 +91,15 @@ __global__ void rows_kernel(const __grid_constant__ Jobs<Keyed> jobs, const Key*
     }
 }
 
+__global__ void spread_kernel(Sorted sorted, int64_t entries, const int64_t* places, int64_t* id_places) {
+    for (int64_t entry = thread_in_grid(); entry < entries; entry += threads_in_grid()) {
+        const int row = sorted.rows_so_far[entry] - 1;
+        id_places[sorted.positions[entry]] = row >= 0 && entry < sorted.ends[row] ? places[row] : -1;
+    }
+}
+
+}  // namespace
+
 int64_t sorting_bytes(cudaStream_t stream, HostBytes specs, HostBytes features, const void* on_device) {
     const Plan plan(specs, features);
     return plan.key_bytes() + plan.with_key([&](auto key) {
@@ -127,18 +136,10 @@ void sort_ids(cudaStream_t stream, HostBytes specs, HostBytes features, const in
 }
 HOTROW_EXPORT(sort_ids);
 
-__global__ void spread_kernel(Sorted sorted, int64_t entries, const int64_t* places, int64_t* id_places) {
-    for (int64_t entry = thread_in_grid(); entry < entries; entry += threads_in_grid()) {
-        const int row = sorted.rows_so_far[entry] - 1;
-        id_places[sorted.positions[entry]] = row >= 0 && entry < sorted.ends[row] ? places[row] : -1;
-    }
-}
-
 void spread_places(cudaStream_t stream, Array order, const int64_t* places, int64_t* id_places) {
     const int64_t entries = order.size / 4;
     launch(spread_kernel, {grid_for(entries, 256), 256, stream}, Sorted(order), entries, places, id_places);
 }
 HOTROW_EXPORT(spread_places);
 
-}  // namespace
 }  // namespace hotrow

@@ -1,8 +1,14 @@
-// Lookups, the place of each id's gradient, and the gradients of per-sample weights.
+// Lookups. A thread takes a few neighbouring columns of a bag, so warps are full at any dim and need no shuffle.
 //
-// A lookup gives each thread one quad of a bag, so warps are full at any dim and need no shuffle. A thread sums its bag
-// in order, as the CPU does. The time goes in waiting for rows, so it keeps several in flight: of one bag, or where
-// bags hold about one id, of several bags.
+// A thread sums its bag in order, as the CPU does. The time goes in waiting for rows, so it keeps several in flight: of
+// one bag, or where bags hold about one id, of several bags.
+//
+// A long bag would leave most of the device idle. So an earlier launch sums each of its pieces as if that were a bag,
+// and the bag's own thread adds those up in order. The bits then still follow from the bag's ids alone. Among any
+// LONG_BAG positions at most one long bag begins, and at most one later piece, so two slots for each such stretch hold
+// all partial sums, and a thread finds the piece of its slot without any list having been made.
+#include <optional>
+
 #include "hotrow/shared/max_pooling.h"
 #include "table_rows.cuh"
 
@@ -11,39 +17,88 @@ namespace {
 
 constexpr int IN_FLIGHT = 4;
 
+// The columns of one thread. Eight 16-bit ones are the widest load, and more would not fit in the registers.
+__host__ __device__ constexpr int width_for(int format) { return format == ROW_FLOAT32 ? QUAD : 2 * QUAD; }
+
 struct Read {
     Feature feature;
     Addressing rows;
     Window window;
-    int dim, format;
+    float* partials;  // null if no bag is long
+    int dim;
+    bool of_pieces;  // it fills the slots, which then stand for the bags
 
-    __host__ __device__ bool has_singles() const { return feature.ids() <= feature.output_rows(); }
-    __host__ __device__ int64_t bag_groups() const {
-        return has_singles() ? ceil_div(feature.output_rows(), IN_FLIGHT) : feature.output_rows();
+    __host__ __device__ int64_t stretches() const { return ceil_div(feature.ids(), LONG_BAG); }
+    __host__ __device__ int64_t bags() const { return of_pieces ? 2 * stretches() : feature.output_rows(); }
+    __host__ __device__ bool has_singles() const { return feature.ids() <= bags(); }
+    __host__ __device__ int64_t bag_groups() const { return has_singles() ? ceil_div(bags(), IN_FLIGHT) : bags(); }
+
+    // A slot has a quad that starts with the bias and the number of items, and then the sums.
+    __host__ __device__ int64_t slot_floats() const { return QUAD * (1 + int64_t(quads_in(dim))); }
+    __device__ Quad* slot(int64_t number) const { return reinterpret_cast<Quad*>(partials + number * slot_floats()); }
+};
+
+// First pieces come after all others, so that a warp's slots are alike. Many slots are empty.
+__device__ Bag piece_in(const Read& job, const int64_t* offsets, int64_t slot) {
+    const bool first = slot >= job.stretches();
+    const int64_t stretch = job.feature.begin + (first ? slot - job.stretches() : slot) * LONG_BAG;
+    const int64_t probe = first ? stretch + LONG_BAG - 1 : stretch;
+    if (probe >= job.feature.end) return {};
+    int64_t low = 0, high = job.feature.bags - 1;
+    while (low < high) {
+        const int64_t middle = (low + high) / 2;
+        if (offsets[job.feature.first_bag + middle + 1] > probe) high = middle;
+        else low = middle + 1;
+    }
+    const Bag bag = bag_of(job.feature, offsets, low);
+    if (bag.end - bag.begin <= LONG_BAG || first != (bag.begin >= stretch)) return {};
+    const int64_t begin = first ? bag.begin : bag.begin + ceil_div(stretch - bag.begin, LONG_BAG) * LONG_BAG;
+    return {begin, clamp(bag.end, begin, begin + LONG_BAG)};
+}
+
+template <int WIDTH>
+struct Pooled {
+    Quad sums[WIDTH / QUAD];
+    float bias;
+    int64_t items;
+
+    __device__ void keep(const Read& job, int64_t slot, int column) const {
+        if (column == 0) store(job.slot(slot), Quad{{bias, float(items)}});
+        UNROLLED(q, WIDTH / QUAD)
+            if (column + q * QUAD < job.dim) store(job.slot(slot) + 1 + column / QUAD + q, sums[q]);
+    }
+
+    __device__ void add_pieces(const Read& job, Bag bag, int column) {
+        const int64_t first = (bag.begin - job.feature.begin) / LONG_BAG;
+        const int64_t count = ceil_div(bag.end - bag.begin, LONG_BAG);
+#pragma unroll 2
+        for (int64_t piece = 0; piece < count; ++piece) {
+            const Quad* slot = job.slot(first + (piece ? piece : job.stretches()));
+            const Quad head = load(slot);
+            bias += head.at[0], items += int(head.at[1]);
+            UNROLLED(q, WIDTH / QUAD) {
+                const Quad part = load_if(column + q * QUAD < job.dim, slot + 1 + column / QUAD + q);
+                FOR_QUAD(i) sums[q].at[i] += part.at[i];
+            }
+        }
+    }
+
+    __device__ void deliver(const Read& job, bool quantized, int64_t row, int column) const {
+        UNROLLED(q, WIDTH / QUAD) {
+            Quad quad = sums[q];
+            if (quantized) FOR_QUAD(i) quad.at[i] += bias;
+            if (job.feature.pooling == POOL_MEAN && items > 1) FOR_QUAD(i) quad.at[i] *= 1 / float(items);
+            store_floats(job.window.data + row * job.window.stride, column + q * QUAD, job.dim, quad);
+        }
     }
 };
 
-struct Bag {
-    int64_t begin, end;
-};
-
-__device__ Bag bag_of(const Feature& feature, const int64_t* offsets, int64_t row) {
-    if (feature.pooling == POOL_NONE) return {feature.begin + row, feature.begin + row + 1};
-    return {offsets[feature.first_bag + row], offsets[feature.first_bag + row + 1]};
-}
-
-struct Pooled {
-    Quad sum;
-    float bias;
-    int64_t items;
-};
-
-// One quad of one id's row.
-template <int FORMAT>
+// One thread's columns of one id's row.
+template <int FORMAT, int WIDTH = width_for(FORMAT)>
 struct Item {
     static constexpr bool QUANTIZED = FORMAT >= ROW_INT8;
     int64_t place;
-    Stored<FORMAT> stored;
+    Stored<FORMAT, WIDTH> stored;
     float weight, scale, bias;
 
     __device__ void find(bool exists, int64_t position, const int64_t* places, const float* weights) {
@@ -52,16 +107,19 @@ struct Item {
 
     template <bool WHOLE>
     __device__ void fetch(const Read& job, int column) {
-        stored = Stored<FORMAT>::template load<WHOLE>(job.rows.weights(place), column, job.dim, place >= 0);
+        stored = Stored<FORMAT, WIDTH>::template load<WHOLE>(job.rows.weights(place), column, job.dim, place >= 0);
         if (QUANTIZED)
             scale = load_if(place >= 0, job.rows.state(place)), bias = load_if(place >= 0, job.rows.state(place) + 1);
     }
 
-    __device__ void add_to(Pooled& pooled, int column) const {
+    __device__ void add_to(Pooled<WIDTH>& pooled, int column) const {
         if (place < 0) return;
-        const Quad values = stored.decode(column);
+        const Pack<float, WIDTH> values = stored.decode(column);
         const float factor = QUANTIZED ? weight * scale : weight;
-        FOR_QUAD(i) pooled.sum.at[i] = fmaf(factor, values.at[i], pooled.sum.at[i]);
+        UNROLLED(i, WIDTH) {
+            float& sum = pooled.sums[i / QUAD].at[i % QUAD];
+            sum = fmaf(factor, values.at[i], sum);
+        }
         if (QUANTIZED) pooled.bias = fmaf(weight, bias, pooled.bias);
         ++pooled.items;
     }
@@ -74,20 +132,13 @@ struct Item {
             if (!winners[i] || value > best.at[i]) best.at[i] = value, winners[i] = number;
         }
     }
-
-    __device__ static void deliver(const Read& job, Pooled pooled, int64_t row, int column) {
-        if (QUANTIZED) FOR_QUAD(i) pooled.sum.at[i] += pooled.bias;
-        if (job.feature.pooling == POOL_MEAN && pooled.items > 1)
-            FOR_QUAD(i) pooled.sum.at[i] *= 1 / float(pooled.items);
-        store_floats(job.window.data + row * job.window.stride, column, job.dim, pooled.sum);
-    }
 };
 
-template <int FORMAT>
-__device__ void fetch_all(Item<FORMAT> (&items)[IN_FLIGHT], const Read& job, int column) {
+template <int FORMAT, int WIDTH>
+__device__ void fetch_all(Item<FORMAT, WIDTH> (&items)[IN_FLIGHT], const Read& job, int column) {
     uintptr_t bits = 0;
     UNROLLED(k, IN_FLIGHT) bits |= items[k].place < 0 ? 0 : uintptr_t(job.rows.weights(items[k].place));
-    if (Stored<FORMAT>::is_whole_in(bits, column, job.dim))
+    if (Stored<FORMAT, WIDTH>::is_whole_in(bits, column, job.dim))
         UNROLLED(k, IN_FLIGHT) items[k].template fetch<true>(job, column);
     else UNROLLED(k, IN_FLIGHT) items[k].template fetch<false>(job, column);
 }
@@ -95,15 +146,21 @@ __device__ void fetch_all(Item<FORMAT> (&items)[IN_FLIGHT], const Read& job, int
 template <int FORMAT>
 __device__ void pool(const Read& job, int64_t row, int column, const int64_t* offsets, const int64_t* places,
                      const float* weights) {
-    const Bag bag = bag_of(job.feature, offsets, row);
-    Pooled pooled{};
-    for (int64_t position = bag.begin; position < bag.end; position += IN_FLIGHT) {
-        Item<FORMAT> items[IN_FLIGHT] = {};
-        UNROLLED(k, IN_FLIGHT) items[k].find(position + k < bag.end, position + k, places, weights);
-        fetch_all(items, job, column);
-        UNROLLED(k, IN_FLIGHT) items[k].add_to(pooled, column);
+    const Bag bag = job.of_pieces ? piece_in(job, offsets, row) : bag_of(job.feature, offsets, row);
+    if (job.of_pieces && bag.begin == bag.end) return;
+    Pooled<width_for(FORMAT)> pooled{};
+    if (job.partials && bag.end - bag.begin > LONG_BAG) {
+        pooled.add_pieces(job, bag, column);
+    } else {
+        for (int64_t position = bag.begin; position < bag.end; position += IN_FLIGHT) {
+            Item<FORMAT> items[IN_FLIGHT] = {};
+            UNROLLED(k, IN_FLIGHT) items[k].find(position + k < bag.end, position + k, places, weights);
+            fetch_all(items, job, column);
+            UNROLLED(k, IN_FLIGHT) items[k].add_to(pooled, column);
+        }
     }
-    Item<FORMAT>::deliver(job, pooled, row, column);
+    if (job.of_pieces) pooled.keep(job, row, column);
+    else pooled.deliver(job, Item<FORMAT>::QUANTIZED, row, column);
 }
 
 // The bags from `first` on, `apart` from each other. If any has more than one id, it does nothing and returns false.
@@ -120,9 +177,9 @@ __device__ bool pool_singles(const Read& job, int64_t first, int64_t apart, int 
     UNROLLED(k, IN_FLIGHT) items[k].find(bags[k].begin < bags[k].end, bags[k].begin, places, weights);
     fetch_all(items, job, column);
     UNROLLED(k, IN_FLIGHT) {
-        Pooled pooled{};
+        Pooled<width_for(FORMAT)> pooled{};
         items[k].add_to(pooled, column);
-        if (first + k * apart < rows) Item<FORMAT>::deliver(job, pooled, first + k * apart, column);
+        if (first + k * apart < rows) pooled.deliver(job, Item<FORMAT>::QUANTIZED, first + k * apart, column);
     }
     return true;
 }
@@ -131,16 +188,17 @@ template <int FORMAT>
 __global__ void __launch_bounds__(TABLE_THREADS, 4)
     lookup_kernel(const __grid_constant__ Jobs<Read> jobs, const int64_t* offsets, const int64_t* places,
                   const float* weights) {
+    constexpr int WIDTH = width_for(FORMAT);
     const Worker worker = jobs.worker();
     const Read& job = jobs.at[worker.job];
-    const int quads = quads_in(job.dim);
+    const int lanes = int(ceil_div(job.dim, WIDTH));
     const int64_t groups = job.bag_groups();
-    for (int64_t i = worker.thread; i < groups * quads; i += worker.threads) {
-        const int64_t first = quotient(i, quads);
-        const int column = QUAD * int(i - first * quads);
+    for (int64_t i = worker.thread; i < groups * lanes; i += worker.threads) {
+        const int64_t first = quotient(i, lanes);
+        const int column = WIDTH * int(i - first * lanes);
         if (job.has_singles() && pool_singles<FORMAT>(job, first, groups, column, offsets, places, weights)) continue;
 #pragma unroll 1
-        for (int64_t row = first; row < job.feature.output_rows(); row += groups)
+        for (int64_t row = first; row < job.bags(); row += groups)
             pool<FORMAT>(job, row, column, offsets, places, weights);
     }
 }
@@ -159,7 +217,7 @@ __global__ void __launch_bounds__(TABLE_THREADS, 4)
         Quad best{};
         uint32_t winners[QUAD] = {};
         for (int64_t position = bag.begin; position < bag.end; position += IN_FLIGHT) {
-            Item<FORMAT> items[IN_FLIGHT] = {};
+            Item<FORMAT, QUAD> items[IN_FLIGHT] = {};
             UNROLLED(k, IN_FLIGHT) items[k].find(position + k < bag.end, position + k, places, nullptr);
             fetch_all(items, job, column);
             const uint32_t number = uint32_t(position - job.feature.begin + 1);
@@ -170,159 +228,72 @@ __global__ void __launch_bounds__(TABLE_THREADS, 4)
     }
 }
 
-// Each feature's window: those `listed`, or else its part of the array that holds them all.
-std::vector<Window> windows_of(HostRows<const TableSpec> specs, HostRows<const Feature> features,
-                               HostRows<const Window> listed, Strided joined) {
-    if (listed.size) return {listed.begin(), listed.end()};
-    std::vector<Window> windows;
-    Window next{static_cast<float*>(joined.data), joined.strides[0]};
-    for (const Feature& feature : features) {
-        windows.push_back(next);
-        next.data += feature.pooling == POOL_NONE ? feature.ids() * next.stride : specs[feature.table].dim;
+// `offsets` are on the host. Short bags are passed over many at a time.
+bool has_long_bags(cudaStream_t, HostBytes offsets, const void* on_device) {
+    constexpr int64_t AT_ONCE = 64;
+    const HostRows<const int64_t> at(offsets);
+    for (int64_t first = 0; first + 1 < at.size; first += AT_ONCE) {
+        const int64_t last = lesser(first + AT_ONCE, at.size - 1);
+        for (int64_t bag = first; bag < last && at.data[last] - at.data[bag] > LONG_BAG; ++bag)
+            if (at.data[bag + 1] - at.data[bag] > LONG_BAG) return true;
     }
-    return windows;
+    return false;
+}
+HOTROW_EXPORT(has_long_bags);
+
+// The floats of its slots, which is 0 for a feature that has no sum of a long bag.
+int64_t piece_floats_of(const Read& job) {
+    const bool sums = job.feature.pooling == POOL_SUM || job.feature.pooling == POOL_MEAN;
+    return sums && job.feature.ids() > LONG_BAG ? 2 * job.stretches() * job.slot_floats() : 0;
 }
 
-Read reading(const Feature& feature, HostRows<const TableSpec> specs, HostRows<const Addressing> rows, Window window) {
-    return {feature, rows[feature.table], window, int(specs[feature.table].dim), int(specs[feature.table].format)};
+int64_t piece_floats(cudaStream_t, HostBytes specs, HostBytes features, const void* on_device) {
+    int64_t floats = 0;
+    for (const Feature& feature : HostRows<const Feature>(features))
+        floats += piece_floats_of({feature, {}, {}, nullptr, int(HostRows<const TableSpec>(specs)[feature.table].dim)});
+    return floats;
 }
+HOTROW_EXPORT(piece_floats);
 
+// `partials` has `piece_floats`, or is null if no bag is long.
 void lookup(cudaStream_t stream, HostBytes specs, HostBytes addressing, HostBytes features, HostBytes listed,
-            Strided joined, const int64_t* offsets, const int64_t* places, const float* weights) {
+            Strided joined, const int64_t* offsets, const int64_t* places, const float* weights, float* partials) {
     constexpr decltype(&lookup_kernel<0>) KERNELS[] = {lookup_kernel<0>, lookup_kernel<1>, lookup_kernel<2>,
                                                        lookup_kernel<3>, lookup_kernel<4>};
     constexpr decltype(&max_kernel<0>) MAX_KERNELS[] = {max_kernel<0>, max_kernel<1>, max_kernel<2>, max_kernel<3>,
                                                         max_kernel<4>};
-    JobList<Read> by_format[ROW_INT4 + 1];
-    std::vector<Read> maxima;
+    struct Lists {
+        JobList<Read> pieces, sums, maxima;
+    };
+    std::optional<Lists> by_format[ROW_INT4 + 1];
     const std::vector<Window> windows = windows_of(specs, features, listed, joined);
     int64_t number = 0;
     for (const Feature& feature : HostRows<const Feature>(features)) {
-        const Read job = reading(feature, specs, addressing, windows.at(number++));
-        if (feature.pooling == POOL_MAX || feature.pooling == POOL_WINNERS) maxima.push_back(job);
-        else by_format[job.format].add(job, job.bag_groups() * quads_in(job.dim));
+        const TableSpec& spec = HostRows<const TableSpec>(specs)[feature.table];
+        const Addressing rows = HostRows<const Addressing>(addressing)[feature.table];
+        Read job{feature, rows, windows.at(number++), nullptr, int(spec.dim), false};
+        Lists& lists = by_format[spec.format] ? *by_format[spec.format] : by_format[spec.format].emplace();
+        if (feature.pooling == POOL_MAX || feature.pooling == POOL_WINNERS) {
+            lists.maxima.add(job, feature.bags * quads_in(job.dim));
+            continue;
+        }
+        const int64_t lanes = ceil_div(job.dim, width_for(int(spec.format)));
+        if (partials && piece_floats_of(job)) {
+            job.partials = std::exchange(partials, partials + piece_floats_of(job));
+            Read pieces = job;
+            pieces.of_pieces = true;
+            lists.pieces.add(pieces, pieces.bags() * lanes);
+        }
+        lists.sums.add(job, job.bag_groups() * lanes);
     }
-    for (int format = 0; format <= ROW_INT4; ++format)
-        by_format[format].run(KERNELS[format], stream, offsets, places, weights);
-    for (int format = 0; format <= ROW_INT4 && !maxima.empty(); ++format) {
-        JobList<Read> jobs;
-        for (const Read& job : maxima)
-            if (job.format == format) jobs.add(job, job.feature.bags * quads_in(job.dim));
-        jobs.run(MAX_KERNELS[format], stream, offsets, places);
+    for (int format = 0; format <= ROW_INT4; ++format) {
+        if (!by_format[format]) continue;
+        by_format[format]->pieces.run(KERNELS[format], stream, offsets, places, weights);
+        by_format[format]->sums.run(KERNELS[format], stream, offsets, places, weights);
+        by_format[format]->maxima.run(MAX_KERNELS[format], stream, offsets, places);
     }
 }
 HOTROW_EXPORT(lookup);
-
-struct Locate {
-    Feature feature;
-    Window window;
-    Team team;  // about as large as the feature's bags
-};
-
-__global__ void __launch_bounds__(TABLE_THREADS)
-    locate_kernel(const __grid_constant__ Jobs<Locate> jobs, const int64_t* offsets, const int64_t* ids,
-                  const float* weights, Term* terms) {
-    const Worker worker = jobs.worker();
-    const Locate& job = jobs.at[worker.job];
-    const Team team = job.team;
-    for (int64_t row = worker.team(team); row < job.feature.output_rows(); row += worker.teams(team)) {
-        const Bag bag = bag_of(job.feature, offsets, row);
-        int64_t items = 0;
-        if (job.feature.pooling == POOL_MEAN) {
-            for (int64_t i = bag.begin + team.lane(); i < bag.end; i += team.size) items += ids[i] >= 0;
-            items = team.sum(items);
-        }
-        const float part = 1 / float(greater(items, 1));
-        for (int64_t i = bag.begin + team.lane(); i < bag.end; i += team.size)
-            terms[i] = {job.window.data + row * job.window.stride, part, weights ? weights[i] : 1};
-    }
-}
-
-void locate_gradients(cudaStream_t stream, HostBytes specs, HostBytes features, HostBytes listed, Strided joined,
-                      const int64_t* offsets, const int64_t* ids, const float* weights, Term* terms) {
-    const std::vector<Window> windows = windows_of(specs, features, listed, joined);
-    JobList<Locate> jobs;
-    int64_t number = 0;
-    for (const Feature& feature : HostRows<const Feature>(features)) {
-        const Team team = Team::for_items(feature.ids() / greater(feature.output_rows(), 1));
-        jobs.add({feature, windows.at(number++), team}, feature.output_rows() * team.size);
-    }
-    jobs.run(locate_kernel, stream, offsets, ids, weights, terms);
-}
-HOTROW_EXPORT(locate_gradients);
-
-constexpr int SCREENED_PER_THREAD = 4;  // quads
-
-struct Screen {
-    Window window;
-    int64_t rows;
-    int dim;
-};
-
-__global__ void __launch_bounds__(TABLE_THREADS)
-    screen_kernel(const __grid_constant__ Jobs<Screen> jobs, float limit, int64_t* suspect) {
-    const Worker worker = jobs.worker();
-    const Screen& job = jobs.at[worker.job];
-    const int quads = quads_in(job.dim);
-    bool harmless = true;
-    for (int64_t at = worker.thread; at < job.rows * quads; at += worker.threads) {
-        const int64_t row = quotient(at, quads);
-        const Quad quad = load_floats(job.window.data + row * job.window.stride, QUAD * int(at - row * quads), job.dim);
-        FOR_QUAD(i) harmless &= fabsf(quad.at[i]) < limit;
-    }
-    if (!__all_sync(ALL_LANES, harmless) && threadIdx.x % WARP == 0) *suspect = 1;
-}
-
-// Sets `suspect`, in a `Report`, unless every gradient and per-sample weight of the training tables is harmless.
-void screen_gradients(cudaStream_t stream, HostBytes specs, HostBytes features, HostBytes listed, Strided joined,
-                      Array ids, float* weights, float scale, int64_t* suspect) {
-    const std::vector<Window> windows = windows_of(specs, features, listed, joined);
-    JobList<Screen> jobs;
-    const auto add = [&](Screen job) { jobs.add(job, ceil_div(job.rows * quads_in(job.dim), SCREENED_PER_THREAD)); };
-    int64_t number = 0, widest = 1;
-    for (const Feature& feature : HostRows<const Feature>(features)) {
-        const TableSpec& spec = HostRows<const TableSpec>(specs)[feature.table];
-        const Window window = windows.at(number++);
-        if (spec.trains) add({window, feature.output_rows(), int(spec.dim)});
-        widest = greater(widest, spec.dim);
-    }
-    if (weights) add({{weights, 1}, ids.size, 1});
-    jobs.run(screen_kernel, stream, harmless_magnitude(ids.size, widest, scale, weights != nullptr), suspect);
-}
-HOTROW_EXPORT(screen_gradients);
-
-__global__ void __launch_bounds__(TABLE_THREADS)
-    weight_gradients_kernel(const __grid_constant__ Jobs<Read> jobs, const int64_t* places, const Term* terms,
-                            float* dots) {
-    const Worker worker = jobs.worker();
-    const Read& job = jobs.at[worker.job];
-    const Team team = Team::for_items(quads_in(job.dim));
-    for (int64_t at = job.feature.begin + worker.team(team); at < job.feature.end; at += worker.teams(team)) {
-        const int64_t place = places[at];
-        const Term term = terms[at];
-        float dot = 0;
-        for (int column = QUAD * team.lane(); column < job.dim && place >= 0; column += QUAD * team.size) {
-            Quad values = load_weights(job.rows.weights(place), job.format, column, job.dim);
-            const Quad gradient = load_floats(term.gradient, column, job.dim);
-            if (job.format >= ROW_INT8)
-                FOR_QUAD(i) values.at[i] = fmaf(values.at[i], job.rows.state(place)[0], job.rows.state(place)[1]);
-            FOR_QUAD(i) dot = fmaf(values.at[i], gradient.at[i] * term.inverse_count, dot);
-        }
-        dot = team.sum(dot);
-        if (team.lane() == 0) dots[at] = dot;
-    }
-}
-
-void weight_gradients(cudaStream_t stream, HostBytes specs, HostBytes addressing, HostBytes features,
-                      const int64_t* places, const Term* terms, float* dots) {
-    JobList<Read> jobs;
-    for (const Feature& feature : HostRows<const Feature>(features)) {
-        const Read job = reading(feature, specs, addressing, {});
-        jobs.add(job, feature.ids() * Team::for_items(quads_in(job.dim)).size);
-    }
-    jobs.run(weight_gradients_kernel, stream, places, terms, dots);
-}
-HOTROW_EXPORT(weight_gradients);
 
 }  // namespace
 }  // namespace hotrow

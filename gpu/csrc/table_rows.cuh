@@ -41,16 +41,16 @@ __device__ void store_words(void* to, Pack<uint32_t, N> words, int count) {
         if (i < count) static_cast<uint32_t*>(to)[i] = words.at[i];
 }
 
-// A quad as it is stored. Loading and decoding are apart so that several loads can be in flight.
-template <int FORMAT>
+// A quad, or two, as stored. Loading and decoding are apart so that several loads can be in flight.
+template <int FORMAT, int WIDTH = QUAD>
 struct Stored {
     static constexpr int BITS = FORMAT == ROW_FLOAT32 ? 32 : FORMAT == ROW_INT8 ? 8 : FORMAT == ROW_INT4 ? 4 : 16;
-    static constexpr int PER_WORD = 32 / BITS, WORDS = (QUAD + PER_WORD - 1) / PER_WORD;
+    static constexpr int PER_WORD = 32 / BITS, WORDS = (WIDTH + PER_WORD - 1) / PER_WORD;
     Pack<uint32_t, WORDS> words;
 
     __device__ static int words_from(int column, int dim) { return (dim - column + PER_WORD - 1) / PER_WORD; }
 
-    // Whether the quad can be loaded at once, from any row whose address has no low bits but those of `bits`.
+    // Whether it can be loaded at once, from any row whose address has no low bits but those of `bits`.
     __device__ static bool is_whole_in(uintptr_t bits, int column, int dim) {
         return is_whole<WORDS>(reinterpret_cast<const void*>(bits), words_from(column, dim));
     }
@@ -68,16 +68,16 @@ struct Stored {
     }
 
     // Codes come out as they are, without their scale and bias.
-    __device__ Quad decode(int column) const {
-        Quad quad;
-        FOR_QUAD(i) {
+    __device__ Pack<float, WIDTH> decode(int column) const {
+        Pack<float, WIDTH> values;
+        UNROLLED(i, WIDTH) {
             const uint32_t bits = words.at[i / PER_WORD] >> (i + (FORMAT == ROW_INT4 ? column : 0)) % PER_WORD * BITS;
-            if constexpr (FORMAT == ROW_FLOAT32) quad.at[i] = real_of(bits);
-            else if constexpr (FORMAT == ROW_BFLOAT16) quad.at[i] = real_of(bits << 16);
-            else if constexpr (FORMAT == ROW_FLOAT16) quad.at[i] = widen(__ushort_as_half(uint16_t(bits)));
-            else quad.at[i] = float(bits & ((1u << BITS) - 1));
+            if constexpr (FORMAT == ROW_FLOAT32) values.at[i] = real_of(bits);
+            else if constexpr (FORMAT == ROW_BFLOAT16) values.at[i] = real_of(bits << 16);
+            else if constexpr (FORMAT == ROW_FLOAT16) values.at[i] = widen(__ushort_as_half(uint16_t(bits)));
+            else values.at[i] = float(bits & ((1u << BITS) - 1));
         }
-        return quad;
+        return values;
     }
 };
 

@@ -183,7 +183,7 @@ __device__ Quad gradient_of(const Update& job, const Row& row, const Terms& term
 
 template <int STATE>
 __device__ void prefetch_row(const Update& job, const Row& row, int column) {
-    if (column >= job.table.dim) return;
+    if (column >= job.table.dim || row.place < 0) return;
     prefetch_to_l2(row.first.gradient + column);
     if (STATE < 0) return;
     prefetch_to_l2(job.rows.weights(row.place) + (job.format == ROW_FLOAT32 ? column : column / 2));
@@ -224,7 +224,7 @@ __device__ void update_row(const Update& job, Team team, const Row& row, const T
 }
 
 // Each load on the way to a row waits for the one before. So a team's lanes first describe its next rows, one each, and
-// a row is on its way to the cache while the one before it is stepped.
+// a row is on its way to the cache while the one before it is stepped. A row whose place is -1 awaits admission.
 template <int STATE>
 __global__ void __launch_bounds__(TABLE_THREADS, STATE == ONE_PER_ROW ? 3 : 4)
     update_kernel(const __grid_constant__ Jobs<Update> jobs, Sorted sorted, const Term* by_position, const int64_t* ids,
@@ -242,7 +242,7 @@ __global__ void __launch_bounds__(TABLE_THREADS, STATE == ONE_PER_ROW ? 3 : 4)
         const int count = int(lesser(end_row - top, job.rounds));
         if (const int64_t row = top + team.lane(); team.lane() < count) {
             const int start = sorted.starts[row], end = sorted.ends[row];
-            const int64_t place = STATE < 0 ? row - first_row : places[row];
+            const int64_t place = places ? places[row] : row - first_row;
             rows[team.lane()] = {end - start > PIECE ? job.table.partial_term(start, true) : terms.at(start), place,
                                  start, end};
         }
@@ -251,7 +251,7 @@ __global__ void __launch_bounds__(TABLE_THREADS, STATE == ONE_PER_ROW ? 3 : 4)
 #pragma unroll 1
         for (int round = 0; round < count; ++round) {
             if (round + 1 < count) prefetch_row<STATE>(job, rows[round + 1], QUAD * team.lane());
-            update_row<STATE>(job, team, rows[round], terms, ids + top + round);
+            if (rows[round].place >= 0) update_row<STATE>(job, team, rows[round], terms, ids + top + round);
         }
         __syncwarp(team.mask());
     }
@@ -271,61 +271,107 @@ int64_t for_training_tables(HostRows<const TableSpec> specs, HostBytes features,
     return floats;
 }
 
-int64_t partial_floats(cudaStream_t, HostBytes specs, HostBytes features, const void* on_device) {
-    return for_training_tables(specs, features, nullptr, [](int, const Summed&) {});
-}
-HOTROW_EXPORT(partial_floats);
+// One allocation for all that the sums of a query need: each id's term, the partial sums, and unless the caller has
+// sorted the ids and gives their `order`, that sort's results and scratch.
+struct Workspace {
+    Term* terms;
+    float* partials;
+    const int64_t* row_ids;
+    Array order;
+    int64_t bytes = 0;  // before the sort's scratch
+    bool sorts;
 
-void sum_heavy_rows(cudaStream_t stream, HostBytes specs, HostBytes features, Array order, const Term* terms,
-                    float* partials) {
-    const Sorted sorted(order);
-    const int64_t entries = order.size / 4;
-    for (int64_t apart = 1; apart <= INT32_MAX; apart *= PIECE) {
+    Workspace(HostBytes specs, HostBytes features, Array ids, Array memory, Array given_order, const int64_t* given_ids)
+        : row_ids(given_ids), order(given_order) {
+        const auto take = [&](int64_t size) {
+            const int64_t start = std::exchange(bytes, bytes + ceil_div(size, 256) * 256);
+            return reinterpret_cast<void*>(uintptr_t(memory.data) + start);
+        };
+        int64_t entries = 0;
+        for (const Feature& feature : HostRows<const Feature>(features)) entries += feature.ids();
+        terms = static_cast<Term*>(take(ids.size * sizeof(Term)));
+        partials = static_cast<float*>(take(4 * for_training_tables(specs, features, nullptr, [](int, Summed) {})));
+        if (!(sorts = entries && !order.data)) return;
+        row_ids = static_cast<int64_t*>(take(8 * entries));
+        order = {take(16 * entries), 4 * entries, Element::int32};
+    }
+};
+
+int64_t workspace_bytes(cudaStream_t stream, HostBytes specs, HostBytes features, Array ids, Array order) {
+    const Workspace work(specs, features, ids, {}, order, nullptr);
+    return work.bytes + (work.sorts ? sorting_bytes(stream, specs, features, nullptr) : 0);
+}
+HOTROW_EXPORT(workspace_bytes);
+
+// Fills the workspace for `update_rows` and `sum_rows`, which take the same `ids`, `memory` and `order`.
+void prepare_update(cudaStream_t stream, HostBytes specs, HostBytes features, Array ids, Array memory, Array order,
+                    HostBytes listed, Strided joined, const int64_t* offsets, const float* weights, bool long_bags) {
+    const Workspace work(specs, features, ids, memory, order, nullptr);
+    const int64_t* given = ids.as<int64_t>();
+    locate_gradients(stream, specs, features, listed, joined, offsets, given, weights, long_bags, work.terms);
+    if (!work.sorts) return;
+    const Array scratch{memory.as<char>() + work.bytes, memory.size - work.bytes, Element::other};
+    sort_ids(stream, specs, features, given, const_cast<int64_t*>(work.row_ids), work.order, scratch);
+}
+HOTROW_EXPORT(prepare_update);
+
+void sum_heavy_rows(cudaStream_t stream, HostBytes specs, HostBytes features, const Workspace& work) {
+    const int64_t entries = work.order.size / 4;
+    for (int64_t apart = 1; apart * PIECE < entries; apart *= PIECE) {
         JobList<Summed> jobs;
         // Nearly all slots are empty above the first level.
         const int at_once = apart > 1 ? WARP : int(clamp(entries / PIECE / jobs.most_blocks * 2, 1, 8));
-        for_training_tables(specs, features, partials, [&](int, const Summed& table) {
+        for_training_tables(specs, features, work.partials, [&](int, const Summed& table) {
             if (table.count > apart * PIECE) jobs.add(table, ceil_div(table.slots(), at_once) * WARP);
         });
-        jobs.run(pieces_kernel, stream, sorted, terms, int(apart), at_once);
+        jobs.run(pieces_kernel, stream, Sorted(work.order), work.terms, int(apart), at_once);
     }
 }
 
-// Also counts the step of each table in `steps`, so that Ctrl-C cannot come between the two.
-void update_rows(cudaStream_t stream, HostBytes specs, HostBytes addressing, HostBytes features, HostBytes steps,
-                 HostBytes rules, Array order, const Term* terms, float* partials, const int64_t* ids,
-                 const int64_t* places, double scale) {
+// Without `places`, a row's is its id. Also counts the step of each table in `steps`, so that Ctrl-C cannot come
+// between the two.
+void update_rows(cudaStream_t stream, HostBytes specs, HostBytes features, Array ids, Array memory, Array order,
+                 const int64_t* row_ids, HostBytes addressing, const int64_t* places, HostBytes steps, HostBytes rules,
+                 double scale) {
     constexpr decltype(&update_kernel<0>) KERNELS[] = {update_kernel<0>, update_kernel<1>, update_kernel<2>,
                                                        update_kernel<3>};
+    const Workspace work(specs, features, ids, memory, order, row_ids);
     const HostRows<int64_t> counts(steps);
-    sum_heavy_rows(stream, specs, features, order, terms, partials);
+    sum_heavy_rows(stream, specs, features, work);
+    JobList<Update> by_state[ONE_PER_ROW + 1];
+    for_training_tables(specs, features, work.partials, [&](int number, const Summed& table) {
+        const RuleSpec& rule = HostRows<const RuleSpec>(rules)[number];
+        const TableSpec& spec = HostRows<const TableSpec>(specs)[number];
+        const StepSpec step = plan_step(&rule, scale, counts[number] + 1);
+        const Addressing rows = HostRows<Addressing>(addressing)[number];
+        const Update job{table, rows, step, step_key(spec.key, step.number), int(spec.format)};
+        add_job(by_state[int(rule.state)], job, spec.rows, work.order);
+    });
     for (int state = NO_STATE; state <= ONE_PER_ROW; ++state) {
-        JobList<Update> jobs;
-        for_training_tables(specs, features, partials, [&](int number, const Summed& table) {
-            const RuleSpec& rule = HostRows<const RuleSpec>(rules)[number];
-            if (rule.state != state) return;
-            const TableSpec& spec = HostRows<const TableSpec>(specs)[number];
-            const StepSpec step = plan_step(&rule, scale, counts[number] + 1);
-            const Addressing rows = HostRows<Addressing>(addressing)[number];
-            add_job(jobs, {table, rows, step, step_key(spec.key, step.number), int(spec.format)}, spec.rows, order);
-        });
-        jobs.run(KERNELS[state], stream, Sorted(order), terms, ids, places);
+        by_state[state].run(KERNELS[state], stream, Sorted(work.order), work.terms, work.row_ids,
+                            places ? places : work.row_ids);
     }
     for_training_tables(specs, features, nullptr, [&](int number, const Summed&) { ++counts[number]; });
 }
 HOTROW_EXPORT(update_rows);
 
-// `outputs` has an address for each table: that of its sums, or with `check` of a flag that is set if a row fails.
-void sum_rows(cudaStream_t stream, HostBytes specs, HostBytes outputs, HostBytes features, Array order,
-              const Term* terms, float* partials, float scale, bool check) {
+// What a table's address in `outputs` is for: its rows' sums one after the other, or each at the float that the row's
+// id gives; or a flag that is set if a row fails the check.
+enum class Output { in_order, at_ids, flag };
+
+void sum_rows(cudaStream_t stream, HostBytes specs, HostBytes features, Array ids, Array memory, Array order,
+              const int64_t* row_ids, HostBytes outputs, Output output, float scale) {
+    const Workspace work(specs, features, ids, memory, order, row_ids);
     JobList<Update> jobs;
-    for_training_tables(specs, features, partials, [&](int number, const Summed& table) {
-        Update job{table, {HostRows<int64_t>(outputs)[number], 4 * int64_t(table.dim), 0, 0}, {}, 0, ROW_FLOAT32};
+    for_training_tables(specs, features, work.partials, [&](int number, const Summed& table) {
+        const int64_t stride = 4 * int64_t(output == Output::at_ids ? 1 : table.dim);
+        Update job{table, {HostRows<int64_t>(outputs)[number], stride, 0, 0}, {}, 0, ROW_FLOAT32};
         job.step.gradient_scale = scale;
-        add_job(jobs, job, table.count, order);
+        add_job(jobs, job, table.count, work.order);
     });
-    sum_heavy_rows(stream, specs, features, order, terms, partials);
-    jobs.run(check ? update_kernel<CHECK> : update_kernel<NO_RULE>, stream, Sorted(order), terms, nullptr, nullptr);
+    sum_heavy_rows(stream, specs, features, work);
+    jobs.run(output == Output::flag ? update_kernel<CHECK> : update_kernel<NO_RULE>, stream, Sorted(work.order),
+             work.terms, work.row_ids, output == Output::at_ids ? work.row_ids : nullptr);
 }
 HOTROW_EXPORT(sum_rows);
 

@@ -12,6 +12,7 @@
 namespace hotrow {
 
 constexpr int TABLE_THREADS = 256;
+constexpr int LONG_BAG = 256;  // a bag with more ids is summed in pieces of so many. Results depend on this
 
 // The rows of a contiguous ndarray.
 template <typename T>
@@ -33,11 +34,34 @@ struct Feature {
     __host__ __device__ int64_t output_rows() const { return pooling == POOL_NONE ? ids() : bags; }
 };
 
+struct Bag {
+    int64_t begin, end;
+};
+
+__device__ inline Bag bag_of(const Feature& feature, const int64_t* offsets, int64_t row) {
+    if (feature.pooling == POOL_NONE) return {feature.begin + row, feature.begin + row + 1};
+    return {offsets[feature.first_bag + row], offsets[feature.first_bag + row + 1]};
+}
+
 // Where a feature's output rows, or their gradients, are.
 struct Window {
     float* data;
     int64_t stride;
 };
+
+// Each feature's window: those `listed`, or else its part of the array that holds them all.
+inline std::vector<Window> windows_of(HostRows<const TableSpec> specs, HostRows<const Feature> features,
+                                      HostRows<const Window> listed, Strided joined) {
+    if (listed.size) return {listed.begin(), listed.end()};
+    std::vector<Window> windows;
+    windows.reserve(features.size);
+    Window next{static_cast<float*>(joined.data), joined.strides[0]};
+    for (const Feature& feature : features) {
+        windows.push_back(next);
+        next.data += feature.pooling == POOL_NONE ? feature.ids() * next.stride : specs[feature.table].dim;
+    }
+    return windows;
+}
 
 // Where the gradient of one id is. It is multiplied by `inverse_count` for a mean, and then by `weight`.
 struct alignas(16) Term {
@@ -66,6 +90,7 @@ struct Entries {
 
 inline std::vector<Entries> entries_by_table(HostRows<const Feature> features) {
     std::vector<Entries> tables;
+    tables.reserve(features.size);
     int total = 0;
     for (const Feature& feature : features) {
         if (tables.empty() || tables.back().table != feature.table) tables.push_back({int(feature.table), total, 0});
@@ -127,16 +152,28 @@ struct Jobs {
     }
 };
 
+// For one job. It is kept, because a call makes many lists of jobs.
+inline int64_t most_blocks_here() {
+    thread_local int known = -1;
+    thread_local int64_t most;
+    int device;
+    check(cudaGetDevice(&device));
+    if (device != known) most = grid_for(INT32_MAX, 1, TABLE_THREADS, 4), known = device;
+    return most;
+}
+
 template <typename Job>
 class JobList {
     std::vector<std::pair<Job, unsigned>> jobs;
 
 public:
-    const int64_t most_blocks = grid_for(INT32_MAX, 1, TABLE_THREADS, 4);
+    const int64_t most_blocks = most_blocks_here();
 
     // The kernel loops, in case it gets fewer threads than it could use.
     void add(const Job& job, int64_t threads) {
-        if (threads > 0) jobs.emplace_back(job, unsigned(lesser(ceil_div(threads, TABLE_THREADS), most_blocks)));
+        if (threads <= 0) return;
+        jobs.reserve(Jobs<Job>::MOST);
+        jobs.emplace_back(job, unsigned(lesser(ceil_div(threads, TABLE_THREADS), most_blocks)));
     }
 
     template <typename... Parameters, typename... Arguments>
@@ -150,5 +187,13 @@ public:
         }
     }
 };
+
+// The parts of an update that table_update.cu takes from table_gradients.cu and table_groups.cu.
+
+void locate_gradients(cudaStream_t stream, HostBytes specs, HostBytes features, HostBytes listed, Strided joined,
+                      const int64_t* offsets, const int64_t* ids, const float* weights, bool long_bags, Term* terms);
+int64_t sorting_bytes(cudaStream_t stream, HostBytes specs, HostBytes features, const void* on_device);
+void sort_ids(cudaStream_t stream, HostBytes specs, HostBytes features, const int64_t* ids, int64_t* row_ids,
+              Array order, Array scratch);
 
 }  // namespace hotrow

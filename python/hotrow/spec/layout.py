@@ -72,6 +72,7 @@ class Layout:
             for number, table in enumerate(self.tables)
             for name, pooling in table.poolings.items()
         )
+        self.joined_width = sum(self.tables[feature.table].dim for feature in self.features)  # if all are pooled
         _refuse_repeats("tables", (table.name for table in self.tables))
         _refuse_repeats("features", (feature.name for feature in self.features))
         self._table_numbers = {table.name: number for number, table in enumerate(self.tables)}

@@ -33,27 +33,21 @@ class Changes:
     def __init__(self, version: int | None, ids: ByTable | None = None, most: int = 0) -> None:
         self.version, self.most = version, most  # past so many ids, all rows are as cheap to publish
         self._taken: ByTable = {}  # by a publish that has not finished
-        self._merged, self._noted, self._count = (
-            ids or {},
-            list[tuple[int, Sequence[int], Array, Array, Sequence[bool]]](),
-            0,
-        )
+        self._merged, self._noted, self._count = ids or {}, list[tuple[int, Array, Array, Array, Sequence[bool]]](), 0
 
     def note(
-        self,
-        first_table: int,
-        starts: Sequence[int],
-        ids: Array,
-        places: Array = None,
-        trains: Sequence[bool] = (True,),
+        self, first_table: int, starts: Array, ids: Array, places: Array = None, trains: Sequence[bool] = (True,)
     ) -> None:
-        """Runs of the ids of consecutive tables. Those whose place turns out to be -1 have not changed."""
+        """Runs of the ids of consecutive tables. Those whose place turns out to be -1 have not changed.
+
+        `starts` is as `Groups.table_starts`, and is read only when merging, since that waits for a GPU.
+        """
         if self.version is None:
             return
         if self._count > max(FEWEST_MERGED, sum(map(len, self._merged.values()))):
             self._merge()
         self._noted.append((first_table, starts, ids, places, trains))
-        self._count += starts[-1] + 64
+        self._count += ids.shape[0] + 64
 
     def forget(self) -> None:
         self.version, self._taken, self._merged, self._noted = None, {}, {}, []
@@ -72,8 +66,10 @@ class Changes:
 
     def _merge(self) -> None:
         parts = {table: [ids] for table, ids in self._merged.items()}
-        for first_table, starts, ids, places, trains in self._noted:
-            ids = to_host(ids) if places is None else np.where(places < 0, -1, ids)
+        for first_table, table_starts, given, places, trains in self._noted:
+            ids = to_host(given[: (starts := table_starts.tolist())[-1]])
+            if places is not None:
+                ids = np.where(to_host(places[: len(ids)]) < 0, -1, ids)
             for table in np.flatnonzero(np.diff(starts) * trains).tolist():
                 parts.setdefault(first_table + table, []).append(ids[starts[table] : starts[table + 1]])
         self._merged, self._noted, self._count = {table: distinct(its) for table, its in parts.items()}, [], 0

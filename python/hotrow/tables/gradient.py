@@ -12,7 +12,7 @@ import numpy as np
 
 from hotrow.arrays import Array
 from hotrow.backend import backend_on, groups_of
-from hotrow.devices import concatenate
+from hotrow.devices import concatenate, to_host
 from hotrow.spec import UNPOOLED, Groups, Layout, Query
 from hotrow.tables.resolver import feature_shape
 
@@ -50,8 +50,9 @@ def repeats_of(query: Query, groups: Groups, table: int) -> Array:
     if not query.layout.tables[table].admit_after:
         return None
     first, end = groups.table_starts[table : table + 2].tolist()
-    more = np.diff(groups.starts[first : end + 1]) - 1
-    ids, counts = groups.ids[first:end][more > 0], more[more > 0]
+    on_host = isinstance(groups.starts, np.ndarray)
+    more = (np.diff(groups.starts[first : end + 1]) if on_host else groups.starts.occurrences(first, end)) - 1
+    ids, counts = to_host(groups.ids[first:end])[more > 0], more[more > 0]
     if query.repeats is not None:
         _, earlier_ids, earlier = query.repeats[query.repeats[:, 0] == table].T
         ids, rows = np.unique(np.concatenate([ids, earlier_ids]), return_inverse=True)

@@ -1,13 +1,13 @@
 """Turns what callers pass into checked queries, and checks the shapes that go with them."""
 
 import warnings
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 
 from hotrow.arrays import Array, as_indices, check_float
-from hotrow.backend import CPU, backend_on
+from hotrow.backend import CPU, backend_on, cuda_backend
 from hotrow.cpu.embeddings.batches import are_host_indices
 from hotrow.cpu.embeddings.bounds import are_rows
 from hotrow.devices import copy_of, detached, on_device, to_host
@@ -38,6 +38,9 @@ def _one_bag(ids: int) -> Array:
     return np.array([0, ids], np.int64)
 
 
+_name_of = cache(str)  # of a device
+
+
 class Resolver:
     def __init__(self, layout: Layout, bounds_check: str) -> None:
         self.layout = layout
@@ -50,7 +53,7 @@ class Resolver:
         self.has_max = any(feature.pooling == MAX_POOLED for feature in layout.features)
         self._unpooled = any(unpooled)
         self._joins = bool(dims) and (not self._unpooled or (all(unpooled) and len(set(dims)) == 1))
-        self._width = dims[0] if self._unpooled else sum(dims)
+        self._width = dims[0] if self._unpooled else layout.joined_width
         self._pools_on_cpu = layout.device == "cpu" and bool(dims) and not self._unpooled
         # Most batches by name are laid out like the one before, and these spare them a loop over the features.
         self._last_located: tuple[Any, Array] = None, None
@@ -71,7 +74,7 @@ class Resolver:
 
     def query(self, batch: Batch) -> Query:
         """The same object for as long as the batch lives."""
-        batch = self.batch(batch)
+        batch = batch if type(batch) is Batch else self.batch(batch)
         query = batch._queries.get(self.layout)
         if query is None:
             weights = None if batch._weights is None else self.reachable("the weights", detached(batch._weights))
@@ -108,7 +111,7 @@ class Resolver:
 
     def reachable(self, name: str, array: Array) -> Array:
         """Refuses an array on a device other than the tables'. Those on the host can go anywhere."""
-        if on_device(array) and str(array.device) != self.layout.device:
+        if on_device(array) and _name_of(array.device) != self.layout.device:
             raise ValueError(
                 f"the tables are on {self.layout.device}, and {name} on {array.device}; move one to the other's device"
             )
@@ -116,7 +119,7 @@ class Resolver:
 
     def _locate_features(self, batch: Batch) -> Array:
         if batch._bags is None:
-            count, bags = len(self.layout.features), len(batch._offsets) - 1
+            count, bags = len(self.layout.features), batch._offsets.shape[0] - 1
             if not count or bags % count:
                 raise ValueError(
                     f"offsets must have features * batch size + 1 entries, not {bags + 1} for {count} features"
@@ -198,7 +201,8 @@ class Resolver:
             query.weights = copy_of(detached(self.reachable("the weights", weights)))
             query.trains_weights = weights.requires_grad
         ids, found = query.indices, self.layout.tables[table]
-        if not (on_host and are_rows(ids, found.rows)) and (wrong := (ids < 0) | (ids >= found.rows)).any():
+        good = are_rows(ids, found.rows) if on_host else on_device(ids) and cuda_backend().has_only_rows(query)
+        if not good and (wrong := (ids < 0) | (ids >= found.rows)).any():
             bad = np.flatnonzero(to_host(wrong))
             raise IndexError(describe_bad_ids(len(bad), ids[bad[0]], found.rows, repr(found.name), f"input[{bad[0]}]"))
         return query

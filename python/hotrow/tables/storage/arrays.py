@@ -264,7 +264,9 @@ class ArrayStorage(LocalStorage):
     # These four say which row is where. One rank's arrays say otherwise.
 
     def _locate(self, query: Query, access: Access) -> Rows:
-        return Rows(self._rows.addressing, groups_of(query)) if access is Access.UPDATE else self._rows
+        """A GPU groups the ids as part of its update."""
+        grouped = access is Access.UPDATE and self.backend is CPU
+        return Rows(self._rows.addressing, groups_of(query)) if grouped else self._rows
 
     def _places_of(self, table: int, ids: Ids) -> Ids:
         return ids

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from hotrow.arrays import Array
-from hotrow.backend import backend_on
+from hotrow.backend import backend_on, groups_of
 from hotrow.backend.embeddings import TablesBackend
 from hotrow.devices import example_array
 from hotrow.spec import Layout, Query, Rows
@@ -93,13 +93,11 @@ class LocalStorage(Local, ABC):
 
     def update(self, gradient: Gradient, agree: Agree = None) -> None:
         """`agree` is called once nothing else can fail, and may still refuse."""
-        (query, values, scale), rules = gradient, self.layout.rules()
-        work = partial(self.backend.update_rows, query, values, scale, rules, self.steps, agree is not None)
-        work = partial(self._noting_update, work)
+        work = partial(self._update, gradient, self.layout.rules(), agree is not None)
         if agree is not None:
-            self.backend.check_gradient(query, values, scale)
-        self.visit(query, Access.UPDATE, work, agree)
-        query.groups = None
+            self.backend.check_gradient(*gradient)
+        self.visit(gradient.query, Access.UPDATE, work, agree)
+        gradient.query.groups = None
 
     def write(self, query: Query, weights: Array, agree: Agree = None) -> None:
         note = partial(self._note, query.features.item(0), query.indices)
@@ -173,14 +171,13 @@ class LocalStorage(Local, ABC):
 
     def _note(self, table: int, ids: Array) -> None:
         for its in self.changes.values():
-            its.note(table, (0, len(ids)), ids)
+            its.note(table, np.array([0, len(ids)]), ids)
 
-    def _noting_update(self, work: Callable[[Rows], None], rows: Rows) -> None:
-        for its in self.changes.values() if rows.groups else ():
-            assert rows.groups is not None
-            starts, trains = rows.groups.table_starts.tolist(), self.layout.trains
-            its.note(0, starts, rows.groups.ids, rows.places if rows.admit else None, trains)
-        work(rows)
+    def _update(self, gradient: Gradient, rules: Array, checked: bool, rows: Rows) -> None:
+        for its in self.changes.values():
+            groups = rows.groups or groups_of(gradient.query)
+            its.note(0, groups.table_starts, groups.ids, rows.places if rows.admit else None, self.layout.trains)
+        self.backend.update_rows(*gradient, rules, self.steps, checked, rows)
 
     def _noting_winners(self, query: Query, like: Array, work: Callable[[Rows], Result], rows: Rows) -> Result:
         query.winners = find_winners(self.backend, query, like, rows)
