@@ -39,9 +39,11 @@ def scratch_directory() -> Path:
 def on_disk(tables: list[hr.Table], cache_bytes: int) -> Any:
     """A new module in a directory that goes away with it."""
     path = scratch_directory()
-    module = hr.nn.Embeddings(tables, hr.RowwiseAdagrad(LR), path=path, cache_bytes=cache_bytes)
+    stored = hr.Embeddings(tables, hr.RowwiseAdagrad(LR), path=path, cache_bytes=cache_bytes)
+    module = hr.nn.Embeddings(stored)
     module.directory = path
     weakref.finalize(module, rmtree, path)
+    weakref.finalize(module, stored.close)  # first, or they would commit later, into a directory that has gone
     return module
 
 

@@ -19,7 +19,7 @@ import numpy as np
 
 from hotrow.cpu.store.checksum import crc32c
 from hotrow.store import Store
-from tests.store.support import assert_holds, small_store, write_random
+from tests.store.support import assert_holds, page_cache_limit, small_store, write_random
 
 NUMBERS = [
     -1,
@@ -121,7 +121,7 @@ def exercise(path, model, rng):
     """`model` is None where the rows are anybody's guess."""
     indexed = rng.random() < 0.8
     options = {"indexed": indexed, "read_only": not indexed, "direct": rng.random() < 0.3}
-    with Store(path, None, smallest_segment=8192, **options) as store:
+    with page_cache_limit(rng.choice([0, 1 << 30])), Store(path, None, smallest_segment=8192, **options) as store:
         assert [read() for read in store.attachments.values()] == [b"attached"] or not model
         scanned = list(store.scan())
         if indexed and model:

@@ -16,6 +16,7 @@ from tests.store.support import (
     failing_files,
     file_size_limit,
     in_child,
+    page_cache_limit,
     small_store,
     write_random,
 )
@@ -97,7 +98,7 @@ def test_a_segment_of_another_store_is_refused(tmp_path):
 @pytest.mark.parametrize("direct", [True, False])
 def test_a_segment_cut_short_while_open(filled, tmp_path, direct):
     _, model = filled
-    with small_store(tmp_path, read_only=True, direct=direct) as reader:
+    with page_cache_limit(0), small_store(tmp_path, read_only=True, direct=direct) as reader:
         file = max(tmp_path.glob("*.rows"))
         os.truncate(file, 0)
         with pytest.raises(OSError, match=f"cut short.*{file.name}"):

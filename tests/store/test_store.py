@@ -8,20 +8,31 @@ import pytest
 
 from hotrow.cpu.store.checksum import crc32c
 from hotrow.store import Store
-from tests.store.support import SIZES, assert_holds, bitwise_crc32c, churn, directory_bytes, small_store, write_random
+from tests.store.support import (
+    SIZES,
+    assert_holds,
+    bitwise_crc32c,
+    churn,
+    directory_bytes,
+    page_cache_limit,
+    small_store,
+    write_random,
+)
 
 
 @pytest.fixture(params=["direct", "buffered", "memory"])
 def make(request, tmp_path):
+    """Only the newest few files are in the page cache, so that calls take both ways to their rows."""
     path = None if request.param == "memory" else tmp_path / "tables"
-    return lambda sizes=SIZES: small_store(path, sizes, direct=request.param == "direct")
+    with page_cache_limit(100_000):
+        yield lambda sizes=SIZES: small_store(path, sizes, direct=request.param == "direct")
 
 
 @pytest.mark.parametrize("from_tables", [False, True])
 def test_checksum_is_crc32c(from_tables):
     assert crc32c(b"123456789", from_tables) == 0xE3069283
-    data = np.random.default_rng(0).bytes(70)
-    assert all(crc32c(data[:size], from_tables) == bitwise_crc32c(data[:size]) for size in range(70))
+    data = np.random.default_rng(0).bytes(200)
+    assert all(crc32c(data[:size], from_tables) == bitwise_crc32c(data[:size]) for size in range(200))
 
 
 @pytest.mark.parametrize("seed", range(3))

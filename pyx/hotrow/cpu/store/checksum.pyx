@@ -7,9 +7,13 @@ from hotrow.cpu.store.system cimport crc_byte, crc_word, has_crc_instruction
 from hotrow.cpu.store.types cimport Row, Table
 
 
+cdef enum:
+    STRIDE = 64
+
 cdef uint32_t ALL_ONES = 0xFFFFFFFFU
 cdef bint _has_instruction = has_crc_instruction()
 cdef uint32_t _tables[8][256]  # [k][b]: the remainder of byte b followed by k zero bytes
+cdef uint32_t _skips[4][256]  # [k][b]: what STRIDE zero bytes make of a remainder that has only byte k, which is b
 
 
 cdef void _fill_tables() noexcept:
@@ -17,10 +21,13 @@ cdef void _fill_tables() noexcept:
     cdef int byte, zeros, _bit
     for byte in range(256):
         crc = byte
-        for zeros in range(8):
+        for zeros in range(STRIDE):
             for _bit in range(8):
                 crc = (crc >> 1) ^ (0x82F63B78U if crc & 1 else 0U)
-            _tables[zeros][byte] = crc
+            if zeros < 8:
+                _tables[zeros][byte] = crc
+            elif zeros >= STRIDE - 4:
+                _skips[STRIDE - 1 - zeros][byte] = crc
 
 
 _fill_tables()
@@ -28,8 +35,18 @@ _fill_tables()
 
 cdef inline uint32_t _extend(uint64_t crc, const char* data, int64_t size, bint by_instruction) noexcept nogil:
     cdef const char* end = data + size
-    cdef uint64_t word = 0
-    cdef int byte
+    cdef uint64_t part, word = 0
+    cdef int byte, i
+    # The instruction takes three cycles, but can start in each. Strides that begin at zero do not wait for each other.
+    while by_instruction and end - data >= STRIDE:
+        part = 0
+        for i in range(STRIDE // 8):
+            memcpy(&word, data + 8 * i, 8)
+            part = crc_word(part, word)
+        for byte in range(4):
+            part ^= _skips[byte][<uint8_t>(crc >> 8 * byte)]
+        crc = part
+        data += STRIDE
     while end - data >= 8:
         memcpy(&word, data, 8)
         if by_instruction:

@@ -12,7 +12,7 @@ from hotrow.cpu.runtime.rounding cimport round_up
 from hotrow.cpu.store.checksum cimport CHECKSUM_BYTES, prefetch_record, unpack_record
 from hotrow.cpu.store.page_cache cimport MOST_PIECES, copy_resident, is_resident
 from hotrow.cpu.store.reads cimport Extent, read_extents
-from hotrow.cpu.store.system cimport Piece
+from hotrow.cpu.store.system cimport Piece, prefetch
 from hotrow.cpu.store.types cimport DAMAGED_RECORD, OUT_OF_MEMORY, Fault, Table, fail
 
 
@@ -22,6 +22,8 @@ cdef enum:
     DIGIT_BITS = 8
     DIGITS = 1 << DIGIT_BITS
     BUNDLE_BYTES = 24 << 10  # stays in L1
+    BURST = 8
+    NEAR = 4
     BUNDLE_RECORDS = 512
     WIDEST_COPIED_GAP = 512  # copying this much costs about what one more piece does
 
@@ -111,13 +113,33 @@ cdef void _deliver(void* argument, const Extent* extent, const char* data) noexc
         _unpack(job.wanted + i, job.tables, data + (job.wanted[i].offset - extent.offset))
 
 
+cdef inline char* _record(const Wanted* wanted) noexcept nogil:
+    return (wanted.segment.memory if wanted.segment.memory else wanted.segment.mapping.address) + wanted.offset
+
+
+cdef inline void _prefetch(const Wanted* wanted, int64_t turn, int64_t lead, int64_t count,
+                           const Table* tables) noexcept nogil:
+    """The record that is `lead` places on, and rows that will soon be filled. A prefetch never faults.
+
+    It does wait for its address to be translated, but neighbours wait together. So first lines go ahead, in bursts.
+    """
+    cdef int64_t i
+    if turn % BURST == 0:
+        for i in range(turn + lead + BURST, min(turn + lead + 2 * BURST, count)):
+            prefetch(_record(wanted + i))
+        for i in range(turn + BURST, min(turn + 2 * BURST, count)):
+            prefetch(wanted[i].row.data)
+    if turn + lead < count:
+        prefetch_record(_record(wanted + turn + lead), _size(wanted + turn + lead, tables) + CHECKSUM_BYTES)
+    if turn + NEAR < count:
+        prefetch_record(wanted[turn + NEAR].row.data, tables[wanted[turn + NEAR].row.table].record_bytes)
+
+
 cdef int64_t _copy_from_memory(const Wanted* wanted, int64_t count, const Table* tables) noexcept nogil:
-    cdef const Wanted* ahead
     cdef int64_t i, total = 0
     for i in range(count):
-        ahead = wanted + min(i + 4, count - 1)
-        prefetch_record(ahead.segment.memory + ahead.offset, _size(ahead, tables))
-        _unpack(wanted + i, tables, wanted[i].segment.memory + wanted[i].offset)
+        _prefetch(wanted, i, NEAR, count, tables)
+        _unpack(wanted + i, tables, _record(wanted + i))
         total += _size(wanted + i, tables)
     return total
 
@@ -131,8 +153,7 @@ cdef void _fill_bundle(Bundle* bundle, const Wanted* wanted, int64_t count, cons
     while taken < min(count, <int64_t>BUNDLE_RECORDS) and pieces < MOST_PIECES and copied < BUNDLE_BYTES:
         if not is_resident(&wanted[taken].segment.mapping):
             break
-        start = wanted[taken].segment.mapping.address + wanted[taken].offset
-        size = _size(wanted + taken, tables) + CHECKSUM_BYTES
+        start, size = _record(wanted + taken), _size(wanted + taken, tables) + CHECKSUM_BYTES
         if pieces and <uint64_t>(start - end) <= WIDEST_COPIED_GAP:
             bundle.pieces[pieces - 1].size += start - end + size
             copied += start - end
@@ -143,11 +164,6 @@ cdef void _fill_bundle(Bundle* bundle, const Wanted* wanted, int64_t count, cons
         copied += size
         taken += 1
     bundle.piece_count, bundle.size, bundle.count = pieces, copied, taken
-
-
-cdef inline void _prefetch_mapped(const Wanted* wanted, const Table* tables) noexcept nogil:
-    """A prefetch never faults."""
-    prefetch_record(wanted.segment.mapping.address + wanted.offset, _size(wanted, tables) + CHECKSUM_BYTES)
 
 
 cdef int64_t _copy_from_page_cache(Wanted* wanted, int64_t count, const Table* tables, int64_t* total) noexcept nogil:
@@ -171,8 +187,7 @@ cdef int64_t _copy_from_page_cache(Wanted* wanted, int64_t count, const Table* t
         copied = copy_resident(bundle.pieces, bundle.piece_count, copy, bundle.size, &faults)
         total[0] += bundle.size
         for i in range(bundle.count):
-            if bundle.count + i < waiting:  # the kernel prefetches nothing, so the next bundle comes during this one
-                _prefetch_mapped(resident + bundle.count + i, tables)
+            _prefetch(resident, i, bundle.count, waiting, tables)  # the next bundle, since the kernel will not
             if copied:
                 _unpack(resident + i, tables, copy + bundle.starts[i])
             if not (copied and resident[i].row.found):

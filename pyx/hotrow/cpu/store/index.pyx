@@ -23,12 +23,18 @@ cdef enum:
     ROWS_PER_PAGE = 104
     HEADER = 13  # the fields of a Page, without its padding
     AHEAD = 12
+    GUESSES = 16  # a ring of more than AHEAD
     LONGEST_RUN = 32
 
 cdef struct Address:
     Page** page
     uint64_t rest  # of the hash
     int level
+
+cdef struct Guess:
+    # The positions of the first and the last entry that have a tag, or -1. Few pages have it three times.
+    int first
+    int last
 
 cdef extern from *:
     "static char no_entries[64] __attribute__((aligned(64)));"
@@ -115,28 +121,51 @@ cdef inline void _prefetch_entry(const Page* page, int position) noexcept nogil:
     prefetch(end - 12)
 
 
-cdef inline void _prefetch(const Index* index, const Probe* probes, int64_t turn, int64_t count,
+cdef inline void _prefetch_tags(const Index* index, const Probe* probe) noexcept nogil:
+    """As many as a page of its level is likely to have."""
+    cdef Address at = _address(index, probe)
+    cdef int64_t line, last = HEADER + (index.tables[probe.table].rows >> at.level) * 9 // 8
+    for line in range(4):
+        prefetch(<char*>at.page[0] + min(line * LINE, last))
+
+
+cdef inline Guess _guess(const Page* page, uint8_t tag) noexcept nogil:
+    """It has no branch on what it finds, which would be mispredicted."""
+    cdef int first = MOST_ENTRIES, last = -1, start = 0
+    cdef uint64_t found
+    while start < HEADER + page.count:
+        found = _matches(page, start, tag)
+        first = min(first, (start - HEADER + lowest_bit(found | <uint64_t>1 << 63)) | (found == 0) * 0xFFFF)
+        last = max(last, (start - HEADER + bit_length(found | 1) - 1) | -<int>(found == 0))
+        start += LINE
+    return Guess(min(first, last), last)
+
+
+cdef inline void _prefetch(const Index* index, const Probe* probes, int64_t turn, int64_t count, Guess* guesses,
                            bint adds) noexcept nogil:
     cdef Address at
-    cdef uint64_t found
-    cdef int start = 0
+    cdef Guess guess
     if 0 <= turn + 3 * AHEAD < count:
         prefetch(_address(index, probes + turn + 3 * AHEAD).page)
     if 0 <= turn + 2 * AHEAD < count:
-        at = _address(index, probes + turn + 2 * AHEAD)
-        prefetch(at.page[0])
-        prefetch(<char*>at.page[0] + <int>LINE)
-        prefetch(<char*>at.page[0] + 2 * LINE)
+        _prefetch_tags(index, probes + turn + 2 * AHEAD)
     if 0 <= turn + AHEAD < count:
         at = _address(index, probes + turn + <int>AHEAD)
-        if adds:
+        guess = guesses[(turn + AHEAD) % GUESSES] = _guess(at.page[0], <uint8_t>at.rest)
+        if adds and guess.last < 0:
             _prefetch_entry(at.page[0], at.page[0].count)
-        while start < HEADER + at.page[0].count:
-            # With no branch to mispredict: the first and the last match, or else an entry at the line's edge.
-            found = _matches(at.page[0], start, <uint8_t>at.rest)
-            _prefetch_entry(at.page[0], start + lowest_bit(found) - HEADER if found else 0)
-            _prefetch_entry(at.page[0], start + bit_length(found) - 1 - HEADER if found else 0)
-            start += LINE
+        _prefetch_entry(at.page[0], max(guess.first, 0))
+        _prefetch_entry(at.page[0], max(guess.last, 0))
+
+
+cdef inline int _position_by(const Page* page, uint64_t rest, Guess guess) noexcept nogil:
+    """The guess may be out of date."""
+    cdef int position
+    if 0 <= guess.last < page.count:
+        position = guess.last ^ (guess.last ^ guess.first) & -<int>(_rest_at(page, guess.first) == rest)
+        if _rest_at(page, position) == rest:
+            return position
+    return _position(page, rest)
 
 
 cdef int _unpack(const Page* page, Probe* entries) noexcept nogil:
@@ -174,13 +203,15 @@ cdef bint _resize(Index* index, int64_t table, Address at, int room) noexcept no
     return True
 
 
-cdef inline bint _exchange(Index* index, Probe* probe) noexcept nogil:
+cdef inline bint _exchange(Index* index, Probe* probe, Guess guess) noexcept nogil:
     cdef Address at = _address(index, probe)
     cdef Page* page = at.page[0]
-    cdef int position = _position(page, at.rest), room = page.count + (position < 0)
+    cdef int position = _position_by(page, at.rest, guess), room = page.count + (position < 0)
     cdef int expected = index.tables[probe.table].expected >> at.level
     cdef int64_t value = probe.value, old = ABSENT if position < 0 else _value_at(page, position)
-    if value == ABSENT:
+    if position >= 0 and <uint64_t>value >> page.value_bits == 0:
+        _set_field(page, _entry_end(page, position) - page.key_bits, page.value_bits, value)
+    elif value == ABSENT:
         if position >= 0:
             page.count -= 1
             _set_entry(page, position, _rest_at(page, page.count), _value_at(page, page.count))
@@ -293,11 +324,12 @@ cdef void find_all(const Index* index, Probe* probes, int64_t count) noexcept no
     cdef Address at
     cdef int64_t turn
     cdef int position
+    cdef Guess guesses[GUESSES]
     for turn in range(-3 * AHEAD, count):
-        _prefetch(index, probes, turn, count, False)
+        _prefetch(index, probes, turn, count, guesses, False)
         if turn >= 0:
-            at = _address(index, probes + turn)
-            position = _position(at.page[0], at.rest)
+            at, guess = _address(index, probes + turn), guesses[turn % GUESSES]
+            position = -1 if guess.last < 0 else _position_by(at.page[0], at.rest, guess)
             probes[turn].value = ABSENT if position < 0 else _value_at(at.page[0], position)
 
 
@@ -305,14 +337,17 @@ cdef int64_t exchange_all(Index* index, Probe* probes, int64_t count) noexcept n
     cdef Probe* probe
     cdef int64_t turn, done = 0
     cdef bint adds
+    cdef Guess guesses[GUESSES]
     for turn in range(-3 * AHEAD, count):
-        _prefetch(index, probes, turn, count, True)
+        _prefetch(index, probes, turn, count, guesses, True)
         if turn < 0:
             continue
         probe, adds = probes + turn, probes[turn].value != ABSENT
         if adds:
             _allow(index, probe.table, probe.hash, probe.value)
-        if not (_spread(index, probe.table, index.tables[probe.table].rows) and _exchange(index, probe)):
+        if not _spread(index, probe.table, index.tables[probe.table].rows):
+            break
+        if not _exchange(index, probe, guesses[turn % GUESSES]):
             break
         index.tables[probe.table].rows += adds - (probe.value != ABSENT)
         done += 1
@@ -377,7 +412,7 @@ cdef inline int _exchange_run(Index* index, Probe* probes, int64_t count) noexce
         seen |= tag
         length += 1
     if length == 0:
-        return 1 if _exchange(index, probes) else -1
+        return 1 if _exchange(index, probes, Guess(-1, -1)) else -1
     if _lines_for(room, page.key_bits + page.value_bits) > page.lines:
         if not _resize(index, probes.table, at, room):
             return -1

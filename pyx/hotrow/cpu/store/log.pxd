@@ -59,7 +59,7 @@ cdef class RowLog:
     cdef Slot* slots
     cdef int slots_used
     cdef int segment_count
-    cdef Tail tail
+    cdef Tail tail  # but rows join its buffer under `writing` alone
     cdef int64_t row_bytes  # of the live rows only
     cdef int64_t live_bytes  # with their checksums and keys
     cdef int64_t segment_bytes

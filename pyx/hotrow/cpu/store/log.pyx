@@ -13,7 +13,7 @@ import os
 from libc.errno cimport EMFILE
 from libc.math cimport INFINITY
 from libc.stdint cimport int64_t
-from libc.stdlib cimport calloc, free
+from libc.string cimport memset
 
 from hotrow.cpu.runtime.pool cimport give_back, take
 from hotrow.cpu.runtime.rounding cimport clamp
@@ -26,11 +26,10 @@ from hotrow.cpu.store.page_cache cimport note_reads, watch_memory
 from hotrow.cpu.store.segment cimport IN_MEMORY, create_segment, delete_file, release_segment
 from hotrow.cpu.store.system cimport (
     atomic_add,
+    lock_briefly,
     pthread_mutex_lock,
     pthread_mutex_unlock,
-    pthread_rwlock_rdlock,
     pthread_rwlock_unlock,
-    pthread_rwlock_wrlock,
 )
 from hotrow.cpu.store.tail cimport (
     add_row,
@@ -48,7 +47,8 @@ from hotrow.cpu.store.segment import segment_name
 
 
 cdef enum:
-    ROWS_PER_PUT = 512
+    ROWS_PER_LOCK = 512
+    REMEMBERED_USES = 256
     SEGMENTS_PER_LIVE = 32  # the live bytes over those of a full segment
 
 cdef struct Use:
@@ -56,6 +56,13 @@ cdef struct Use:
     Segment* segment
     int64_t records
     bint sealed
+
+cdef struct Reading:
+    Wanted* wanted
+    int64_t count
+    Use* uses
+    int64_t use_count
+    Use* by_slot[REMEMBERED_USES]
 
 cdef int64_t LARGEST_SEGMENT = 3LL << 30
 
@@ -82,6 +89,43 @@ cdef bint _keys_are_valid(const Row* rows, int64_t count, int64_t tables) noexce
     return valid
 
 
+cdef inline void _want(Reading* reading, Wanted wanted, bint sealed) noexcept nogil:
+    cdef Use** use = &reading.by_slot[wanted.slot % REMEMBERED_USES]
+    if use[0] == NULL or use[0].segment != wanted.segment:
+        atomic_add(&wanted.segment.references, 1)
+        use[0] = reading.uses + reading.use_count
+        use[0][0] = Use(wanted.segment, 0, sealed)
+        reading.use_count += 1
+    use[0].records += 1
+    reading.wanted[reading.count] = wanted
+    reading.count += 1
+
+
+cdef int _locate(RowLog log, Row* rows, int64_t count, Probe* probes, Reading* reading, Fault* fault) noexcept nogil:
+    """Sets `found`, copies the rows that are still in the tail's buffer, and adds the others to the reading."""
+    cdef const Table* table
+    cdef Segment* segment
+    cdef int64_t i, offset
+    cdef int slot
+    for i in range(count):
+        probes[i] = probe_for(&log.index, rows[i].table, rows[i].id, ABSENT)
+    lock_briefly(&log.index_lock, False)
+    cdef int status = fail(fault, log.refusal) if log.refusal else 0
+    find_all(&log.index, probes, 0 if status else count)
+    for i in range(0 if status else count):
+        rows[i].found = probes[i].value != ABSENT
+        if not rows[i].found or rows[i].data == NULL:
+            continue
+        slot, offset = slot_of(probes[i].value), offset_of(log.slots, probes[i].value)
+        segment, table = log.slots[slot].segment, log.tables + rows[i].table
+        if segment != log.tail.segment or offset < log.tail.buffer_start:
+            _want(reading, Wanted(rows + i, segment, offset, slot), segment != log.tail.segment)
+        elif not unpack_record(log.tail.buffer + (offset - log.tail.buffer_start), table.record_bytes, table, rows + i):
+            status = fail(fault, types.DAMAGED_RECORD, segment.number)
+    pthread_rwlock_unlock(&log.index_lock)
+    return status
+
+
 cdef class RowLog:
     cdef int raise_fault(self, const Fault* fault) except -1:
         if fault.kind in _REFUSALS:
@@ -95,51 +139,29 @@ cdef class RowLog:
     cdef int read(self, Row* rows, int64_t count, Fault* fault) noexcept nogil:
         if not _keys_are_valid(rows, count, self.table_count):
             return fail(fault, types.BAD_KEY)
-        cdef Wanted* wanted = <Wanted*>take(count * (2 * sizeof(Wanted) + sizeof(Probe)))
-        if wanted == NULL:
+        cdef Reading reading
+        reading.wanted = <Wanted*>take(count * (2 * sizeof(Wanted) + sizeof(Use) + sizeof(Probe)))
+        if reading.wanted == NULL:
             return fail(fault, types.OUT_OF_MEMORY)
-        cdef Probe* probes = <Probe*>(wanted + 2 * count)
-        cdef const Table* table
-        cdef Segment* segment
-        cdef int64_t i, offset, stored = 0
-        for i in range(count):
-            probes[i] = probe_for(&self.index, rows[i].table, rows[i].id, ABSENT)
+        reading.uses, reading.count, reading.use_count = <Use*>(reading.wanted + 2 * count), 0, 0
+        memset(reading.by_slot, 0, sizeof(reading.by_slot))
+        cdef Probe* probes = <Probe*>(reading.uses + count)
+        # A writer's index is locked for a few rows at a time, which lets appends go on. A reader's must not move.
+        cdef int64_t i, done = 0, step = count if self.read_only else <int64_t>ROWS_PER_LOCK
+        cdef int status = fail(fault, self.refusal) if count == 0 and self.refusal else 0
+        while done < count and status == 0:
+            status = _locate(self, rows + done, min(count - done, step), probes, &reading, fault)
+            done += step
 
-        pthread_rwlock_rdlock(&self.index_lock)
-        cdef int slot, slots = self.slots_used
-        cdef Use* uses = <Use*>calloc(slots + 1, sizeof(Use))
-        cdef int status = self.refusal or (0 if uses else types.OUT_OF_MEMORY)
-        status = status and fail(fault, status)
-        find_all(&self.index, probes, 0 if status else count)
-        for i in range(0 if status else count):
-            rows[i].found = probes[i].value != ABSENT
-            if not rows[i].found or rows[i].data == NULL:
-                continue
-            slot, offset = slot_of(probes[i].value), offset_of(self.slots, probes[i].value)
-            segment, table = self.slots[slot].segment, self.tables + rows[i].table
-            if segment != self.tail.segment or offset < self.tail.buffer_start:
-                if uses[slot].segment == NULL:
-                    atomic_add(&segment.references, 1)
-                    uses[slot] = Use(segment, 0, segment != self.tail.segment)
-                uses[slot].records += 1
-                wanted[stored] = Wanted(rows + i, segment, offset, slot)
-                stored += 1
-            elif not unpack_record(self.tail.buffer + (offset - self.tail.buffer_start), table.record_bytes, table,
-                                   rows + i):
-                status = fail(fault, types.DAMAGED_RECORD, segment.number)
-        pthread_rwlock_unlock(&self.index_lock)
-
-        if stored and self.directory != IN_MEMORY:
+        if reading.count and self.directory != IN_MEMORY:
             watch_memory()
-        for slot in range(slots if stored else 0):
-            if uses[slot].sealed:
-                note_reads(&uses[slot].segment.mapping, uses[slot].records)
-        status = status or self._fetch(wanted, stored, True, fault)
-        for slot in range(slots if stored else 0):
-            if uses[slot].segment:
-                release_segment(uses[slot].segment)
-        free(uses)
-        give_back(wanted)
+        for i in range(reading.use_count):
+            if reading.uses[i].sealed:
+                note_reads(&reading.uses[i].segment.mapping, reading.uses[i].records)
+        status = status or self._fetch(reading.wanted, reading.count, True, fault)
+        for i in range(reading.use_count):
+            release_segment(reading.uses[i].segment)
+        give_back(reading.wanted)
         return status
 
     cdef int _fetch(self, Wanted* wanted, int64_t count, bint strict, Fault* fault) noexcept nogil:
@@ -155,7 +177,7 @@ cdef class RowLog:
     cdef int append(self, const Row* rows, int64_t count, Fault* fault) noexcept nogil:
         if not _keys_are_valid(rows, count, self.table_count):
             return fail(fault, types.BAD_KEY)
-        cdef int64_t size, done = 0, step = clamp(self.smallest_segment // self.largest_record, 1, ROWS_PER_PUT)
+        cdef int64_t size, done = 0, step = clamp(self.smallest_segment // self.largest_record, 1, ROWS_PER_LOCK)
         cdef int status = self._enter(count > 0, fault)
         while done < count and status == 0:
             size = min(count - done, step)
@@ -184,7 +206,7 @@ cdef class RowLog:
 
     cdef void _drop_segment(self, int slot) noexcept nogil:
         cdef Segment* segment = self.slots[slot].segment
-        pthread_rwlock_wrlock(&self.index_lock)
+        lock_briefly(&self.index_lock, True)
         self.slots[slot].segment = NULL
         self.segment_count -= 1
         self.segment_bytes -= segment.size
@@ -263,7 +285,7 @@ cdef class RowLog:
         if written < 0:
             return -1
         atomic_add(&self.bytes_written, written)
-        pthread_rwlock_wrlock(&self.index_lock)
+        lock_briefly(&self.index_lock, True)
         self.segment_bytes += segment.size - before
         forget_segment(&self.tail)
         pthread_rwlock_unlock(&self.index_lock)
@@ -282,7 +304,7 @@ cdef class RowLog:
             if written < 0:
                 return -1
             atomic_add(&self.bytes_written, written)
-            pthread_rwlock_wrlock(&self.index_lock)
+            lock_briefly(&self.index_lock, True)
             empty_buffer(&self.tail)
             pthread_rwlock_unlock(&self.index_lock)
             return 0
@@ -296,7 +318,7 @@ cdef class RowLog:
         self.next_number += 1
         if segment == NULL:
             return -1
-        pthread_rwlock_wrlock(&self.index_lock)
+        lock_briefly(&self.index_lock, True)
         cdef bint started = start_segment(&self.tail, segment, self._full_size())
         if started:
             self.tail.slot = self._add_segment(segment)
@@ -306,7 +328,7 @@ cdef class RowLog:
         return 0 if started else fail(fault, types.OUT_OF_MEMORY)
 
     cdef int _put(self, const Row* rows, int64_t count, bint keep_times, Fault* fault) noexcept nogil:
-        cdef Probe probes[ROWS_PER_PUT]
+        cdef Probe probes[ROWS_PER_LOCK]
         cdef const Row* row = rows
         cdef const Row* end = rows + count
         cdef const Table* table
@@ -315,9 +337,8 @@ cdef class RowLog:
         while row < end and pointed == added:
             if self._make_room(self.tables[row.table].record_bytes, fault) < 0:
                 return -1
-            pthread_rwlock_wrlock(&self.index_lock)
             slot, before, added = self.tail.slot, self.tail.segment.size, 0
-            while row < end and added < ROWS_PER_PUT and has_room(&self.tail, self.tables[row.table].record_bytes):
+            while row < end and added < ROWS_PER_LOCK and has_room(&self.tail, self.tables[row.table].record_bytes):
                 if end - row > 4 and row[4].data:  # evicted rows are cold
                     prefetch_record(row[4].data, self.tables[row[4].table].record_bytes)
                 table = self.tables + row.table
@@ -325,14 +346,17 @@ cdef class RowLog:
                 probes[added] = probe_for(&self.index, row.table, row.id, ABSENT)
                 if row.data:
                     probes[added].value = place_of(self.slots, slot, offset)
-                    self._count(slot, probes + added, 1)
-                    self.index.tables[row.table].rows += not self.indexed
-                else:
-                    self.slots[slot].deletion_bytes += key_bytes(table.number, row.id)
-                    self.slots[slot].deletions += 1
-                    self.deletions += 1
                 added += 1
                 row += 1
+            lock_briefly(&self.index_lock, True)  # readers find the new records only through the index
+            for i in range(added):
+                if probes[i].value != ABSENT:
+                    self._count(slot, probes + i, 1)
+                    self.index.tables[probes[i].table].rows += not self.indexed
+                else:
+                    self.slots[slot].deletion_bytes += key_bytes(self.tables[probes[i].table].number, probes[i].hash)
+                    self.slots[slot].deletions += 1
+                    self.deletions += 1
             pointed = exchange_all(&self.index, probes, added) if self.indexed else added
             for i in range(added if self.indexed else 0):  # a record that the index had no room for supersedes itself
                 if probes[i].value != ABSENT:

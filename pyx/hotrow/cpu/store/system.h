@@ -21,6 +21,15 @@
 /* Without the empty statement, gcc finds that a function which only prefetches does nothing, and drops its calls. */
 static inline void prefetch(const void *address) { __builtin_prefetch(address); __asm__ volatile(""); }
 
+/* For a lock that is held for microseconds, which is less than it takes to fall asleep and be woken. */
+static inline void lock_briefly(pthread_rwlock_t *lock, int exclusive) {
+    for (int tries = 0; tries < 200; tries++) {
+        if ((exclusive ? pthread_rwlock_trywrlock(lock) : pthread_rwlock_tryrdlock(lock)) == 0) return;
+        for (int i = 0; i < 1000; i++) __asm__ volatile("");
+    }
+    exclusive ? pthread_rwlock_wrlock(lock) : pthread_rwlock_rdlock(lock);
+}
+
 static inline int bit_length(uint64_t x) { return x ? 64 - __builtin_clzll(x) : 0; }
 
 /* A bit for each of 64 aligned bytes, set where it equals `byte`. */
@@ -80,8 +89,10 @@ static inline int set_direct(int fd, int direct) {
 
 #ifdef __linux__
 #include <linux/aio_abi.h>
+#include <linux/magic.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
+#include <sys/vfs.h>
 
 typedef struct iocb AioRequest;
 typedef struct io_event AioEvent;
@@ -126,8 +137,11 @@ static inline int64_t major_faults(void) {
 static inline int64_t direct_alignment(int fd) {
     enum { DIOALIGN = 0x2000, MASK = 0, MEMORY_ALIGN = 38, OFFSET_ALIGN = 39 };
     uint32_t fields[64] __attribute__((aligned(8)));
-    if (syscall(SYS_statx, fd, "", AT_EMPTY_PATH, DIOALIGN, fields) < 0 || !(fields[MASK] & DIOALIGN)) return -1;
-    return fields[OFFSET_ALIGN] && fields[MEMORY_ALIGN] > fields[OFFSET_ALIGN] ? fields[MEMORY_ALIGN] : fields[OFFSET_ALIGN];
+    struct statfs system;
+    if (syscall(SYS_statx, fd, "", AT_EMPTY_PATH, DIOALIGN, fields) == 0 && fields[MASK] & DIOALIGN)
+        return fields[MEMORY_ALIGN] > fields[OFFSET_ALIGN] ? fields[MEMORY_ALIGN] : fields[OFFSET_ALIGN];
+    /* btrfs neither says nor refuses: it quietly buffers whatever is not aligned to its blocks. */
+    return fstatfs(fd, &system) == 0 && (uint32_t)system.f_type == BTRFS_SUPER_MAGIC ? system.f_bsize : -1;
 }
 #else
 typedef struct { char unused; } AioRequest;

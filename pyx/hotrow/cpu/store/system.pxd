@@ -69,3 +69,4 @@ cdef extern from "hotrow/cpu/store/system.h" nogil:
     int pthread_rwlock_rdlock(pthread_rwlock_t* lock)
     int pthread_rwlock_wrlock(pthread_rwlock_t* lock)
     int pthread_rwlock_unlock(pthread_rwlock_t* lock)
+    void lock_briefly(pthread_rwlock_t* lock, bint exclusive)
