@@ -216,17 +216,18 @@ def read_ids(name: str, given: Any, missing: int | None = -1) -> tuple[Array, Ar
     It may be the caller's memory. A missing list is empty. A missing id becomes `missing`, or is refused if that is
     None.
     """
-    if (type(given) is np.ndarray or is_tensor(given)) and dtype_name(name, given) in INDEX_DTYPES:
+    is_list = isinstance(given, (list, tuple, range))
+    if not is_list and (type(given) is np.ndarray or is_tensor(given)) and dtype_name(name, given) in INDEX_DTYPES:
         return given, None
-    conversion = ToIntegers(name, None) if missing is None else ToIds(name, missing)
-    if is_tensor(given):
-        return _widen_tensor(given, conversion), None
     if isinstance(given, range):
         require_room_for_ids(name, len(given))
         if max(abs(given.start), abs(given.stop), abs(given.step)) < 2**53:
             return np.arange(given.start, given.stop, given.step), None  # without a Python int for each
-    if isinstance(given, (list, tuple, range)):
+    conversion = ToIntegers(name, None) if missing is None else ToIds(name, missing)
+    if is_list:
         return read_list(given, conversion)
+    if is_tensor(given):
+        return _widen_tensor(given, conversion), None
     if not (isinstance(given, np.ndarray) or is_column(given)):
         raise TypeError(f"{name} must be a list, a NumPy array, a torch tensor or a column, not {type(given).__name__}")
     return read_column(given, conversion)
@@ -247,10 +248,18 @@ def as_traced_tensor(given: Any, like: Array) -> Any:
     return given
 
 
+def is_ready_beside(like: Array, ids: Any) -> bool:
+    """The usual case, told quickly: int32 or int64, and of the same kind as `like`."""
+    return (
+        type(ids) is type(like)
+        and (type(ids) is np.ndarray or is_tensor(ids))
+        and dtype_name("ids", ids) in INDEX_DTYPES
+    )
+
+
 def as_indices(name: str, indices: Any, like: Array = None, missing: int | None = -1) -> Array:
     """Ids as a one-dimensional int32 or int64 array. Beside a tensor `like`, it is a tensor too."""
-    is_ready = type(indices) is type(like) and (is_tensor(like) or (type(like) is np.ndarray and not is_compiling()))
-    if is_ready and dtype_name(name, indices) in INDEX_DTYPES and indices.ndim == 1:
+    if is_ready_beside(like, indices) and indices.ndim == 1:
         return indices
     indices, offsets = read_ids(name, indices if like is None else as_traced_tensor(indices, like), missing)
     if offsets is not None:

@@ -143,6 +143,7 @@ def columns_of(values, kind, random):
         if dtype.kind != "f":
             yield "Polars, 128 bits", pl.Series(values, dtype=pl.Int128)
             yield "decimals", pa.array(values, pa.decimal128(38, 0))
+            yield "pandas, decimals", pa.array(values, pa.decimal128(38, 2)).to_pandas()
 
 
 def list_columns_of(bags, kind, random):

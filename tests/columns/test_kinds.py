@@ -65,6 +65,21 @@ def test_text(kind):
             assert hr.hash_ids(column, ROWS).tolist() == expected, label
 
 
+@pytest.mark.parametrize("dtype", ["U", ">U", "U100", "S", "S300"])
+def test_numpys_text(dtype):
+    """Its arrays drop the zeros at the end of a text."""
+    values = [
+        word.rstrip("\0") for word in [*words(1500, np.random.default_rng(0)), "a\0b", "\x7f\x80\u07ff\u0800\uffff"]
+    ]
+    array, expected = (
+        np.array([word.encode() for word in values] if "S" in dtype else values, dtype),
+        [*map(hashed, values)],
+    )
+    assert hr.hash_ids(array, ROWS).tolist() == expected
+    assert hr.hash_ids(array.reshape(-1, 2)[:, ::-1], ROWS).tolist() == np.reshape(expected, (-1, 2))[:, ::-1].tolist()
+    assert hr.hash_ids(np.ma.array(array[:3], mask=[0, 1, 0]), ROWS).tolist() == [expected[0], -1, expected[2]]
+
+
 @pytest.mark.parametrize("kind", [pa.uint8(), pa.int32(), pa.uint64(), pa.string(), pa.string_view()], ids=str)
 @pytest.mark.parametrize(("count", "width", "gaps"), [(2, 0, 0), (9, None, 0), (21, None, 0.3), (11, 3, 0.3)])
 def test_lists(kind, count, width, gaps):
@@ -85,7 +100,7 @@ def test_lists(kind, count, width, gaps):
 @pytest.mark.parametrize("kind", [pa.string(), pa.string_view()], ids=str)
 def test_long_columns_on_any_number_of_threads(kind):
     random = np.random.default_rng(0)
-    pool = [None, *("x" * size + str(size) for size in range(70))]
+    pool = [None, *("x" * size + str(size) for size in range(0, 150, 2))]
     codes = random.integers(0, len(pool), 40_003)
     array, expected = pa.array([pool[code] for code in codes], kind), np.array(list(map(hashed, pool)))[codes]
     encoded = pa.DictionaryArray.from_arrays(codes, pa.array(pool, kind))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from hotrow.columns.conversions import Column, Conversion, Text, ToIds, Vector, offsets_of
+from hotrow.columns.conversions import Column, Conversion, Text, ToFloats, ToIds, Vector, offsets_of
 from hotrow.cpu.runtime.pool import require_room
 
 _NUMBERS = {pa.from_numpy_dtype(dtype).id: dtype for dtype in map(np.dtype, "bhiqBHIQefd")}  # integers and floats
@@ -63,8 +63,8 @@ def _read_array(array: Any, conversion: Conversion) -> Column:
         return conversion.of_array(np.zeros(len(array), np.int64), np.ones(len(array), bool)), None
     if pa.types.is_fixed_size_binary(kind):
         return _read_array(array.cast(pa.large_binary()), conversion)
-    if pa.types.is_decimal(kind) and kind.scale == 0:  # the integers of many databases
-        return _read_array(_decimals_as_integers(array, conversion), conversion)
+    if pa.types.is_decimal(kind):  # the integers of many databases
+        return _read_array(_cast_decimals(array, conversion), conversion)
     if pa.types.is_boolean(kind):
         return conversion.of_array(array.fill_null(False).to_numpy(False), _absent(array)), None
     if pa.types.is_timestamp(kind) or pa.types.is_duration(kind):
@@ -92,13 +92,13 @@ def _text(array: Any) -> Text:
     return Text(len(array), array.offset, _ENTRY_BYTES[array.type.id], array.buffers())
 
 
-def _decimals_as_integers(array: Any, conversion: Conversion) -> Any:
-    for kind in pa.int64(), pa.uint64():
+def _cast_decimals(array: Any, conversion: Conversion) -> Any:
+    for kind in [pa.float64()] if isinstance(conversion, ToFloats) else [pa.int64(), pa.uint64()]:
         try:
             return array.cast(kind)
         except pa.ArrowInvalid:
             pass
-    raise ValueError(f"{conversion.name} has decimals that do not fit in 64 bits; hash them as strings")
+    raise ValueError(f"{conversion.name} has decimals that are not whole, or do not fit in 64 bits")
 
 
 def _read_chosen(values: Any, codes: Any, conversion: Conversion) -> Column:
@@ -120,24 +120,25 @@ def _read_lists(array: Any, conversion: Conversion) -> Column:
 
 def _flatten(array: Any, name: str) -> tuple[Any, Vector]:
     """The values of the lists that are not null, and their offsets."""
-    kind, absent = array.type, _absent(array)
+    kind, values, absent = array.type, array.values, _absent(array)
     if not len(array):
-        return array.values.slice(0, 0), np.zeros(1, np.int64)
-    if isinstance(kind, pa.FixedSizeListType):
-        starts = (np.arange(len(array)) + array.offset) * kind.list_size
-        lengths = np.full(len(array), kind.list_size)
+        return values.slice(0, 0), np.zeros(1, np.int64)
+    # pyarrow trusts the offsets, and its own check would read all that a slice leaves out.
+    if isinstance(kind, (pa.ListViewType, pa.LargeListViewType)):
+        offsets, starts, lengths = None, _numbers(array.offsets).astype(np.int64), _numbers(array.sizes)
+        is_outside = ((starts | lengths) < 0) | (lengths > len(values) - starts)
+        is_damaged = (is_outside if absent is None else is_outside & ~absent).any()
     else:
-        starts = _numbers(array.offsets).astype(np.int64)
-        is_view = isinstance(kind, (pa.ListViewType, pa.LargeListViewType))
-        starts, lengths = (starts, _numbers(array.sizes)) if is_view else (starts[:-1], starts[1:] - starts[:-1])
-    if absent is not None:
-        starts, lengths = np.where(absent, 0, starts), np.where(absent, 0, lengths)
-    # pyarrow trusts them, and its own check would read all that a slice leaves out.
-    if ((starts | lengths) < 0).any() or (lengths > len(array.values) - starts).any():
+        if isinstance(kind, pa.FixedSizeListType):
+            offsets = np.arange(array.offset, array.offset + len(array) + 1) * kind.list_size
+        else:
+            offsets = _numbers(array.offsets).astype(np.int64)
+        first, last, lengths = offsets.item(0), offsets.item(-1), offsets[1:] - offsets[:-1]
+        is_damaged = first < 0 or last > len(values) or np.count_nonzero(offsets[1:] < offsets[:-1])
+    if is_damaged:
         raise ValueError(f"{name} is damaged: an offset of its lists is out of order or out of range")
-    offsets = offsets_of(lengths)
-    require_room(8 * int(offsets[-1]), name)  # views may overlap
-    shifts = (starts - offsets[:-1])[lengths > 0]
-    if not len(shifts) or (shifts == shifts[0]).all():  # they lie end to end
-        return array.values.slice(shifts[0] if len(shifts) else 0, offsets[-1]), offsets
+    if offsets is not None and (absent is None or not np.count_nonzero(lengths[absent])):
+        return values.slice(first, last - first), offsets - first
+    offsets = offsets_of(lengths if absent is None else np.where(absent, 0, lengths))
+    require_room(8 * offsets.item(-1), name)  # views may overlap
     return array.flatten(), offsets

@@ -2,6 +2,7 @@
 
 import operator
 import sys
+from decimal import Decimal
 from itertools import compress
 from typing import Any, NamedTuple, TypeAlias
 
@@ -56,11 +57,11 @@ class Conversion:
 
     def of_floats(self, values: Vector) -> Vector:
         """pandas keeps integers as floats where some are missing."""
-        absent = np.isnan(values)
-        values = np.where(absent, 0, values)
-        if (wrong := (abs(values) >= _first_inexact(values.dtype)) | (values != np.rint(values))).any():
-            self.whole_number(values[wrong.argmax()])
-        return self.with_missing(self.of_integers(values.astype(np.int64)), absent)
+        with np.errstate(invalid="ignore"):
+            integers, absent = values.astype(np.int64), np.isnan(values)
+        if not (good := (integers == values) & (abs(values) < _first_inexact(values.dtype)) | absent).all():
+            self.whole_number(values[good.argmin()])  # which says what is wrong with it
+        return self.with_missing(self.of_integers(integers), absent)
 
     def of_array(self, values: Vector, absent: Vector | None = None) -> Vector:
         """One axis of any dtype. What stands where `absent` is true may be anything."""
@@ -75,10 +76,12 @@ class Conversion:
         return converted if absent is None else self.with_missing(converted, absent)
 
     def with_missing(self, values: Vector, absent: Vector) -> Vector:
-        if not absent.any():
+        if not np.count_nonzero(absent):
             return values
         if self.missing is None:
             raise ValueError(f"{self.name} must have no missing values")
+        if self.missing == -1:  # several times faster, as it has no branch
+            return values | -absent.view(np.int8)
         wide = np.float32 if values.dtype.kind == "f" else np.int64
         return np.where(absent, wide(self.missing), values)
 
@@ -92,6 +95,8 @@ class Conversion:
         """The integer that one object stands for, or None if it is missing."""
         if is_missing(value):
             return None
+        if isinstance(value, Decimal) and value.is_finite() and value == value.to_integral_value():
+            return int(value)
         if not isinstance(value, (float, np.floating)):
             try:
                 return operator.index(value)

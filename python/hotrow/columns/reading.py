@@ -4,7 +4,7 @@ import importlib.util
 import sys
 from collections.abc import Sequence
 from functools import cache
-from itertools import chain
+from itertools import chain, filterfalse
 from typing import Any
 
 import numpy as np
@@ -12,14 +12,12 @@ import numpy as np
 from hotrow.columns.conversions import Column, Conversion, Vector, is_missing, offsets_of
 from hotrow.cpu.runtime.pool import require_room
 
-__all__ = ["Column", "is_column", "named_columns", "read_column", "read_list"]
-
 _NOT_IN_ARROW = ("Int128", "UInt128", "Object")  # of Polars's types. It would export an object's address as its bytes
 
 
 @cache
 def _library(kind: type) -> str | None:
-    """Whose column or data frame this is. Any that has Arrow's PyCapsule protocol counts as Arrow's."""
+    """Whose column or data frame this is. Any other that has Arrow's PyCapsule protocol counts as Arrow's."""
     packages = [base.__module__.partition(".")[0] for base in kind.__mro__]
     if "pandas" in packages and hasattr(kind, "to_numpy") and hasattr(kind, "shape"):
         return "pandas"
@@ -53,7 +51,8 @@ def named_columns(frame: Any) -> list[tuple[Any, Any]] | None:
     if library == "pandas":
         return list(frame.items()) if frame.ndim == 2 else None
     if library == "polars":
-        return [(column.name, column) for column in frame.get_columns()] if hasattr(frame, "get_columns") else None
+        is_frame = isinstance(frame, sys.modules["polars"].DataFrame)
+        return [(column.name, column) for column in frame.get_columns()] if is_frame else None
     return None if library is None else _require_arrow(frame).named_columns(frame)
 
 
@@ -73,9 +72,10 @@ def read_column(column: Any, conversion: Conversion) -> Column:
 
 def read_list(values: Sequence[Any], conversion: Conversion) -> Column:
     """Objects, or bags of them if the first that is not missing is a bag."""
-    if (values and type(values[0]) is int) or not _is_bag(
-        next((value for value in values if not is_missing(value)), None)
-    ):
+    first = values[0] if values else 0
+    if type(first) in (int, float) and first == first:  # the usual case, told quickly
+        return conversion.of_objects(list(values)), None
+    if not _is_bag(next(filterfalse(is_missing, values), None)):
         return conversion.of_objects(list(values)), None
     bags = [bag if type(bag) is list else _as_bag(bag, conversion) for bag in values]
     offsets = offsets_of(np.fromiter(map(len, bags), np.int64, len(bags)))
@@ -91,7 +91,7 @@ def read_list(values: Sequence[Any], conversion: Conversion) -> Column:
 def _is_bag(value: Any) -> bool:
     if isinstance(value, (str, bytes, bytearray)):
         return False
-    return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0 or _library(type(value)) is not None
+    return getattr(value, "ndim", 0) > 0 or isinstance(value, Sequence) or _library(type(value)) is not None
 
 
 def _as_bag(bag: Any, conversion: Conversion) -> Any:
@@ -146,13 +146,14 @@ def _read_categorical(codes: Vector, categories: Any, conversion: Conversion) ->
 
 def _read_polars(series: Any, conversion: Conversion) -> Column:
     dtype = innermost = series.dtype
-    while hasattr(innermost, "inner"):
+    polars = sys.modules["polars"]
+    while type(innermost) is polars.List or type(innermost) is polars.Array:
         innermost = innermost.inner
     if type(innermost).__name__ in _NOT_IN_ARROW:
-        narrow = series.cast(sys.modules["polars"].Int64, strict=False) if dtype.is_integer() else None
+        narrow = series.cast(polars.Int64, strict=False) if dtype.is_integer() else None
         if narrow is None or narrow.null_count() > series.null_count():
             return read_list(series.to_list(), conversion)
         series = narrow
-    if _arrow() is None:  # Polars does not need it
+    if _arrow() is None:  # Polars works without pyarrow, and so must its columns
         return read_list(series.to_list(), conversion)
     return _arrow().read(_arrow().imported(series), conversion)

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from hotrow.arrays import Array, Bags, check_has_values, is_tensor, require_room_for_ids
-from hotrow.columns import Conversion, is_column, read_column
-from hotrow.columns.conversions import Text, Vector
-from hotrow.cpu.embeddings.hashing import hash_integers, hash_objects, hash_text
+from hotrow.columns import Conversion, Text, Vector, is_column, read_column
+from hotrow.cpu.embeddings.hashing import hash_integers, hash_objects, hash_padded_text, hash_text
 from hotrow.spec import MOST_ROWS, check_count
+
+_MOST_PADDED_BYTES = 256  # one long text pads all of an ndarray's. Beyond this, an object for each costs less
 
 
 class _ToHashes(Conversion):
@@ -27,6 +28,8 @@ class _ToHashes(Conversion):
         return hash_text(*text, codes, self._rows)
 
     def of_other_dtype(self, values: Vector) -> Vector:
+        if values.dtype.kind in "SU" and values.itemsize <= _MOST_PADDED_BYTES:
+            return hash_padded_text(np.require(values, values.dtype.newbyteorder("="), ["C", "ALIGNED"]), self._rows)
         return self.of_integers(values) if values.dtype.kind == "b" else self.of_objects(values.tolist())
 
     def refusal(self, kind: str) -> TypeError:

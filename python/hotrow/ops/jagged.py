@@ -95,7 +95,7 @@ def jagged_index_select(values: Array, offsets: Any, indices: Any) -> tuple[Arra
 
 def lengths_to_offsets(lengths: Any) -> Array:
     """0 followed by the running sums of `lengths`, in their dtype."""
-    if (result := _lengths_to_offsets.attempt(lengths)) is not None:
+    if not hasattr(lengths, "mask") and (result := _lengths_to_offsets.attempt(lengths)) is not None:
         return result
     return _lengths_to_offsets(as_integers("lengths", lengths))
 

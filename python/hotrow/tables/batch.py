@@ -16,7 +16,14 @@ from hotrow.backend import CPU, cuda_backend
 from hotrow.cpu.embeddings.batches import are_host_indices, join_features, snapshot_few
 from hotrow.devices import concatenate, copy_of, detached
 from hotrow.ops.ids import snapshot_ids
-from hotrow.tables.features import copy_weights, features_of_frame, in_feature, read_features, with_offsets
+from hotrow.tables.features import (
+    copy_weights,
+    features_of_frame,
+    in_feature,
+    join_weights,
+    read_features,
+    with_offsets,
+)
 
 _NO_VALUES = np.empty(0, np.int64)
 
@@ -24,17 +31,29 @@ _NO_VALUES = np.empty(0, np.int64)
 given_to_graphs: "weakref.WeakValueDictionary[int, Batch]" = weakref.WeakValueDictionary()
 
 
-def _flatten(feature: Any) -> tuple[Array, Array, Array]:
-    """The ids, offsets and weights of one of `read_features`."""
-    if not isinstance(feature, tuple):
-        values, offsets = with_offsets(feature)
-        return detached(values), offsets, None
-    values, offsets = _snapshot(feature[0], feature[1], is_compiling())
-    return values, offsets, copy_weights(feature[2], values, offsets) if len(feature) == 3 else None
+def _join_any(features: Mapping[str, Any]) -> tuple[Array, Array, dict[str, tuple[int, int]]]:
+    """As `join_features`, on any device or in a graph, and with an error that names what is wrong."""
+    values, offsets, bags = [_NO_VALUES], [np.zeros(1, np.int64)], {}
+    first_bag = first_position = 0
+    for name, feature in features.items():
+        try:
+            if isinstance(feature, tuple):
+                its_values, its_offsets = _snapshot(feature[0], feature[1], is_compiling())
+            else:
+                its_values, its_offsets = with_offsets(feature)
+        except (TypeError, ValueError) as error:
+            raise in_feature(name, error) from None
+        bags[name] = first_bag, len(its_offsets) - 1
+        values.append(detached(its_values))
+        offsets.append(its_offsets[1:] + first_position)
+        first_bag += len(its_offsets) - 1
+        first_position += len(its_values)
+    return concatenate(values), concatenate(offsets), bags
 
 
 def _is_of_tensors(feature: Any) -> bool:
-    return is_tensor(feature[0] if isinstance(feature, tuple | list) and feature else feature)
+    first = feature[0] if isinstance(feature, (tuple, list)) and feature else feature
+    return type(first) is not np.ndarray and is_tensor(first)
 
 
 def _snapshot(indices: Any, offsets: Any, in_graph: bool) -> tuple[Array, Array]:
@@ -108,35 +127,27 @@ class Batch:
         if type(features) is not dict and not isinstance(features, Mapping):
             features = features_of_frame(features)
         if is_compiling() or (joined := join_features(features) or _join_on_device(features)) is None:
-            read = read_features(features)
-            if is_compiling() or (joined := join_features(read)) is None:
-                return cls._from_read_features(read, any(map(_is_of_tensors, features.values())))
-            joined = *joined[:3], joined[3] or any(map(_is_of_tensors, features.values()))
+            return cls._from_any_dict(features)
+        return cls._from_joined(*joined)
+
+    @classmethod
+    def _from_joined(cls, indices: Array, offsets: Array, bags: Any, from_tensors: bool) -> "Batch":
         batch = cls.__new__(cls)
-        batch._indices, batch._offsets, batch._bags, batch._from_tensors = joined
+        batch._indices, batch._offsets, batch._bags, batch._from_tensors = indices, offsets, bags, from_tensors
         batch._weights, batch._queries, batch._made_in_graph = None, {}, False
         return batch
 
     @classmethod
-    def _from_read_features(cls, features: Mapping[str, Any], from_tensors: bool) -> "Batch":
-        values, offsets, weights, bags = [], [np.zeros(1, np.int64)], [], {}
-        first_bag = first_position = 0
-        for name, feature in features.items():
-            try:
-                its_values, its_offsets, its_weights = _flatten(feature)
-            except (TypeError, ValueError) as error:
-                raise in_feature(name, error) from None
-            bags[name] = first_bag, len(its_offsets) - 1
-            values.append(its_values)
-            offsets.append(its_offsets[1:] + first_position)
-            weights.append(its_weights)
-            first_bag += len(its_offsets) - 1
-            first_position += len(its_values)
-        batch = cls(concatenate([_NO_VALUES, *values]), concatenate(offsets))
-        if any(part is not None for part in weights):
-            pairs = zip(values, weights, strict=True)
-            batch._weights = concatenate([np.ones(len(v), np.float32) if w is None else w for v, w in pairs])
-        batch._from_tensors, batch._bags = from_tensors, bags
+    def _from_any_dict(cls, features: Mapping[str, Any]) -> "Batch":
+        read = read_features(features)
+        ids = {name: feature[:2] if isinstance(feature, tuple) else feature for name, feature in read.items()}
+        if not is_compiling() and (joined := join_features(ids)):
+            batch = cls._from_joined(*joined)
+        else:
+            indices, offsets, bags = _join_any(ids)
+            batch = cls(indices, offsets)
+            batch._bags = bags
+        batch._weights, batch._from_tensors = join_weights(read), any(map(_is_of_tensors, features.values()))
         return batch
 
     @property

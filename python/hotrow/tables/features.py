@@ -9,6 +9,7 @@ import numpy as np
 
 from hotrow.arrays import (
     Array,
+    Bags,
     as_indices,
     as_integers,
     check_float,
@@ -20,16 +21,16 @@ from hotrow.arrays import (
     require_room_for_ids,
 )
 from hotrow.columns import ToFloats, is_column, named_columns, read_column, read_list
-from hotrow.devices import to_host
+from hotrow.cpu.embeddings.batches import are_host_indices
+from hotrow.devices import concatenate, to_host
 
 
 def features_of_frame(frame: Any) -> Mapping[str, Any]:
     if (columns := named_columns(frame)) is None:
         raise TypeError(f"features must be a mapping from names to ids, or a data frame, not {type(frame).__name__}")
     if len(features := dict(columns)) < len(columns):
-        raise ValueError(
-            f"the data frame has two columns named {Counter(name for name, _ in columns).most_common()[0][0]!r}"
-        )
+        repeated, _ = Counter(name for name, _ in columns).most_common()[0]
+        raise ValueError(f"the data frame has two columns named {repeated!r}")
     return features
 
 
@@ -71,10 +72,10 @@ def _read_feature(given: Any) -> Any:
         return ids if offsets is None else (ids, offsets)
     if len(given) not in (2, 3):
         raise ValueError("a tuple must be (values, offsets) or (values, offsets, weights); pass ids in a list")
-    if given[1] is None and len(given) == 3 and not isinstance(given[0], tuple):
+    if given[1] is None and len(given) == 3 and (isinstance(given[0], Bags) or not isinstance(given[0], tuple)):
         ids, weights = _read_feature(given[0]), given[2]
         return *(ids if isinstance(ids, tuple) else with_offsets(ids)), weights
-    if is_compiling():  # the graph's own operator checks them
+    if is_compiling() or are_host_indices(given[0], given[1]):  # a graph's own operator checks them
         return given
     return as_indices("indices", given[0]), as_integers("offsets", given[1]), *given[2:]
 
@@ -86,19 +87,20 @@ def with_offsets(ids: Array) -> tuple[Array, Array]:
     return ids.reshape(-1), np.arange(len(ids) + 1) * (ids.shape[1] if ids.ndim == 2 else 1)
 
 
-def _kind_of_vector(part: Any) -> str:
-    """For an array with one axis, "int" or "float"."""
-    if not (isinstance(part, np.ndarray) or is_tensor(part)) or part.ndim != 1:
-        return ""
-    return next((kind for kind in ("int", "float") if kind in dtype_name("ids", part)), "")
+def _is_vector_of(kind: str, part: Any) -> bool:
+    is_array = isinstance(part, np.ndarray) or is_tensor(part)
+    return is_array and part.ndim == 1 and kind in dtype_name("ids", part)
 
 
 def _fits_a_tuple(given: list[Any]) -> bool:
     """Whether it can be (values, offsets) or (values, offsets, weights), which a `DataLoader` turns into a list."""
-    kinds = [_kind_of_vector(part) for part in given] if len(given) in (2, 3) else []
-    if kinds[2:] and kinds != ["int", "int", "float"]:
-        return kinds == ["int", "", "float"] and given[1] is None
-    if kinds[:2] != ["int", "int"] or not len(given[1]):
+    if not (len(given) == 2 or (len(given) == 3 and _is_vector_of("float", given[2]))):
+        return False
+    if not _is_vector_of("int", given[0]):
+        return False
+    if given[1] is None:
+        return len(given) == 3
+    if not _is_vector_of("int", given[1]) or not len(given[1]):
         return False
     offsets = to_host(given[1])
     return bool(offsets[0] == 0 and offsets[-1] == len(given[0]) and (offsets[1:] >= offsets[:-1]).all())
@@ -115,14 +117,34 @@ def _is_pair(name: str, bags_of_pair: int, samples_of_others: set[int]) -> bool:
     return samples_of_others == {bags_of_pair}
 
 
+def join_weights(features: Mapping[str, Any]) -> Array | None:
+    """Those of `read_features`, whose offsets have been checked. A feature without any gets ones."""
+    if not any(isinstance(feature, tuple) and len(feature) == 3 for feature in features.values()):
+        return None
+    parts = []
+    for name, feature in features.items():
+        if not isinstance(feature, tuple) or len(feature) == 2:
+            parts.append(
+                np.ones(len(feature[0]) if isinstance(feature, tuple) else math.prod(feature.shape), np.float32)
+            )
+            continue
+        try:
+            parts.append(copy_weights(feature[2], *feature[:2]))
+        except (TypeError, ValueError) as error:
+            raise in_feature(name, error) from None
+    return concatenate(parts)
+
+
 def copy_weights(weights: Any, ids: Array, offsets: Array) -> Array:
     """A float32 copy of the same kind, which autograd follows."""
-    if isinstance(weights, (list, tuple)) or (not is_tensor(weights) and not is_compiling() and is_column(weights)):
+    is_ndarray = type(weights) is np.ndarray
+    if not is_ndarray and not is_tensor(weights) and (isinstance(weights, (list, tuple)) or is_column(weights)):
         return _read_weights(weights, ids, offsets)
     check_float("weights", weights)
-    check_strided("weights", weights)
+    if not is_ndarray:
+        check_strided("weights", weights)
     weights = _one_for_each_id(weights, ids, offsets)
-    return weights.float().clone() if is_tensor(weights) else weights.astype(np.float32)
+    return weights.astype(np.float32) if isinstance(weights, np.ndarray) else weights.float().clone()
 
 
 def _one_for_each_id(weights: Array, ids: Array, offsets: Array) -> Array:
@@ -143,7 +165,7 @@ def _read_weights(given: Any, ids: Array, offsets: Array) -> Array:
     if its_offsets is not None and not np.array_equal(its_offsets, to_host(offsets)):
         raise ValueError("the lists of weights must have the lengths of the bags of ids")
     weights = _one_for_each_id(weights, ids, offsets)
-    if (absent := np.isnan(weights)).any():
+    if np.count_nonzero(absent := np.isnan(weights)):
         if (needed := absent & (to_host(ids) != -1)).any():
             raise ValueError(f"weights[{needed.argmax()}] is missing, but its id is not")
         weights[absent] = 1

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from hotrow.arrays import Array, as_matrix, as_traced_tensor, check_same_dtype, in_kind_of, read_ids
+from hotrow.arrays import Array, as_matrix, as_traced_tensor, check_same_dtype, in_kind_of, is_ready_beside, read_ids
 from hotrow.ops.operator import Operator, autocast
 from hotrow.ops.retrieval.checks import check_rows_and_items
 
@@ -38,8 +38,9 @@ def gather_dot(x: Array, weight: Array, ids: Array) -> Array:
     x, weight = autocast(x, weight)
     check_rows_and_items("x", x, "weight", weight)
     check_same_dtype("x", x, "weight", weight)
-    ids, offsets = read_ids("ids", as_traced_tensor(ids, x))
-    ids = in_kind_of(x, ids if offsets is None else as_matrix("ids", ids, offsets, -1))
+    if not is_ready_beside(x, ids):
+        ids, offsets = read_ids("ids", as_traced_tensor(ids, x))
+        ids = in_kind_of(x, ids if offsets is None else as_matrix("ids", ids, offsets, -1))
     if ids.ndim != 2 or ids.shape[0] != x.shape[0]:
         raise ValueError(f"ids must have the shape [{x.shape[0]}, K] to match x, not {list(ids.shape)}")
     return _FORWARD(x, weight, ids)

@@ -6,15 +6,15 @@ taken modulo the number of rows.
 
 from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
-from libc.stdint cimport UINT64_MAX, int32_t, int64_t, uint8_t, uint64_t
-from libc.string cimport memcpy
+from libc.stdint cimport UINT64_MAX, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.string cimport memcpy, memset
 
 from hotrow.cpu.embeddings.queries cimport data_of, new_vector
 from hotrow.cpu.runtime.arrays cimport contiguous
 from hotrow.cpu.runtime.dtypes cimport INT64, load_index
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport ceil_div
-from hotrow.cpu.runtime.threads cimport for_each, for_each_static, team_size
+from hotrow.cpu.runtime.threads cimport for_each_static, team_size
 from hotrow.cpu.runtime.views cimport View
 
 
@@ -28,7 +28,8 @@ cdef extern from *:
 
 cdef enum:
     CHUNK = 4096
-    TEXT_CHUNK = 256
+    TEXT_CHUNK = 512
+    SIZE_CLASSES = 128
     VIEW_BYTES = 16  # Arrow's view: a length, then up to 12 bytes; or 4 of them, a buffer's number and an offset
     MOST_BYTES_IN_VIEW = 12
 
@@ -62,13 +63,20 @@ cdef struct TextJob:
     Modulus rows
     bint damaged
 
-# A zero byte only multiplies the state by the prime, which is odd and so has an inverse. A text's last 0 to 8 bytes
-# are therefore hashed as a whole word, and its padding is undone: a loop of their own length would be mispredicted.
-cdef uint64_t LOW_BYTES[9]
-cdef uint64_t UNDO_PADDING[9]
-for kept in range(9):
-    LOW_BYTES[kept] = UINT64_MAX >> <int>(64 - 8 * kept) if kept else 0
-    UNDO_PADDING[kept] = pow(<object>FNV_PRIME, kept - 8, 1 << 64)
+cdef struct Found:
+    # The texts of a chunk that are not null.
+    int64_t count
+    Bytes texts[TEXT_CHUNK]
+    int64_t positions[TEXT_CHUNK]
+
+cdef struct PaddedJob:
+    const char* data
+    int64_t width  # in bytes
+    bint is_unicode
+    int64_t* ids
+    int64_t count
+    Modulus rows
+    bint has_surrogate
 
 
 cdef inline Modulus _modulus(uint64_t rows) noexcept:
@@ -87,20 +95,6 @@ cdef inline uint64_t _fnv1a(const uint8_t* text, int64_t size, uint64_t state) n
     for position in range(size):
         state = (state ^ text[position]) * FNV_PRIME
     return state
-
-
-cdef inline uint64_t _fnv1a_by_words(const uint8_t* text, int64_t size, uint64_t state) noexcept nogil:
-    """It reads up to 8 bytes past the end."""
-    cdef uint64_t word
-    while size > 8:
-        state = _fnv1a(text, 8, state)
-        text, size = text + 8, size - 8
-    memcpy(&word, text, 8)
-    word &= LOW_BYTES[size]
-    for _ in range(8):
-        state = (state ^ <uint8_t>word) * FNV_PRIME
-        word >>= 8
-    return state * UNDO_PADDING[size]
 
 
 cdef int64_t _id_of_object(object value, Modulus rows, object whole_number) except? -1:
@@ -147,79 +141,116 @@ def hash_integers(values, uint64_t rows):
     return ids
 
 
-cdef inline const Bytes* _locate(const TextJob* job, int64_t entry, Bytes* text) noexcept nogil:
-    """Finds an entry's text, and returns the buffer that holds it; or NULL if it would not be inside."""
-    cdef const uint8_t* at = job.entries.data + entry * job.entry_bytes
+cdef inline bint _locate(const TextJob* job, int entry_bytes, int64_t entry, Bytes* text) noexcept nogil:
+    """Finds an entry's text, unless that would not be inside its buffer."""
+    cdef const uint8_t* at = job.entries.data + entry * entry_bytes
     cdef const Bytes* buffer = job.characters
     cdef int32_t narrow[4]
     cdef int64_t ends[2]
-    if job.entry_bytes == 4:
+    if entry_bytes == 4:
         memcpy(narrow, at, 8)
         ends[0], ends[1] = narrow[0], narrow[1]
-    elif job.entry_bytes == 8:
+    elif entry_bytes == 8:
         memcpy(ends, at, 16)
     else:
         memcpy(narrow, at, VIEW_BYTES)
-        if 0 <= narrow[0] <= MOST_BYTES_IN_VIEW:
+        if <uint32_t>narrow[0] <= MOST_BYTES_IN_VIEW:
             text[0] = Bytes(at + 4, narrow[0])
-            return &job.entries
+            return True
         if not 0 <= narrow[2] < job.buffer_count:
-            return NULL
+            return False
         buffer += narrow[2]
         ends[0], ends[1] = narrow[3], <int64_t>narrow[3] + narrow[0]
-    if not 0 <= ends[0] <= ends[1] <= buffer.size:
-        return NULL
+    if not <uint64_t>ends[0] <= <uint64_t>ends[1] <= <uint64_t>buffer.size:
+        return False
     text[0] = Bytes(buffer.data + ends[0], ends[1] - ends[0])
-    return buffer
+    return True
 
 
-cdef inline void _hash_four(const Bytes* texts, uint64_t* states) noexcept nogil:
+cdef inline bint _find_texts(const TextJob* job, int entry_bytes, int64_t begin, int64_t end,
+                             Found* found) noexcept nogil:
+    """Gives nulls their ids. False if the column is damaged."""
+    cdef int64_t position, entry, count = 0
+    if not job.codes and not job.validity:
+        for position in range(begin, end):
+            found.positions[position - begin] = position
+            if not _locate(job, entry_bytes, job.first + position, found.texts + position - begin):
+                return False
+        found.count = end - begin
+        return True
+    for position in range(begin, end):
+        entry = load_index(job.codes, position, job.codes_dtype) if job.codes else position
+        job.ids[position] = -1
+        if not -1 <= entry < job.size:
+            return False
+        if entry < 0 or job.validity and not job.validity[(job.first + entry) >> 3] >> ((job.first + entry) & 7) & 1:
+            continue
+        if not _locate(job, entry_bytes, job.first + entry, found.texts + count):
+            return False
+        found.positions[count] = position
+        count += 1
+    found.count = count
+    return True
+
+
+cdef inline void _order_by_size(const Found* found, uint16_t* order) noexcept nogil:
+    """So that the loops over their bytes end together, and where the processor predicts."""
+    cdef uint16_t starts[SIZE_CLASSES + 1]
+    cdef int64_t number, size, differences = 0
+    for number in range(found.count):
+        differences |= found.texts[number].size ^ found.texts[0].size
+        order[number] = number
+    if not differences:
+        return
+    memset(starts, 0, sizeof(starts))
+    for number in range(found.count):
+        starts[min(found.texts[number].size, SIZE_CLASSES - 1) + 1] += 1
+    for size in range(SIZE_CLASSES):
+        starts[size + 1] += starts[size]
+    for number in range(found.count):
+        size = min(found.texts[number].size, SIZE_CLASSES - 1)
+        order[starts[size]] = number
+        starts[size] += 1
+
+
+cdef inline void _hash_four(const TextJob* job, const Found* found, const uint16_t* numbers) noexcept nogil:
     """Side by side as far as the shortest goes, since each byte waits for the product of the one before."""
-    cdef int64_t position, shortest = min(texts[0].size, texts[1].size, texts[2].size, texts[3].size)
-    cdef uint64_t a = FNV_START, b = FNV_START, c = FNV_START, d = FNV_START
-    cdef int lane
+    cdef Bytes a = found.texts[numbers[0]], b = found.texts[numbers[1]]
+    cdef Bytes c = found.texts[numbers[2]], d = found.texts[numbers[3]]
+    cdef int64_t position, lane, shortest = min(a.size, b.size, c.size, d.size)
+    cdef uint64_t[4] states = [FNV_START, FNV_START, FNV_START, FNV_START]
     for position in range(shortest):
-        a = (a ^ texts[0].data[position]) * FNV_PRIME
-        b = (b ^ texts[1].data[position]) * FNV_PRIME
-        c = (c ^ texts[2].data[position]) * FNV_PRIME
-        d = (d ^ texts[3].data[position]) * FNV_PRIME
-    states[0], states[1], states[2], states[3] = a, b, c, d
-    if texts[0].size + texts[1].size + texts[2].size + texts[3].size > 4 * shortest:
+        states[0] = (states[0] ^ a.data[position]) * FNV_PRIME
+        states[1] = (states[1] ^ b.data[position]) * FNV_PRIME
+        states[2] = (states[2] ^ c.data[position]) * FNV_PRIME
+        states[3] = (states[3] ^ d.data[position]) * FNV_PRIME
+    if a.size + b.size + c.size + d.size > 4 * shortest:
         for lane in range(4):
-            states[lane] = _fnv1a_by_words(texts[lane].data + shortest, texts[lane].size - shortest, states[lane])
+            a = found.texts[numbers[lane]]
+            states[lane] = _fnv1a(a.data + shortest, a.size - shortest, states[lane])
+    for lane in range(4):
+        job.ids[found.positions[numbers[lane]]] = _id_for(states[lane], job.rows)
 
 
 cdef void _hash_text_chunk(void* given, int64_t chunk, int worker) noexcept nogil:
     cdef TextJob job = (<TextJob*>given)[0]
-    cdef Bytes texts[TEXT_CHUNK]
-    cdef int64_t positions[TEXT_CHUNK]
-    cdef uint64_t states[4]
-    cdef const Bytes* buffer
-    cdef int64_t position, entry, number, lane, found = 0
-    for position in range(chunk * TEXT_CHUNK, min((chunk + 1) * TEXT_CHUNK, job.count)):
-        entry = load_index(job.codes, position, job.codes_dtype) if job.codes else position
-        job.ids[position] = -1
-        if <uint64_t>entry >= <uint64_t>job.size:
-            if entry != -1:
-                (<TextJob*>given).damaged = True
-            continue
-        entry += job.first
-        if job.validity and not job.validity[entry >> 3] >> (entry & 7) & 1:
-            continue
-        buffer = _locate(&job, entry, texts + found)
-        if not buffer:
-            (<TextJob*>given).damaged = True
-        elif buffer.data + buffer.size - texts[found].data < texts[found].size + 8:
-            job.ids[position] = _id_for(_fnv1a(texts[found].data, texts[found].size, FNV_START), job.rows)
-        else:
-            positions[found] = position
-            found += 1
-    for number in range(0, found - 3, 4):
-        _hash_four(texts + number, states)
-        for lane in range(4):
-            job.ids[positions[number + lane]] = _id_for(states[lane], job.rows)
-    for number in range(found & ~3, found):
-        job.ids[positions[number]] = _id_for(_fnv1a(texts[number].data, texts[number].size, FNV_START), job.rows)
+    cdef Found found
+    cdef uint16_t order[TEXT_CHUNK]
+    cdef int64_t number, begin = chunk * TEXT_CHUNK, end = min(begin + TEXT_CHUNK, job.count)
+    cdef Bytes text
+    if not (  # a loop for each layout
+        _find_texts(&job, 4, begin, end, &found) if job.entry_bytes == 4 else
+        _find_texts(&job, 8, begin, end, &found) if job.entry_bytes == 8 else
+        _find_texts(&job, VIEW_BYTES, begin, end, &found)
+    ):
+        (<TextJob*>given).damaged = True
+        return
+    _order_by_size(&found, order)
+    for number in range(0, found.count - 3, 4):
+        _hash_four(&job, &found, order + number)
+    for number in range(found.count & ~3, found.count):
+        text = found.texts[order[number]]
+        job.ids[found.positions[order[number]]] = _id_for(_fnv1a(text.data, text.size, FNV_START), job.rows)
 
 
 cdef void _choose_known_chunk(void* given, int64_t chunk, int worker) noexcept nogil:
@@ -245,9 +276,9 @@ cdef Bytes _bytes_of(object buffer) except *:
 
 
 cdef int _hash_entries(TextJob* job) except -1:
-    cdef int team = team_size(job.count, 4 * TEXT_CHUNK)
+    cdef int team = team_size(job.count, 2 * TEXT_CHUNK)
     with nogil:
-        for_each(_hash_text_chunk, job, ceil_div(job.count, TEXT_CHUNK), team)
+        for_each_static(_hash_text_chunk, job, ceil_div(job.count, TEXT_CHUNK), team)
     return 0
 
 
@@ -294,4 +325,54 @@ def hash_text(int64_t size, int64_t first, int entry_bytes, list buffers, codes,
         _hash_entries(&job)
     if job.damaged:
         raise ValueError("values is damaged: one of its offsets, views or dictionary codes is out of range")
+    return ids
+
+
+cdef inline uint64_t _add_code_point(uint64_t state, uint32_t point) noexcept nogil:
+    """As its bytes in UTF-8."""
+    if point < 0x80:
+        return (state ^ point) * FNV_PRIME
+    cdef int later = 1 + (point >= 0x800) + (point >= 0x10000)
+    state = (state ^ <uint8_t>(0xff80 >> later | point >> 6 * later)) * FNV_PRIME
+    while later:
+        later -= 1
+        state = (state ^ (0x80 | point >> 6 * later & 0x3f)) * FNV_PRIME
+    return state
+
+
+cdef void _hash_padded_chunk(void* given, int64_t chunk, int worker) noexcept nogil:
+    """Zeros at the end are padding, so a text's hash is the state after its last other character."""
+    cdef PaddedJob job = (<PaddedJob*>given)[0]
+    cdef int64_t position, at
+    cdef uint64_t state, kept
+    cdef uint32_t point
+    cdef const char* text
+    for position in range(chunk * TEXT_CHUNK, min((chunk + 1) * TEXT_CHUNK, job.count)):
+        text = job.data + position * job.width
+        state = kept = FNV_START
+        if job.is_unicode:
+            for at in range(job.width // 4):
+                point = (<const uint32_t*>text)[at]
+                if point >= 0xd800 and not 0xe000 <= point <= 0x10ffff:
+                    (<PaddedJob*>given).has_surrogate = True
+                state = _add_code_point(state, point)
+                kept = state if point else kept
+        else:
+            for at in range(job.width):
+                state = (state ^ <uint8_t>text[at]) * FNV_PRIME
+                kept = state if text[at] else kept
+        job.ids[position] = _id_for(kept, job.rows)
+
+
+def hash_padded_text(values, uint64_t rows):
+    """For an ndarray of NumPy's fixed-width strings or bytes, which is contiguous, aligned and in native order."""
+    cdef const char* data = <const char*>data_of(values)
+    cdef bint is_unicode = values.dtype.kind == "U"
+    cdef PaddedJob job = PaddedJob(data, values.itemsize, is_unicode, NULL, values.size, _modulus(rows), False)
+    cdef int team = team_size(job.count, 2 * TEXT_CHUNK)
+    ids = new_vector(job.count, INT64, &job.ids)
+    with nogil:
+        for_each_static(_hash_padded_chunk, &job, ceil_div(job.count, TEXT_CHUNK), team)
+    if job.has_surrogate:
+        raise ValueError("values has a string with a surrogate, which UTF-8 cannot encode; hash it as bytes")
     return ids
