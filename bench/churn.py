@@ -13,7 +13,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 import hotrow as hr
-from hotrow.examples.click_log import auc
+from hotrow.examples.metrics import auc
 
 DAYS, SETTLED_DAY, BATCHES, BATCH, DIM, TASTES = 90, 30, 100, 1024, 16, 4
 NAMES = ("user", "item")

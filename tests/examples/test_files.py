@@ -1,12 +1,13 @@
-import gzip
-
 import duckdb
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import hotrow as hr
 from hotrow.examples import click_log, histories
-from hotrow.examples.files import BadInput
+from hotrow.examples.files import BadInput, Format
+from hotrow.examples.streaming import Order
 
 CLEAN = "label,price,item,basket\n1,2.5,007,a|b\n0,,Café,\n0,-3,7,b\n"
 
@@ -32,7 +33,29 @@ SAVED_AS = {
     "booleans.csv": CLEAN.replace("\n1,", "\nTRUE,").replace("\n0,", "\nfalse,"),
     "it's [a] *; DROP.csv": CLEAN,
     "packed.csv.gz": CLEAN,
+    "packed.csv.zst": "\n" + CLEAN,
+    "decimal commas.csv": CLEAN.replace(",", ";").replace("2.5", "2,5"),
+    "quoted decimal commas.csv": CLEAN.replace("2.5", '"2,5"').replace("\n1,", '\n"1,0",'),
+    "signed labels.csv": CLEAN.replace("\n0,", "\n-1,").replace("\n1,", "\n+1,"),
+    "title.csv": "Clicks in May, by label\n" + CLEAN + " \n",
+    "title in a cell.csv": "Clicks in May,,,\n,,,\n" + CLEAN,
+    "excel.csv": "sep=;\n" + CLEAN.replace(",", ";"),
+    "index.csv": "".join(f"{n or ''},{line}\n" for n, line in enumerate(CLEAN.splitlines())),
+    "index read back.csv": "".join(f"{n or 'Unnamed: 0'},{line}\n" for n, line in enumerate(CLEAN.splitlines())),
 }
+
+
+def read(path, numeric=("price",), label="label", **format):
+    log = click_log.StoredLog(path, label, numeric, format=Format(**format))
+    (samples,) = Order(len(log), len(log), None).buffers(log, 0, len(log))
+    return samples
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with pa.output_stream(path) as file:  # it compresses as the name says
+        file.write(text.encode(errors="surrogateescape"))
+    return path
 
 
 def assert_is_the_clean_log(log):
@@ -46,18 +69,94 @@ def assert_is_the_clean_log(log):
 
 @pytest.mark.parametrize("name", SAVED_AS)
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name):
-    path = tmp_path / "day=1" / name
-    path.parent.mkdir()
-    (path.parent / "it's a neighbour; DROP.csv").write_text(CLEAN)
-    contents = SAVED_AS[name].encode()
-    path.write_bytes(gzip.compress(contents) if name.endswith(".gz") else contents)
-    assert_is_the_clean_log(click_log.read(path, "label", ["price"], criteo=False))
+    write(tmp_path / "day=1" / "it's a neighbour; DROP.csv", CLEAN)
+    assert_is_the_clean_log(read(write(tmp_path / "day=1" / name, SAVED_AS[name])))
 
 
-def test_parquet_with_typed_and_list_columns(tmp_path):
-    rows = "(true, 2.5, '007', ['a', 'b']), (false, NULL, 'Café', NULL), (false, -3, '7', ['b'])"
-    duckdb.sql(f"FROM (VALUES {rows}) log(label, price, item, basket)").write_parquet(str(tmp_path / "log.parquet"))
-    assert_is_the_clean_log(click_log.read(tmp_path / "log.parquet", "label", ["price"], criteo=False))
+@pytest.mark.parametrize("name", ["log.parquet", "log.pq", "000000_0"])
+def test_parquet_with_typed_and_list_columns(tmp_path, name):
+    rows = "(true, 2.5, '007', ['a', 'b'], 4), (false, NULL, 'Café', NULL, 6), (false, -3, '7', ['b'], 9)"
+    duckdb.sql(f"FROM (VALUES {rows}) log(label, price, item, basket, __index_level_0__)").write_parquet(
+        str(tmp_path / name)
+    )
+    assert_is_the_clean_log(read(tmp_path / name))
+
+
+def test_a_columns_type_does_not_change_its_values(tmp_path):
+    columns = {
+        "label": (pa.array([1, -1, None, -1], "int8"), ["1", "-1", "", "-1"]),
+        "single": (pa.array([2.55, None, None, np.nan], "float32"), ["2.55", "", "", ""]),
+        "double": (pa.array([np.nan, -1e300, None, None]), ["", "-1e300", "", ""]),
+        "id": (pa.array([2**64 - 1, None, None, 0], "uint64"), [str(2**64 - 1), "", "", "0"]),
+        "gaps": (pa.array([7.0, None, None, 1.5]), ["7", "", "", "1.5"]),
+        "ids": (pa.array([[-7, None, 8], [], [None], None]), ["-7|8", "", "", ""]),
+        "words": (pa.array([[" a", "b|c"], [None], [], ["7.0"]]), ["a|b|c", "", "", "7"]),
+        "category": (pa.array(["a", None, None, "b"]).dictionary_encode(), ["a", "", "", "b"]),
+    }
+    for name, values in zip(["typed", "text"], zip(*columns.values(), strict=True), strict=True):
+        pq.write_table(pa.table(list(values), list(columns)), tmp_path / name)
+    typed, text = (read(tmp_path / name, ["single", "double"]) for name in ("typed", "text"))
+    assert typed.labels.tolist() == [1, 0, 0] and len(typed.bags) == 5
+    np.testing.assert_equal(vars(typed), vars(text))
+
+
+def test_a_folder_is_read_in_the_order_of_its_numbers(tmp_path):
+    folder = tmp_path / "above=1" / "[log]"
+    write(folder / "item=007" / "part-0.csv", "label,price,basket\n1,2.5,a|b\n")
+    write(folder / "part-9.csv.gz", "Price;Basket;Item;Label\n;;Café;0\n;;;\n")
+    write(folder / "part-10.csv", "label,price,item,basket\n")
+    pq.write_table(pa.table({"label": [0], "price": [-3], "item": [7], "basket": [["b"]]}), folder / "part-11")
+    for name, text in {"_SUCCESS": "", "part-5": "", ".part-11.crc": "x", "_temporary/part-1.csv": CLEAN}.items():
+        write(folder / name, text)
+    found = read(folder)
+    assert_is_the_clean_log(found)
+
+    write(folder / "part-12.csv", "label,price,item\n1,2,3\n")
+    with pytest.raises(BadInput, match=r"part-12\.csv has no column 'basket'"):
+        read(folder)
+
+
+def prices(path, separator, cells, **format):
+    text = "".join(f"{separator.join(row)}\n" for row in [("label", "price"), *(("1", f'"{each}"') for each in cells)])
+    scaled = read(write(path / "log.csv", text), **format).dense[:, 0].astype(float)
+    return pytest.approx(np.sign(scaled) * np.expm1(abs(scaled)), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("separator", "cells", "decimal", "expected"),
+    [
+        (",", ["1.250", "12.000"], None, [1.25, 12]),
+        (",", ["1,250", "2.5", "-1,234,567.5"], None, [1250, 2.5, -1234567.5]),
+        (",", ["1,250"], ",", [1.25]),
+        (";", ["1.250", "0.125"], None, [1.25, 0.125]),
+        (";", ["1.250", "2,5", "1.234,5", "1\u202f000,5", "1,5E+03"], None, [1250, 2.5, 1234.5, 1000.5, 1500]),
+        (";", ["1.250", "1.000.000", "1'000"], None, [1250, 1e6, 1000]),
+        (";", ["1.250", "12.000"], ",", [1250, 12000]),
+        (";", ["1.250", "12.000"], ".", [1.25, 12]),
+        ("\t", ["NULL", "\\N", " NA", "n/a", "#N/A", "NaN", "None", "4"], None, [0] * 7 + [4]),
+    ],
+)
+def test_numbers_as_people_write_them(tmp_path, separator, cells, decimal, expected):
+    assert prices(tmp_path, separator, cells, decimal=decimal) == expected
+
+
+@pytest.mark.parametrize(
+    ("separator", "cells", "message"),
+    [
+        (";", ["3", "1.250", "12.000"], "data row 2: column 'price' holds '1.250', which is ambiguous.*--decimal"),
+        (",", ["1,250"], "holds '1,250', which is ambiguous"),
+        (";", ["2,5", "3", "2.5"], "data row 3: column 'price' holds '2.5', but must be .* 1234,5"),
+        (";", ["2.5", "3", "2,5"], "data row 3: column 'price' holds '2,5', but must be .* 1234.5"),
+    ],
+)
+def test_a_decimal_mark_is_never_guessed(tmp_path, separator, cells, message):
+    with pytest.raises(BadInput, match=message):
+        prices(tmp_path, separator, cells)
+
+
+def test_lists_of_one_length_and_words_for_missing_stay_categories(tmp_path):
+    found = read(write(tmp_path / "log.csv", "label,column1\n1,a|b|c\n0,NULL|NA|\\N\n"), [])
+    assert found.bags["column1"][0].tolist() == hr.hash_ids(["a", "b", "c", "NULL", "NA", "\\N"], 2**48).tolist()
 
 
 @pytest.mark.parametrize(
@@ -80,7 +179,7 @@ def test_purchases_as_people_save_them(tmp_path, saved):
 def test_criteos_layout(tmp_path):
     rows = [["1", *map(str, range(13)), *["68fd1e64"] * 26], ["0", *[""] * 13, "1e5", *[""] * 25]]
     (tmp_path / "day_0").write_text("".join("\t".join(row) + "\n" for row in rows))
-    log = click_log.read(tmp_path / "day_0", "label", [], criteo=True)
+    log = read(tmp_path / "day_0", click_log.CRITEO_DENSE, names=click_log.CRITEO_COLUMNS)
     assert log.labels.tolist() == [1, 0]
     np.testing.assert_allclose(log.dense, [np.log1p(np.arange(13)), np.zeros(13)], rtol=1e-6)
     assert [offsets.tolist() for _, offsets in log.bags.values()] == [[0, 1, 2]] + [[0, 1, 1]] * 25
@@ -90,32 +189,39 @@ def test_criteos_layout(tmp_path):
     ("text", "message"),
     [
         (CLEAN.replace("label", "click"), "no column 'label'; its header names 'click', 'price'"),
-        (CLEAN.replace(",", ";").replace("2.5", "2,5"), "data row 1: column 'price' holds '2,5'"),
+        (CLEAN.replace("2.5", "2.5 kg"), "data row 1: column 'price' holds '2.5 kg'"),
+        (CLEAN.replace("\n0,,", "\n-1,,"), "data row 3: column 'label' holds '0', but .* not a mixture"),
         (CLEAN.replace("-3", "inf"), "data row 3: column 'price' holds 'inf'"),
         (CLEAN.replace("\n0,,", "\n2,,"), "data row 2: column 'label' holds '2', but must be 0 or 1"),
         (CLEAN.replace("\n0,,", "\n,,"), "data row 2: column 'label' is empty"),
-        (CLEAN + "1,2\n" + CLEAN, "line 5: Expected Number of Columns: 4 Found: 2"),
-        ("Clicks in May\n" + CLEAN, "header.* 'clicks in may'"),
-        ("sep=,\n" + CLEAN, "the first line must be the header, and names 'sep='"),
+        (CLEAN + "1,2\n0,1,a,b\n", "line 5: Expected Number of Columns: 4 Found: 2"),
         (CLEAN.replace("Café", "Caf\udce9"), "(?i)utf-8|unicode"),
         (CLEAN.replace("\n", "\r\n", 2), "one kind of line ending"),
-        ("label,price\n1,2\n", "no categorical column"),
-        ("label,price,user\n", "has no data rows"),
         ("", "log.csv is empty"),
     ],
 )
 def test_what_cannot_be_read_is_named(tmp_path, text, message):
-    (tmp_path / "log.csv").write_bytes(text.encode(errors="surrogateescape"))
     with pytest.raises(BadInput, match=message):
-        click_log.read(tmp_path / "log.csv", "label", ["price"], criteo=False)
+        read(write(tmp_path / "log.csv", text))
 
 
-def test_a_spreadsheets_unicode_text_is_named(tmp_path):
-    (tmp_path / "log.txt").write_text(CLEAN.replace(",", "\t"), "utf-16")
-    with pytest.raises(BadInput, match="UTF-8"):
-        click_log.read(tmp_path / "log.txt", "label", ["price"], criteo=False)
+@pytest.mark.parametrize("encoding", ["utf-16", "latin-1"])
+def test_another_encoding_must_be_named(tmp_path, encoding):
+    (tmp_path / "log.txt").write_text(CLEAN.replace(",", "\t"), encoding)
+    with pytest.raises(BadInput, match=r"UTF-8 text \(see --encoding\)"):
+        read(tmp_path / "log.txt")
+    assert_is_the_clean_log(read(tmp_path / "log.txt", encoding=encoding))
 
 
-def test_a_folder_is_not_called_missing(tmp_path):
-    with pytest.raises(BadInput, match="is a folder or a pipe"):
-        click_log.read(tmp_path, "label", [], criteo=False)
+@pytest.mark.parametrize("name", ["log.csv.gz", "log.csv.zst", "log.parquet"])
+def test_a_file_that_was_cut_short_is_refused(tmp_path, name):
+    rows = duckdb.sql("SELECT range % 2 AS label, range AS price, hash(range) AS item FROM range(30000)")
+    (rows.write_parquet if name.endswith("parquet") else rows.write_csv)(str(path := tmp_path / name))
+    path.write_bytes(path.read_bytes()[:-2000])
+    with pytest.raises(BadInput, match=f"{name} is not"):
+        read(path)
+
+
+def test_an_empty_folder_is_named(tmp_path):
+    with pytest.raises(BadInput, match="has no files"):
+        read(tmp_path)

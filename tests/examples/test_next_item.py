@@ -73,7 +73,7 @@ def test_two_items_are_held_out_and_every_other_step_is_trained_once(tmp_path):
 def test_with_the_logq_correction_the_candidates_count_as_all_items():
     random = np.random.default_rng(0)
     targets = random.zipf(1.5, 5000) % 200
-    sampler, counts = NegativeSampler(targets, 200, 40, random), np.zeros(200)
+    sampler, counts = NegativeSampler(np.bincount(targets, minlength=200), 40, random), np.zeros(200)
     for batch in random.choice(targets, (400, 30)):
         places, candidates, bias = sampler.sample(batch)
         assert np.array_equal(candidates[places], batch)
@@ -102,7 +102,19 @@ def test_recommendations_never_replace_the_log(run, tmp_path):
     log = write_log(tmp_path, [("ann", item, 0) for item in "abc"])
     with pytest.raises(SystemExit, match="overwrite the log"):
         run(next_item, log, "--recommend", log)
-    assert len(histories.read(log).items) == 3
+    for inside in log, tmp_path / "best.csv":
+        with pytest.raises(SystemExit, match="would become a part of the log"):
+            run(next_item, tmp_path, "--recommend", inside)
+    assert len(histories.read(tmp_path).items) == 3
+
+
+def test_passes_over_the_histories_count_everything_once(monkeypatch):
+    monkeypatch.setattr(histories, "RUNS_AT_ONCE", 7)
+    data = histories.generate(30, item_count=50)
+    distinct = sum(len(set(items)) for items in np.split(data.items, data.offsets[1:-1]))
+    assert data.repeated_fraction() == 1 - distinct / len(data.items)
+    windows = data.training_windows(5)
+    assert np.array_equal(windows.target_counts(), np.bincount(windows.steps().targets, minlength=50))
 
 
 def test_training_stops_and_goes_back_to_the_best_epoch(run, monkeypatch):

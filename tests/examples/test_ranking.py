@@ -1,4 +1,5 @@
 import re
+import zlib
 
 import numpy as np
 import pytest
@@ -11,6 +12,18 @@ from tests.support import run_python
 
 def auc_in(lines):
     return float(re.fullmatch(r"(?:test )?AUC (0\.\d{4})", lines[-1])[1])
+
+
+def interrupt(run, monkeypatch, steps, *arguments):
+    steps = iter(range(steps))
+    with monkeypatch.context() as patch, pytest.raises(StopIteration):
+        patch.setattr(console.Progress, "advance", lambda *_, **__: next(steps))
+        run(ranking, *arguments)
+
+
+def final_state(path):
+    with hr.Embeddings.open(path) as tables:
+        return tables.restore(), tables.read_rows("item", hr.hash_ids([f"i{n}" for n in range(50)], 2**48)).tobytes()
 
 
 @pytest.fixture
@@ -29,7 +42,7 @@ def files(tmp_path):
 
 
 def test_it_learns_a_generated_log_through_a_small_cache(run):
-    assert auc_in(run(ranking, "--samples", 60_000, "--cache-mib", 1)) > 0.68
+    assert auc_in(run(ranking, "--samples", 60_000, "--batch-size", 512, "--cache-mib", 1)) > 0.68
     assert re.search(r"samples/s, loss=0\.\d+, hits=\d+%", run.progress)
 
 
@@ -37,33 +50,43 @@ def test_numeric_columns_are_optional(run, files):
     assert auc_in(run(ranking, files[0], "--batch-size", 64)) > 0.8
 
 
-def test_auc_counts_pairs_and_ties():
-    random = np.random.default_rng(0)
-    labels, scores = random.integers(2, size=200).astype(np.float32), random.integers(10, size=200)
-    differences = scores[labels == 1, None] - scores[labels == 0]
-    assert click_log.auc(labels, scores) == pytest.approx((np.sign(differences).mean() + 1) / 2)
+def test_a_small_log_gets_small_batches(run):
+    arguments = ranking, "--samples", 2000
+    assert auc_in(run(*arguments)) > 0.6 > auc_in(run(*arguments, "--batch-size", 512))
 
 
 def test_an_interrupted_run_resumes_to_the_same_bits(run, files, tmp_path, monkeypatch):
-    arguments = files[0], "--dense", "price", "--epochs", 3, "--batch-size", 256, "--checkpoint-every", 2000, "--path"
+    arguments = files[0], "--dense", "price", "--epochs", 3, "--batch-size", 256, "--checkpoint-every", 2000
+    arguments += "--shuffle-buffer", 2000, "--path"
     whole = run(ranking, *arguments, tmp_path / "whole")
 
-    steps = iter(range(45))
-    with monkeypatch.context() as patch, pytest.raises(StopIteration):
-        patch.setattr(console.Progress, "advance", lambda *_, **__: next(steps))
-        run(ranking, *arguments, tmp_path / "interrupted")
+    interrupt(run, monkeypatch, 45, *arguments, tmp_path / "interrupted")
     assert run(ranking, *arguments, tmp_path / "interrupted") == whole
     assert "10.3k/21.6k" in run.progress
 
-    def final_state(name):
-        with hr.Embeddings.open(tmp_path / name) as tables:
-            return tables.restore(), tables.read_rows(
-                "item", hr.hash_ids([f"i{n}" for n in range(50)], 2**48)
-            ).tobytes()
-
-    assert final_state("interrupted") == final_state("whole")
+    assert final_state(tmp_path / "interrupted") == final_state(tmp_path / "whole")
+    files[0].write_text(files[0].read_text().replace(",i7,", ",i8,", 1))
     with pytest.raises(SystemExit, match="trained on another log"):
-        run(ranking, files[1], *arguments[1:], tmp_path / "whole")
+        run(ranking, *arguments, tmp_path / "whole")
+
+
+def test_a_run_of_the_first_release_resumes_in_its_own_order(run, files, tmp_path, monkeypatch):
+    """It shuffled the whole log, and named the log by the checksums of its arrays."""
+    arguments = files[0], "--dense", "price", "--batch-size", 512, "--checkpoint-every", 2000, "--path"
+    run(ranking, *arguments, tmp_path / "whole")
+    interrupt(run, monkeypatch, 6, *arguments, tmp_path / "old")
+    (log,) = click_log.StoredLog(files[0], "label", ["price"]).read(0, 7200)
+    arrays = log.labels, log.dense, *(array.astype(np.int64) for bag in log.bags.values() for array in bag)
+    with hr.Embeddings.open(tmp_path / "old") as tables:
+        state = safetensors.numpy.load(tables.restore())
+        del state["log_checksum"], state["shuffle_buffer"]
+        tables.checkpoint(safetensors.numpy.save(state | {"fingerprint": np.array(list(map(zlib.crc32, arrays)))}))
+
+    with pytest.raises(SystemExit, match="trained on another log"):
+        run(ranking, files[1], *arguments[1:], tmp_path / "old")
+    monkeypatch.setattr("hotrow.examples.files.BLOCK_ROWS", 2048)
+    run(ranking, *arguments, tmp_path / "old", "--shuffle-buffer", 512)
+    assert final_state(tmp_path / "old")[1] == final_state(tmp_path / "whole")[1]
 
 
 @pytest.mark.parametrize(("dtype", "loss"), [("float32", 1e-4), ("bfloat16", 0.002), ("int8", 0.002), ("int4", 0.01)])
@@ -77,7 +100,7 @@ def test_an_export_scores_as_the_model_did(run, files, tmp_path, dtype, loss):
 
 
 def test_scoring_needs_no_torch(run, files, tmp_path):
-    run(ranking, files[0], "--dense", "price", "--export", tmp_path / "model")
+    run(ranking, files[0], "--dense", "price", "--batch-size", 4096, "--export", tmp_path / "model")
     code = (
         "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('hotrow.examples.score', run_name='__main__')"
     )
@@ -94,6 +117,11 @@ def test_weights_from_elsewhere_are_refused(run, files, tmp_path):
 def test_errors_end_the_program_with_their_cause(run, tmp_path):
     with pytest.raises(SystemExit, match=r"missing\.csv: no such file"):
         run(ranking, tmp_path / "missing.csv")
-    (tmp_path / "tiny.csv").write_text("label,item\n1,a\n0,b\n")
-    with pytest.raises(SystemExit, match="last 10% of the 2 samples must hold both labels"):
-        run(ranking, tmp_path / "tiny.csv")
+    for text, message in {
+        "label,item\n1,a\n0,b\n": "last 10% of the 2 samples must hold both labels",
+        "label,item\n1,\n": "no categorical column",
+        "label,item\n": "has no data rows",
+    }.items():
+        (tmp_path / "tiny.csv").write_text(text)
+        with pytest.raises(SystemExit, match=message):
+            run(ranking, tmp_path / "tiny.csv")

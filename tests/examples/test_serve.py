@@ -17,7 +17,9 @@ from starlette.testclient import TestClient
 
 import hotrow as hr
 from hotrow.examples import click_log, console, json_rows, ranking, score, serve
-from hotrow.examples.files import Columns, split_cells
+from hotrow.examples.cells import Kind, split_cells
+from hotrow.examples.columns import Columns
+from hotrow.examples.files import Format
 
 ROW = {"price": 2.5, "item": "7", "tags": ["a", "b"]}
 ITEMS = ["7", "007", "-3", "1.5", "caf\u00e9", "a b", "x"]
@@ -102,13 +104,15 @@ def test_cells_are_split_as_in_a_file(tmp_path):
     random = np.random.default_rng(0)
     pieces = [*"07-.|||  a~{}\"',\t\n\u00a0\u2003\u3000\u2212\uff0e\uff10\u0301\u00e9", ".0", "12"]
     cells = ["".join(random.choice(pieces, random.integers(6))) for _ in range(5000)]
-    columns = Columns(write_csv(tmp_path / "cells.csv", ["number", "cell"], enumerate(cells)))
-    values, lengths = columns.lists("cell")
-    assert split_cells(cells) == [list(each) for each in np.split(values, lengths.cumsum()[:-1])]
+    file = write_csv(tmp_path / "cells.csv", ["number", "cell"], enumerate(cells))
+    (block,) = Columns(file, {"cell": Kind.BAG}, Format()).read(0, len(cells))
+    # A space in front changes no value, but makes each cell go through the cleaning that most can skip.
+    cleaned = split_cells([" " + cell for cell in cells])
+    assert split_cells(cells) == [bag or [] for bag in block["cell"].to_pylist()] == cleaned
 
 
 def test_the_generated_log_has_the_ids_that_a_request_gives():
-    ids, counts = np.unique(click_log.generate(1000).bags["item"][0], return_counts=True)
+    ids, counts = np.unique(next(click_log.GeneratedLog(1000).read(0, 1000)).bags["item"][0], return_counts=True)
     _, batch = json_rows.features([{"item": 1}], [], ["item"])
     assert batch.indices.tolist() == [ids[counts.argmax()]]
 

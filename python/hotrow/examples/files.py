@@ -1,173 +1,187 @@
-"""Reads a CSV, TSV or Parquet file, and hands out its columns as arrays."""
+"""Finds the CSV, TSV or Parquet files of a log, and streams each through DuckDB as Arrow record batches."""
 
-import functools
+import argparse
 import glob
-import gzip
+import io
+import itertools
+import os
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from urllib.parse import unquote
 
 import duckdb
-import numpy as np
+import pyarrow as pa
+
+from hotrow.examples.cells import Cell
+
+BLOCK_ROWS = 65_536  # that are read at a time
+MOST_LINES_ABOVE_HEADER = 100
 
 # Only the separator is left to guess. Broken rows are set aside, so that they cannot sway the guess, and then reported.
-_CSV_OPTIONS: dict[str, Any] = {
-    "all_varchar": True,
-    "ignore_errors": True,
-    "store_rejects": True,
-    "comment": "",
-    "quotechar": '"',
-    "escapechar": '"',
-    "hive_partitioning": False,
-}
-# No-break and wide spaces, the minus sign, and the full-width point and digits; then what each stands for.
-_TYPED = "'\u00a0\u202f\u3000\u2212\uff0e" + "".join(map(chr, range(0xFF10, 0xFF1A))) + "', '   -.0123456789'"
-# A value that the SQL below would leave as it is: ASCII, with no space, no | and no ending such as .0
-_NEEDS_NO_CLEANING = re.compile(r"(?!.*[.]0+$)[!-{}~]+")
+_CSV_OPTIONS = (
+    "all_varchar = true, ignore_errors = true, store_rejects = true, comment = '', quote = '\"', escape = '\"'"
+)
+_COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
+_INDEX_NAMES = re.compile(r"unnamed: [\d.]+|__index_level_\d+__")  # what pandas calls an index that had no name
 
 
 class BadInput(ValueError):
     """The message tells the user what to correct."""
 
 
-def _quoted(identifier: str) -> str:
-    return '"' + identifier.replace('"', '""') + '"'
+@dataclass(frozen=True)
+class Format:
+    """What a text file cannot say of itself."""
+
+    names: Sequence[str] | None = None  # the columns of a tab-separated file that has no header
+    decimal: str | None = None
+    encoding: str = "utf-8"
 
 
-def _plain(text: str) -> str:
-    """SQL for one spelling of a cell, so that a value has the same id whichever program saved the file."""
-    text = f"CASE WHEN strlen({text}) = length({text}) THEN {text} ELSE translate(nfc_normalize({text}), {_TYPED}) END"
-    return f"nullif(trim({text}), '')"
+def add_format_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--decimal", choices=[".", ","], metavar="MARK", help="'.' or ',' (default: the one that fits every number)")
+    add("--encoding", choices=["utf-8", "utf-16", "latin-1"], default="utf-8", help="of text (default: %(default)s)")
 
 
-def _id(text: str) -> str:
-    """SQL for a value as an id. pandas writes 7 as 7.0 in any column that has an empty cell."""
-    return f"regexp_replace(trim({text}), '^(-?[0-9]+)[.]0+$', '\\1')"
+def connect(threads: int, **settings: str) -> duckdb.DuckDBPyConnection:
+    """Its cache of files would grow with the log, so it is off."""
+    database = duckdb.connect(config={"threads": threads, "enable_external_file_cache": False, **settings})
+    return database.execute("SET enable_progress_bar = false")
 
 
-def _ids(cell: str) -> str:
-    """SQL for the list of values between a plain cell's `|`s."""
-    return f"[{_id('part')} FOR part IN string_split(coalesce({cell}, ''), '|') IF trim(part) != '']"
+def blocks_of(connection: duckdb.DuckDBPyConnection, query: str) -> pa.RecordBatchReader:
+    relation = connection.sql(query)
+    name = "to_arrow_reader" if hasattr(type(relation), "to_arrow_reader") else "fetch_arrow_reader"  # before 1.5
+    return getattr(relation, name)(BLOCK_ROWS)
 
 
-@functools.cache
-def _empty_database() -> duckdb.DuckDBPyConnection:
-    return duckdb.connect(config={"threads": 1})
+def checksum(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while piece := file.read(1 << 20):
+            crc = zlib.crc32(piece, crc)
+    return crc
 
 
-def split_cells(cells: Sequence[str]) -> list[list[str]]:
-    """The values of cells that come from no file, as `Columns.lists` would read them. Any thread may call it."""
-    values = [cell.split("|") if cell else [] for cell in cells]
-    # A query takes over a millisecond, and most cells can do without one.
-    if unclean := [n for n, its in enumerate(values) if not all(map(_NEEDS_NO_CLEANING.fullmatch, its))]:
-        plain = f"SELECT {_plain('text')} AS cell FROM unnest(?::VARCHAR[]) AS given(text)"
-        with _empty_database().cursor() as cursor:
-            cleaned = cursor.execute(f"SELECT {_ids('cell')} FROM ({plain})", [[cells[n] for n in unclean]]).fetchall()
-        for n, (its,) in zip(unclean, cleaned, strict=True):
-            values[n] = its
-    return values
-
-
-def _blank_lines_on_top(path: Path) -> int:
-    """DuckDB would read the header as a row of data after them."""
-    with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
-        return next((number for number, line in enumerate(file) if line.strip()), 0)
-
-
-class Columns:
-    """A file's cells, as plain text. Names match in any letter case; empty rows are dropped."""
-
-    def __init__(self, path: Path, names: Sequence[str] | None = None) -> None:
-        """`names` are the columns of a tab-separated file that has no header."""
-        if not path.is_file():
-            raise BadInput(f"{path} is a folder or a pipe, not a file" if path.exists() else f"{path}: no such file")
+def find_files(path: Path) -> dict[Path, dict[str, str]]:
+    """The files in their order, each with the columns that folders such as `country=FR` give it."""
+    if path.is_file():
         if not path.stat().st_size:
             raise BadInput(f"{path} is empty")
-        self._path = path
-        self._database = duckdb.connect().execute("SET enable_progress_bar = false")
-        pattern = glob.escape(str(path.resolve()))
-        layout: dict[str, Any] = {"header": False, "sep": "\t", "names": list(names)} if names else {"header": True}
-        try:
-            if parquet := path.suffix.lower() == ".parquet":
-                file = self._database.read_parquet(pattern, hive_partitioning=False)
-            else:
-                file = self._database.read_csv(pattern, skiprows=_blank_lines_on_top(path), **_CSV_OPTIONS, **layout)
-            self.names = [name.strip().lower() for name in file.columns]
-            cells = [
-                f"array_to_string({_quoted(name)}, '|')" if kind.id == "list" else f"{_quoted(name)}::VARCHAR"
-                for name, kind in zip(file.columns, file.types, strict=True)
-            ]
-            file = file.project(", ".join(f"{_plain(cell)} AS c{i}" for i, cell in enumerate(cells)))
-            file.filter(f"coalesce({', '.join(file.columns)}) IS NOT NULL").create("cells")
-        except (duckdb.Error, OSError, EOFError, UnicodeError, zlib.error) as error:
-            reason = " ".join(str(error).split("\nThe search space")[0].split())
-            raise BadInput(f"{path} is not Parquet, or UTF-8 text with one kind of line ending: {reason}") from None
-        if not parquet:
-            broken = "SELECT line, error_message FROM reject_errors WHERE regexp_matches(csv_line, '\\S') ORDER BY line"
-            for line, reason in self._database.execute(f"{broken} LIMIT 1").fetchall():
-                header = "" if names else f"; the first line must be the header, and names {self._listed()}"
-                raise BadInput(f"{path}, line {line}: {reason}{header}")
+        return {path: {}}
+    if not path.is_dir():
+        raise BadInput(f"{path} is a pipe or a device, not a file" if path.exists() else f"{path}: no such file")
+    # Writers keep their own notes under names that start with _, and glob leaves out those that start with a dot.
+    names = [name for name in glob.glob("**", root_dir=path, recursive=True) if f"{os.sep}_" not in os.sep + name]
+    names.sort(key=lambda name: (re.sub(r"\d+", lambda number: number[0].zfill(30), name), name))  # day_2, day_10
+    found = {
+        path / name: dict(map(unquote, folder.split("=", 1)) for folder in Path(name).parent.parts if "=" in folder)
+        for name in names
+        if not (path / name).is_dir() and (path / name).stat().st_size
+    }
+    if not found:
+        raise BadInput(f"the folder {path} has no files to read")
+    return found
+
+
+def _quoted(text: str, quote: str = "'") -> str:
+    return quote + text.replace(quote, 2 * quote) + quote
+
+
+class File:
+    """One file of a log. `cells` has its columns by name, in lower case."""
+
+    def __init__(
+        self,
+        database: duckdb.DuckDBPyConnection,
+        path: Path,
+        constants: Mapping[str, str],
+        needed: Collection[str],
+        format: Format,
+    ) -> None:
+        """The header is the first line that has the `needed` names. `constants` are further columns."""
+        self.path, self._database, self._format = path, database, format
+        with path.open("rb") as file:
+            self._is_parquet = file.read(4) == b"PAR1"
+        self._compression = _COMPRESSIONS.get(path.suffix.lower())
+        with self._cursor() as cursor:
+            lines_above, header = (0, "") if self._is_parquet else self._find_header(needed)
+            self._source = self._table_function(lines_above)
+            relation = cursor.sql(f"FROM {self._source}")
+            types = {name: str(its).lower() for name, its in zip(relation.columns, relation.types, strict=True)}
+        self.has_semicolons = ";" in header
+        self.cells: dict[str, Cell] = {}
+        for name, its_type in types.items():
+            self.cells.setdefault(name.strip().lower(), Cell(_quoted(name, '"'), its_type))
+        for name, value in constants.items():
+            text = "NULL" if value == "__HIVE_DEFAULT_PARTITION__" else _quoted(value)
+            self.cells.setdefault(name.strip().lower(), Cell(text, "varchar"))
+        made_up = {name for name in self.cells if header and re.fullmatch(r"column\d+", name) and name not in header}
+        self.unnamed = made_up | set(filter(_INDEX_NAMES.fullmatch, self.cells))
+
+    def require(self, names: Collection[str]) -> None:
+        for name in names:
+            if name not in self.cells:
+                raise BadInput(f"{self.path} has no column {name!r}; its header names {self._listed()}")
+
+    def select(
+        self, expressions: Sequence[str], where: str = "true", start: int = 0, stop: int | None = None
+    ) -> Iterator[pa.RecordBatch]:
+        """In the file's order. Without a `stop`, it ends by reporting the first broken row, if there is one."""
+        selected = ", ".join(f"{each} AS c{n}" for n, each in enumerate(expressions))
+        limit = "" if stop is None else f"LIMIT {stop - start} OFFSET {start}"
+        with self._cursor() as cursor:
+            yield from blocks_of(cursor, f"SELECT {selected} FROM (FROM {self._source} WHERE {where} {limit})")
+            if stop is None and not self._is_parquet:
+                self._require_no_loss(cursor)
+
+    def _require_no_loss(self, cursor: duckdb.DuckDBPyConnection) -> None:
+        if self._compression:  # DuckDB takes a stream that was cut short for a whole one, and Arrow raises
+            with pa.input_stream(self.path, self._compression) as stream:
+                while stream.read(1 << 20):
+                    pass
+        broken = "SELECT line, error_message FROM reject_errors WHERE regexp_matches(csv_line, '\\S') ORDER BY line"
+        for line, reason in cursor.execute(f"{broken} LIMIT 1").fetchall():
+            header = "" if self._format.names else f"; the header names {self._listed()}"
+            raise BadInput(f"{self.path}, line {line}: {reason}{header}")
 
     def _listed(self) -> str:
-        return ", ".join(map(repr, self.names))
+        return ", ".join(map(repr, self.cells))
 
-    def __len__(self) -> int:
-        return int(self._select("count(*)")[0])
+    @contextmanager
+    def _cursor(self) -> Iterator[duckdb.DuckDBPyConnection]:
+        try:
+            with self._database.cursor() as cursor:
+                yield cursor.execute("SET enable_progress_bar = false")
+        except (duckdb.Error, pa.ArrowException, OSError, UnicodeError) as error:
+            reason = " ".join(str(error).split("\nThe search space")[0].split())
+            text = f"{self._format.encoding.upper()} text (see --encoding) with one kind of line ending"
+            expected = "readable Parquet" if self._is_parquet else f"Parquet, or {text}"
+            raise BadInput(f"{self.path} is not {expected}: {reason}") from None
 
-    def is_empty(self, name: str) -> bool:
-        return not self._select(f"count(c{self.column(name)})")[0]
+    def _find_header(self, needed: Collection[str]) -> tuple[int, str]:
+        """Its number and its text. DuckDB finds it only in a file that has no broken row, and no title in a cell."""
+        encoding = self._format.encoding.replace("utf-8", "utf-8-sig")
+        with io.TextIOWrapper(pa.input_stream(self.path, self._compression), encoding) as file:
+            top = enumerate(itertools.islice(file, MOST_LINES_ABOVE_HEADER + 1))
+            lines = [(number, line.lower()) for number, line in top if line.strip()]
+        headers = (
+            (number, line)
+            for number, line in lines
+            if self._format.names or {name.strip('"\t\n ') for name in re.split("[,;|\t]", line)} >= set(needed)
+        )
+        return next(itertools.chain(headers, lines), (0, ""))
 
-    def column(self, name: str) -> int:
-        if name.strip().lower() not in self.names:
-            raise BadInput(f"{self._path} has no column {name!r}; its header names {self._listed()}")
-        return self.names.index(name.strip().lower())
-
-    def _select(self, expression: str) -> np.ndarray:
-        return np.asarray(self._database.execute(f"SELECT {expression} AS value FROM cells").fetchnumpy()["value"])
-
-    def _refuse(self, name: str, condition: str, expected: str) -> None:
-        cell = f"c{self.column(name)}"
-        for row, text in self._database.execute(
-            f"SELECT rowid, {cell} FROM cells WHERE {condition} LIMIT 1"
-        ).fetchall():
-            value = "is empty" if text is None else f"holds {text!r}"
-            raise BadInput(f"{self._path}, data row {row + 1}: column {name!r} {value}, but must be {expected}")
-
-    def numbers(self, name: str) -> np.ndarray:
-        """Empty cells are 0."""
-        number = f"try_cast(coalesce(c{self.column(name)}, '0') AS DOUBLE)"
-        self._refuse(name, f"isfinite({number}) IS NOT TRUE", "a finite number such as 1234.5")
-        return self._select(number)
-
-    def flags(self, name: str) -> np.ndarray:
-        cell = f"c{self.column(name)}"
-        flag = f"coalesce(try_cast({cell} AS DOUBLE), try_cast({cell} AS BOOLEAN)::DOUBLE)"
-        self._refuse(name, f"({flag} IN (0, 1)) IS NOT TRUE", "0 or 1")
-        return self._select(flag)
-
-    def times(self, name: str) -> np.ndarray:
-        """Seconds, from numbers or ISO dates."""
-        cell = f"c{self.column(name)}"
-        time = f"coalesce(try_cast({cell} AS DOUBLE), epoch(try_cast({cell} AS TIMESTAMPTZ)))"
-        self._refuse(name, f"isfinite({time}) IS NOT TRUE", "a number or a date such as 2024-12-31 23:59:00")
-        return self._select(time)
-
-    def codes(self, name: str) -> np.ndarray:
-        """Each cell's number among the column's distinct values."""
-        cell = f"c{self.column(name)}"
-        self._refuse(name, f"{cell} IS NULL", "filled in")
-        query = f"SELECT dense_rank() OVER (ORDER BY {_id(cell)}) - 1 AS value FROM cells ORDER BY rowid"
-        return np.asarray(self._database.execute(query).fetchnumpy()["value"])
-
-    def distinct(self, name: str) -> np.ndarray:
-        """The value that each of `codes` stands for."""
-        cell = f"c{self.column(name)}"
-        query = f"SELECT min({cell}) AS value FROM cells GROUP BY {_id(cell)} ORDER BY {_id(cell)}"
-        return np.asarray(self._database.execute(query).fetchnumpy()["value"])
-
-    def lists(self, name: str) -> tuple[np.ndarray, np.ndarray]:
-        """The values between each cell's `|`s, and how many each cell has."""
-        parts = _ids(f"c{self.column(name)}")
-        return self._select(f"unnest({parts})"), self._select(f"len({parts})")
+    def _table_function(self, lines_above: int) -> str:
+        file = f"{_quoted(glob.escape(str(self.path.resolve())))}, hive_partitioning = false"
+        if self._is_parquet:
+            return f"read_parquet({file})"
+        names = ", ".join(map(_quoted, self._format.names or ()))
+        header = f"header = false, sep = '\t', names = [{names}]" if names else "header = true"
+        bytes_to_text = f"compression = '{self._compression or 'none'}', encoding = {_quoted(self._format.encoding)}"
+        return f"read_csv({file}, {bytes_to_text}, skip = {lines_above}, {header}, {_CSV_OPTIONS})"

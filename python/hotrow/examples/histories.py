@@ -1,5 +1,6 @@
 """What each user bought or watched, in time order, and its split into training, validation and test steps."""
 
+import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -8,9 +9,14 @@ import numpy as np
 
 import hotrow as hr
 from hotrow.arrays import Array
-from hotrow.examples.files import BadInput, Columns
+from hotrow.examples.cells import Kind, as_id
+from hotrow.examples.columns import Columns
+from hotrow.examples.files import BadInput, Format, blocks_of, connect
 
 SHORTEST = 3  # an input, a training target and a test target
+SORTING_MEMORY = "512MiB"  # beyond it, DuckDB uses a temporary folder
+SORTING_THREADS = 2  # each needs its own part of that memory
+RUNS_AT_ONCE = 4096  # histories or windows, in a pass over all of them
 
 
 class Steps(NamedTuple):
@@ -49,6 +55,13 @@ class Windows:
         places, offsets = _runs(self.starts, self.stops)
         return Steps(items[places], times[places], items[places + 1], times[places + 1], offsets)
 
+    def target_counts(self) -> np.ndarray:
+        """How often each item is a target."""
+        counts = np.zeros(len(self.histories.item_names), np.int64)
+        for start in range(0, len(self), RUNS_AT_ONCE):
+            np.add.at(counts, self[start : start + RUNS_AT_ONCE].steps().targets, 1)
+        return counts
+
     def last_targets(self) -> np.ndarray:
         return self.histories.items[self.stops]
 
@@ -70,8 +83,12 @@ class Histories:
 
     def repeated_fraction(self) -> float:
         """Of the events, those whose item the user has had before."""
-        users = np.repeat(np.arange(len(self.user_names)), np.diff(self.offsets))
-        return 1 - len(np.unique(users * len(self.item_names) + self.items)) / len(self.items)
+        distinct = 0
+        for first in range(0, len(self.user_names), RUNS_AT_ONCE):
+            offsets = self.offsets[first : first + RUNS_AT_ONCE + 1]
+            users = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+            distinct += len(np.unique(users * len(self.item_names) + self.items[offsets[0] : offsets[-1]]))
+        return 1 - distinct / len(self.items)
 
     def training_windows(self, longest: int) -> Windows:
         """Every step that is not held out, cut into windows from the end."""
@@ -104,17 +121,32 @@ class Histories:
         return Windows(self, users, np.maximum(stops - longest, self.offsets[users]), stops)
 
 
-def read(path: Path) -> Histories:
-    """Rows with equal times keep the file's order."""
-    columns = Columns(path)
-    users, items, times = columns.codes("user"), columns.codes("item"), columns.times("timestamp")
-    counts = np.bincount(users)
-    if not (counts >= SHORTEST).any():
-        raise BadInput(f"{path} has no user with {SHORTEST} rows or more")
-    order = np.lexsort((times, users))
-    whole_times = times[order].clip(-(2.0**62), 2.0**62).astype(np.int64)
-    names = columns.distinct("user"), columns.distinct("item")
-    return Histories(items[order], whole_times, hr.lengths_to_offsets(counts), *names)
+def read(path: Path, format: Format = Format()) -> Histories:  # noqa: B008 (it is frozen)
+    """Rows with equal times keep the file's order. Only the result must fit in memory, and not the log's text."""
+    columns = Columns(path, {"user": Kind.NAME, "item": Kind.NAME, "timestamp": Kind.TIME}, format)
+    with (
+        tempfile.TemporaryDirectory(prefix="hotrow-") as folder,
+        connect(SORTING_THREADS, memory_limit=SORTING_MEMORY, temp_directory=folder) as database,
+    ):
+        database.execute("CREATE TABLE events (user VARCHAR, item VARCHAR, time DOUBLE)")
+        for block in columns.read(0, len(columns)):
+            database.from_arrow(block).insert_into("events")
+        names = {}
+        for column in "user", "item":
+            distinct = f"SELECT {as_id(column)} AS id, min({column}) AS name, count(*) AS events FROM events GROUP BY 1"
+            numbered = f"SELECT *, row_number() OVER (ORDER BY id) - 1 AS code FROM ({distinct})"
+            database.execute(f"CREATE TABLE {column}s AS {numbered}")
+            names[column] = database.sql(f"SELECT name, events FROM {column}s ORDER BY code").fetchnumpy()
+        counts = np.asarray(names["user"]["events"])
+        if not (counts >= SHORTEST).any():
+            raise BadInput(f"{path} has no user with {SHORTEST} rows or more")
+        joined = f"events JOIN users ON {as_id('user')} = users.id JOIN items ON {as_id('item')} = items.id"
+        in_order = f"SELECT items.code, time FROM {joined} ORDER BY users.code, time, events.rowid"
+        items, times, done = np.empty(len(columns), np.int64), np.empty(len(columns), np.int64), 0
+        for block in blocks_of(database, in_order):
+            run = slice(done, done := done + len(block))
+            items[run], times[run] = block["code"].to_numpy(), block["time"].to_numpy().clip(-(2.0**62), 2.0**62)
+    return Histories(items, times, hr.lengths_to_offsets(counts), *(np.asarray(its["name"]) for its in names.values()))
 
 
 def generate(users: int, item_count: int = 2000) -> Histories:

@@ -9,7 +9,8 @@ import numpy as np
 
 import hotrow as hr
 from hotrow.examples import click_log
-from hotrow.examples.files import BadInput, split_cells
+from hotrow.examples.cells import split_cells
+from hotrow.examples.files import BadInput
 
 MOST_ROWS = 1000
 MOST_VALUES = 1000  # in one field of one row

@@ -6,8 +6,9 @@ import numpy as np
 class NegativeSampler:
     """A step's candidates are its own targets, which favour popular items, and `count` items drawn uniformly."""
 
-    def __init__(self, all_targets: np.ndarray, item_count: int, count: int, random: np.random.Generator) -> None:
-        self._frequencies = np.bincount(all_targets, minlength=item_count) / len(all_targets)
+    def __init__(self, target_counts: np.ndarray, count: int, random: np.random.Generator) -> None:
+        """`target_counts` says how often each item is a target in an epoch."""
+        self._frequencies = target_counts / target_counts.sum()
         self._count, self._random = count, random
 
     def sample(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 import hotrow as hr
-from hotrow.examples import console, histories
+from hotrow.examples import console, files, histories
 from hotrow.examples.histories import Histories, Steps, Windows
 from hotrow.examples.negatives import NegativeSampler
 from hotrow.examples.sequence_models import MODELS, NextItemModel, Settings
@@ -51,14 +51,15 @@ def evaluate(model: NextItemModel, windows: Windows, options: argparse.Namespace
 
 
 def choose_sampler(
-    targets: np.ndarray, item_count: int, negatives: int | None, random: np.random.Generator
+    target_counts: np.ndarray, negatives: int | None, random: np.random.Generator
 ) -> NegativeSampler | None:
+    item_count = len(target_counts)
     negatives = negatives or (item_count if item_count <= MOST_ITEMS_IN_FULL else NEGATIVES)
     if negatives >= item_count:
         console.note(f"The softmax is over all {item_count:,} items.")
         return None
     console.note(f"The softmax is over a step's targets and {negatives:,} of the {item_count:,} items, with logQ.")
-    return NegativeSampler(targets, item_count, negatives, random)
+    return NegativeSampler(target_counts, negatives, random)
 
 
 def train(model: NextItemModel, data: Histories, options: argparse.Namespace) -> None:
@@ -67,10 +68,10 @@ def train(model: NextItemModel, data: Histories, options: argparse.Namespace) ->
     random = np.random.default_rng(options.seed)
     windows, validation = data.training_windows(options.max_length), data.validation_windows(options.max_length)
     validation = validation[random.permutation(len(validation))[:MOST_VALIDATED]]
-    targets = windows.steps().targets
-    sampler = choose_sampler(targets, len(data.item_names), options.negatives, random)
+    target_counts = windows.target_counts()
+    sampler = choose_sampler(target_counts, options.negatives, random)
     best_ndcg, best_epoch, best_state = 0.0, 0, None
-    with console.Progress(options.epochs * len(targets)) as progress:
+    with console.Progress(options.epochs * int(target_counts.sum())) as progress:
         for epoch in range(1, options.epochs + 1):
             model.train()
             shuffled = windows[random.permutation(len(windows))]
@@ -106,8 +107,9 @@ def by_model(name: str) -> str:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m hotrow.examples.next_item", description=__doc__)
     add = parser.add_argument
-    columns = "with the columns user, item and timestamp (default: generated)"
+    columns = "or a folder of parts, with the columns user, item and timestamp (default: generated)"
     add("file", nargs="?", type=console.path, metavar="FILE", help=columns)
+    files.add_format_options(parser)
     add("--model", choices=MODELS, default="hstu", help="(default: hstu)")
     add("--recommend", type=console.path, metavar="FILE", help="write each user's ten best next items there, as CSV")
     add("--seen", choices=["exclude", "keep"], help="a user's past items in the ranking (default: keep if they recur)")
@@ -138,10 +140,17 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
-    data = histories.read(options.file) if options.file else histories.generate(options.users)
+    format = files.Format(decimal=options.decimal, encoding=options.encoding)
+    data = histories.read(options.file, format) if options.file else histories.generate(options.users)
     if options.recommend:
+        if (
+            options.file
+            and options.recommend.resolve().is_relative_to(options.file.resolve())
+            and options.file.is_dir()
+        ):
+            raise ValueError("--recommend would become a part of the log; give it a file outside that folder")
         options.recommend.open("a").close()  # a bad path should fail now, and not after the training
-        if options.file and options.recommend.samefile(options.file):
+        if options.file and any(map(options.recommend.samefile, files.find_files(options.file))):
             raise ValueError("--recommend would overwrite the log; give it another file")
     repeats = data.repeated_fraction()
     options.seen = options.seen or ("keep" if repeats >= FEWEST_REPEATS else "exclude")

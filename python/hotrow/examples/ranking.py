@@ -1,6 +1,7 @@
 """Trains a DLRM on a click log, with its embedding tables on disk, and reports the AUC on the log's last 10%."""
 
 import argparse
+import itertools
 import sys
 import tempfile
 import warnings
@@ -10,11 +11,15 @@ import torch
 import torch.nn.functional as F
 
 import hotrow as hr
-from hotrow.examples import click_log, console, ranks
-from hotrow.examples.click_log import ClickLog
+from hotrow.examples import click_log, console, files, ranks
+from hotrow.examples.click_log import ClickLog, Samples
+from hotrow.examples.metrics import Auc
 from hotrow.examples.saving import Checkpoints, export, publish
+from hotrow.examples.streaming import Order, read_ahead
 
 TICKS_PER_LIFETIME = 10  # of the tables' clock, which counts samples
+SMALLEST_BATCH, LARGEST_BATCH = 32, 512  # by default
+FEWEST_STEPS = 64  # in an epoch, where a smaller default batch can give them
 
 
 class DLRM(torch.nn.Module):
@@ -39,43 +44,73 @@ class DLRM(torch.nn.Module):
 
 
 def forward(
-    model: torch.nn.Module, tables: hr.nn.Embeddings, log: ClickLog, batch_size: int
+    model: torch.nn.Module, tables: hr.nn.Embeddings, blocks: Iterator[Samples], batch_size: int
 ) -> Iterator[tuple[torch.Tensor, torch.Tensor, int]]:
     """This rank's logits and labels of each batch, and its size, while the next batches' rows come in from the disk."""
-    for dense, batch, labels, samples in tables.pipeline(ranks.batches(log, batch_size), key=lambda item: item[1]):
+    batches = ranks.batches(read_ahead(blocks), batch_size)
+    for dense, batch, labels, samples in tables.pipeline(batches, key=lambda item: item[1]):
         pooled = tables(batch)
         logits = model(torch.from_numpy(dense).to(pooled.device), pooled)
         yield logits, torch.from_numpy(labels).to(pooled.device), samples
 
 
-def train(model: DLRM, tables: hr.nn.Embeddings, log: ClickLog, options: argparse.Namespace) -> None:
+def train(model: DLRM, tables: hr.nn.Embeddings, log: ClickLog, order: Order, options: argparse.Namespace) -> None:
     optimizer = torch.optim.Adam(model.parameters(), lr=0.002, fused=True)
-    checkpoints = Checkpoints(model, optimizer, tables, log)
-    done = saved = published = checkpoints.resume()
+    checkpoints = Checkpoints(model, optimizer, tables, log) if options.path else None
+    done, begun = checkpoints.resume(order) if checkpoints else (0, order)
+    saved, published, total = done, done, options.epochs * order.samples
+    # An epoch that has begun keeps its order. With another buffer, it would repeat some samples and miss others.
+    next_epoch = min(done + -done % order.samples, total)
+    buffers = itertools.chain(begun.buffers(log, done, next_epoch), order.buffers(log, max(done, next_epoch), total))
     parallel = ranks.averaging_gradients(model)
-    with console.Progress(options.epochs * len(log), done, hidden=ranks.rank() > 0) as progress:
-        for epoch in range(done // len(log), options.epochs):
-            in_order = options.expire_after  # or a row's age would say nothing about its value
-            remaining = (log if in_order else log.shuffled(options.seed + epoch))[done % len(log) :]
-            for logits, labels, samples in forward(parallel, tables, remaining, options.batch_size):
-                loss = F.binary_cross_entropy_with_logits(logits, labels, reduction="sum") * (ranks.count() / samples)
-                loss.backward()
-                for each in optimizer, tables.optimizer:
-                    each.step()
-                    each.zero_grad()
+    with console.Progress(total, done, hidden=ranks.rank() > 0) as progress:
+        for logits, labels, samples in forward(parallel, tables, buffers, options.batch_size):
+            loss = F.binary_cross_entropy_with_logits(logits, labels, reduction="sum") * (ranks.count() / samples)
+            loss.backward()
+            for each in optimizer, tables.optimizer:
+                each.step()
+                each.zero_grad()
 
-                done += samples
-                if options.expire_after and done - (tables.time or 0) >= options.expire_after / TICKS_PER_LIFETIME:
-                    tables.advance(done)
-                if options.path and (done - saved >= options.checkpoint_every or done == options.epochs * len(log)):
-                    checkpoints.save(saved := done)
-                if options.publish and done - published >= options.publish_every:
-                    publish(options.publish, model, tables, log.dense_names, options.export_dtype)
-                    published = done
-                stats = tables.stats()
-                progress.advance(samples, loss.item(), hits=f"{stats.hits / max(stats.hits + stats.misses, 1):.0%}")
+            done += samples
+            if options.expire_after and done - (tables.time or 0) >= options.expire_after / TICKS_PER_LIFETIME:
+                tables.advance(done)
+            if checkpoints and (done - saved >= options.checkpoint_every or done == total):
+                checkpoints.save(saved := done, begun if done < next_epoch else order)
+            if options.publish and done - published >= options.publish_every:
+                publish(options.publish, model, tables, log.numeric, options.export_dtype)
+                published = done
+            progress.advance(samples, loss.item(), hits=f"{tables.stats().hit_rate:.0%}")
     if options.publish:  # also for a run that had nothing left to train
-        publish(options.publish, model, tables, log.dense_names, options.export_dtype)
+        publish(options.publish, model, tables, log.numeric, options.export_dtype)
+
+
+@torch.no_grad()
+def evaluate(model: DLRM, tables: hr.nn.Embeddings, blocks: Iterator[Samples], batch_size: int) -> float:
+    auc = Auc()
+    for logits, labels, _ in forward(model, tables, blocks, batch_size):
+        auc.add(labels.numpy(force=True), logits.numpy(force=True))
+    return ranks.gathered(auc).value()
+
+
+def default_batch_size(samples: int) -> int:
+    """A small log in large batches would end before the model had learned anything."""
+    size = LARGEST_BATCH
+    while size > SMALLEST_BATCH and samples < size * FEWEST_STEPS:
+        size //= 2
+    return size
+
+
+def open_log(options: argparse.Namespace) -> ClickLog:
+    if not options.file:
+        return click_log.GeneratedLog(options.samples)
+    numeric = click_log.CRITEO_DENSE if options.criteo else [name for name in options.dense.split(",") if name.strip()]
+    format = files.Format(click_log.CRITEO_COLUMNS if options.criteo else None, options.decimal, options.encoding)
+    log = click_log.StoredLog(options.file, options.label, numeric, format=format)
+    if not len(log):
+        raise files.BadInput(f"{options.file} has no data rows")
+    if not log.categorical:
+        raise files.BadInput(f"{options.file} has no categorical column left to embed")
+    return log
 
 
 def parse_options() -> argparse.Namespace:
@@ -86,11 +121,12 @@ def parse_options() -> argparse.Namespace:
         nargs="?",
         type=console.path,
         metavar="FILE",
-        help="CSV, TSV or Parquet, in time order (default: a generated log)",
+        help="CSV, TSV or Parquet, or a folder of parts, in time order (default: a generated log)",
     )
     add("--label", default="label", metavar="COLUMN", help="the column of 0s and 1s (default: %(default)s)")
     add("--dense", default="", metavar="A,B", help="numeric columns; the others are categorical, with | between values")
     add("--criteo", action="store_true", help="FILE has Criteo's layout: no header, a label, 13 numbers, 26 categories")
+    files.add_format_options(parser)
     add(
         "--path",
         type=console.path,
@@ -111,7 +147,8 @@ def parse_options() -> argparse.Namespace:
         parser,
         cache_mib=(16, "memory for rows, on each rank"),
         dim=(16, "of the embeddings"),
-        batch_size=(512, "samples in a step, over all ranks"),
+        batch_size=(f"{LARGEST_BATCH}, or fewer for a small log", "samples in a step, over all ranks"),
+        shuffle_buffer=(1_000_000, "consecutive samples that are shuffled together"),
         epochs=(1, "passes over the log"),
         checkpoint_every=(1_000_000, "samples between checkpoints, with --path"),
         publish_every=(100_000, "samples between versions, with --publish"),
@@ -122,13 +159,13 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
-    if options.file:
-        dense = [name for name in options.dense.split(",") if name.strip()]
-        log = click_log.read(options.file, options.label, dense, options.criteo)
-    else:
-        log = click_log.generate(options.samples)
-    training, test = log[: len(log) * 9 // 10], log[len(log) * 9 // 10 :]
-    click_log.require_both_labels(test.labels, f"the last 10% of the {len(log)} samples")
+    log = open_log(options)
+    training = len(log) * 9 // 10
+    click_log.require_both_labels(log, training, f"the last 10% of the {len(log)} samples")
+    options.batch_size = options.batch_size or default_batch_size(training)
+    whole_batches = options.shuffle_buffer + -options.shuffle_buffer % options.batch_size
+    # With lifetimes the log keeps its order, or a row's age would say nothing about its value.
+    order = Order(training, whole_batches, None if options.expire_after else options.seed)
 
     warnings.filterwarnings("ignore", "Initializing zero-element")  # the first layer is empty without --dense
     torch.manual_seed(options.seed)
@@ -137,7 +174,7 @@ def main() -> None:
         ranks.joined(options.device) as device,
         tempfile.TemporaryDirectory(prefix="hotrow-") as temporary,
         ranks.embeddings(
-            [hr.Table(name, click_log.TABLE_ROWS, options.dim, **lifetime) for name in log.bags],
+            [hr.Table(name, click_log.TABLE_ROWS, options.dim, **lifetime) for name in log.categorical],
             hr.Adagrad(lr=0.02),
             path=options.path or temporary,
             cache_bytes=options.cache_mib << 20,
@@ -146,17 +183,15 @@ def main() -> None:
         ) as tables,
     ):
         if ranks.rank() == 0:  # a column left out of --dense is easy to miss
-            print(f"numeric: {log.dense_names}, categorical: {list(log.bags)}", file=sys.stderr)
-        model = DLRM(len(log.dense_names), len(log.bags), options.dim).to(device)
-        train(model, tables, training, options)
+            print(f"numeric: {log.numeric}, categorical: {log.categorical}", file=sys.stderr)
+        model = DLRM(len(log.numeric), len(log.categorical), options.dim).to(device)
+        train(model, tables, log, order, options)
         if ranks.rank() == 0 and any(lifetime.values()):
             counts = {name: getattr(tables.stats(), name).total() for name in ("admitted", "waiting", "expired")}
             print(", ".join(f"{count:,} {name}" for name, count in counts.items()), file=sys.stderr)
-        with torch.no_grad():
-            scores, labels, _ = zip(*forward(model, tables, test, options.batch_size), strict=True)
         if options.export:
-            export(options.export, model, tables, log.dense_names, options.export_dtype)
-        auc = click_log.auc(ranks.gathered(torch.cat(labels)), ranks.gathered(torch.cat(scores)))
+            export(options.export, model, tables, log.numeric, options.export_dtype)
+        auc = evaluate(model, tables, log.read(training, len(log)), options.batch_size)
         if ranks.rank() == 0:
             print(f"test AUC {auc:.4f}")
 

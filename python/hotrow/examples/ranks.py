@@ -4,7 +4,7 @@ The ranks split every batch between them, so any number of them train the same m
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,7 +13,8 @@ import torch
 import torch.distributed as dist
 
 import hotrow as hr
-from hotrow.examples.click_log import ClickLog
+from hotrow.examples.click_log import Samples
+from hotrow.examples.metrics import Auc
 
 
 def count() -> int:
@@ -45,17 +46,22 @@ def averaging_gradients(model: torch.nn.Module) -> torch.nn.Module:
     return torch.nn.parallel.DistributedDataParallel(model) if count() > 1 else model
 
 
-def batches(log: ClickLog, size: int) -> Iterator[tuple[np.ndarray, hr.Batch, np.ndarray, int]]:
+def batches(blocks: Iterable[Samples], size: int) -> Iterator[tuple[np.ndarray, hr.Batch, np.ndarray, int]]:
     """This rank's numeric columns, ids and labels of each batch, which may be none; and the whole batch's size."""
-    for start in range(0, len(log), size):
-        samples = min(size, len(log) - start)
-        part = log[start + samples * rank() // count() : start + samples * (rank() + 1) // count()]
-        yield part.dense, hr.Batch.from_dict(part.bags), part.labels, samples
+    own, ranks = rank(), count()
+    for block in blocks:
+        for start in range(0, len(block), size):
+            samples = min(size, len(block) - start)
+            part = block[start + samples * own // ranks : start + samples * (own + 1) // ranks]
+            # Copies, or the batches that are under way would keep their whole block in memory.
+            yield part.dense.copy(), hr.Batch.from_dict(part.bags), part.labels.copy(), samples
 
 
-def gathered(values: torch.Tensor) -> np.ndarray:
-    """All ranks' values, one after the other."""
-    parts = [values.cpu().numpy()] * count()
+def gathered(own: Auc) -> Auc:
+    """Over all ranks' samples."""
+    parts, total = [own] * count(), Auc()
     if count() > 1:
-        dist.all_gather_object(parts, parts[0])
-    return np.concatenate(parts)
+        dist.all_gather_object(parts, own)
+    for part in parts:
+        total.add_all(part)
+    return total

@@ -3,8 +3,10 @@
 import json
 import time
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import safetensors.torch
 import torch
 
@@ -12,6 +14,19 @@ import hotrow as hr
 from hotrow.examples import ranks
 from hotrow.examples.click_log import ClickLog
 from hotrow.examples.files import BadInput
+from hotrow.examples.streaming import Order
+
+
+def _checksums_of_arrays(log: ClickLog, samples: int) -> list[int]:
+    """How the checkpoints of hotrow 0.1.0 name their log. It takes a pass that hashes every value."""
+    checksums, ids_before = [0, 0, *[0, zlib.crc32(bytes(8))] * len(log.categorical)], dict.fromkeys(log.categorical, 0)
+    for block in log.read(0, samples):
+        arrays: list[np.ndarray] = [block.labels, block.dense]
+        for name, (ids, offsets) in block.bags.items():
+            arrays += ids, offsets[1:].astype(np.int64) + ids_before[name]
+            ids_before[name] += len(ids)
+        checksums = [zlib.crc32(array.data, crc) for array, crc in zip(arrays, checksums, strict=True)]
+    return checksums
 
 
 class Checkpoints:
@@ -20,24 +35,28 @@ class Checkpoints:
     def __init__(
         self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, tables: hr.nn.Embeddings, log: ClickLog
     ) -> None:
-        self._model, self._optimizer, self._tables = model, optimizer, tables
-        arrays = log.labels, log.dense, *(array for bag in log.bags.values() for array in bag)
-        self._fingerprint = torch.tensor([zlib.crc32(array.data) for array in arrays])
+        self._model, self._optimizer, self._tables, self._log = model, optimizer, tables, log
+        self._checksum = log.checksum()
 
-    def save(self, samples_done: int) -> None:
-        state = {"samples_done": torch.tensor(samples_done), "fingerprint": self._fingerprint}
+    def save(self, samples_done: int, order: Order) -> None:
+        numbers = {"samples_done": samples_done, "shuffle_buffer": order.buffer, "log_checksum": self._checksum}
+        state = {name: torch.tensor(number) for name, number in numbers.items()}
         state |= {f"model.{name}": value for name, value in self._model.state_dict().items()}
         for number, moments in self._optimizer.state_dict()["state"].items():
             state |= {f"optimizer.{number}.{name}": value for name, value in moments.items()}
         self._tables.checkpoint(safetensors.torch.save(state))
 
-    def resume(self) -> int:
-        """Goes back to the last checkpoint, if there is one, and returns how many samples it had seen."""
+    def resume(self, order: Order) -> tuple[int, Order]:
+        """Goes back to the last checkpoint, if there is one. Returns how many samples it had seen, and their order."""
         if not self._tables.checkpoints():
-            self.save(0)  # or a run that stops before its first would leave rows with no position in the data
-            return 0
+            self.save(0, order)  # or a run that stops before its first would leave rows with no position in the data
+            return 0, order
         state = safetensors.torch.load(self._tables.restore() or b"")
-        if not torch.equal(state["fingerprint"], self._fingerprint):
+        if "log_checksum" in state:
+            same_log = int(state["log_checksum"]) == self._checksum
+        else:
+            same_log = state["fingerprint"].tolist() == _checksums_of_arrays(self._log, order.samples)
+        if not same_log:
             raise BadInput("the tables at --path were trained on another log; give that one, or a new --path")
 
         def under(prefix: str) -> dict[str, torch.Tensor]:
@@ -47,7 +66,7 @@ class Checkpoints:
         moments = {number: under(f"optimizer.{number}.") for number, _ in enumerate(self._model.parameters())}
         started = {number: its for number, its in moments.items() if its}
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": started})
-        return int(state["samples_done"])
+        return int(state["samples_done"]), replace(order, buffer=int(state.get("shuffle_buffer", order.samples)))
 
 
 def _dense_layers(model: torch.nn.Module, dense_names: list[str], dtype: str) -> bytes:

@@ -10,7 +10,11 @@ import safetensors.numpy
 
 import hotrow as hr
 from hotrow.examples import click_log, console
-from hotrow.examples.files import BadInput, Columns
+from hotrow.examples.files import BadInput, Format, add_format_options
+from hotrow.examples.metrics import Auc
+from hotrow.examples.streaming import read_ahead
+
+BATCH_SIZE = 4096
 
 
 class Scorer:
@@ -51,24 +55,33 @@ class DenseLayers:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m hotrow.examples.score", description=__doc__)
     parser.add_argument("model", type=console.path, metavar="DIR", help="what --export wrote")
-    parser.add_argument("file", type=console.path, metavar="FILE", help="with the model's columns; others are ignored")
+    parser.add_argument(
+        "file", type=console.path, metavar="FILE", help="or a folder of parts, with the model's columns"
+    )
     parser.add_argument("--label", metavar="COLUMN", help="print the AUC against this column, and not the scores")
     parser.add_argument("--criteo", action="store_true", help="FILE has Criteo's layout")
     parser.add_argument("--cache-mib", type=console.positive, default=256, metavar="N", help="memory for rows")
+    add_format_options(parser)
     options = parser.parse_args()
 
     layers = DenseLayers((file := options.model / "dense.safetensors").read_bytes(), file)
     with hr.Embeddings.open(options.model / "tables", cache_bytes=options.cache_mib << 20, read_only=True) as tables:
         scorer = Scorer(tables, layers.weights, layers.dtype)
-        columns = Columns(options.file, click_log.CRITEO_COLUMNS if options.criteo else None)
-        labels = columns.flags(options.label) if options.label else np.zeros(len(columns))
-        log = click_log.features(columns, labels, layers.numeric, [table.name for table in tables.tables])
-        scores = np.concatenate([np.empty(0), *(scorer(dense, batch) for dense, batch, _ in log.batches(4096))])
+        format = Format(click_log.CRITEO_COLUMNS if options.criteo else None, options.decimal, options.encoding)
+        categorical = [table.name for table in tables.tables]
+        log, auc = click_log.StoredLog(options.file, options.label, layers.numeric, categorical, format), Auc()
+        if options.label:
+            click_log.require_both_labels(log, 0, options.file)
+        for block in read_ahead(log.read(0, len(log))):
+            for start in range(0, len(block), BATCH_SIZE):
+                samples = block[start : start + BATCH_SIZE]
+                scores = scorer(samples.dense, hr.Batch.from_dict(samples.bags))
+                if options.label:
+                    auc.add(samples.labels, scores)
+                else:
+                    sys.stdout.write("%.6f\n" * len(scores) % tuple(scores.tolist()))
     if options.label:
-        click_log.require_both_labels(labels, options.file)
-        print(f"AUC {click_log.auc(labels, scores):.4f}")
-    else:
-        np.savetxt(sys.stdout, scores, "%.6f")
+        print(f"AUC {auc.value():.4f}")
 
 
 if __name__ == "__main__":
