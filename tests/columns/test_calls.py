@@ -58,7 +58,12 @@ def test_weights_beside_columns(column):
     ids, weights = column(FEATURES["basket"]), column([[0.5, 2.0], None, [None, 3.0, 4.0]])
     expected = [1, 2, -1, 4, 5], [0, 2, 2, 5], [0.5, 2, 1, 3, 4]
     flat = column([1, 2, None, 4, 5]), column([0, 2, 2, 5])
-    for feature in (ids, None, weights), (*flat, weights), (*flat, column([0.5, 2, None, 3, 4])):
+    for feature in (
+        (ids, None, weights),
+        (ids, None, np.asarray(weights)),
+        (*flat, weights),
+        (*flat, column([0.5, 2, None, 3, 4])),
+    ):
         assert contents({"a": feature}) == expected
     assert hr.Batch(*flat, weights).weights.tolist() == expected[2]
     for feature in (*hr.hash_ids(ids, 9), weights), (hr.hash_ids(ids, 9), None, weights):
@@ -87,6 +92,7 @@ def test_rows_by_id(column):
     module = hr.nn.Embeddings([hr.Table("t", 6, 3)])
     module.write_rows("t", column([2, 4]), column(WEIGHT[[2, 4]].tolist()))
     assert_same_bits(module.rows("t", ids), expected)
+    assert_same_bits(module.rows("t", pd.DataFrame({"a": [4, None, 2]})), expected[:, None])
 
 
 @each_library
@@ -103,6 +109,8 @@ def test_retrieval_and_selection(column, kind):
     assert_same_bits(hr.linear_cross_entropy(x, weight, column(FEATURES["user"])), expected)
     expected = hr.jagged_index_select(weight, [0, 1, 6], [1, 0])
     assert_same_bits(hr.jagged_index_select(weight, column([0, 1, 6]), column([1, 0])), expected)
+    expected = hr.jagged_to_padded_dense(weight, [[0, 2], [0, 1, 6]], [2, 5])
+    assert_same_bits(hr.jagged_to_padded_dense(weight, [column([0, 2]), column([0, 1, 6])], [2, 5]), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.uint32, torch.uint64])
@@ -110,7 +118,7 @@ def test_tensors_of_other_integer_types(dtype):
     x, weight, ids = torch.from_numpy(WEIGHT[:2]), torch.from_numpy(WEIGHT), torch.tensor([[1, 5], [0, 2]])
     traced = torch.compile(hr.gather_dot, backend="eager", fullgraph=True)
     for gather_dot in [hr.gather_dot, traced] if dtype == torch.uint64 else [hr.gather_dot]:
-        assert_same_bits(gather_dot(x, weight, ids.to(dtype)), hr.gather_dot(x, weight, ids))
+        assert_same_bits(gather_dot(x, weight, ids.to(dtype)), gather_dot(x, weight, ids))
     pair = torch.tensor([1, 2]), torch.tensor([0, 1, 2])
     assert_same_bits(
         hr.top_k(x, weight, 6, exclude=[part.to(dtype) for part in pair]), hr.top_k(x, weight, 6, exclude=pair)

@@ -66,6 +66,7 @@ def test_values_that_are_no_ids(call, error, message, values):
         (ValueError, "holds lists", lambda: hr.Batch(pa.array([[1]]), [0, 1])),
         (ValueError, r"weights\[1\] is missing", lambda: feature(([1, 2], None, pd.Series([1, None])))),
         (ValueError, "lengths of the bags", lambda: feature(([[1], [2, 3]], None, pa.array([[1.0, 2.0], [3.0]])))),
+        (ValueError, r"\(ids, None, weights\)", lambda: feature((pa.array([[1]]), pa.array([[0.5]])))),
         (ValueError, "different lengths", lambda: hr.gather_dot(X, X, pa.array([[0], [0, 1]]))),
         (TypeError, "must hold lists", lambda: hr.top_k(X, X, 1, exclude=pa.array([0, 1]))),
         (TypeError, "k must be an integer, not float", lambda: hr.top_k(X, X, 1.0)),

@@ -127,14 +127,14 @@ def _flatten(array: Any, name: str) -> tuple[Any, Vector]:
     if isinstance(kind, (pa.ListViewType, pa.LargeListViewType)):
         offsets, starts, lengths = None, _numbers(array.offsets).astype(np.int64), _numbers(array.sizes)
         is_outside = ((starts | lengths) < 0) | (lengths > len(values) - starts)
-        is_damaged = (is_outside if absent is None else is_outside & ~absent).any()
+        is_damaged = bool((is_outside if absent is None else is_outside & ~absent).any())
     else:
         if isinstance(kind, pa.FixedSizeListType):
             offsets = np.arange(array.offset, array.offset + len(array) + 1) * kind.list_size
         else:
             offsets = _numbers(array.offsets).astype(np.int64)
         first, last, lengths = offsets.item(0), offsets.item(-1), offsets[1:] - offsets[:-1]
-        is_damaged = first < 0 or last > len(values) or np.count_nonzero(offsets[1:] < offsets[:-1])
+        is_damaged = first < 0 or last > len(values) or bool(np.count_nonzero(offsets[1:] < offsets[:-1]))
     if is_damaged:
         raise ValueError(f"{name} is damaged: an offset of its lists is out of order or out of range")
     if offsets is not None and (absent is None or not np.count_nonzero(lengths[absent])):

@@ -26,8 +26,10 @@ class Text(NamedTuple):
 def is_missing(value: Any) -> bool:
     if isinstance(value, (float, np.floating)):
         return bool(value != value)
-    pandas, masked = sys.modules.get("pandas"), sys.modules.get("numpy.ma")
-    return value is None or value is getattr(pandas, "NA", None) or value is getattr(masked, "masked", None)
+    if value is None or value is getattr(sys.modules.get("numpy.ma"), "masked", None):
+        return True
+    pandas = sys.modules.get("pandas")
+    return value is getattr(pandas, "NA", None) or value is getattr(pandas, "NaT", None)
 
 
 def offsets_of(lengths: Vector) -> Vector:
@@ -104,9 +106,9 @@ class Conversion:
                 raise self.refusal("text" if isinstance(value, (str, bytes)) else type(value).__name__) from None
         if not float(value).is_integer():
             raise TypeError(f"{self.name} has the float {value}, which is not whole; round it to int32 or int64")
-        if abs(value) >= _first_inexact(type(value)):
+        if abs(float(value)) >= _first_inexact(type(value)):
             raise ValueError(
-                f"{self.name} has {int(value)} as a {np.dtype(type(value))}, which may have rounded it; keep such "
+                f"{self.name} has {value} as a {np.dtype(type(value))}, which may have rounded it; keep such "
                 "numbers as integers, which pandas does with dtype='Int64' or dtype_backend='pyarrow'"
             )
         return int(value)

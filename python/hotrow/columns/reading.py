@@ -2,7 +2,7 @@
 
 import importlib.util
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import chain, filterfalse
 from typing import Any
@@ -15,8 +15,7 @@ from hotrow.cpu.runtime.pool import require_room
 _NOT_IN_ARROW = ("Int128", "UInt128", "Object")  # of Polars's types. It would export an object's address as its bytes
 
 
-@cache
-def _library(kind: type) -> str | None:
+def _find_library(kind: type) -> str | None:
     """Whose column or data frame this is. Any other that has Arrow's PyCapsule protocol counts as Arrow's."""
     packages = [base.__module__.partition(".")[0] for base in kind.__mro__]
     if "pandas" in packages and hasattr(kind, "to_numpy") and hasattr(kind, "shape"):
@@ -24,6 +23,9 @@ def _library(kind: type) -> str | None:
     if hasattr(kind, "__arrow_c_array__") or hasattr(kind, "__arrow_c_stream__"):
         return "polars" if "polars" in packages else "arrow"
     return None
+
+
+_library: Callable[[type], str | None] = cache(_find_library)
 
 
 @cache
@@ -80,7 +82,7 @@ def read_list(values: Sequence[Any], conversion: Conversion) -> Column:
     bags = [bag if type(bag) is list else _as_bag(bag, conversion) for bag in values]
     offsets = offsets_of(np.fromiter(map(len, bags), np.int64, len(bags)))
     require_room(8 * int(offsets[-1]), conversion.name)
-    filled = [bag for bag in bags if len(bag)]
+    filled: list[Any] = [bag for bag in bags if len(bag)]
     # NumPy would join integers and floats as floats.
     if filled and all(type(bag) is np.ndarray and bag.dtype == filled[0].dtype for bag in filled):
         return conversion.of_array(np.concatenate(filled)), offsets
@@ -156,4 +158,6 @@ def _read_polars(series: Any, conversion: Conversion) -> Column:
         series = narrow
     if _arrow() is None:  # Polars works without pyarrow, and so must its columns
         return read_list(series.to_list(), conversion)
-    return _arrow().read(_arrow().imported(series), conversion)
+    # The protocol copies less than `to_arrow`, but in some releases of Polars 1 it fails on categories.
+    has_categories = type(innermost) in (polars.Categorical, polars.Enum)
+    return _arrow().read(series.to_arrow() if has_categories else _arrow().imported(series), conversion)

@@ -104,7 +104,7 @@ def _levels(offsets: Any, like: Array) -> list[Array]:
     """One level of offsets, or a list of levels, as the latter."""
     if isinstance(offsets, (list, tuple)) and offsets:
         first = offsets[0]
-        if isinstance(first, (list, tuple, range)) or getattr(first, "ndim", False):
+        if isinstance(first, (list, tuple, range)) or getattr(first, "ndim", hasattr(first, "__len__")):
             return [as_integers(f"offsets[{depth}]", level, like) for depth, level in enumerate(offsets)]
     return [as_integers("offsets", offsets, like)]
 

@@ -77,7 +77,10 @@ def _read_feature(given: Any) -> Any:
         return *(ids if isinstance(ids, tuple) else with_offsets(ids)), weights
     if is_compiling() or are_host_indices(given[0], given[1]):  # a graph's own operator checks them
         return given
-    return as_indices("indices", given[0]), as_integers("offsets", given[1]), *given[2:]
+    values, offsets = read_ids("indices", given[0])
+    if offsets is not None:
+        raise ValueError("lists of ids need no offsets; with weights, pass (ids, None, weights)")
+    return as_indices("indices", values), as_integers("offsets", given[1]), *given[2:]
 
 
 def with_offsets(ids: Array) -> tuple[Array, Array]:
@@ -137,12 +140,11 @@ def join_weights(features: Mapping[str, Any]) -> Array | None:
 
 def copy_weights(weights: Any, ids: Array, offsets: Array) -> Array:
     """A float32 copy of the same kind, which autograd follows."""
-    is_ndarray = type(weights) is np.ndarray
-    if not is_ndarray and not is_tensor(weights) and (isinstance(weights, (list, tuple)) or is_column(weights)):
+    if not isinstance(weights, np.ndarray) and is_tensor(weights):
+        check_strided("weights", weights)
+    elif isinstance(weights, (list, tuple)) or (not is_compiling() and is_column(weights)):
         return _read_weights(weights, ids, offsets)
     check_float("weights", weights)
-    if not is_ndarray:
-        check_strided("weights", weights)
     weights = _one_for_each_id(weights, ids, offsets)
     return weights.astype(np.float32) if isinstance(weights, np.ndarray) else weights.float().clone()
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from hotrow.arrays import Array
+from hotrow.arrays import Array, read_ids
 from hotrow.backend import tensor_device
 from hotrow.nn.embeddings.anchor import Anchor, store_weights
 from hotrow.nn.embeddings.anchored import Anchored
@@ -159,6 +159,7 @@ class Embeddings(Anchored):
             return whole_table(self._pending, self._own_anchor() if self._pending.is_recording() else None, number)
         if getattr(ids, "ndim", 1) == 1:
             return self._read(self._embeddings._resolve_rows(table, ids), None, True)
+        ids, _ = read_ids("ids", ids)
         flat = self.rows(table, ids.reshape(-1))
         return flat.view(*ids.shape, flat.shape[1])
 
