@@ -37,6 +37,10 @@ PRIVATE_NAMES = {
     "nn.Module()._backward_hooks": "likewise",
     "nn.Module()._backward_pre_hooks": "likewise",
     "nn.modules.module._has_any_global_hook": "likewise",
+    "nn.Module()._parameters": "because a parameter's attribute is found only after Python has raised for it",
+    "optim.optimizer._global_optimizer_pre_hooks": "to skip torch's slow wrapper around a step that nothing watches",
+    "optim.optimizer._global_optimizer_post_hooks": "likewise",
+    "autograd.profiler._is_profiler_enabled": "likewise",
     "nn.Module._apply": "which the tables override, to follow to(), cuda() and cpu()",
     "nn.Module._save_to_state_dict": "which they override, since a hook would not be pickled with them",
     "nn.Module._load_from_state_dict": "likewise",
@@ -53,6 +57,8 @@ PRIVATE_NAMES = {
 
 
 def _step(found: Any, name: str) -> Any:
+    if name == "optimizer":  # torch.optim hides this module
+        return sys.modules["torch.optim.optimizer"]
     return getattr(found, name[:-2])() if name.endswith("()") else getattr(found, name)
 
 
@@ -91,10 +97,15 @@ def share_memory_with_others(tensors: Iterable[Any]) -> bool:
     """Whether a tensor that is neither one of these nor a base of one uses their memory."""
     holders: dict[int, set[int]] = {}
     for tensor in tensors:
-        base = tensor if tensor._base is None else tensor._base
-        holders.setdefault(tensor.untyped_storage()._cdata, set()).update((tensor._cdata, base._cdata))
+        own, base = holders.setdefault(tensor.untyped_storage()._cdata, set()), tensor._base
+        own.add(tensor._cdata)
+        if base is not None:
+            own.add(base._cdata)
     count = sys.modules["torch"]._C._storage_Use_Count
-    return any(count(storage) > len(own) + 1 for storage, own in holders.items())  # its Python object is one more
+    for storage, own in holders.items():  # noqa: SIM110, since a generator takes longer than all the rest
+        if count(storage) > len(own) + 1:  # its Python object is one more
+            return True
+    return False
 
 
 def can_swap_memory() -> bool:
@@ -125,6 +136,10 @@ def native_apply(function: Any) -> Callable[..., Any]:
 
 def is_transforming() -> bool:
     return sys.modules["torch"]._C._are_functorch_transforms_active()
+
+
+def is_jit_tracing() -> bool:
+    return sys.modules["torch"]._C._is_tracing()
 
 
 def is_any_autocast_enabled(torch: Any) -> bool:
@@ -164,6 +179,25 @@ def has_forward_hooks(module: Any) -> bool:
 def has_hooks(module: Any) -> bool:
     own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     return bool(own or sys.modules["torch"].nn.modules.module._has_any_global_hook())
+
+
+def wraps_itself(step: Any) -> Any:
+    """Marks an optimizer's `step` that calls `Optimizer.profile_hook_step` by itself, where that is needed."""
+    step.hooked = True
+    return step
+
+
+def are_all_steps_watched(ignored_hooks: set[int]) -> bool:
+    """Whether there is a profiler, or a hook on every optimizer's step beside those with these handles' ids."""
+    hooks = sys.modules["torch.optim.optimizer"]
+    return sys.modules["torch"].autograd.profiler._is_profiler_enabled or not (
+        ignored_hooks.issuperset(hooks._global_optimizer_pre_hooks)
+        and ignored_hooks.issuperset(hooks._global_optimizer_post_hooks)
+    )
+
+
+def parameter_of(module: Any, name: str) -> Any:
+    return module._parameters.get(name)
 
 
 def active_ddp_wrapper() -> Any:

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.flop_counter import FlopCounterMode
 
 import hotrow as hr
@@ -138,3 +139,22 @@ def test_a_wrapper_and_a_timeout_are_seen(tmp_path, monkeypatch):
         assert torch_compat.timeout_of(dist.group.WORLD) == timedelta(seconds=77)
     finally:
         dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("watcher", ["own hooks", "global hooks", "profiler"])
+def test_whatever_watches_the_tables_step_sees_it_once(watcher):
+    emb, seen = hr.nn.Embeddings([hr.Table("w", 1, 1, init_range=0)], hr.SGD(1)), []
+    emb(hr.Batch([0], [0, 1])).sum().backward()
+    registers = {
+        "own hooks": [emb.optimizer.register_step_pre_hook, emb.optimizer.register_step_post_hook],
+        "global hooks": [register_optimizer_step_pre_hook, register_optimizer_step_post_hook],
+    }
+    if watcher == "profiler":
+        with torch.autograd.profiler.profile() as profile:
+            emb.optimizer.step()
+        assert [event.name for event in profile.function_events].count("Optimizer.step#TableOptimizer.step") == 1
+        return
+    before, after = (add(lambda *_: seen.append(emb.read_rows("w", [0]).item())) for add in registers[watcher])
+    with before, after:
+        assert emb.optimizer.step(lambda: 7) == 7
+    assert seen == [0, -1]

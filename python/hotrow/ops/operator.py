@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import Any
 
 from hotrow.arrays import Array, loaded_torch
-from hotrow.backend import CPU, backend_for
+from hotrow.backend import CPU, backend_for, cuda_backend
 from hotrow.ops.registry import OPERATORS
-from hotrow.ops.routing import ON_CPU, RECORDED, RECORDED_ON_CPU, TRACED, route
+from hotrow.ops.routing import ON_CPU, ON_GPU, RECORDED_ON_CPU, RECORDED_ON_GPU, TRACED, route
 from hotrow.torch_compat import is_any_autocast_enabled, native_apply
 
 
@@ -69,15 +69,16 @@ class Operator:
             return self._on_cpu(*arguments)
         if way == RECORDED_ON_CPU:
             return self._recorded_on_cpu(*arguments)
-        if way == RECORDED:
-            by_torch = getattr(backend_for(arguments), f"{self.name}_by_torch", None)
-            result = by_torch and by_torch(*arguments)
-            return self._recorded(*arguments) if result is None else result
+        if way == ON_GPU:
+            return self._on_gpu(*arguments)
+        if way == RECORDED_ON_GPU:
+            result = self._by_torch and self._by_torch(*arguments)
+            return self._recorded_on_gpu(*arguments) if result is None else result
         if way == TRACED:
             from hotrow.ops.library import call
 
             return call(self.name, arguments)
-        return getattr(backend_for(arguments), self.name)(*arguments)
+        return getattr(backend_for(arguments), self.name)(*arguments)  # which says why there is none
 
     def attempt(self, *arguments: Any) -> Any:
         """The result of an eager call on the CPU, with arguments that the caller has yet to check; otherwise None.
@@ -101,17 +102,25 @@ class Operator:
         raise RuntimeError(f"hotrow's {self.name} has no derivative, so second derivatives cannot pass through it")
 
     @cached_property
+    def _on_gpu(self) -> Callable[..., Any]:
+        return getattr(cuda_backend(), self.name)
+
+    @cached_property
+    def _by_torch(self) -> Any:
+        return getattr(cuda_backend(), f"{self.name}_by_torch", None)
+
+    @cached_property
     def _recorded_on_cpu(self) -> Callable[..., Any]:
         return self._autograd_function(on_cpu=True)
 
     @cached_property
-    def _recorded(self) -> Callable[..., Any]:
+    def _recorded_on_gpu(self) -> Callable[..., Any]:
         return self._autograd_function(on_cpu=False)
 
     def _autograd_function(self, on_cpu: bool) -> Callable[..., Any]:
         def forward(ctx: Any, *inputs: Any) -> Any:
             # Autograd is off in here.
-            output = self._on_cpu(*inputs) if on_cpu else self(*inputs)
+            output = self._on_cpu(*inputs) if on_cpu else self._on_gpu(*inputs)
             self.save(ctx, inputs, output)
             return output
 

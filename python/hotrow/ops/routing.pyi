@@ -2,7 +2,8 @@ from typing import Any
 
 ON_CPU: int
 RECORDED_ON_CPU: int
-RECORDED: int
+ON_GPU: int
+RECORDED_ON_GPU: int
 TRACED: int
 ELSEWHERE: int
 

@@ -7,9 +7,14 @@ from hotrow.torch_compat import require_private_names
 
 ON_CPU = 0  # arrays of one kind, in CPU memory, that nothing watches
 RECORDED_ON_CPU = 1  # the same, but autograd has to see the call
-RECORDED = 2  # the same on another device
-TRACED = 3  # torch's dispatcher has to see it
-ELSEWHERE = 4  # another device, or a mix
+ON_GPU = 2  # these two likewise, for tensors on one GPU
+RECORDED_ON_GPU = 3
+TRACED = 4  # torch's dispatcher has to see it
+ELSEWHERE = 5  # another device, or a mix
+
+cdef enum:  # in place of a GPU's index
+    CPU_MEMORY = -2
+    OTHER_DEVICE = -3
 
 cdef type _ndarray = np.ndarray
 cdef object _tensor = None, _parameter, _is_grad_enabled, _forward_mode, _is_forward_grad_enabled
@@ -20,6 +25,10 @@ cdef inline bint _is_scalar(object argument):
     return argument is None or type(argument) is str or type(argument) is int or type(argument) is float or (
         type(argument) is bool
     )
+
+
+cdef inline int _place_of(object tensor) except? -1:
+    return CPU_MEMORY if tensor.is_cpu else tensor.get_device() if tensor.is_cuda else OTHER_DEVICE
 
 
 cdef bint _find_torch():
@@ -38,8 +47,9 @@ cdef bint _find_torch():
 
 
 def route(tuple arguments):
-    cdef bint ndarrays = False, tensors = False, subclassed = False, off_cpu = False, watched = False, plain
-    cdef bint recording = False
+    cdef bint ndarrays = False, tensors = False, subclassed = False, watched = False, recording = False, plain
+    cdef bint mixed = False
+    cdef int place = CPU_MEMORY, its_place
     for argument in arguments:
         if _is_scalar(argument):
             continue
@@ -49,9 +59,10 @@ def route(tuple arguments):
             plain = type(argument) is _tensor or type(argument) is _parameter
             if plain or isinstance(argument, _tensor):
                 recording = recording if tensors else _is_grad_enabled()
-                tensors = True
                 subclassed |= not plain
-                off_cpu = off_cpu or not argument.is_cpu
+                its_place = CPU_MEMORY if subclassed else _place_of(argument)
+                mixed |= its_place == OTHER_DEVICE or (tensors and its_place != place)
+                tensors, place = True, its_place
                 watched = watched or (recording and argument.requires_grad)
     if not tensors:
         return ON_CPU
@@ -59,7 +70,9 @@ def route(tuple arguments):
         return ELSEWHERE
     if subclassed or _count_dispatch_modes() or _is_jit_tracing() or _is_transforming():
         return TRACED
+    if mixed:
+        return ELSEWHERE
     # Forward-mode derivatives are refused by autograd, and would otherwise be dropped.
     if watched or (_forward_mode._current_level >= 0 and _is_forward_grad_enabled()):
-        return RECORDED if off_cpu else RECORDED_ON_CPU
-    return ELSEWHERE if off_cpu else ON_CPU
+        return RECORDED_ON_CPU if place == CPU_MEMORY else RECORDED_ON_GPU
+    return ON_CPU if place == CPU_MEMORY else ON_GPU

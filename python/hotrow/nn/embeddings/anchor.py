@@ -18,7 +18,7 @@ from hotrow.nn.embeddings.anchor_gradient import AnchorGradient
 from hotrow.nn.embeddings.lookup import look_up
 from hotrow.nn.embeddings.other_optimizers import watch_optimizers
 from hotrow.nn.embeddings.overriding import Function, call_plainly
-from hotrow.nn.embeddings.pending import PendingGradient
+from hotrow.nn.embeddings.pending import PendingGradient, zero_on
 from hotrow.nn.embeddings.stepping import in_optimizer_code
 from hotrow.nn.embeddings.whole_table import whole_table
 from hotrow.tables.records import row_ranges
@@ -162,6 +162,7 @@ class Anchor(torch.nn.Parameter):
         """To the device that they have moved to."""
         plain: Any = torch.Tensor
         self.forget_autograds_zero()
+        self.pending.zero = zero_on(self.pending.device)
         call_plainly(plain.data.__set__, self, torch.zeros(1, dtype=torch.float32, device=self.pending.device))
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -5,7 +5,6 @@ other function that reads it gets the dense gradient that torch's own table woul
 """
 
 import math
-from functools import cache
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from hotrow.cpu.runtime.pool import require_room
 from hotrow.devices import as_tensor
 from hotrow.nn.embeddings import overriding
 from hotrow.nn.embeddings.overriding import Function, call_plainly
-from hotrow.nn.embeddings.pending import PendingGradient
+from hotrow.nn.embeddings.pending import PendingGradient, zero_on
 
 _WITHHELD = (
     "the tables' gradient is only in their parameter's .grad, after backward(); autograd.grad and tensor hooks cannot "
@@ -53,12 +52,6 @@ _SPARSE: dict[str, Function] = {
 _SPARSE |= {"__imul__": _SPARSE["mul_"], "__itruediv__": _SPARSE["div_"], "__idiv__": _SPARSE["div_"], "clip_": _clamp}
 
 
-@cache
-def _zero_on(device: torch.device) -> torch.Tensor:
-    with torch.inference_mode(False):
-        return torch.zeros(1, dtype=torch.float32, device=device)
-
-
 class AnchorGradient(torch.Tensor):
     pending: PendingGradient | None  # None for what autograd passes on its way to the anchor
     of_own_optimizer = False
@@ -66,7 +59,7 @@ class AnchorGradient(torch.Tensor):
 
     @classmethod
     def of(cls, pending: PendingGradient | None, device: torch.device) -> "AnchorGradient":
-        gradient = _zero_on(device).as_subclass(cls)
+        gradient = zero_on(device).as_subclass(cls)
         gradient.pending, gradient.generation = pending, pending.generation if pending else 0
         return gradient
 

@@ -32,7 +32,7 @@ class Anchored(torch.nn.Module):
         setattr(self, self._anchor_name, anchor)
 
     def _own_anchor(self) -> Anchor:
-        if getattr(anchor := getattr(self, self._anchor_name), "pending", None) is not self._pending:
+        if getattr(anchor := torch_compat.parameter_of(self, self._anchor_name), "pending", None) is not self._pending:
             raise RuntimeError(REPLACED)
         return anchor
 

@@ -10,6 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from hotrow.torch_compat import active_ddp_wrapper, current_backward, fully_sharded_meshes
 
+_CAN_HAVE_RANKS = dist.is_available()
+
 DRIFT = (
     "DistributedDataParallel and fully_shard cannot average the gradient of unsharded tables, so each rank's would "
     "drift apart; use hr.nn.ShardedEmbeddings, or call hr.optimize after init_process_group, or freeze them with "
@@ -53,7 +55,7 @@ def _note_backward(wrapper: "weakref.ref[DistributedDataParallel]", _: torch.Ten
 
 
 def has_other_ranks() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return _CAN_HAVE_RANKS and dist.GroupMember.WORLD is not None and dist.get_world_size() > 1
 
 
 def check_lookup() -> None:
@@ -68,5 +70,5 @@ def check_lookup() -> None:
 
 
 def shared_this_backward() -> bool:
-    """At the end of a backward pass: whether a wrapper took part in it, or in a pass nested in it."""
-    return has_other_ranks() and _watch().last_backward >= current_backward()
+    """At the end of a backward pass on several ranks: whether a wrapper took part in it, or in a pass nested in it."""
+    return _watch().last_backward >= current_backward()

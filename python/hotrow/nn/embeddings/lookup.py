@@ -51,7 +51,7 @@ def look_up(
 
     While that is recorded, `rows` may be the result, which is then not read.
     """
-    if torch.jit.is_tracing():  # type: ignore[attr-defined]
+    if torch_compat.is_jit_tracing():
         raise RuntimeError("torch.jit.trace would record this lookup's result as a constant; use torch.compile")
     if recording := pending.is_recording():
         pending.expect()

@@ -7,11 +7,14 @@ from typing import Any
 
 import torch
 
+from hotrow import torch_compat
 from hotrow.nn.embeddings.anchor_gradient import AnchorGradient
 from hotrow.nn.embeddings.pending import PendingGradient
 from hotrow.old_pickles import upgraded
 from hotrow.spec import Adam, Layout
 from hotrow.tables.gradient import Gradient
+
+hooks_for_others: set[int] = set()  # the ids of hotrow's own hooks on every optimizer, which pass this one by
 
 
 class _Handle(torch.Tensor):
@@ -49,8 +52,10 @@ def group_tables(layout: Layout) -> list[int | None]:
 
     Torch loads groups by position, so theirs follows the tables' names, which a reordering leaves as they are.
     """
-    own = sorted(layout.own_optimizers, key=lambda table: layout.tables[table].name)
-    return [*([None] if layout.optimizer else []), *own]
+    shared: list[int | None] = [None] if layout.optimizer else []
+    if not layout.own_optimizers:
+        return shared
+    return [*shared, *sorted(layout.own_optimizers, key=lambda table: layout.tables[table].name)]
 
 
 def scheduled_settings(layout: Layout, table: int | None) -> dict[str, Any]:
@@ -68,6 +73,7 @@ class TableOptimizer(torch.optim.Optimizer):
     """
 
     attached_to: Any = None  # a weak reference to another optimizer
+    _has_hooks = False
 
     def __init__(self, pending: PendingGradient) -> None:
         self._pending, self._parts = pending, [pending]
@@ -102,31 +108,45 @@ class TableOptimizer(torch.optim.Optimizer):
         """A scheduler sets them in the groups."""
         layout = self._pending.embeddings._layout
         for table, group in zip(group_tables(layout), self.param_groups, strict=True):
-            now = scheduled_settings(layout, table)
             if table is None:
-                layout.lr = float(group["lr"])
+                layout.lr, rule = float(group["lr"]), layout.optimizer
             else:
-                layout.own_lrs[table] = float(group["lr"])
-            if "betas" in now and (betas := tuple(group["betas"])) != now["betas"]:
-                adam: Any = layout.optimizer if table is None else layout.own_optimizers[table]
+                layout.own_lrs[table], rule = float(group["lr"]), layout.own_optimizers[table]
+            if isinstance(rule, Adam) and (betas := tuple(group["betas"])) != rule.betas:
                 if table is None:
-                    layout.optimizer = dataclasses.replace(adam, betas=betas)
+                    layout.optimizer = dataclasses.replace(rule, betas=betas)
                 else:
-                    layout.own_optimizers[table] = dataclasses.replace(adam, betas=betas)
+                    layout.own_optimizers[table] = dataclasses.replace(rule, betas=betas)
 
     def also_step(self, pending: PendingGradient) -> None:
         """The gradient of another anchor of the same tables."""
         self._parts.append(pending)
         self.param_groups[0]["params"].append(self._adopt(pending))
 
+    def register_step_pre_hook(self, hook: Any) -> Any:
+        self._has_hooks = True
+        return super().register_step_pre_hook(hook)
+
+    def register_step_post_hook(self, hook: Any) -> Any:
+        self._has_hooks = True
+        return super().register_step_post_hook(hook)
+
+    @torch_compat.wraps_itself
     def step(self, closure: Any = None) -> Any:
         """Applies the pending gradient, which is then gone."""
+        if self._has_hooks or torch_compat.are_all_steps_watched(hooks_for_others):
+            return self._watched_step() if closure is None else self._watched_step(closure=closure)
+        return self._step(closure)
+
+    def _step(self, closure: Any = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         self.apply([pending for pending in self._parts if not pending.applied], keep=False)
         return loss
+
+    _watched_step = torch.optim.Optimizer.profile_hook_step(_step)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for pending in self._parts:
@@ -141,11 +161,11 @@ class TableOptimizer(torch.optim.Optimizer):
         self.pass_on_settings()
         with self._pending.lock:
             try:
-                gradient = _joined(sorted(parts, key=lambda pending: -1 if pending.table is None else pending.table))
+                gradient = _joined(parts)
             except Exception as error:
                 storage.ranks.fail(error)
                 raise
-            passed_by = any(pending.passed_by for pending in parts)
+            passed_by = not gradient and any(pending.passed_by for pending in parts)
             try:
                 if gradient := storage.deliver("optimizer.step()", gradient):
                     storage.update(gradient)
@@ -183,7 +203,9 @@ class TableOptimizer(torch.optim.Optimizer):
 
 
 def _joined(parts: Sequence[PendingGradient]) -> Gradient | None:
-    """The anchor of all tables comes before those of single ones, which are in order."""
+    if len(parts) == 1 and parts[0].table is None:
+        return parts[0].held()
+    parts = sorted(parts, key=lambda pending: -1 if pending.table is None else pending.table)
     of_all = parts[0].held() if parts and parts[0].table is None else None
     of_single = [gradient for pending in parts if pending.table is not None for gradient in pending.checked()]
     if not of_single:

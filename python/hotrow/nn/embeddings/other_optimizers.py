@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from hotrow.nn.embeddings.optimizer import TableOptimizer
+from hotrow.nn.embeddings.optimizer import TableOptimizer, hooks_for_others
 from hotrow.nn.embeddings.pending import TABLES_KEY, PendingGradient, all_pending
 from hotrow.nn.embeddings.stepping import Step, current_step
 from hotrow.torch_compat import never_compiled, version_of
@@ -184,5 +184,5 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
 
 @cache
 def watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
+    handles = register_optimizer_step_pre_hook(_before_step), register_optimizer_step_post_hook(_after_step)
+    hooks_for_others.update(handle.id for handle in handles)

@@ -8,6 +8,7 @@ import math
 import threading
 import weakref
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ import torch
 from hotrow.arrays import Array
 from hotrow.backend import tensor_device
 from hotrow.devices import as_tensor, copy_of, on_device
-from hotrow.nn.embeddings.ddp import DRIFT, check_lookup, shared_this_backward
+from hotrow.nn.embeddings.ddp import DRIFT, check_lookup, has_other_ranks, shared_this_backward
 from hotrow.spec import Query
 from hotrow.tables.embeddings import Embeddings
 from hotrow.tables.gradient import Gradient, TableGradient
@@ -28,6 +29,13 @@ TABLES_KEY = "hotrow_tables"  # marks the parameter group of some tables in anot
 
 # By id. Unlike a WeakSet, it can be listed while another thread adds to it.
 all_pending: "weakref.WeakValueDictionary[int, PendingGradient]" = weakref.WeakValueDictionary()
+
+
+@cache
+def zero_on(device: torch.device) -> torch.Tensor:
+    """Nobody may change it."""
+    with torch.inference_mode(False):
+        return torch.zeros(1, dtype=torch.float32, device="cpu").to(device)  # a copy, which is complete for any stream
 
 
 def _tensors(gradients: list[Gradient]) -> list[torch.Tensor]:
@@ -56,19 +64,24 @@ class _Pass:
         self.recorded: dict[PendingGradient, list[Gradient]] = {}
 
     def end(self) -> None:
-        reached = [pending for pending in self.recorded if pending.gradients]
+        reached, tensors = [], []
+        for pending in self.recorded:
+            if pending.gradients:
+                reached.append(pending)
+                tensors += pending.tensors
         self.recorded.clear()
-        if (unsharded := [each for each in reached if not each.sharded]) and shared_this_backward():
+        unsharded = [each for each in reached if not each.sharded] if has_other_ranks() else ()
+        if unsharded and shared_this_backward():
             for pending in unsharded:
                 pending.drop()
             raise RuntimeError(DRIFT)
         # Together first, since the gradients of several tables are often views of one tensor.
-        if share_memory_with_others([tensor for pending in reached for tensor in pending.tensors]):
+        if share_memory_with_others(tensors):
             for pending in reached:
                 pending.stop_sharing_memory()
 
 
-_passes: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
+_passes: dict[int, "weakref.ref[_Pass]"] = {}  # by `current_backward`. A weak dictionary's methods are Python
 
 
 class PendingGradient:
@@ -87,7 +100,7 @@ class PendingGradient:
         self.passed_by: dict[int, list[int]] = {}  # for each other optimizer, `backwards` at each of its steps
         self.optimizer: Any = None  # a weak reference to the tables' own
         self.trains = any(embeddings._layout.trains) and not embeddings.read_only
-        self._zero = torch.zeros(1, device="cpu")
+        self.zero = zero_on(self.device)  # what autograd is given for the anchor
         self._versions: list[int | None] = []
         self._unscaled = False
         all_pending[id(self)] = self
@@ -134,20 +147,22 @@ class PendingGradient:
             self._unlock(query)
         if not for_tables:
             return None, weights_grad
-        if (running := _passes.get(number := current_backward())) is None:
-            running = _passes[number] = _Pass()
-            after_backward(running.end)
+        if (number := current_backward()) not in _passes:
+            _passes[number] = weakref.ref(first := _Pass(), partial(_passes.pop, number))
+            after_backward(first.end)
+        running: Any = _passes[number]()
         running.recorded.setdefault(self, []).append(gradient)
-        return self._zero if query.layout.device == "cpu" else torch.zeros(1, device=self.device), weights_grad
+        return self.zero, weights_grad
 
     def accumulate(self, _: object) -> None:
         """Autograd calls it once it has accumulated into the anchor."""
-        running = _passes.get(current_backward())
+        running = _passes[number]() if (number := current_backward()) in _passes else None
         if not (running and self.wanted and (recorded := running.recorded.get(self))):  # or frozen after the lookup
             return
         running.recorded[self] = []
         with self.lock:
-            recorded.sort(key=Gradient.is_dense)  # last, where it is not copied
+            if len(recorded) > 1:
+                recorded.sort(key=Gradient.is_dense)  # last, where it is not copied
             for gradients in [recorded] if self.table is not None else [[each] for each in recorded]:
                 if self.gradients:
                     earlier, later = self.held(), Gradient.side_by_side(gradients)
@@ -182,7 +197,8 @@ class PendingGradient:
     def held(self) -> Gradient | None:
         if not self.checked():
             return None
-        self.gradients = [Gradient.side_by_side(self.gradients)]
+        if len(self.gradients) > 1:
+            self.gradients = [Gradient.side_by_side(self.gradients)]
         return self.gradients[0]
 
     def drop(self) -> None:
