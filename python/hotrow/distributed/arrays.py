@@ -29,6 +29,8 @@ class ShardArrays(ArrayStorage):
             return super()._locate(query, access)
         if access is Access.UPDATE or access is Access.WRITE:
             groups = groups_of(query)
+            if len(self._spread) == len(self._row_counts):  # which spares the host a wait for a GPU
+                return Rows(self._rows.addressing, groups, groups.ids // self._partition.ranks)
             bounds = groups.table_starts.tolist()
             places = self._places(groups.ids, [bounds[table : table + 2] for table in self._spread])
             return Rows(self._rows.addressing, groups, places)
@@ -49,8 +51,13 @@ class ShardArrays(ArrayStorage):
 
     def _places(self, ids: Array, runs: Iterable[Iterable[int]]) -> Array:
         """The ids, but for these runs of them, which are of spread tables. -1 stays."""
-        places = copy_of(ids)
-        for begin, end in runs:
+        places, joined = copy_of(ids), list[list[int]]()
+        for begin, end in runs:  # on a GPU each is a launch
+            if joined and joined[-1][1] == begin:
+                joined[-1][1] = end
+            else:
+                joined.append([begin, end])
+        for begin, end in joined:
             places[begin:end] //= self._partition.ranks
         return places
 

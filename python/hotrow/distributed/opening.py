@@ -14,6 +14,7 @@ from hotrow.backend import device_name
 from hotrow.distributed.arrays import ShardArrays
 from hotrow.distributed.catalog import Catalog
 from hotrow.distributed.channel import Channel
+from hotrow.distributed.host_messages import HostMessages
 from hotrow.distributed.partition import Partition, choose_table_owners
 from hotrow.distributed.router import Router
 from hotrow.distributed.storage import ShardedStorage
@@ -51,6 +52,16 @@ def _by_name(layout: Layout, owners: Array) -> dict[str, int]:
     return dict(zip((table.name for table in layout.tables), owners.tolist(), strict=True))
 
 
+def _router(shard: LocalStorage, partition: Partition, group: Any, channel: Channel, user: int) -> Router:
+    if shard.layout.device == "cpu":
+        transports = transports_of(group)
+        ahead = Channel(transports.prefetch, user)
+        return Router(shard, partition, HostMessages(shard, partition), transports.prefetcher, channel, ahead)
+    from hotrow.distributed.device_messages import AtOnce, DeviceMessages  # which imports the CUDA back end
+
+    return Router(shard, partition, DeviceMessages(shard, partition, group), AtOnce(), channel, channel)
+
+
 def sharded_embeddings(
     tables: Iterable[Table],
     optimizer: Optimizer | None,
@@ -76,7 +87,7 @@ def sharded_embeddings(
         check_mode("bounds_check", bounds_check)
     cached = path is not None or cache_bytes is not None
     choices = {"sharding": sharding, "use of a path": path is not None, "read_only": bool(read_only)}
-    _require_alike(channel, layout, choices | {"use of a cache": cached})
+    _require_alike(channel, layout, choices | {"use of a cache": cached, "use of a GPU": layout.device != "cpu"})
     with ExitStack() as on_failure:
         on_failure.callback((catalog := Catalog(channel, path, sharding, bool(path) and read_only)).close)
         own_path = path and shard_path(path, channel.rank)
@@ -93,7 +104,7 @@ def sharded_embeddings(
             on_failure.callback(shard.close)
             if path:
                 shard.store.schema |= {"owners": owners}
-        router = Router(shard, partition, transports.prefetcher, channel, Channel(transports.prefetch, user))
+        router = _router(shard, partition, group, channel, user)
         storage = ShardedStorage(shard, partition, router, catalog)
         on_failure.pop_all()
     return over_storage(storage, bounds_check)

@@ -13,14 +13,14 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from hotrow.arrays import Array, is_tensor
-from hotrow.backend import CPU, tensor_device
+from hotrow.arrays import Array
 from hotrow.cpu.cache.waiting import WAITING
 from hotrow.devices import example_array, to_host
 from hotrow.distributed.catalog import Catalog, Pin
 from hotrow.distributed.channel import Channel
+from hotrow.distributed.messages import Replies, Served
 from hotrow.distributed.partition import Partition
-from hotrow.distributed.router import Replies, Router, Served
+from hotrow.distributed.router import Router
 from hotrow.spec import Layout, Query
 from hotrow.store import UNNAMED, Chunk, Ids, Json, Records, Store
 from hotrow.store.following import Position
@@ -65,24 +65,20 @@ class ShardedStorage(Storage):
         if query.trains_weights:  # so that backward needs no other rank
             self._replies[query] = replies
         if has_max(query):  # likewise, and even without `keep`
-            query.winners = find_winners(CPU, replies.query, like, replies.rows)
-        results = CPU.lookup_rows(replies.query, like, joined, replies.rows)
-        if self.layout.device == "cpu" or not is_tensor(like):
-            return results
-        device = tensor_device(self.layout.device)
-        return results.to(device) if joined else [each.to(device) for each in results]
+            query.winners = find_winners(self._shard.backend, replies.query, like, replies.rows)
+        return self._shard.backend.lookup_rows(replies.query, like, joined, replies.rows)
 
     def read_natively(self, work: Callable[..., Array | None]) -> None:
         """Other ranks have most rows."""
 
     def weight_gradients(self, query: Query, grads: Sequence[Array], joined: bool, keep: bool) -> Array:
-        return self._replies[query].weight_gradients(*without_max(query, grads, joined))
+        return self._replies[query].weight_gradients(self._shard.backend, *without_max(query, grads, joined))
 
     def winners(self, query: Query, afresh: bool) -> list[Array]:
         if afresh:
             self._require_in_step()
             replies = self._router.lookup(query, False)
-            return find_winners(CPU, replies.query, example_array(False), replies.rows)
+            return find_winners(self._shard.backend, replies.query, example_array(False), replies.rows)
         assert query.winners is not None
         return query.winners  # which stay, since a second backward pass could not find them again
 

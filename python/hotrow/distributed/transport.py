@@ -82,7 +82,7 @@ def _new_threads_wait_their_turn() -> Iterator[None]:
 
 class Transports:
     """What the tables on one of the caller's groups share: a group for the caller's thread, and a thread with a group
-    of its own for prefetching. On each, collectives are issued in program order. Messages are in host memory, so both
+    of its own for prefetching. On each, collectives are issued in program order. They carry host memory, so both
     use gloo, whatever the caller's group does.
 
     They meet in the parent's store. `new_group` would need either all ranks of the job, or members that each belong to
