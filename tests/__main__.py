@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parents[1]
 SHARED_WITH_GPU = [
     *("tests/attention", "tests/dense", "tests/jagged", "tests/normalization", "tests/retrieval"),
     *("tests/embeddings", "tests/cache", "tests/store/test_persistence.py", "tests/store/test_exchange.py"),
+    "tests/storage/test_every_storage.py::TestStorage::test_in_one_process",
 ]
 # Runs share the cores, so a thread that spins while it waits would only hold up the others.
 ENVIRONMENT = {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1", **os.environ}

@@ -85,7 +85,7 @@ def tables_on(device):
                     array.copy_(copy)
 
     with pytest.MonkeyPatch.context() as patch:
-        for function in Embeddings.__init__, Embeddings.open.__func__:
+        for function in Embeddings.__init__, Embeddings.open.__func__, Embeddings.follow.__func__:
             patch.setitem(function.__kwdefaults__, "device", "cuda")
         patch.setattr(cpu, "check_bounds", check_bounds)
         patch.setattr(gpu.embeddings, "_delivered", lambda tensor, like: delivered(tensor.cpu(), like))
