@@ -25,7 +25,13 @@ INCLUDES = [f"-I{ROOT / 'pyx'}"]  # for the headers that both back ends share
 FLAGS = ["-std=c++17", "-O2", "-fmad=false", "-Xptxas=-v", "-Xcompiler=-fPIC,-fvisibility=hidden", *INCLUDES]
 # For its tensor cores and asynchronous copies. The list is often shared with torch, so older entries are skipped.
 OLDEST = 80
-FAMILIES = {"Turing": "7.5+PTX", "Ampere": "8.0 8.6+PTX", "Ada": "8.9+PTX", "Hopper": "9.0+PTX"}
+# A newer GPU of the same major version runs these too. The PTX serves 11.0, and whatever comes later.
+DEFAULT = "8.0 9.0 10.0+PTX 12.0"
+FAMILIES = {
+    **{"Kepler+Tesla": "3.7", "Kepler": "3.5", "Maxwell+Tegra": "5.3", "Maxwell": "5.0", "Pascal": "6.0"},
+    **{"Volta+Tegra": "7.2", "Volta": "7.0", "Turing": "7.5", "Ampere+Tegra": "8.7", "Ampere": "8.0 8.6+PTX"},
+    **{"Ada": "8.9+PTX", "Hopper": "9.0+PTX", "Blackwell+Tegra": "11.0", "Blackwell": "10.0 10.3 12.0 12.1+PTX"},
+}
 
 
 def find_nvcc() -> str | None:
@@ -35,23 +41,40 @@ def find_nvcc() -> str | None:
     )
 
 
-def architectures(listed: str | None) -> list[str]:
-    """nvcc's names for a value of TORCH_CUDA_ARCH_LIST, oldest first, and the PTX last.
+def _printed(*command: str) -> str:
+    return subprocess.run(command, capture_output=True, text=True).stdout
 
-    No kernel needs more than the oldest offers, so all are assembled from its PTX and the front end runs once.
+
+def known_architectures(nvcc: str) -> list[int]:
+    return [int(number) for number in re.findall(r"sm_(\d+)", _printed(nvcc, "--list-gpu-code"))]
+
+
+def _native() -> str:
+    """This machine's GPUs. An image is often built where there are none."""
+    printed = shutil.which("nvidia-smi") and _printed("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    found = sorted(re.findall(r"^\d+\.\d$", printed or "", re.MULTILINE), key=float)
+    return " ".join(found) + "+PTX" if found else DEFAULT
+
+
+def architectures(listed: str | None, known: list[int]) -> list[str]:
+    """nvcc's names for a value of TORCH_CUDA_ARCH_LIST: the native code, oldest first, and then the PTX.
+
+    One that is not `known` to this nvcc gets the PTX of the newest older one.
     """
-    listed = (listed or "").strip() or "8.0 9.0+PTX"
-    numbers = set()
-    for entry in " ".join(FAMILIES.get(name, name) for name in listed.replace(";", " ").split()).split():
-        match = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry)
-        if not match:
+    text = _native() if (listed or "").strip() == "native" else listed or ""
+    for family, members in FAMILIES.items():
+        text = text.replace(family, members)
+    native, portable = set(), set()
+    for entry in text.replace(";", " ").split():
+        if not (match := re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry)):
             raise OptionError(f"TORCH_CUDA_ARCH_LIST has {entry!r}; write it like '8.0;9.0+PTX'")
-        numbers.add(int(match[1] + match[2]))
-    numbers = {number for number in numbers if number >= OLDEST}
-    if not numbers:
-        raise OptionError(f"TORCH_CUDA_ARCH_LIST is {listed!r}, and hotrow needs 8.0 or later; or set HOTROW_CUDA=0")
-    with_ptx = "+PTX" in listed or any(name in listed for name in FAMILIES)
-    return [f"sm_{number}" for number in sorted(numbers)] + [f"compute_{min(numbers)}"] * with_ptx
+        if (wanted := int(match[1] + match[2])) >= OLDEST:
+            native.add(number := max([OLDEST, *(each for each in known if each <= wanted)]))
+            if match[3] or number != wanted:
+                portable.add(number)
+    if not native:
+        return architectures(DEFAULT, known)
+    return [f"sm_{number}" for number in sorted(native)] + [f"compute_{number}" for number in sorted(portable)]
 
 
 def _make(command: list[str], target: Path, inputs: list[Path]) -> None:
@@ -87,9 +110,9 @@ def build_library(compilers: dict[Path, list[str]], linker: list[str], directory
 
 
 def build_kernels(nvcc: str) -> Path:
-    names = architectures(os.environ.get("TORCH_CUDA_ARCH_LIST"))
-    oldest = names[0].replace("sm", "compute")
-    targets = [f"-gencode=arch={oldest},code={name}" for name in names]
+    names = architectures(os.environ.get("TORCH_CUDA_ARCH_LIST"), known_architectures(nvcc))
+    # Each from its own PTX: clusters need that of sm_90, and on Hopper some releases of CUB's scan race without it.
+    targets = [f"-gencode=arch={name.replace('sm', 'compute')},code={name}" for name in names]
     compiler = [nvcc, *FLAGS, *targets, f"-DHOTROW_ARCHITECTURES={'+'.join(names)}"]
     linker = [nvcc, f"-arch={names[0]}", "-Xlinker=--exclude-libs=ALL"]
     try:

@@ -6,6 +6,7 @@ import time
 
 import pytest
 import torch
+from torch.utils import cpp_extension
 
 import build_cuda
 from hotrow.backend import backend_on
@@ -31,7 +32,8 @@ def test_the_real_library_has_the_functions_that_are_emulated():
 @needs_kernels
 def test_the_architectures_are_listed_without_torch():
     printed = run_python(code="import sys, hotrow.__main__ as m; m.main(); assert 'torch' not in sys.modules")
-    expected = build_cuda.architectures(os.environ.get("TORCH_CUDA_ARCH_LIST"))
+    known = build_cuda.known_architectures(build_cuda.find_nvcc())
+    expected = build_cuda.architectures(os.environ.get("TORCH_CUDA_ARCH_LIST"), known)
     assert f"CUDA architectures: {', '.join(expected)}\n" in printed
 
 
@@ -110,25 +112,46 @@ def test_ranks_share_one_build_after_a_load_was_killed(tmp_path):
     assert runs.read_text() == "linked\n"
 
 
+NVCC_12, NVCC_13 = [70, 75, 80, 86, 87, 89, 90], [75, 80, 86, 87, 88, 89, 90, 100, 110, 103, 120, 121]
+DEFAULT = "sm_80 sm_90 sm_100 sm_120 compute_100"
+
+
 @pytest.mark.parametrize(
-    ("listed", "expected"),
+    ("listed", "known", "expected"),
     [
-        (None, "sm_80 sm_90 compute_80"),
-        ("9.0", "sm_90"),
-        ("12.0+PTX;8.6 9.0a", "sm_86 sm_90 sm_120 compute_86"),
-        ("7.5 8.0+PTX", "sm_80 compute_80"),
-        ("Hopper", "sm_90 compute_90"),
+        (None, NVCC_13, DEFAULT),
+        (None, NVCC_12, "sm_80 sm_90 compute_90"),
+        ("9.0", NVCC_13, "sm_90"),
+        ("12.0+PTX;8.6 9.0a", NVCC_13, "sm_86 sm_90 sm_120 compute_120"),
+        ("7.5 8.0+PTX", NVCC_13, "sm_80 compute_80"),
+        ("Volta;Ampere", NVCC_13, "sm_80 sm_86 compute_86"),
+        ("Blackwell", NVCC_13, "sm_100 sm_103 sm_120 sm_121 compute_121"),
+        ("Blackwell", NVCC_12, "sm_90 compute_90"),
+        ("Turing", NVCC_13, DEFAULT),
     ],
 )
-def test_architectures(listed, expected):
-    assert build_cuda.architectures(listed) == expected.split()
+def test_architectures(listed, known, expected):
+    assert build_cuda.architectures(listed, known) == expected.split()
+
+
+@pytest.mark.parametrize("listed", [*[*build_cuda.FAMILIES][8:], "8.0;8.6+PTX 10.3+PTX", "Ada;Ampere+Tegra+PTX"])
+def test_the_architectures_are_those_that_torch_builds(monkeypatch, listed):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
+    expected = {flag.rpartition("code=")[2] for flag in cpp_extension._get_cuda_arch_flags()}
+    assert set(build_cuda.architectures(listed, NVCC_13)) == expected
+
+
+@pytest.mark.parametrize(("printed", "expected"), [("12.0\n8.6\n8.6", "sm_86 sm_120 compute_120"), ("No GPU", DEFAULT)])
+def test_native_architectures(monkeypatch, tmp_path, printed, expected):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{printed}'")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert build_cuda.architectures("native", NVCC_13) == expected.split()
 
 
 def test_an_unknown_architecture():
     with pytest.raises(Exception, match="TORCH_CUDA_ARCH_LIST has 'sm_90'"):
-        build_cuda.architectures("sm_90")
-    with pytest.raises(Exception, match=r"needs 8\.0 or later"):
-        build_cuda.architectures("Turing")
+        build_cuda.architectures("sm_90", NVCC_13)
 
 
 def test_the_kernels_can_be_left_out(monkeypatch):
