@@ -18,13 +18,20 @@ _STATISTICS = 4  # floats for each slice of a row
 @functools.lru_cache(maxsize=1024)
 def _plan(
     rows: int, cols: int, dtype: torch.dtype, device: torch.device, backward: bool, with_parameters: bool, wide: bool
-) -> tuple[bytes, tuple[int, int]]:
-    """A RowPlan, and its grid."""
-    count = multiprocessors(device)
+) -> tuple[bytes, int, int]:
+    """A RowPlan, the slices of a row that leave their statistics in memory, and the blocks over rows."""
     plan = plan_reduction(
-        rows, cols, dtype, backward=backward, with_parameters=with_parameters, aligned=wide, multiprocessors=count
+        rows,
+        cols,
+        dtype,
+        backward=backward,
+        with_parameters=with_parameters,
+        aligned=wide,
+        multiprocessors=multiprocessors(device),
+        max_cluster_blocks=kernels.count_cluster_blocks(torch.empty(0, device=device)),
     )
-    return struct.pack("8q", rows, cols, plan.vector_width, plan.persistent_batch, *plan.block, *plan.grid), plan.grid
+    fields = rows, cols, plan.vector_width, plan.persistent_batch, *plan.block, *plan.grid, plan.cluster
+    return struct.pack("9q", *fields), 0 if plan.persistent else plan.grid[0], plan.grid[1]
 
 
 def _prepare(
@@ -38,9 +45,9 @@ def _prepare(
         check_like(parameter, (cols,))
     rows = x.numel() // max(cols, 1)
     wide = aligned(x, grad, *parameters)
-    plan, (slices, row_blocks) = _plan(rows, cols, x.dtype, x.device, grad is not None, with_parameters, wide)
+    plan, slices, row_blocks = _plan(rows, cols, x.dtype, x.device, grad is not None, with_parameters, wide)
     out = torch.empty_like(x)
-    statistics = x.new_empty((rows, slices, _STATISTICS), dtype=torch.float32) if slices > 1 else None
+    statistics = x.new_empty((rows, slices, _STATISTICS), dtype=torch.float32) if slices else None
     return (plan, x, grad, out, statistics), out, row_blocks
 
 

@@ -29,6 +29,12 @@ __device__ __forceinline__ float reciprocal(float x) {
     return x;
 }
 
+// Off by less than 2^-16.
+__device__ __forceinline__ float rough_log2(float x) {
+    asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 __device__ __forceinline__ void prefetch_to_l2(const void* address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
@@ -48,6 +54,25 @@ __device__ __forceinline__ void end_copy_group() { asm volatile("cp.async.commit
 template <int LATEST = 0>
 __device__ __forceinline__ void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(LATEST) : "memory");
+}
+
+// Waits for every thread of the cluster. If ORDERED, each then sees what the others stored before they came.
+template <bool ORDERED>
+__device__ __forceinline__ void meet_cluster() {
+#if __CUDA_ARCH__ >= 900
+    if constexpr (ORDERED) asm volatile("barrier.cluster.arrive.release;" ::: "memory");
+    else asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+    asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
+#endif
+}
+
+// The same place in the shared memory of another block of the cluster, which must have started and not yet ended.
+template <typename T>
+__device__ __forceinline__ T* in_block(T* place, unsigned block) {
+#if __CUDA_ARCH__ >= 900
+    asm("mapa.u64 %0, %0, %1;" : "+l"(place) : "r"(block));
+#endif
+    return place;
 }
 
 // Four matrices of 8 x 8 16-bit elements. Lane i gives row i % 8 of matrix i / 8, and gets elements 2 (i % 4) and the

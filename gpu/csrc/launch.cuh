@@ -23,6 +23,8 @@ namespace hotrow {
 
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffffu;
+constexpr int MOST_SHARED_BYTES = 99 * 1024;  // of a block on sm_86, sm_89 and sm_120, the GPUs with the least
+constexpr int MOST_CLUSTER_BLOCKS = 8;        // that every GPU with clusters allows
 
 __host__ __device__ constexpr int64_t ceil_div(int64_t x, int64_t y) { return (x + y - 1) / y; }
 __host__ __device__ constexpr int64_t lesser(int64_t x, int64_t y) { return x < y ? x : y; }
@@ -109,18 +111,37 @@ struct Launch {
     dim3 grid, block;
     cudaStream_t stream;
     int shared_bytes = 0;  // beside the kernel's own __shared__ arrays
+    unsigned cluster = 1;  // blocks that run together and reach each other's shared memory, from sm_90 on
+
+    // It points to `attribute`.
+    cudaLaunchConfig_t configuration(cudaLaunchAttribute& attribute) const {
+        attribute.id = cudaLaunchAttributeClusterDimension, attribute.val.clusterDim = {cluster, 1, 1};
+        cudaLaunchConfig_t config = {};
+        config.gridDim = grid, config.blockDim = block, config.stream = stream, config.dynamicSmemBytes = shared_bytes;
+        config.attrs = &attribute, config.numAttrs = cluster > 1;
+        return config;
+    }
 };
 
 // An empty grid launches nothing.
 template <typename... Parameters, typename... Arguments>
 void launch(void (*kernel)(Parameters...), const Launch& shape, Arguments&&... arguments) {
     if (!shape.grid.x || !shape.grid.y || !shape.grid.z) return;
-    cudaLaunchConfig_t config = {};
-    config.gridDim = shape.grid, config.blockDim = shape.block, config.stream = shape.stream;
-    config.dynamicSmemBytes = shape.shared_bytes;
+    cudaLaunchAttribute attribute = {};
+    const cudaLaunchConfig_t config = shape.configuration(attribute);
     if (shape.shared_bytes > 48 * 1024)
         check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes));
     check(cudaLaunchKernelEx(&config, kernel, std::forward<Arguments>(arguments)...));
+}
+
+// How many of a launch's clusters run at once. Each must fit one group of multiprocessors, and those differ in size.
+template <typename... Parameters>
+int resident_clusters(void (*kernel)(Parameters...), const Launch& shape) {
+    cudaLaunchAttribute attribute = {};
+    const cudaLaunchConfig_t config = shape.configuration(attribute);
+    int count;
+    check(cudaOccupancyMaxActiveClusters(&count, kernel, &config));
+    return count;
 }
 
 // For grid-stride loops: `for (int64_t i = thread_in_grid(); i < n; i += threads_in_grid())`.

@@ -34,6 +34,9 @@ const char* run(const Entry* entry, const Argument* arguments, int device, void*
         message = error.what();
         if (message == cudaGetErrorString(cudaErrorNoKernelImageForDevice))
             message += "; if this GPU is 8.0 or later, add it to TORCH_CUDA_ARCH_LIST and install hotrow again";
+        if (message == cudaGetErrorString(cudaErrorUnsupportedPtxVersion))
+            message += "; hotrow has no native code for this GPU, and the driver is too old to compile its PTX. Update "
+                       "the driver, or add this GPU to TORCH_CUDA_ARCH_LIST and install hotrow again";
         return message.c_str();
     }
 }
@@ -41,6 +44,24 @@ const char* run(const Entry* entry, const Argument* arguments, int device, void*
 // Of the device that the array is on.
 int64_t count_multiprocessors(cudaStream_t, const void*) { return device_attribute(cudaDevAttrMultiProcessorCount); }
 HOTROW_EXPORT(count_multiprocessors);
+
+__global__ void empty_kernel() {}
+
+// On the device that the array is on. A GPU that has clusters may still be running code from older PTX.
+int64_t count_cluster_blocks(cudaStream_t, const void*) {
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, empty_kernel));
+    return attributes.ptxVersion >= 90 && device_attribute(cudaDevAttrClusterLaunch) ? MOST_CLUSTER_BLOCKS : 1;
+}
+HOTROW_EXPORT(count_cluster_blocks);
+
+// Whether the current stream of the array's device is recording a CUDA graph.
+bool is_capturing(cudaStream_t stream, const void*) {
+    cudaStreamCaptureStatus status;
+    check(cudaStreamIsCapturing(stream, &status));
+    return status != cudaStreamCaptureStatusNone;
+}
+HOTROW_EXPORT(is_capturing);
 
 }  // namespace
 }  // namespace hotrow

@@ -47,6 +47,38 @@ __device__ __forceinline__ void center(const S& portion, Pass pass, float origin
     portion.for_elements([&](int i) { values[i] -= moments.mean; });
 }
 
+// Each slice's sums are about its own mean, and move to the row's as in Chan's formula.
+template <typename Team>
+__device__ __forceinline__ Moments merged(const RowPlan& plan, const Moments* slices) {
+    const unsigned count = plan.grid_x;
+    const float full = int(plan.slice_cols()), last = int(plan.cols - (count - 1) * plan.slice_cols());
+    float mean[1] = {}, sums[3] = {};
+#pragma unroll 1
+    for (unsigned i = Team::member(); i < count; i += Team::size())
+        mean[0] = fmaf(slices[i].mean, i + 1 < count ? full : last, mean[0]);
+    Team::combine(mean, Sum{});
+    mean[0] /= plan.cols;
+#pragma unroll 1
+    for (unsigned i = Team::member(); i < count; i += Team::size()) {
+        const Moments slice = slices[i];
+        const float away = slice.mean - mean[0];
+        sums[0] += fmaf(away * away, i + 1 < count ? full : last, slice.squares);
+        sums[1] += slice.grad_sum;
+        sums[2] += fmaf(away, slice.grad_sum, slice.grad_dot);
+    }
+    Team::combine(sums, Sum{});
+    return {mean[0], sums[0], sums[1], sums[2]};
+}
+
+// Moves `moments` and the centered `values` from the slice to the whole row, which the cluster holds.
+template <typename S, int HELD>
+__device__ __forceinline__ void join_slices(const S& portion, const RowPlan& plan, unsigned turn, float (&values)[HELD],
+                                            Moments& moments) {
+    const float own_mean = moments.mean;
+    moments = merged<MergingLanes>(plan, portion.exchange(moments, turn));
+    UNROLLED(i, HELD) values[i] -= moments.mean - own_mean;
+}
+
 template <typename P, typename T = typename P::Scalar>
 __global__ void __launch_bounds__(FORWARD_THREADS, 1)
     norm_kernel(Norm norm, Pass pass, const T* __restrict__ x, T* __restrict__ out, Moments* statistics) {
@@ -65,6 +97,7 @@ __global__ void __launch_bounds__(FORWARD_THREADS, 1)
         moments.squares = reduce_along_x(moments.squares, Sum{});
     }
     if (pass == Pass::gather) return portion.report(statistics, Moments{moments.mean, moments.squares, 0, 0});
+    if (portion.in_cluster(pass)) join_slices(portion, norm.plan, 0, c, moments);
     const float r = norm.inverse_spread(moments.squares);
     portion.for_groups([&](int i) {
         const auto weight = parameter(portion, norm, norm.weight, i, 1);
@@ -106,11 +139,13 @@ __global__ void __launch_bounds__(BACKWARD_THREADS, 1)
         const auto values = parameter(portion, norm, norm.weight, group * portion.GROUP, 1);
         UNROLLED(j, portion.GROUP) weight[group * portion.GROUP + j] = values.at[j];
     }
+    unsigned turn = 0;
     for (int64_t block = portion.row_block; block * blockDim.y < norm.plan.rows; block += norm.plan.grid_y) {
         const int64_t at = portion.move_to(norm.plan, block);
         typename decltype(portion)::Raw raw_g, raw_x;
         float g[HELD], c[HELD];
-        if (sizeof(T) == 2 && column_sums)  // floats keep enough bytes in flight by themselves
+        // Floats keep enough bytes in flight by themselves, unless they wait for a cluster.
+        if ((sizeof(T) == 2 || portion.in_cluster(pass)) && column_sums)
             for (const T* array : {x, grad}) portion.prefetch(norm.plan, array, block + norm.plan.grid_y, 0);
         portion.fetch(x + at, raw_x), portion.fetch(grad + at, raw_g);
         const T origin = x[at - portion.first_col];
@@ -130,6 +165,7 @@ __global__ void __launch_bounds__(BACKWARD_THREADS, 1)
             portion.report(statistics, moments);
             continue;
         }
+        if (portion.in_cluster(pass)) join_slices(portion, norm.plan, turn++, c, moments);
         const float r = norm.inverse_spread(moments.squares);
         const float mean_h = norm.centered ? moments.grad_sum * norm.inverse_cols : 0;
         const float along_row = moments.grad_dot * norm.inverse_cols * r;
@@ -149,23 +185,10 @@ __global__ void __launch_bounds__(BACKWARD_THREADS, 1)
     if (norm.centered) store_column_sums(portion, plan, for_bias, out + plan.grid_y * plan.cols);
 }
 
-// Each slice's sums are about its own mean, and move to the row's as in Chan's formula.
 __global__ void merge_moments_kernel(RowPlan plan, Moments* statistics) {
-    const auto count = [&](int64_t i) { return float(lesser(plan.cols - i * plan.slice_cols(), plan.slice_cols())); };
     for (int64_t row = blockIdx.x; row < plan.rows; row += gridDim.x) {
-        Moments* slices = statistics + row * plan.grid_x;
-        float mean = 0, sums[3] = {};
-        for (int64_t i = threadIdx.x; i < plan.grid_x; i += blockDim.x) mean = fmaf(slices[i].mean, count(i), mean);
-        mean = reduce_along_x(mean, Sum{}) / plan.cols;
-        for (int64_t i = threadIdx.x; i < plan.grid_x; i += blockDim.x) {
-            const Moments slice = slices[i];
-            const float away = slice.mean - mean;
-            sums[0] += fmaf(away * away, count(i), slice.squares);
-            sums[1] += slice.grad_sum;
-            sums[2] += fmaf(away, slice.grad_sum, slice.grad_dot);
-        }
-        reduce<MERGE_THREADS>(sums, Sum{});
-        if (threadIdx.x == 0) slices[0] = {mean, sums[0], sums[1], sums[2]};
+        const Moments moments = merged<MergingBlock>(plan, statistics + row * plan.grid_x);
+        if (threadIdx.x == 0) statistics[row * plan.grid_x] = moments;
     }
 }
 
@@ -173,7 +196,13 @@ __global__ void merge_moments_kernel(RowPlan plan, Moments* statistics) {
 void normalize(cudaStream_t stream, HostBytes planned, Array x, Array grad, Array out, Moments* statistics,
                Array weight, Array bias, bool centered, float eps, float* column_sums, float* for_weight,
                float* for_bias) {
-    const RowPlan plan = read_plan(planned, x, grad);
+    RowPlan plan = read_plan(planned, x, grad);
+    // Its blocks stay until the last row, so a cluster that had to wait for a place would double the time.
+    if (plan.cluster > 1 && column_sums)
+        with_planned_pack(plan, x.element, [&](auto pack) {
+            const int resident = resident_clusters(norm_backward_kernel<decltype(pack)>, plan.shape(stream));
+            plan.grid_y = lesser(plan.grid_y, greater(resident, 1));
+        });
     const bool float_parameters = (weight.data ? weight : bias).element == Element::float32;
     const Norm norm{plan, weight.data, bias.data, float_parameters, centered, eps, float(1.0 / plan.cols)};
     const Launch shape = plan.shape(stream);

@@ -38,6 +38,7 @@ struct Shape {
     using Out = Tile<T, SIZE, SIZE>;
     static constexpr int STAGE_BYTES = Left::BYTES + Right::BYTES;
     static constexpr int SHARED_BYTES = greater(STAGES * STAGE_BYTES, Out::BYTES);
+    static_assert(SHARED_BYTES <= MOST_SHARED_BYTES);
 };
 
 template <typename T, int SIZE, Form FORM>

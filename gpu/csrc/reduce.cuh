@@ -59,7 +59,8 @@ __device__ inline float exponential(float x) { return power_of_two(x * 1.4426950
 __device__ inline float sigmoid(float x) { return reciprocal(1 + exponential(-x)); }
 __device__ inline float silu_slope(float x, float gate) { return fmaf(x * gate, 1 - gate, gate); }  // gate = sigmoid(x)
 
-// A reduction that is cut into slices takes one launch to gather each slice's statistics, and one to finish.
-enum class Pass { whole, gather, finish };
+// A reduction that is cut into slices takes one launch to gather each slice's statistics, and one to finish; or only
+// one, if the slices' blocks are a cluster.
+enum class Pass { whole, gather, finish, cluster };
 
 }  // namespace hotrow

@@ -1,7 +1,8 @@
 // What the row reductions share: a plan from plan_reduction, and the portion of a row in one thread's registers.
 //
 // A block's x axis lies along a row and its y axis over rows. The grid is slices of a row by blocks of rows,
-// flattened because only a grid's x axis is long enough. A persistent plan has one slice, and reads each element once.
+// flattened because only a grid's x axis is long enough. A persistent plan reads each element once: it has one slice,
+// or a row's slices are a cluster, whose blocks hold their portions while they exchange their statistics.
 #pragma once
 
 #include "reduce.cuh"
@@ -13,11 +14,15 @@ constexpr int forward_held(int width) { return width > 2 ? 32 : 16; }
 template <typename P>
 constexpr int FORWARD_HELD = forward_held(P::WIDTH);
 constexpr int BACKWARD_HELD = 16, FORWARD_THREADS = 1024, BACKWARD_THREADS = 512;
+constexpr int EXCHANGE_BYTES = 2 * MOST_CLUSTER_BLOCKS * 16;
 
 struct RowPlan {
-    int64_t rows, cols, width, batch, block_x, block_y, grid_x, grid_y;
+    int64_t rows, cols, width, batch, block_x, block_y, grid_x, grid_y, cluster;
 
-    Launch shape(cudaStream_t stream) const { return {dim3(grid_x * grid_y), dim3(block_x, block_y), stream}; }
+    Launch shape(cudaStream_t stream) const {
+        const int shared_bytes = cluster > 1 ? EXCHANGE_BYTES : 0;
+        return {dim3(grid_x * grid_y), dim3(block_x, block_y), stream, shared_bytes, unsigned(cluster)};
+    }
     __host__ __device__ int64_t slice_cols() const { return width * batch * block_x; }
 };
 
@@ -27,6 +32,9 @@ inline RowPlan read_plan(HostBytes bytes, Array x, Array grad) {
     require(plan.rows * plan.cols == x.size && plan.width * plan.batch <= held &&
                 plan.slice_cols() * plan.grid_x >= plan.cols,
             "the plan does not fit the rows");
+    require(plan.cluster == 1 ||
+                (plan.cluster == plan.grid_x && plan.cluster <= MOST_CLUSTER_BLOCKS && plan.block_y == 1),
+            "the plan does not fit a cluster");
     return plan;
 }
 
@@ -59,6 +67,7 @@ void with_planned_pack(const RowPlan& plan, Element element, Body body) {
 template <typename Run, typename Merge>
 void run_passes(const RowPlan& plan, Run run, Merge merge) {
     if (plan.grid_x == 1) return run(Pass::whole);
+    if (plan.cluster > 1) return run(Pass::cluster);
     run(Pass::gather);
     merge();
     run(Pass::finish);
@@ -72,6 +81,27 @@ constexpr int MERGE_THREADS = 128;
 inline Launch merge_shape(const RowPlan& plan, cudaStream_t stream) {
     return {grid_for(plan.rows, 1, MERGE_THREADS), unsigned(plan.grid_x > WARP ? MERGE_THREADS : WARP), stream};
 }
+
+// The threads that merge the statistics of a row's slices: a whole block, in a launch of its own, ...
+struct MergingBlock {
+    __device__ static unsigned member() { return threadIdx.x; }
+    __device__ static unsigned size() { return blockDim.x; }
+    template <int COUNT, typename Combine>
+    __device__ __forceinline__ static void combine(float (&values)[COUNT], Combine combine) {
+        reduce<MERGE_THREADS>(values, combine);
+    }
+};
+
+// ... or in a cluster every few lanes for themselves, which takes no barrier.
+struct MergingLanes {
+    __device__ static unsigned member() { return threadIdx.x % MOST_CLUSTER_BLOCKS; }
+    __device__ static constexpr unsigned size() { return MOST_CLUSTER_BLOCKS; }
+    template <int COUNT, typename Combine>
+    __device__ __forceinline__ static void combine(float (&values)[COUNT], Combine combine) {
+        for (int flip = 1; flip < MOST_CLUSTER_BLOCKS; flip *= 2)
+            UNROLLED(i, COUNT) values[i] = combine(values[i], __shfl_xor_sync(ALL_LANES, values[i], flip));
+    }
+};
 
 template <typename P, int HELD>
 struct RowPortion {
@@ -163,6 +193,21 @@ struct RowPortion {
             UNROLLED(j, N) pack.at[j] = narrow<T>(value(p * N + j));
             if (p == 0 || i / N + p < packs) store(pack_at(first, i / N + p), pack);
         }
+    }
+
+    // Only rows that fill whole warps are long enough.
+    __device__ static bool in_cluster(Pass pass) { return P::LANES % WARP == 0 && pass == Pass::cluster; }
+
+    // Gives every block of the cluster this slice's statistic, and returns those of all slices. Two places alternate,
+    // so that no block overwrites what a slower one has yet to read.
+    template <typename Statistic>
+    __device__ __forceinline__ const Statistic* exchange(Statistic value, unsigned turn = 0) const {
+        static_assert(2 * MOST_CLUSTER_BLOCKS * sizeof(Statistic) <= EXCHANGE_BYTES);
+        Statistic* all = reinterpret_cast<Statistic*>(shared_memory()) + turn % 2 * MOST_CLUSTER_BLOCKS;
+        if (turn == 0) meet_cluster<false>();  // they must all have started
+        if (threadIdx.x < slices) *in_block(all + slice, threadIdx.x) = value;
+        meet_cluster<true>();
+        return all;
     }
 
     __device__ int64_t first_statistic() const { return row * slices; }

@@ -8,6 +8,20 @@ struct Terms {
     float largest, sum;  // of exp(x - largest); backward, `largest` is 0 and the sum is that of grad * out
 };
 
+template <typename Team>
+__device__ __forceinline__ Terms merged(const RowPlan& plan, const Terms* slices) {
+    const unsigned count = plan.grid_x;
+    float largest[1] = {-INFINITY}, sum[1] = {};
+#pragma unroll 1
+    for (unsigned i = Team::member(); i < count; i += Team::size()) largest[0] = fmaxf(largest[0], slices[i].largest);
+    Team::combine(largest, Max{});
+#pragma unroll 1
+    for (unsigned i = Team::member(); i < count; i += Team::size())
+        sum[0] = fmaf(slices[i].sum, exponential(slices[i].largest - softmax_shift(largest[0])), sum[0]);
+    Team::combine(sum, Sum{});
+    return {largest[0], sum[0]};
+}
+
 template <typename P, typename T = typename P::Scalar>
 __global__ void __launch_bounds__(FORWARD_THREADS, 1)
     softmax_kernel(RowPlan plan, Pass pass, const T* __restrict__ x, T* __restrict__ out, Terms* statistics) {
@@ -30,7 +44,12 @@ __global__ void __launch_bounds__(FORWARD_THREADS, 1)
     portion.for_elements([&](int i) { sum += values[i] = exponential(values[i] - shift); });
     if (pass != Pass::finish) terms.sum = reduce_along_x(sum, Sum{});
     if (pass == Pass::gather) return portion.report(statistics, terms);
-    const float scale = 1 / terms.sum;
+    float fading = 1;  // from the slice's largest value to the row's
+    if (portion.in_cluster(pass)) {
+        const Terms row = merged<MergingLanes>(plan, portion.exchange(terms));
+        fading = exponential(terms.largest - softmax_shift(row.largest)), terms = row;
+    }
+    const float scale = fading / terms.sum;
     portion.for_groups([&](int i) { portion.put(out + at, i, [&](int j) { return values[i + j] * scale; }); });
 }
 
@@ -48,19 +67,14 @@ __global__ void __launch_bounds__(BACKWARD_THREADS, 2)
     for (int i = 0; i < BACKWARD_HELD; ++i) dot = fmaf(g[i], y[i], dot);
     dot = pass == Pass::finish ? statistics[portion.first_statistic()].sum : reduce_along_x(dot, Sum{});
     if (pass == Pass::gather) return portion.report(statistics, Terms{0, dot});
+    if (portion.in_cluster(pass)) dot = merged<MergingLanes>(plan, portion.exchange(Terms{0, dot})).sum;
     portion.for_groups([&](int i) { portion.put(grad_x + at, i, [&](int j) { return (g[i + j] - dot) * y[i + j]; }); });
 }
 
 __global__ void merge_terms_kernel(RowPlan plan, Terms* statistics) {
     for (int64_t row = blockIdx.x; row < plan.rows; row += gridDim.x) {
-        Terms* slices = statistics + row * plan.grid_x;
-        float largest = -INFINITY, sum = 0;
-        for (int64_t i = threadIdx.x; i < plan.grid_x; i += blockDim.x) largest = fmaxf(largest, slices[i].largest);
-        largest = reduce_along_x(largest, Max{});
-        for (int64_t i = threadIdx.x; i < plan.grid_x; i += blockDim.x)
-            sum = fmaf(slices[i].sum, exponential(slices[i].largest - softmax_shift(largest)), sum);
-        sum = reduce_along_x(sum, Sum{});
-        if (threadIdx.x == 0) slices[0] = {largest, sum};
+        const Terms terms = merged<MergingBlock>(plan, statistics + row * plan.grid_x);
+        if (threadIdx.x == 0) statistics[row * plan.grid_x] = terms;
     }
 }
 

@@ -6,7 +6,7 @@ from tests.gpu import emulation
 
 pytestmark = pytest.mark.cpu_only
 
-SOUND, EARLY_EXIT, TWO_BARRIERS, MISSING_LANE, MISALIGNED, MISSING_BARRIER = range(6)
+SOUND, EARLY_EXIT, TWO_BARRIERS, MISSING_LANE, MISALIGNED, MISSING_BARRIER, NEW_PTX, ABSENT_BLOCK = range(8)
 REVERSED = [1000 * block + 63 - thread for block in range(3) for thread in range(64)]
 
 
@@ -40,6 +40,8 @@ def test_barriers_warp_functions_and_atomics(kernels):
         (TWO_BARRIERS, {}, "different __syncthreads"),
         (MISSING_LANE, {}, "never reach a warp function"),
         (MISALIGNED, {}, "misaligned"),
+        (NEW_PTX, {}, "the driver is too old to compile its PTX. Update the driver, or add this GPU"),
+        (ABSENT_BLOCK, {}, "another block's memory is used while it does not run"),
         (SOUND, {"threads": 1025}, "block is beyond"),
         (SOUND, {"rows": 65536}, "grid is beyond"),
     ],

@@ -24,11 +24,12 @@ def sizes(most_bits):
     count=st.sampled_from([1, 14, 108, 132, 304]),
     threads=st.sampled_from([256, 512, 1024]),
     registers=st.sampled_from([32768, 65536, 131072]),
+    cluster=st.sampled_from([1, 8]),
 )
-def test_a_plan_covers_the_rows_within_the_limits(warp, shape, dtype, flags, count, threads, registers):
+def test_a_plan_covers_the_rows_within_the_limits(warp, shape, dtype, flags, count, threads, registers, cluster):
     rows, cols = shape
     limits = {"multiprocessors": count, "warp_size": warp, "max_block_threads": threads, "registers": registers}
-    plan = plan_reduction(rows, cols, dtype, **flags, **limits)
+    plan = plan_reduction(rows, cols, dtype, **flags, **limits, max_cluster_blocks=cluster)
     (along, down), (slices, row_blocks) = plan.block, plan.grid
     itemsize, held = 4 if dtype == "float32" else 2, plan.vector_width * plan.persistent_batch
 
@@ -48,7 +49,8 @@ def test_a_plan_covers_the_rows_within_the_limits(warp, shape, dtype, flags, cou
     assert (row_blocks - 1) * down < rows
     if cols and not (flags["backward"] and flags["with_parameters"]):
         assert row_blocks * down >= rows
-    assert plan.persistent or cols > 2048
+    assert plan.persistent or cols > 2048 * cluster
+    assert plan.cluster == 1 or (plan.cluster == slices <= cluster and down == 1 and along % warp == 0)
 
 
 @pytest.mark.parametrize("warp", [32, 64])
@@ -63,8 +65,10 @@ def test_plans_follow_the_shape():
     assert plan_reduction(1_000_000, 64).block == (4, 64)
     assert plan_reduction(100_000, 1024).block == (32, 8)
     assert plan_reduction(100, 1024).grid == (1, 100)
-    assert plan_reduction(8, 32768).persistent
-    assert not plan_reduction(8, 32772).persistent
+    assert plan_reduction(2048, 65_536).block == (256, 1)
+    for backward, blocks, longest in (False, 1, 32_768), (False, 8, 262_144), (True, 1, 8192), (True, 8, 65_536):
+        plans = [plan_reduction(8, longest + more, backward=backward, max_cluster_blocks=blocks) for more in (0, 4)]
+        assert [plan.persistent for plan in plans] == [True, False]
     assert plan_reduction(2, 10_000_000).grid[0] > 132
 
 

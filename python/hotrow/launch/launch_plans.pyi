@@ -9,7 +9,8 @@ def plan_rows(
     warp: int,
     block_limit: int,
     register_file: int,
-) -> tuple[int, int, int, int, int, int]: ...
+    cluster_limit: int,
+) -> tuple[int, int, int, int, int, int, int]: ...
 def plan_strips(
     total: int, cols: int, sequences: int, itemsize: int, aligned: bool, warp: int
 ) -> tuple[int, int, int, int]: ...

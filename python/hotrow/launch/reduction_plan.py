@@ -19,11 +19,12 @@ class ReductionPlan:
     persistent_batch: int  # vectors that a thread holds
     block: tuple[int, int]
     grid: tuple[int, int]  # launched as one axis; with parameters, the backward pass loops over its rows
+    cluster: int  # 1, or `grid[0]` if the blocks of a row run together as a thread block cluster
 
     @property
     def persistent(self) -> bool:
         """Whether a row stays in registers. Otherwise it is cut into `grid[0]` slices, and read twice."""
-        return self.grid[0] == 1
+        return self.grid[0] == self.cluster
 
 
 def plan_reduction(
@@ -38,11 +39,13 @@ def plan_reduction(
     warp_size: int = 32,
     max_block_threads: int = 1024,
     registers: int = 65536,
+    max_cluster_blocks: int = 8,
 ) -> ReductionPlan:
     """How a reduction along the rows of [rows, cols] is launched. The device's limits default to an H100's.
 
     `with_parameters`: the backward pass also sums the gradients of a weight and a bias. `aligned`: every array starts
-    on a multiple of 16 bytes. `registers` are those of one multiprocessor.
+    on a multiple of 16 bytes. `registers` are those of one multiprocessor. `max_cluster_blocks` is 1 for a GPU
+    without clusters.
     """
     rows, cols = operator.index(rows), operator.index(cols)
     name = str(dtype).removeprefix("torch.")
@@ -56,11 +59,12 @@ def plan_reduction(
         ("multiprocessors", multiprocessors, 1),
         ("max_block_threads", max_block_threads, 128),
         ("registers", registers, 16384),
+        ("max_cluster_blocks", max_cluster_blocks, 1),
     ):
         if not least <= operator.index(value) <= 2**24:
             raise ValueError(f"{limit} must be from {least} to 2**24, not {value}")
-    limits = multiprocessors, warp_size, max_block_threads, registers
-    width, batch, along, down, slices, row_blocks = plan_rows(
+    limits = multiprocessors, warp_size, max_block_threads, registers, max_cluster_blocks
+    width, batch, along, down, slices, row_blocks, cluster = plan_rows(
         rows, cols, 4 if name == "float32" else 2, aligned, backward, backward and with_parameters, *limits
     )
-    return ReductionPlan(width, batch, (along, down), (slices, row_blocks))
+    return ReductionPlan(width, batch, (along, down), (slices, row_blocks), cluster)

@@ -2,7 +2,7 @@
 
 A row reduction is bound by memory, so a plan's aim is bytes in flight: each thread holds as much of a row as its
 registers allow, and a row gets only as many threads as that leaves necessary. Short rows so share a warp, and most
-rows are reduced with nothing but shuffles.
+rows are reduced with nothing but shuffles. A row that is too long for a block gets a cluster of them, if there are any.
 """
 
 from libc.math cimport sqrt
@@ -31,9 +31,9 @@ cdef int64_t _vector_width(int64_t cols, int64_t itemsize, bint aligned, int64_t
 
 def plan_rows(
     int64_t rows, int64_t cols, int64_t itemsize, bint aligned, bint backward, bint sums_columns,
-    int64_t multiprocessors, int64_t warp, int64_t block_limit, int64_t register_file,
+    int64_t multiprocessors, int64_t warp, int64_t block_limit, int64_t register_file, int64_t cluster_limit,
 ):
-    """The vector width, a thread's vectors, the block's x and y, the slices of a row and the row blocks."""
+    """The vector width, a thread's vectors, the block's x and y, a row's slices, the row blocks and the cluster."""
     cdef int64_t width = max(_vector_width(cols, itemsize, aligned), _vector_width(cols, itemsize, aligned, WORD_BYTES))
     cdef bint narrow = width * itemsize < VECTOR_BYTES
     if narrow and cols <= FORWARD_HELD_NARROW:
@@ -45,7 +45,12 @@ def plan_rows(
     cdef int64_t largest = min(block_limit, min(register_file, COMPILED_FOR_REGISTERS) // registers) // warp * warp
     cdef int64_t threads = min(BLOCK_THREADS, largest), along = ceil_div(vectors, most_batch), slices = 1
 
-    if along > largest:
+    # Small blocks share a multiprocessor, and some load while the others reduce.
+    cdef bint clustered = cluster_limit > 1 and min(2 * threads, largest) < along <= cluster_limit * largest
+    if clustered:
+        slices = min(ceil_div(along, threads), cluster_limit)
+        along = round_up(ceil_div(along, slices), warp)
+    elif along > largest:
         slices = ceil_div(vectors, threads * most_batch)
         along = threads
     elif along > warp:
@@ -60,12 +65,13 @@ def plan_rows(
 
     # Few rows go in small blocks, to reach every multiprocessor. A block is always whole warps.
     cdef int64_t down = round_up(clamp(rows // multiprocessors, 1, safe_div(threads, along)), safe_div(warp, along))
+    down = 1 if clustered else down
     cdef int64_t row_blocks = ceil_div(rows, down) if cols else 0
     if sums_columns:
         # Each block leaves a row of sums, so there are only as many as run at once.
         resident = multiprocessors * safe_div(register_file, registers * along * down)
         row_blocks = min(row_blocks, safe_div(resident, slices))
-    return width, batch, along, down, slices, row_blocks
+    return width, batch, along, down, slices, row_blocks, slices if clustered else 1
 
 
 def plan_strips(int64_t total, int64_t cols, int64_t sequences, int64_t itemsize, bint aligned, int64_t warp):

@@ -2,7 +2,8 @@
 //
 // A thread runs until it must wait, and a released warp runs on before any other starts, so warps drift as far apart as
 // their barriers allow. Every other launch takes blocks and threads in reverse. A missing barrier, or a result that
-// depends on the order of atomics, therefore shows as a wrong value.
+// depends on the order of atomics, therefore shows as a wrong value. The blocks of a cluster take turns, each running
+// until the cluster's next barrier.
 //
 // It is stricter than the hardware: every thread of a block must reach the same __syncthreads, and every lane of a mask
 // the same warp function. A launch that breaks these rules or a device limit, or a misaligned access, is an error.
@@ -20,7 +21,8 @@
 namespace emulation {
 namespace {
 
-constexpr int MOST_THREADS = 1024;
+constexpr int MOST_BLOCK_THREADS = 1024;
+constexpr int MOST_BLOCKS = 8, MOST_THREADS = MOST_BLOCKS * MOST_BLOCK_THREADS;  // of a cluster
 constexpr size_t MOST_SHARED_BYTES = 99 * 1024;  // the least of any GPU from sm_80 on
 constexpr size_t STACK_BYTES = 65 * 1024 + 64;  // no power of two, or all the stacks would share their cache sets
 
@@ -39,6 +41,7 @@ struct Copy {
 struct Thread {
     Fiber* fiber;
     dim3 index;
+    int block;  // in its cluster
     Collective kind;
     unsigned mask;
     int source;
@@ -52,10 +55,12 @@ thread_local std::string failure;
 Fiber host, fibers[MOST_THREADS], *idle[MOST_THREADS], *running;
 Thread threads[MOST_THREADS];
 int ready[MOST_THREADS], ready_count, idle_count, fiber_count;
-int current, thread_count, begun, finished;
+int current, thread_count, block_threads, begun, finished;
+unsigned first_block_x;
+int cluster_arrivals, running_threads[MOST_BLOCKS];
 unsigned waiting_lanes[MOST_THREADS / 32];
 int barrier_line, barrier_arrivals, barrier_votes;
-alignas(16) char shared[MOST_SHARED_BYTES];
+alignas(16) char shared[MOST_BLOCKS][MOST_SHARED_BYTES];
 size_t shared_bytes;
 void (*on_operands)(void**);
 bool reversed;
@@ -98,7 +103,10 @@ void run_threads();
     jump(&host);
 }
 
-void make_current(int thread) { current = thread, threadIdx = threads[thread].index; }
+void make_current(int thread) {
+    current = thread, threadIdx = threads[thread].index, blockIdx.x = first_block_x + threads[thread].block;
+}
+
 Fiber* idle_fiber() { return idle_count ? idle[--idle_count] : &fibers[fiber_count++]; }
 
 void give_way() {
@@ -109,6 +117,8 @@ void give_way() {
         switch_to(idle_fiber());
     } else if (finished == thread_count) {
         switch_to(&host);
+    } else if (cluster_arrivals) {
+        fail("some threads never reach a cluster's barrier");
     } else {
         fail(barrier_arrivals ? "some threads never reach a __syncthreads" : "some lanes never reach a warp function");
     }
@@ -121,7 +131,9 @@ void run_threads() {
             make_current(reversed ? thread_count - ++begun : begun++);
             threads[current].fiber = running;
             threads[current].copies.clear(), threads[current].copy_groups = 0;
+            ++running_threads[threads[current].block];
             body(body_context);
+            --running_threads[threads[current].block];
             ++finished;
         } while (!ready_count && begun < thread_count);
         idle[idle_count++] = running;
@@ -134,12 +146,21 @@ void for_lanes(unsigned mask, Body visit) {
     for (; mask; mask &= mask - 1) visit(__builtin_ctz(mask));
 }
 
-const char* broken_limit(const cudaLaunchConfig_t& config) {
+void release(int block, int result) {
+    for (int i = 0; i < block_threads; ++i) {
+        const int thread = block * block_threads + (reversed ? i : block_threads - 1 - i);
+        threads[thread].result = result;
+        if (thread != current) ready[ready_count++] = thread;
+    }
+}
+
+const char* broken_limit(const cudaLaunchConfig_t& config, unsigned cluster) {
     const dim3 grid = config.gridDim, block = config.blockDim;
     const uint64_t size = uint64_t(block.x) * block.y * block.z;
-    if (!size || size > MOST_THREADS || block.z > 64) return "the block is beyond the device's limits";
+    if (!size || size > MOST_BLOCK_THREADS || block.z > 64) return "the block is beyond the device's limits";
     if (!grid.x || !grid.y || !grid.z || grid.x > INT32_MAX || grid.y > 65535 || grid.z > 65535)
         return "the grid is beyond the device's limits";
+    if (cluster > MOST_BLOCKS || grid.x % cluster) return "the clusters do not fit the device or the grid";
     return config.dynamicSmemBytes > MOST_SHARED_BYTES ? "the shared memory is beyond the device's limits" : nullptr;
 }
 
@@ -173,8 +194,10 @@ uint64_t meet_warp(Collective kind, unsigned mask, uint64_t value, int source) {
     }
     unsigned votes = 0;
     if (kind == BALLOT) for_lanes(mask, [&](int i) { votes |= unsigned(warp[i].value) << i; });
+    int least = INT32_MAX;
+    if (kind == LEAST) for_lanes(mask, [&](int i) { least = min(least, int(warp[i].value)); });
     for_lanes(mask, [&](int i) {
-        warp[i].result = kind == SHUFFLE ? warp[warp[i].source].value : votes;
+        warp[i].result = kind == SHUFFLE ? warp[warp[i].source].value : kind == LEAST ? least : votes;
         if (kind == MATCH)
             for_lanes(mask, [&](int j) { warp[i].result |= uint64_t(warp[j].value == warp[i].value) << j; });
         if (first + i != current) ready[ready_count++] = first + i;
@@ -187,11 +210,19 @@ void meet_with_operands(void* operands, void (*work)(void**)) {
     meet_warp(MATRICES, ~0u, reinterpret_cast<uint64_t>(operands), 0);
 }
 
-char* shared_memory() { return shared; }
+char* shared_memory() { return shared[threads[current].block]; }
+
+void* in_block(void* place, unsigned block) {
+    const size_t offset = static_cast<char*>(place) - shared_memory();
+    if (offset >= shared_bytes) fail("an address in another block is past the shared memory");
+    if (block >= MOST_BLOCKS || !running_threads[block]) fail("another block's memory is used while it does not run");
+    return shared[block] + offset;
+}
 
 void start_copy(void* to, const void* from, int bytes) {
     if ((uintptr_t(to) | uintptr_t(from)) % bytes) fail("misaligned address");
-    if (size_t(static_cast<char*>(to) - shared) + bytes > shared_bytes) fail("a copy goes past the shared memory");
+    if (size_t(static_cast<char*>(to) - shared_memory()) + bytes > shared_bytes)
+        fail("a copy goes past the shared memory");
     memset(to, 0xff, bytes);
     threads[current].copies.push_back({to, from, bytes, threads[current].copy_groups});
 }
@@ -210,14 +241,20 @@ int meet_block(int line, bool vote) {
     Thread& self = threads[current];
     if (barrier_arrivals++ && line != barrier_line) fail("threads wait at different __syncthreads");
     barrier_line = line, barrier_votes += vote;
-    if (barrier_arrivals < thread_count) return give_way(), self.result;
-    for (int i = 0; i < thread_count; ++i) {
-        const int thread = reversed ? i : thread_count - 1 - i;
-        threads[thread].result = barrier_votes;
-        if (thread != current) ready[ready_count++] = thread;
-    }
+    if (barrier_arrivals < block_threads) return give_way(), self.result;
+    release(self.block, barrier_votes);
     barrier_arrivals = barrier_votes = 0;
     return self.result;
+}
+
+void meet_cluster() {
+    if (++cluster_arrivals < thread_count) return give_way();
+    cluster_arrivals = 0;
+    // The block that came last runs on, and so gets as far ahead as it can.
+    const int own = threads[current].block;
+    for (int block = 0; block < thread_count / block_threads; ++block)
+        if (block != own) release(block, 0);
+    release(own, 0);
 }
 
 cudaError_t run(const cudaLaunchConfig_t& config, void (*thread)(void*), void* context) {
@@ -225,24 +262,27 @@ cudaError_t run(const cudaLaunchConfig_t& config, void (*thread)(void*), void* c
     if (idle_launches) return cudaSuccess;
     const int64_t start = thread_nanoseconds();
     const std::lock_guard lock(launching);
-    const char* limit = broken_limit(config);
+    const unsigned cluster = config.numAttrs ? config.attrs->val.clusterDim.x : 1;
+    const char* limit = broken_limit(config, cluster);
     failure = limit ? limit : "";
     gridDim = config.gridDim, blockDim = config.blockDim, body = thread, body_context = context;
     reversed = !reversed, host.started = true, running = &host;
-    thread_count = limit ? 0 : blockDim.x * blockDim.y * blockDim.z;
-    for (unsigned i = 0; i < unsigned(thread_count); ++i)
-        threads[i].index = {i % blockDim.x, i / blockDim.x % blockDim.y, i / blockDim.x / blockDim.y};
+    block_threads = limit ? 0 : blockDim.x * blockDim.y * blockDim.z, thread_count = cluster * block_threads;
+    for (unsigned i = 0; i < unsigned(thread_count); ++i) {
+        threads[i].index = {i % blockDim.x, i / blockDim.x % blockDim.y, i / blockDim.x / blockDim.y % blockDim.z};
+        threads[i].block = i / block_threads;
+    }
     const uint64_t blocks = uint64_t(gridDim.x) * gridDim.y * gridDim.z;
-    for (uint64_t turn = 0; turn < blocks && failure.empty(); ++turn) {
-        const uint64_t i = reversed ? blocks - 1 - turn : turn;
-        blockIdx = dim3(i % gridDim.x, i / gridDim.x % gridDim.y, i / gridDim.x / gridDim.y);
-        begun = finished = ready_count = barrier_arrivals = barrier_votes = 0;
-        memset(shared, 0xff, shared_bytes = config.dynamicSmemBytes);
-        memset(waiting_lanes, 0, sizeof waiting_lanes);
+    for (uint64_t turn = 0; turn < blocks && failure.empty(); turn += cluster) {
+        const uint64_t i = reversed ? blocks - cluster - turn : turn;
+        blockIdx = dim3(first_block_x = i % gridDim.x, i / gridDim.x % gridDim.y, i / gridDim.x / gridDim.y);
+        begun = finished = ready_count = barrier_arrivals = barrier_votes = cluster_arrivals = 0;
+        shared_bytes = config.dynamicSmemBytes;
+        for (unsigned block = 0; block < cluster; ++block) memset(shared[block], 0xff, shared_bytes);
+        memset(running_threads, 0, sizeof running_threads);
+        memset(waiting_lanes, 0, (thread_count + 31) / 32 * sizeof *waiting_lanes);
         give_way();
     }
-    const int64_t taken = thread_nanoseconds() - start;
-    nanoseconds += taken, own_nanoseconds += taken;
     return failure.empty() ? cudaSuccess : cudaErrorLaunchFailure;
 }
 
@@ -252,5 +292,6 @@ extern "C" void __ubsan_handle_type_mismatch_v1(void*, void*) { fail("misaligned
 }  // namespace emulation
 
 const char* cudaGetErrorString(cudaError_t error) {
+    if (error == cudaErrorUnsupportedPtxVersion) return "unsupported PTX";
     return error == cudaErrorLaunchFailure ? emulation::failure.c_str() : "no kernel image";
 }

@@ -1,10 +1,11 @@
 // Kernels, right and wrong, for testing the emulation itself.
+#include "instructions.cuh"
 #include "launch.cuh"
 
 namespace hotrow {
 namespace {
 
-enum Specimen { SOUND, EARLY_EXIT, TWO_BARRIERS, MISSING_LANE, MISALIGNED, MISSING_BARRIER };
+enum Specimen { SOUND, EARLY_EXIT, TWO_BARRIERS, MISSING_LANE, MISALIGNED, MISSING_BARRIER, NEW_PTX, ABSENT_BLOCK };
 
 __global__ void specimen_kernel(Specimen specimen, int* out) {
     __shared__ int shared[1024];
@@ -27,7 +28,11 @@ __global__ void specimen_kernel(Specimen specimen, int* out) {
     atomicAdd(out + 7, 1);
 }
 
+__global__ void cluster_kernel() { *in_block(shared_memory(), (blockIdx.x + 1) % gridDim.x) = 1; }
+
 void run_specimen(cudaStream_t stream, Specimen specimen, unsigned blocks, unsigned rows, unsigned threads, int* out) {
+    if (specimen == NEW_PTX) check(cudaErrorUnsupportedPtxVersion);
+    if (specimen == ABSENT_BLOCK) launch(cluster_kernel, {blocks, threads, stream, 1, blocks});
     launch(specimen_kernel, {{blocks, rows}, threads, stream}, specimen, out);
 }
 HOTROW_EXPORT(run_specimen);

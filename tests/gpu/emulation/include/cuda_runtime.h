@@ -16,7 +16,7 @@
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
-#define __shared__ static  // one block runs at a time
+#define __shared__ static  // one block runs at a time, so these do not outlast a cluster's barrier
 
 struct dim3 {
     unsigned x, y, z;
@@ -32,22 +32,37 @@ inline dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 // ---- The runtime. Every call finishes before it returns. ----
 
-enum cudaError_t { cudaSuccess, cudaErrorLaunchFailure, cudaErrorNoKernelImageForDevice };
-enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount, cudaDevAttrMaxThreadsPerMultiProcessor };
+enum cudaError_t {
+    cudaSuccess, cudaErrorLaunchFailure, cudaErrorNoKernelImageForDevice, cudaErrorUnsupportedPtxVersion
+};
+enum cudaDeviceAttr {
+    cudaDevAttrMultiProcessorCount, cudaDevAttrMaxThreadsPerMultiProcessor, cudaDevAttrClusterLaunch
+};
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice, cudaMemcpyDefault };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
+enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone };
+enum cudaLaunchAttributeID { cudaLaunchAttributeClusterDimension };
 using cudaStream_t = struct Stream*;
+struct cudaFuncAttributes { int ptxVersion; };
+struct cudaLaunchAttribute {
+    cudaLaunchAttributeID id;
+    struct { dim3 clusterDim; } val;
+};
 struct cudaLaunchConfig_t {
     dim3 gridDim, blockDim;
     cudaStream_t stream;
     size_t dynamicSmemBytes;
+    cudaLaunchAttribute* attrs;
+    unsigned numAttrs;
 };
 
 namespace emulation {
-enum Collective { SHUFFLE, BALLOT, MATCH, WARP_BARRIER, MATRICES };
+enum Collective { SHUFFLE, BALLOT, MATCH, LEAST, WARP_BARRIER, MATRICES };
 cudaError_t run(const cudaLaunchConfig_t& config, void (*thread)(void*), void* context);
 uint64_t meet_warp(Collective kind, unsigned mask, uint64_t value, int source);
 int meet_block(int line, bool predicate);
+void meet_cluster();
+void* in_block(void* place, unsigned block);
 int lane();
 // Once the whole warp has come, calls `work` with each lane's `operands`.
 void meet_with_operands(void* operands, void (*work)(void** of_lanes));
@@ -69,6 +84,17 @@ inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, 
 template <typename Kernel>
 cudaError_t cudaFuncSetAttribute(Kernel, cudaFuncAttribute, int) {
     return cudaSuccess;
+}
+template <typename Kernel>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, Kernel) {
+    return attributes->ptxVersion = 90, cudaSuccess;
+}
+template <typename Kernel>
+cudaError_t cudaOccupancyMaxActiveClusters(int* count, Kernel, const cudaLaunchConfig_t*) {
+    return *count = 2, cudaSuccess;
+}
+inline cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
+    return *status = cudaStreamCaptureStatusNone, cudaSuccess;
 }
 inline cudaError_t cudaMemsetAsync(void* to, int byte, size_t size, cudaStream_t) {
     return size && memset(to, byte, size), cudaSuccess;
@@ -133,6 +159,10 @@ unsigned __match_any_sync(unsigned mask, T value) {
 inline unsigned __ballot_sync(unsigned mask, int vote) {
     return emulation::meet_warp(emulation::BALLOT, mask, !!vote, 0);
 }
+inline int __reduce_min_sync(unsigned mask, int value) {
+    return emulation::meet_warp(emulation::LEAST, mask, value, 0);
+}
+inline int __reduce_max_sync(unsigned mask, int value) { return ~__reduce_min_sync(mask, ~value); }
 inline int __any_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote) != 0; }
 inline int __all_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote) == mask; }
 

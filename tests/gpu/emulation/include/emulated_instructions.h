@@ -13,6 +13,7 @@ using emulation::shared_memory;
 inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0, x) : x; }
 inline float power_of_two(float x) { return flushed(exp2f(x)); }
 inline float reciprocal(float x) { return flushed(1 / flushed(x)); }
+inline float rough_log2(float x) { return log2f(flushed(x)); }
 inline void prefetch_to_l2(const void*) {}
 
 template <int BYTES>
@@ -23,6 +24,16 @@ void start_copy(void* to, const void* from, bool present) {
 template <int LATEST = 0>
 void wait_for_copies() {
     emulation::wait_for_copies(LATEST);
+}
+
+template <bool ORDERED>
+void meet_cluster() {
+    emulation::meet_cluster();
+}
+
+template <typename T>
+T* in_block(T* place, unsigned block) {
+    return static_cast<T*>(emulation::in_block(place, block));
 }
 
 template <bool TRANSPOSED>
