@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hotrow.gpu.device import aligned, check_like, empty, plain
 from hotrow.gpu.loader import kernels
-from hotrow.gpu.offsets import Selection, check_levels, lengths_to_offsets, run_checked
+from hotrow.gpu.offsets import Selection, checked_levels, checked_offsets, lengths_to_offsets, total_of
 from hotrow.launch.launch_plans import plan_strips
 
 __all__ = [
@@ -43,7 +43,7 @@ def _pattern(value: Any, dtype: torch.dtype) -> bytes:
 
 
 def _slot_sequences(levels: Sequence[Tensor], lengths: Sequence[int]) -> Tensor:
-    """For each slot of a padded array, the innermost sequence that it holds or -1. The levels have been checked."""
+    """For each slot of a padded array, the innermost sequence that it holds or -1. Bad levels give any numbers."""
     device = levels[0].device
     sequences = torch.arange(levels[0].numel() - 1, device=device)
     for level, length in zip(levels[:-1], lengths, strict=False):
@@ -55,7 +55,7 @@ def _slot_sequences(levels: Sequence[Tensor], lengths: Sequence[int]) -> Tensor:
 
 def _bounds(offsets: Tensor, sequences: Tensor) -> Tensor:
     """[sequences, 2]: where each begins and ends. Sequence -1 is empty."""
-    return offsets[torch.stack([sequences.clamp(min=0), sequences + 1], 1)]
+    return offsets[torch.stack([sequences, sequences + 1], 1).clamp_(0, offsets.numel() - 1)]
 
 
 def _to_padded(
@@ -65,23 +65,13 @@ def _to_padded(
     check_like(factors, values.shape, values.dtype)
     if len(lengths) != len(levels):
         raise ValueError(f"there must be a length for each of the {len(levels)} levels, not {len(lengths)}")
-    total, bounds = values.shape[0], levels[-1]
     out = empty(values, (max(levels[0].numel() - 1, 0), *lengths, *values.shape[1:]))
-
-    def write_padded(bounds: Tensor) -> None:
-        """`bounds` are offsets, or pairs as [runs, 2]."""
+    with checked_levels(levels, total := values.shape[0]) as results:
         if out.numel():
-            row_bytes, length = _row_bytes(values), lengths[-1]
-            kernels.to_padded(
-                values, factors, total, row_bytes, bounds, bounds.ndim, length, padding, out, BLOCK_THREADS
-            )
-
-    if len(levels) == 1:
-        run_checked(bounds, total, [out], write_padded, bounds)
-        return out
-    check_levels(levels, total).wait()
-    if out.numel():
-        write_padded(_bounds(bounds, _slot_sequences(levels, lengths)))
+            bounds = levels[0] if len(levels) == 1 else _bounds(levels[-1], _slot_sequences(levels, lengths))
+            slots = bounds, bounds.ndim, lengths[-1]
+            kernels.to_padded(values, factors, total, _row_bytes(values), *slots, padding, out, BLOCK_THREADS)
+        results.append(out)
     return out
 
 
@@ -97,7 +87,7 @@ def _places(levels: Sequence[Tensor], lengths: Sequence[int]) -> Tensor:
     """For each innermost sequence, its slot or -1. The empty slots all write to one spare entry at the end."""
     sequences = _slot_sequences(levels, lengths)
     places = sequences.new_full(levels[-1].shape, -1)
-    places[sequences] = torch.arange(sequences.numel(), device=sequences.device)
+    places[sequences.clamp_(-1, places.numel() - 1)] = torch.arange(sequences.numel(), device=sequences.device)
     return places
 
 
@@ -106,7 +96,7 @@ def _to_jagged(
 ) -> Tensor:
     levels, depth, shape = [plain(level) for level in offsets], len(offsets), dense.shape
     if shape[0] != levels[0].numel() - 1:
-        check_levels(levels, None).wait()
+        total_of(levels)
         raise ValueError(f"dense has {shape[0]} sequences, but the offsets have {levels[0].numel() - 1}")
     row_shape, size = shape[depth + 1 :], dense.element_size()
     row_bytes = math.prod(row_shape) * size
@@ -118,19 +108,19 @@ def _to_jagged(
         dense = plain(dense)
     span = (math.prod(shape[:depth]) - 1) * stride + run_bytes if dense.numel() else 0
 
-    def gather(total: int, out: Tensor) -> Tensor:
+    def gather(total: int) -> Tensor:
+        out = empty(dense, (total, *row_shape))
         places = _places(levels, shape[1:]) if depth > 1 and span else None
         kernels.to_jagged(operation, dense, span, stride, run_bytes, places, levels[-1], total, row_bytes, values, out)
         return out
 
     if values is not None:
         check_like(values, (total := values.shape[0], *row_shape), dense.dtype)
-    if total is not None and depth == 1:
-        out = empty(dense, (total, *row_shape))
-        run_checked(levels[0], total, [out], gather, total, out)
-        return out
-    total = check_levels(levels, total).wait().totals[-1]
-    return gather(total, empty(dense, (total, *row_shape)))
+    if total is None:
+        return gather(total_of(levels))
+    with checked_levels(levels, total) as results:
+        results.append(out := gather(total))
+    return out
 
 
 def dense_to_jagged(dense: Tensor, total: int | None, *offsets: Tensor) -> Tensor:
@@ -150,11 +140,10 @@ def _softmax(x: Tensor, grad: Tensor | None, offsets: Tensor) -> Tensor:
     total, cols = x.shape[0], math.prod(x.shape[1:])
     *shape, slice_rows = plan_strips(total, cols, offsets.numel() - 1, x.element_size(), aligned(x, grad), _WARP)
     plan, out = struct.pack("6q", total, cols, *shape, slice_rows), x.new_empty(x.shape)
-    with check_levels([offsets], total, slice_rows) as check:
-        kernels.jagged_softmax(plan, x, grad, offsets, out, None)
-    if check.any_long and cols:
-        statistics = x.new_empty((total // slice_rows + 1, 2, cols, 2), dtype=torch.float32)
+    statistics = x.new_empty((total // slice_rows + 1, 2, cols, 2), dtype=torch.float32) if total > slice_rows else None
+    with checked_offsets(offsets, total) as results:
         kernels.jagged_softmax(plan, x, grad, offsets, out, statistics)
+        results.append(out)
     return out
 
 
@@ -169,20 +158,22 @@ def jagged_softmax_backward(grad: Tensor, output: Tensor, offsets: Tensor) -> Te
 def jagged_index_select(values: Tensor, offsets: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
     selection = Selection(plain(offsets), indices, values.shape[0])
     values, row_bytes, size = plain(values), _row_bytes(values), values.nbytes
-    out, runs = empty(values, (selection.total, *values.shape[1:])), (selection.starts, selection.offsets)
-    kernels.to_jagged(_COPY, values, size, row_bytes, size, *runs, selection.total, row_bytes, None, out)
+    out, runs = (
+        empty(values, (rows := selection.count_rows(), *values.shape[1:])),
+        (selection.starts, selection.offsets),
+    )
+    kernels.to_jagged(_COPY, values, size, row_bytes, size, *runs, rows, row_bytes, None, out)
     return out, selection.offsets.to(offsets.dtype)
 
 
 def jagged_index_select_backward(grad: Tensor, offsets: Tensor, indices: Tensor, total: int) -> Tensor:
     offsets = plain(offsets)
     selection = Selection(offsets, indices, total)
-    if grad.shape[0] != selection.total:
-        raise ValueError("the gradient must have one row for each selected row")
-    out = empty(grad, (total, *grad.shape[1:]))
-    if not grad.numel():
-        return out.zero_()
-    chosen, order = indices.long().sort(stable=True)
-    copies = torch.searchsorted(chosen, torch.arange(offsets.numel(), device=offsets.device))
-    kernels.sum_copies(plain(grad), copies, selection.offsets[order], offsets, out.shape[0], _row_bytes(grad), out)
+    with selection.checked(grad.shape[0]) as results:
+        results.append(out := empty(grad, (total, *grad.shape[1:])))
+        if not grad.numel():
+            return out.zero_()
+        chosen, order = indices.long().sort(stable=True)
+        copies = torch.searchsorted(chosen, torch.arange(offsets.numel(), device=offsets.device))
+        kernels.sum_copies(plain(grad), copies, selection.offsets[order], offsets, total, _row_bytes(grad), out)
     return out

@@ -6,7 +6,7 @@ from torch import Tensor
 from hotrow.arrays import check_float, check_ndim
 from hotrow.gpu.device import by_rows, check_like, empty, multiprocessors, plain
 from hotrow.gpu.loader import kernels
-from hotrow.gpu.offsets import run_checked
+from hotrow.gpu.offsets import checked_offsets
 
 __all__ = ["jagged_dense_bmm", "jagged_jagged_bmm"]
 
@@ -23,7 +23,9 @@ def jagged_dense_bmm(values: Tensor, offsets: Tensor, dense: Tensor) -> Tensor:
     check_like(dense, (count, depth, dense.shape[-1]), values.dtype)
     out = empty(values, (total, dense.shape[2]))
     dense = dense if 1 in dense.stride()[1:] and not dense.is_neg() else plain(dense)
-    run_checked(offsets, total, [out], kernels.jagged_dense, by_rows(values), offsets, dense, out)
+    with checked_offsets(offsets, total) as results:
+        kernels.jagged_dense(by_rows(values), offsets, dense, out)
+        results.append(out)
     return out
 
 
@@ -40,10 +42,11 @@ def jagged_jagged_bmm(x: Tensor, y: Tensor, offsets: Tensor) -> Tensor:
     check_like(y, (x.shape[0], y.shape[-1]), x.dtype)
     x, y, offsets = by_rows(x), by_rows(y), plain(offsets)
     (total, m), count, n = x.shape, max(offsets.numel() - 1, 0), y.shape[1]
-    if (parts := _parts(x, count, m * n)) == 1:
-        out = empty(x, (count, m, n))
-        run_checked(offsets, total, [out], kernels.jagged_jagged, x, y, offsets, out, 1, None)
-        return out
-    partials = empty(x, (parts, count, m, n), torch.float32)
-    run_checked(offsets, total, [partials], kernels.jagged_jagged, x, y, offsets, None, parts, partials)
-    return partials.sum(0).to(x.dtype)
+    with checked_offsets(offsets, total) as results:
+        if (parts := _parts(x, count, m * n)) == 1:
+            kernels.jagged_jagged(x, y, offsets, out := empty(x, (count, m, n)), 1, None)
+        else:
+            kernels.jagged_jagged(x, y, offsets, None, parts, partials := empty(x, (parts, count, m, n), torch.float32))
+            out = partials.sum(0).to(x.dtype)
+        results.append(out)
+    return out

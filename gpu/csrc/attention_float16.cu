@@ -1,3 +1,3 @@
 #include "attention.cuh"
 
-template void hotrow::attention::run<__half>(cudaStream_t, Role, const Job&);
+template void hotrow::attention::run<__half>(cudaStream_t, Role, const JobWithOptions&, bool);

@@ -1,3 +1,3 @@
 #include "attention.cuh"
 
-template void hotrow::attention::run<float>(cudaStream_t, Role, const Job&);
+template void hotrow::attention::run<float>(cudaStream_t, Role, const JobWithOptions&, bool);

@@ -143,26 +143,26 @@ struct StripPlan {
     int64_t total, cols, width, lanes, team, slice_rows;
 };
 
-// With `grad`, `x` is the forward pass's output. With `statistics` it does the long sequences, and otherwise the rest.
+// With `grad`, `x` is the forward pass's output. `statistics` is null if no sequence can be long.
 void jagged_softmax(cudaStream_t stream, HostBytes planned, Array x, Array grad, Indices offsets, Array out,
                     float2* statistics) {
     const StripPlan plan = planned.read<StripPlan>();
-    const int64_t items = statistics ? 2 * ceil_div(plan.total, plan.slice_rows) : offsets.size - 1;
-    const int team = statistics ? THREADS : plan.team;
     const int64_t row_packs = plan.cols / plan.width, across = ceil_div(row_packs, plan.lanes);
-    const dim3 grid = checked_grid(ceil_div(items, THREADS / team) * across);
-    Strips strips{{offsets, plan.total}, Pass::whole,      plan.slice_rows, row_packs, items,
-                  unsigned(plan.lanes),  unsigned(across), statistics};
-    const auto run = [&](Pass pass) {
-        strips.pass = pass;
+    const auto run = [&](Pass pass, int64_t items, int team) {
+        const dim3 grid = checked_grid(ceil_div(items, THREADS / team) * across);
+        const Strips strips{{offsets, plan.total}, pass, plan.slice_rows, row_packs, items,
+                            unsigned(plan.lanes), unsigned(across), statistics};
         with_pack(x.element, plan.width > 1, [&](auto pack) {
             using P = decltype(pack);
             launch(grad.data ? jagged_softmax_kernel<P, true> : jagged_softmax_kernel<P, false>,
                    {grid, dim3(team, THREADS / team), stream}, strips, x.as<P>(), grad.as<P>(), out.as<P>());
         });
     };
-    if (statistics) run(Pass::gather), run(Pass::finish);
-    else run(Pass::whole);
+    run(Pass::whole, offsets.size - 1, plan.team);
+    // Blocks that find no long sequence cost less than waiting to learn whether there is one.
+    if (statistics && offsets.size > 1)
+        for (const Pass pass : {Pass::gather, Pass::finish})
+            run(pass, 2 * ceil_div(plan.total, plan.slice_rows), THREADS);
 }
 HOTROW_EXPORT(jagged_softmax);
 

@@ -1,4 +1,4 @@
-// Checks of offsets and of selections. They only say that something is wrong; the CPU's code then says what.
+// Checks of offsets, targets, ids and selections. They only say that something is wrong; the host then says what.
 #include "sequences.cuh"
 
 namespace hotrow {
@@ -6,45 +6,79 @@ namespace {
 
 // In host memory. Racing threads store the same value, so no atomics cross the bus.
 struct Verdict {
-    int64_t bad, last, any_long;
+    int64_t bad, last;
 };
 
-// What was computed from the offsets before the check. If they are bad, all of its bits are set, which is NaN.
+// What was computed before the check. If that fails, all of their bits are set, which is NaN or -1.
 struct Results {
     struct {
         char* data;
         int64_t bytes;
-    } at[3];
+    } at[5];
 };
 
-__global__ void check_offsets_kernel(Indices offsets, int64_t least_total, int64_t most_total, int64_t long_rows,
-                                     Verdict* verdict, Results results) {
-    bool bad = false, any_long = false;
-    for (int64_t i = thread_in_grid(); i < offsets.size; i += threads_in_grid()) {
-        const int64_t offset = offsets[i], before = i ? offsets[i - 1] : 0;
-        bad |= i ? offset < before : offset != 0;
-        any_long |= uint64_t(offset) - uint64_t(before) > uint64_t(long_rows);
-        if (i == offsets.size - 1) {
-            bad |= offset < least_total || offset > most_total;
-            verdict->last = offset;
-        }
+template <typename Rule>
+__global__ void check_kernel(Indices checked, Rule rule, Verdict* verdict, const __grid_constant__ Results results) {
+    bool bad = false;
+    for (int64_t i = thread_in_grid(); i < checked.size; i += threads_in_grid()) {
+        bad |= !rule.holds(checked, i);
+        if (i == checked.size - 1) verdict->last = checked[i];
     }
-    bad = __syncthreads_or(bad), any_long = __syncthreads_or(any_long);
-    if (threadIdx.x == 0 && bad) verdict->bad = 1;
-    if (threadIdx.x == 0 && any_long) verdict->any_long = 1;
-    UNROLLED(r, 3)
-        for (int64_t i = threadIdx.x; bad && i < results.at[r].bytes; i += blockDim.x) results.at[r].data[i] = char(-1);
+    if (!__syncthreads_or(bad)) return;
+    verdict->bad = 1;
+    for (const auto& result : results.at)
+        for (int64_t i = threadIdx.x; i < result.bytes; i += blockDim.x) result.data[i] = char(-1);
 }
 
-void check_offsets(cudaStream_t stream, Indices offsets, int64_t least_total, int64_t most_total, int64_t long_rows,
-                   Verdict* verdict, HostBytes spoiled) {
+template <typename Rule>
+void launch_check(cudaStream_t stream, Indices checked, Rule rule, Verdict* verdict, HostBytes spoiled) {
     Results results{};
     require(spoiled.size <= int64_t(sizeof results), "there are too many results");
     std::memcpy(&results, spoiled.data, spoiled.size);
-    launch(check_offsets_kernel, {grid_for(offsets.size, 1024, 256, 1), 256, stream}, offsets, least_total, most_total,
-           long_rows, verdict, results);
+    launch(check_kernel<Rule>, {grid_for(checked.size, 1024, 256, 1), 256, stream}, checked, rule, verdict, results);
+}
+
+struct OffsetsRule {
+    int64_t least_total, most_total;
+
+    __device__ bool holds(Indices offsets, int64_t i) const {
+        const int64_t offset = offsets[i];
+        if (i == offsets.size - 1 && (offset < least_total || offset > most_total)) return false;
+        return i ? offset >= offsets[i - 1] : offset == 0;
+    }
+};
+
+void check_offsets(cudaStream_t stream, Indices offsets, int64_t least_total, int64_t most_total, Verdict* verdict,
+                   HostBytes spoiled) {
+    launch_check(stream, offsets, OffsetsRule{least_total, most_total}, verdict, spoiled);
 }
 HOTROW_EXPORT(check_offsets);
+
+struct TargetsRule {
+    Indices offsets;
+
+    __device__ bool holds(Indices targets, int64_t i) const {
+        return targets[i] >= 0 && uint64_t(targets[i]) <= uint64_t(offsets[i + 1]) - uint64_t(offsets[i]);
+    }
+};
+
+void check_targets(cudaStream_t stream, Indices targets, Indices offsets, Verdict* verdict, HostBytes spoiled) {
+    require(targets.size == offsets.size - 1, "there must be a number of targets for each sequence");
+    launch_check(stream, targets, TargetsRule{offsets}, verdict, spoiled);
+}
+HOTROW_EXPORT(check_targets);
+
+struct IdsRule {
+    int64_t items, no_item;
+
+    __device__ bool holds(Indices ids, int64_t i) const { return ids[i] == no_item || (0 <= ids[i] && ids[i] < items); }
+};
+
+void check_items(cudaStream_t stream, Indices ids, int64_t items, int64_t no_item, Verdict* verdict,
+                 HostBytes spoiled) {
+    launch_check(stream, ids, IdsRule{items, no_item}, verdict, spoiled);
+}
+HOTROW_EXPORT(check_items);
 
 __global__ void select_sequences_kernel(Indices offsets, Indices chosen, int64_t* starts, int64_t* lengths) {
     for (int64_t i = thread_in_grid(); i < chosen.size; i += threads_in_grid()) {

@@ -207,7 +207,7 @@ __device__ __forceinline__ void multiply_add(Square& sums, const Operand& left, 
 // in two parts, since its results are fine enough to show that rounding.
 template <Parts PARTS, typename T, int ROWS, int COLS>
 __device__ __forceinline__ void add_weighted(Square (&sums)[COLS / SQUARE], const Square (&weights)[ROWS / SQUARE],
-                                             const Tile<T, ROWS, COLS>& tile) {
+                                             const Tile<T, ROWS, COLS>& tile, bool only_left_half = false) {
     constexpr bool LOW = std::is_same_v<T, __half>;
     UNROLLED(step, ROWS / DEPTH<T>) {
         const Square& square = weights[step * DEPTH<T> / SQUARE];
@@ -223,8 +223,10 @@ __device__ __forceinline__ void add_weighted(Square (&sums)[COLS / SQUARE], cons
                                                  second - widen(__ushort_as_half(uint16_t(high >> 16))));
             }
         }
-        UNROLLED(n, COLS / SQUARE)
-        multiply_add<T, PARTS, LOW>(sums[n], left, tile.template down<RIGHT, true>(n * SQUARE, step * DEPTH<T>));
+        UNROLLED(n, COLS / SQUARE) {
+            if (n == COLS / SQUARE / 2 && only_left_half) break;
+            multiply_add<T, PARTS, LOW>(sums[n], left, tile.template down<RIGHT, true>(n * SQUARE, step * DEPTH<T>));
+        }
     }
 }
 

@@ -72,7 +72,6 @@ def test_products_refuse(function, arguments, error, message):
 TIMES = {"time_bias": torch.ones(3), "query_times": [0] * 5, "key_times": [0] * 5}
 
 
-@pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -15,7 +15,7 @@ from tests.attention.reference import offsets_of, with_gradients
 from tests.dense.operands import operand
 from tests.support import FLOAT_DTYPES, assert_near, assert_same_bits, assert_same_bits_on_any_thread_count, to_numpy
 
-pytestmark = [pytest.mark.kernels, pytest.mark.cpu_only]
+pytestmark = pytest.mark.kernels
 
 BIASES = ("position_bias", "time_bias")
 lengths = st.one_of(st.integers(0, 9), st.sampled_from([16, 17, 31, 33, 63, 64, 65, 97, 129, 200]))
@@ -170,7 +170,7 @@ def test_a_bias_of_minus_infinity_masks_for_a_softmax():
     assert by_position[2] == 0
 
 
-@pytest.mark.parametrize("size", [1e-41, 1e-25, 1e25, torch.inf, torch.nan])
+@pytest.mark.parametrize("size", [1e-41, 2**-133, 1e-25, 1e25, torch.inf, torch.nan])
 def test_a_bias_gets_a_gradient_of_any_size(size):
     """silu's slope at 0 is a half."""
     zeros, ones = torch.zeros(4, 1, 1), torch.ones(4, 1, 1)

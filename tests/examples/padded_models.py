@@ -58,7 +58,7 @@ class Padded:
 
 class PaddedSASRec(Padded):
     def for_all_blocks(self, steps):
-        return torch.full([steps.items.shape[1]] * 2, -torch.inf).triu(1)
+        return torch.full([steps.items.shape[1]] * 2, -torch.inf, device=steps.items.device).triu(1)
 
     def block(self, name, x, mask):
         k, v = self.by_head(self.dense(f"{name}.key_and_value", x), 2)
@@ -74,7 +74,7 @@ class PaddedHSTU(Padded):
         """The entry of each bias that each score reads."""
         if self.settings.plain_attention:
             return None
-        positions = torch.arange(steps.items.shape[1])
+        positions = torch.arange(steps.items.shape[1], device=steps.items.device)
         gaps = (steps.target_times[:, None, :, None] - steps.times[:, None, None, :]).abs_().clamp_(min=1)
         buckets = gaps.double().log_().div_(0.301).long().clamp_(max=128)
         return {"position_bias": positions - positions[:, None] + self.settings.max_length - 1, "time_bias": buckets}

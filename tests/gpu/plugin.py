@@ -16,6 +16,8 @@ CPU_ONLY = [
     "test_offsets_changed_by_another_thread",
     # Its accuracy is cuBLAS's.
     "test_a_long_sum_does_not_drift",
+    # Tensor cores drop the low bits of a subnormal number.
+    r"test_a_bias_gets_a_gradient_of_any_size\[1e-41",
     # The CPU's threads, layouts, instruction sets and NumPy's dtypes.
     "test_the_bits_do_not_depend_on_the_threads",
     "test_narrow_dtypes_save_memory",

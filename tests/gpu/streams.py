@@ -227,6 +227,7 @@ def pretend_cuda():
     }
     runtime = {"Stream": Stream, "Event": Event, "stream": on_stream, "current_stream": current_stream}
     runtime |= {"current_device": lambda: 0, "set_device": lambda device: None}
+    runtime["synchronize"] = lambda device=None: current_stream().synchronize()
     with pytest.MonkeyPatch.context() as patch:
         for owner, attributes in (torch.Tensor, methods), (torch.cuda, runtime):
             for name, value in attributes.items():

@@ -4,15 +4,19 @@ import re
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
+import hotrow as hr
 from hotrow import cpu, nn  # noqa: F401  (nn registers the operators)
 from hotrow import gpu as backend
 from hotrow.ops import ids_in_graph  # noqa: F401
 from hotrow.ops.registry import OPERATORS
 from tests.gpu.routing import on_device
+from tests.support import assert_same_bits
 
 ROWS, DENSE, HEADS, ROW = torch.ones(5, 4), torch.ones(2, 4, 4), torch.ones(5, 2, 4), torch.ones(4)
 OFFSETS, CHOSEN = torch.tensor([0, 2, 5]), torch.tensor([1, 0])
+OPTIONS = OFFSETS, CHOSEN, ROWS.T[:2], ROW, torch.arange(5), torch.arange(5), torch.tensor(1), 2, 0.5
 CALLS = {
     "linear": (ROWS, DENSE[0], ROW, "relu"),
     "linear_keeping_input": (ROWS, DENSE[0], ROW, "gelu"),
@@ -61,6 +65,18 @@ CALLS = {
     "jagged_jagged_bmm": (ROWS, ROWS, OFFSETS),
     "jagged_attention": (HEADS, HEADS, HEADS, OFFSETS, False, "softmax", 1.0),
     "jagged_attention_backward": (*[HEADS] * 5, torch.ones(2, 2, 5), OFFSETS, False, "softmax", 1.0),
+    "jagged_attention_with_options": (HEADS, HEADS, HEADS, OFFSETS, False, "softmax", 1.0, *OPTIONS),
+    "jagged_attention_with_options_backward": (
+        *[HEADS] * 4,
+        None,
+        ROW,
+        OFFSETS,
+        False,
+        "silu",
+        1.0,
+        True,
+        *OPTIONS,
+    ),
 }
 SPOILS = {
     "a row less": lambda x: x[:-1],
@@ -96,11 +112,20 @@ def test_what_the_cpu_refuses_is_refused(gpu, name):
             assert not TORCHS_BAD_INDEX.search(str(error)), f"argument {index} with {how}"
 
 
-def test_calls_that_the_host_takes_part_in_stay_out_of_cuda_graphs():
-    names = [*(operator.name for operator in OPERATORS), "snapshot_ids", "lookup", "rows", "lookup_backward"]
-    captured = {
-        name for name in names if torch.Tag.cudagraph_unsafe not in getattr(torch.ops.hotrow, name).default.tags
-    }
-    norms = {name + way for name in ("layer_norm", "rms_norm", "softmax") for way in ("", "_backward")}
-    dense = {"linear", "linear_keeping_input", "packed_linear", "activation_backward", "sum_rows", "matmul"}
-    assert captured == norms | dense | {"dot_interaction", "dot_interaction_backward", "dropout"}
+def test_only_the_tables_and_results_of_unknown_size_stay_out_of_cuda_graphs():
+    tables = {"snapshot_ids", "lookup", "rows", "lookup_backward"}
+    names = tables | {operator.name for operator in OPERATORS}
+    left_out = {name for name in names if torch.Tag.cudagraph_unsafe in getattr(torch.ops.hotrow, name).default.tags}
+    assert left_out == tables | {"jagged_index_select", "dense_to_jagged", "jagged_repeat", "jagged_positions"}
+
+
+def test_a_result_whose_size_is_given_is_traced_as_one_that_a_cuda_graph_can_hold():
+    def step(x):
+        rows = hr.dense_to_jagged(hr.jagged_to_padded_dense(x, OFFSETS, 3), OFFSETS, total=5)
+        rows = rows + hr.jagged_repeat(hr.jagged_reduce(x, OFFSETS), OFFSETS, total=5)
+        return torch.autograd.grad(rows.T @ hr.jagged_positions(OFFSETS, total=5).float(), x, ROW)
+
+    traced = make_fx(step)(x := ROWS.clone().requires_grad_())
+    ours = [node.target for node in traced.graph.nodes if getattr(node.target, "namespace", "") == "hotrow"]
+    assert len(ours) == 9 and not [each for each in ours if torch.Tag.cudagraph_unsafe in each.tags]
+    assert_same_bits(traced(x), step(x))

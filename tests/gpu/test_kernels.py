@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 import hotrow as hr
 from hotrow import cpu
 from hotrow import gpu as backend
-from hotrow.gpu import device, jagged
+from hotrow.gpu import device, jagged, normalization
+from hotrow.gpu.loader import kernels
 from tests.gpu.routing import copy_with_layout, operators_on
 from tests.jagged import reference
 from tests.jagged.reference import offsets_of, random_array
@@ -33,7 +34,7 @@ def routed(gpu):
 @pytest.mark.parametrize("operation", OPERATIONS)
 @pytest.mark.parametrize(
     "shape",
-    [(700, 8), (300, 5), (37, 50), (11, 301), (9, 1304), (3, 8192), (1, 32768), (3, 32776), (1, 140_001)],
+    [(700, 8), (300, 5), (37, 50), (11, 301), (9, 1304), (3, 8192), (5, 16_392), (2, 9001), (1, 140_001)],
     ids=str,
 )
 def test_row_reductions_are_right_and_repeatable(operation, shape, dtype):
@@ -41,6 +42,21 @@ def test_row_reductions_are_right_and_repeatable(operation, shape, dtype):
     check(operation, arguments, grad)
     if shape[1] < 2000:
         assert_same_bits(*(with_gradients(OPERATIONS[operation][1], arguments, grad) for _ in range(2)))
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize(("most_blocks", "cols"), [(1, 32_768), (1, 32_776), (8, 65_536)])
+def test_the_longest_rows_with_clusters_and_without(monkeypatch, operation, most_blocks, cols):
+    most_blocks = min(most_blocks, kernels.count_cluster_blocks(None))
+    monkeypatch.setattr(kernels, "count_cluster_blocks", lambda _: most_blocks)
+    monkeypatch.setattr(normalization, "_plan", normalization._plan.__wrapped__)
+    check(operation, *draw(operation, (2, cols), torch.bfloat16))
+
+
+def test_a_slice_of_minus_infinity_weighs_nothing():
+    x = random_array((1, 20_000))
+    x[:, :15_000] = -torch.inf
+    torch.testing.assert_close(hr.softmax(x), x.softmax(1), rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
@@ -121,7 +137,10 @@ def test_padding_single_values(monkeypatch, dtype, threads):
 def test_kernels_stay_in_bounds_while_bad_offsets_are_checked(gpu, numbers):
     """Under emulation, the inputs end where the readable memory does."""
     values, dense = (torch.from_numpy(ones_before_a_gap(shape, "float32")) for shape in [(11, 4), (4, 5, 4)])
-    offsets = torch.tensor([0, *numbers[:3], 12 if numbers[3] == 11 else numbers[3]])
+    offsets = torch.tensor([0, *numbers[:3], 12 if numbers[3] in (4, 11) else numbers[3]])
+    good, times = torch.tensor([0, 1, 1, 6, 11]), torch.arange(11)
+    options = torch.tensor(numbers), torch.ones(5), torch.ones(3), times, times, torch.tensor(1), 2, 0.5
+    backward = *[values[:, None]] * 4, None, torch.ones(0, 1, 11)
     for name, *arguments in [
         ("jagged_to_padded_dense", values, [20], 0, offsets),
         ("jagged_padded_product", values, values, [20], offsets),
@@ -130,6 +149,13 @@ def test_kernels_stay_in_bounds_while_bad_offsets_are_checked(gpu, numbers):
         ("jagged_dense_bmm", values, offsets, dense[:, :4]),
         ("jagged_jagged_bmm", values, values, offsets),
         ("jagged_attention", *[values[:, None]] * 3, offsets, False, "softmax", 1.0),
+        ("jagged_attention_with_options", *[values[:, None]] * 3, good, False, "softmax", 1.0, offsets, *options),
+        ("jagged_attention_with_options_backward", *backward, offsets, False, "silu", 1.0, True, good, *options),
+        ("jagged_reduce", values, offsets, "max"),
+        ("jagged_repeat", dense, offsets, 11, False),
+        ("jagged_to_padded_dense", values, [3, 9], 0, offsets, good),
+        ("dense_to_jagged", dense[:, :, :, None], 11, offsets, good),
+        ("jagged_index_select_backward", values, offsets, torch.tensor([3, 0, 2]), 11),
         ("jagged_index_select", values, offsets, torch.tensor([3, 0, 2])),
     ]:
         with pytest.raises(ValueError, match="offsets") as expected:

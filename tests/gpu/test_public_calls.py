@@ -19,6 +19,8 @@ pytestmark = pytest.mark.unrouted
 
 OFFSETS, NESTED = [0, 1, 1, 2, 12], [[0, 3, 4], np.array([0, 1, 1, 2, 12], np.int32)]
 ROWS, HEADS, DENSE = (12, 8), (12, 2, 8), (4, 8, 8)
+OPTIONS = {"kv_offsets": [0, 2, 3, 3, 15], "num_targets": [0, 1, 0, 3], "window": 4, "dropout": 0.25, "seed": 1}
+OPTIONS |= {"query_times": range(12), "key_times": range(15)}
 CALLS = {
     "linear": (functools.partial(hr.linear, activation="gelu"), ROWS, (5, 8), (5,)),
     "relu": (functools.partial(hr.linear, activation="relu"), DENSE, (16, 8), (16,)),
@@ -44,6 +46,10 @@ CALLS = {
     "jagged_bmm": (lambda x, y: hr.jagged_jagged_bmm(x, y, OFFSETS), ROWS, ROWS),
     "attention": (lambda *qkv: hr.jagged_attention(*qkv, OFFSETS, causal=True), HEADS, HEADS, HEADS),
     "hstu": (lambda *qkv: hr.jagged_attention(*qkv, OFFSETS, activation="silu"), HEADS, HEADS, HEADS),
+    "options": (
+        lambda q, k, v, bias: hr.jagged_attention(q, k, v, OFFSETS, position_bias=bias, time_bias=bias[0], **OPTIONS),
+        *(HEADS, (15, 2, 8), (15, 2, 8), (2, 7)),
+    ),
 }
 
 
@@ -80,12 +86,6 @@ def test_results_and_gradients_stay_on_the_device(name, dtype):
     for ours, expected in zip(results("cuda", dtype), results("cpu", torch.float32), strict=True):
         assert ours.is_cuda and ours.dtype is dtype
         assert_near(ours, expected, roundings=4, float32_error=1e-5)
-
-
-def test_the_options_of_attention_are_refused():
-    q = torch.ones(HEADS, device="cuda")
-    with pytest.raises(NotImplementedError, match="on CUDA, jagged_attention has no dropout"):
-        hr.jagged_attention(q, q, q, OFFSETS, window=3)
 
 
 def test_torch_records_a_small_layer_and_hotrow_a_large_one(monkeypatch):

@@ -53,7 +53,7 @@ def test_the_benchmark_runs_under_emulation(gpu, capsys, monkeypatch):
     ("example", "options"),
     [
         ("ranking", "--samples 400 --batch-size 128 --dim 4 --cache-mib 1"),
-        ("next_item", "--users 6 --epochs 1 --dim 8 --layers 1 --max-length 12 --negatives 16 --plain-attention"),
+        ("next_item", "--users 6 --epochs 1 --dim 8 --layers 1 --max-length 12 --negatives 16"),
     ],
     ids=["ranking", "next_item"],
 )

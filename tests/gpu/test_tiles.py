@@ -5,7 +5,7 @@ import torch
 
 import hotrow as hr
 from hotrow.gpu import products
-from tests.attention import reference, test_products
+from tests.attention import reference, test_options, test_products
 from tests.attention.reference import offsets_of
 from tests.attention.test_attention import attend, check, every_kind, operands
 from tests.dense.operands import operand
@@ -37,6 +37,27 @@ def routed(gpu):
 def test_attention_at_every_head_size(dims, activation, causal, dtype):
     lengths = [3, 0, 70, *[1] * 40, 17]
     check(operands(sum(lengths), 2, *dims, dtype), offsets_of(lengths), activation, causal=causal)
+
+
+@pytest.mark.parametrize(
+    ("dim", "dtype", "activation"),
+    [(70, torch.float32, "softmax"), (128, torch.bfloat16, "silu"), (130, torch.float16, "softmax")],
+    ids=str,
+)
+def test_options_with_wide_heads(dim, dtype, activation):
+    options = {"offsets": offsets_of([3, 0, 40]), "kv_offsets": offsets_of([9, 2, 70]), "window": 20}
+    options |= {"num_targets": torch.tensor([1, 0, 30]), "position_bias": operand((2, 21))}
+    options |= test_options.time_options((40,), 43, 81)
+    test_options.check(test_options.operands(43, 81, 2, dim, dim, dtype), activation, 0.3, **options)
+
+
+def test_a_block_that_starts_again_adds_to_a_bias_once():
+    arrays, options = operands(12, 1, 8, 8), {"offsets": offsets_of([9, 3]), "position_bias": operand((17,))}
+    expected = test_options.attend(arrays, **options)[4]
+    arrays[2][10] = torch.nan
+    by_position = test_options.attend(arrays, **options)[4]
+    assert by_position[6:11].isnan().all()
+    assert_near(by_position[:6], expected[:6])
 
 
 @every_kind

@@ -1,10 +1,15 @@
 """A whole model under the parts of torch that no emulation has: Inductor, CUDA graphs, loss scaling and NCCL."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 
 import hotrow as hr
+from hotrow.examples.histories import Steps
+from hotrow.examples.sequence_models import HSTUBlock, Settings
+from hotrow.gpu.loader import kernels
 
 pytestmark = pytest.mark.unrouted
 
@@ -51,6 +56,32 @@ def train(device, wrap=lambda model: model, make_tables=hr.nn.Embeddings, dtype=
 def test_compiled_training_follows_the_cpu(mode):
     torch.compiler.reset()
     torch.testing.assert_close(train("cuda", lambda model: torch.compile(model, mode=mode)), train("cpu"))
+
+
+def test_one_cuda_graph_holds_a_whole_model_but_its_tables():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    block = HSTUBlock(Settings(dim=16, layers=1, heads=2, max_length=12, dropout=0.5)).cuda()
+    x, items, ids = torch.randn(12, 16, device="cuda"), torch.randn(12, 16, device="cuda"), torch.arange(12).cuda()
+
+    def loss(offsets):
+        states = block(x + hr.jagged_positions(offsets, total=12)[:, None], Steps(ids, ids, ids, ids + 1, offsets))
+        return hr.linear_cross_entropy(states, items, ids)
+
+    def step(function, offsets):
+        torch.compiler.cudagraph_mark_step_begin()
+        out = function(torch.tensor(offsets, device="cuda"))
+        return [each.detach().cpu() for each in (out, *torch.autograd.grad(out, list(block.parameters())))]
+
+    compiled = torch.compile(loss, fullgraph=True, mode="reduce-overhead")
+    assert len({step(compiled, [0, 5, 12])[0].item() for _ in range(5)}) == 5  # by dropout
+    block.eval()
+    for first in range(5):
+        torch.testing.assert_close(step(compiled, [0, first, 12]), step(loss, [0, first, 12]), rtol=1e-4, atol=1e-5)
+    with mock.patch.object(kernels, "attend", None), mock.patch.object(kernels, "attend_backward", None):
+        assert step(compiled, [0, 13, 12])[0].isnan()  # a replay calls no Python of ours
+    with pytest.raises(ValueError, match="an earlier call was given bad offsets"):
+        step(loss, [0, 5, 12])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -193,3 +193,20 @@ def test_a_batch_can_leave_the_graph_that_made_it():
     batch, expected = compiled(lambda: hr.Batch(ids, offsets))(), emb(hr.Batch(ids, offsets))
     ids.zero_()
     assert_same_bits(emb(batch), expected)
+
+
+def test_a_graph_that_breaks_at_a_lookup_does_not_trace_into_it():
+    """Only the offsets tell how many rows an unpooled feature has."""
+    emb, ([batch], _) = hr.nn.Embeddings(MIXED, hr.SGD(0.1)), by_name(3)
+    traced = []
+
+    def note(graph, _):
+        traced.extend(node.meta.get("stack_trace") or "" for node in graph.graph.nodes)
+        return graph
+
+    def rows():
+        return emb.lookup_features(batch)["b"][0] * 2
+
+    torch.compiler.reset()
+    assert_same_bits(torch.compile(rows, backend=note)(), rows())
+    assert traced and not [trace for trace in traced if "storage" in trace or "resolver" in trace]

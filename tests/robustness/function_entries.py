@@ -103,9 +103,9 @@ def to_padded(values, offsets, max_length, padding_value):
     return jagged.to_padded(values, [checked(offsets, len(values))], [count(max_length, 0)], padding_value)
 
 
-def to_jagged(dense, offsets):
+def to_jagged(dense, offsets, total):
     require(len(offsets) == len(dense) + 1)
-    return jagged.to_jagged(dense, [checked(offsets)])
+    return jagged.to_jagged(dense, [ending_at(offsets, total)])
 
 
 def index_select(values, offsets, indices):
@@ -293,7 +293,7 @@ OPERATORS = [
         "dense_to_jagged",
         hr.dense_to_jagged,
         to_jagged,
-        {"dense": floats(3, 4, 2), "offsets": OFFSETS},
+        {"dense": floats(3, 4, 2), "offsets": OFFSETS, "total": 7},
         applies=without_strings,
     ),
     Entry(
@@ -427,7 +427,8 @@ SETTINGS = [
         plan_covers,
         plan_is_possible,
         {"rows": 300, "cols": 200, "dtype": "float16", "backward": True, "with_parameters": False, "aligned": True}
-        | {"multiprocessors": 80, "warp_size": 32, "max_block_threads": 512, "registers": 65536},
+        | {"multiprocessors": 80, "warp_size": 32, "max_block_threads": 512, "registers": 65536}
+        | {"max_cluster_blocks": 4},
     ),
     Entry("optimize", optimized, optimized_reference, {"model": MODEL, "inference": True, "dtype": "float32"}),
 ]

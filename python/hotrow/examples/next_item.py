@@ -113,7 +113,7 @@ def parse_options() -> argparse.Namespace:
     add("--model", choices=MODELS, default="hstu", help="(default: hstu)")
     add("--recommend", type=console.path, metavar="FILE", help="write each user's ten best next items there, as CSV")
     add("--seen", choices=["exclude", "keep"], help="a user's past items in the ranking (default: keep if they recur)")
-    add("--plain-attention", action="store_true", help="no biases or dropout in the attention, as on a GPU")
+    add("--plain-attention", action="store_true", help="no biases or dropout in the attention")
     add("--dropout", type=float, help=f"(default: {by_model('dropout')})")
     add("--lr", type=float, help=f"Adam's learning rate (default: {by_model('lr')})")
     console.add_training_options(
@@ -156,10 +156,10 @@ def main() -> None:
     options.seen = options.seen or ("keep" if repeats >= FEWEST_REPEATS else "exclude")
     verdict = "stay in" if options.seen == "keep" else "are left out of"
     console.note(f"{repeats:.1%} of the events repeat an item. A user's past items {verdict} the ranking (see --seen).")
-    if plain := options.plain_attention or options.device != "cpu":
-        console.note("The attention is plain: it has no biases and no dropout.")
     torch.manual_seed(options.seed)
-    settings = Settings(options.dim, options.layers, options.heads, options.max_length, options.dropout, plain)
+    settings = Settings(
+        options.dim, options.layers, options.heads, options.max_length, options.dropout, options.plain_attention
+    )
     model = MODELS[options.model](len(data.item_names), settings, options.lr, options.seed).to(options.device)
     train(model, data, options)
     hit_rate, ndcg = evaluate(model, data.test_windows(options.max_length), options)

@@ -19,7 +19,7 @@ class Settings:
     heads: int
     max_length: int
     dropout: float
-    plain_attention: bool = False  # without biases or dropout, which need the CPU
+    plain_attention: bool = False  # without biases or dropout
 
 
 def linear(inputs: int, outputs: int, **options: Any) -> hr.nn.Linear:
@@ -99,7 +99,7 @@ class NextItemModel(torch.nn.Module):
         self.norm: torch.nn.Module = hr.nn.LayerNorm(settings.dim, EPS)
 
     def forward(self, steps: Steps) -> torch.Tensor:
-        ids = {"item": steps.items, "position": hr.jagged_positions(steps.offsets)}
+        ids = {"item": steps.items, "position": hr.jagged_positions(steps.offsets, total=steps.items.shape[0])}
         rows = self.tables.lookup_features(hr.Batch.from_dict({name: (ids[name], steps.offsets) for name in ids}))
         x = self.dropout(rows["position"][0].add(rows["item"][0], alpha=self.settings.dim**0.5))
         for block in self.blocks:

@@ -14,6 +14,7 @@ from hotrow.arrays import (
     as_indices,
     as_integers,
     as_scalar,
+    as_size,
     check_float,
     check_rows,
     check_same_dtype,
@@ -58,13 +59,16 @@ def jagged_to_padded_dense(
     return _to_padded(values, lengths, _checked_padding(padding_value, dtype), *levels)
 
 
-def dense_to_jagged(dense: Array, offsets: Any) -> Array:
-    """[B, L, ...] to [total, ...], for any dtype and nested levels. Rows of a sequence past L are zero."""
+def dense_to_jagged(dense: Array, offsets: Any, *, total: int | None = None) -> Array:
+    """[B, L, ...] to [total, ...], for any dtype and nested levels. Rows of a sequence past L are zero.
+
+    `total` is where the innermost offsets end. Passing it lets `torch.compile` know the result's size.
+    """
     dtype_name("dense", dense)
     levels = _levels(offsets, dense)
     if dense.ndim <= len(levels):
         raise ValueError(f"dense must have a batch axis and one for each level, not the shape {list(dense.shape)}")
-    return _to_jagged(dense, None, *levels)
+    return _to_jagged(dense, None if total is None else as_size("total", total), *levels)
 
 
 def jagged_dense_add(values: Array, offsets: Any, dense: Array) -> Array:

@@ -37,6 +37,8 @@ shapes_of: Callable[[Any], Callable[[Callable[..., Any]], Any]] = torch.library.
 _LIBRARY = torch.library.Library("hotrow", "IMPL")
 # For the operators that end in a list of offsets, how many arguments come before it.
 _BEFORE_OFFSETS: dict[str, int] = {}
+# Where some operators take their result's size, if it is known. Their overload "sized" may then join a CUDA graph.
+_TOTAL_AT: dict[str, int] = {}
 
 
 def _schema(shape: Callable[..., Any]) -> str:
@@ -46,8 +48,10 @@ def _schema(shape: Callable[..., Any]) -> str:
     return f"({', '.join(arguments)}) -> ({', '.join(_SCHEMA_TYPES[result] for result in results)})"
 
 
-def _register(operator: Registered, shape: Callable[..., Any]) -> None:
-    name, schema = f"hotrow::{operator.name}", _schema(shape)
+def _register(operator: Registered, shape: Callable[..., Any], overload: str = "") -> None:
+    name, schema = f"hotrow::{operator.name}{overload}", _schema(shape)
+    if not overload and "SymInt? total" in schema:
+        _TOTAL_AT[operator.name] = list(inspect.signature(shape).parameters).index("total")
     if nested := "Tensor[]" in schema:
         _BEFORE_OFFSETS[operator.name] = len(inspect.signature(shape).parameters) - 1
 
@@ -70,10 +74,11 @@ def _register(operator: Registered, shape: Callable[..., Any]) -> None:
             return *results[: _BEFORE_OFFSETS[operator.name]], [None] * len(ctx.needs_input_grad[-1])
         return results
 
-    waits = any(word in name + schema for word in ("offsets", "targets", "ids"))  # on a GPU, for their check
+    # On a GPU, the host waits for the size of a result that depends on the data.
+    waits = not overload and (operator.name in _TOTAL_AT or operator.name == "jagged_index_select")
     torch.library.define(name, schema, tags=[torch.Tag.pt2_compliant_tag, *[torch.Tag.cudagraph_unsafe] * waits])
     torch.library.impl(name, "cpu", compute_on_cpu)
-    torch.library.impl(name, "cuda", compute)
+    torch.library.register_kernel(name, "cuda", compute)
     torch.library.register_fake(name, shape)
     torch.library.register_autograd(name, backward, setup_context=save)
     with_autograd = torch.library.get_kernel(name, "AutogradCPU")
@@ -84,7 +89,7 @@ def _register(operator: Registered, shape: Callable[..., Any]) -> None:
             return compute_on_cpu(*arguments)
         return with_autograd.call_boxed(keys, *arguments)
 
-    _LIBRARY.impl(operator.name, enter, "AutogradCPU", with_keyset=True)
+    _LIBRARY.impl(operator.name + overload, enter, "AutogradCPU", with_keyset=True)
 
 
 def host_operator(schema: str) -> Callable[[Callable[..., Any]], Any]:
@@ -95,7 +100,8 @@ def host_operator(schema: str) -> Callable[[Callable[..., Any]], Any]:
         # Replaying a CUDA graph would skip the work on the host.
         tags = torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe
         torch.library.define(f"hotrow::{name}", bracket + rest, tags=tags)
-        torch.library.impl(f"hotrow::{name}", "default", function)
+        # Unlike `impl`, this keeps torch.compile out of the function where a graph breaks at the operator.
+        torch.library.register_kernel(f"hotrow::{name}", None, function)
         return getattr(torch.ops.hotrow, name).default
 
     return register
@@ -104,9 +110,13 @@ def host_operator(schema: str) -> Callable[[Callable[..., Any]], Any]:
 def call(name: str, arguments: Sequence[Any]) -> Any:
     if name in _BEFORE_OFFSETS:
         arguments = *arguments[: _BEFORE_OFFSETS[name]], list(arguments[_BEFORE_OFFSETS[name] :])
-    return getattr(torch.ops.hotrow, name).default(*arguments)
+    overloads = getattr(torch.ops.hotrow, name)
+    is_sized = name in _TOTAL_AT and arguments[_TOTAL_AT[name]] is not None
+    return (overloads.sized if is_sized else overloads.default)(*arguments)
 
 
 require_private_names()
 for _operator in OPERATORS:
     _register(_operator, getattr(shapes, _operator.name))
+    if _operator.name in _TOTAL_AT:
+        _register(_operator, getattr(shapes, _operator.name), ".sized")

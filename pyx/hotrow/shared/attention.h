@@ -69,8 +69,13 @@ RULE int64_t position_entry(int64_t entries, int64_t distance) {
     return radius + (distance < -radius ? -radius : distance > radius ? radius : distance);
 }
 
+RULE uint64_t time_gap(int64_t query_time, int64_t key_time) {
+    const uint64_t later = (uint64_t)query_time - (uint64_t)key_time;
+    return query_time < key_time ? 0 - later : later;
+}
+
 RULE int32_t time_entry(int64_t entries, int64_t query_time, int64_t key_time) {
-    const uint64_t later = (uint64_t)query_time - (uint64_t)key_time, gap = query_time < key_time ? 0 - later : later;
+    const uint64_t gap = time_gap(query_time, key_time);
     const int64_t bucket = gap ? (int64_t)(log((double)gap) / TIME_BUCKET_WIDTH) : 0;
     return (int32_t)(bucket < entries ? bucket : entries - 1);
 }

@@ -1,0 +1,134 @@
+"""Checks of offsets and ids that are on the device.
+
+A call launches its checks, then its own kernels, which are safe with any contents, and only then waits for the checks.
+So bad contents raise from the call that was given them.
+
+There are two cases in which a call does not wait. One that a CUDA graph is capturing cannot. And waiting keeps the host
+from running ahead of the device, while a model passes one tensor to every layer, forward and backward; so a tensor that
+met the same condition, and has the same version, is not waited for again. It is still checked, because a collective or
+a replayed graph can rewrite it without a new version. If such a check fails, the results are NaN, and a later call
+raises.
+"""
+
+import struct
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hotrow.gpu.device import Report, pinned, runtime
+from hotrow.gpu.loader import kernels
+from hotrow.torch_compat import version_of
+
+_VERDICT_WORDS = 2  # in a `Verdict` of offsets.cu
+
+
+class Condition(NamedTuple):
+    """A check of offsets.cu, and its arguments. The tensors are plain."""
+
+    check: Callable[..., object]
+    tensors: tuple[Tensor, ...]
+    numbers: tuple[int, ...] = ()
+
+
+def _state(condition: Condition) -> object:
+    """What a condition's outcome depends on, or None if torch does not count the changes."""
+    state: list[object] = [condition.check, condition.numbers]
+    for tensor in condition.tensors:
+        if tensor.is_inference():
+            return None
+        state += version_of(tensor), tensor.data_ptr(), tensor.shape
+    return state
+
+
+class _Known:
+    """The tensors that one device has found good, and the verdict of its checks that nobody waits for."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[int, tuple[object, weakref.ref[Tensor]]] = {}  # by id
+        verdict = pinned(_VERDICT_WORDS, torch.int64).zero_()
+        self.verdict, self.address = verdict.numpy(), verdict.data_ptr()
+
+    def has(self, conditions: Sequence[Condition]) -> bool:
+        for condition in conditions:
+            earlier = self.tensors.get(id(condition.tensors[0]))
+            if not earlier or earlier[0] != _state(condition):
+                return False
+        return True
+
+    def add(self, condition: Condition) -> None:
+        if state := _state(condition):
+            key = id(tensor := condition.tensors[0])
+            self.tensors[key] = state, weakref.ref(tensor, lambda _: self.tensors.pop(key, None))
+
+
+_known: defaultdict[torch.device, _Known] = defaultdict(_Known)
+
+
+def raise_for_earlier_calls(tensor: Tensor) -> None:
+    """Raises, once, if a check that nobody waited for has failed on the device of `tensor`."""
+    known = _known[tensor.device]
+    if known.verdict[0] and not kernels.is_capturing(tensor):
+        runtime().synchronize(tensor.device)  # or checks in flight would report it again
+        known.verdict[0] = 0
+        known.tensors.clear()
+        raise ValueError(
+            "an earlier call was given bad offsets or ids, and its results were NaN. It was part of a CUDA graph, "
+            "or its tensor was rewritten behind torch's back"
+        )
+
+
+class _Awaited:
+    """Checks in flight. Call `wait` once in any case: the kernels write to memory that this owns."""
+
+    def __init__(self, conditions: Sequence[Condition], explain: Callable[[], object]) -> None:
+        self._explain = explain
+        self._report = Report(_VERDICT_WORDS * len(conditions), conditions[0].tensors[0].device)
+        for index, (check, tensors, numbers) in enumerate(conditions):
+            check(*tensors, *numbers, self._report.address + 8 * _VERDICT_WORDS * index, b"")
+        self._report.seal()
+
+    def wait(self) -> int:
+        words = self._report.read()
+        if any(words[::_VERDICT_WORDS]):
+            self._explain()
+            raise ValueError("the offsets or ids changed during the call")
+        return words[-1]
+
+
+def checked_end(conditions: Sequence[Condition], explain: Callable[[], object]) -> int:
+    """Waits for the checks, and returns the last entry of the last tensor. `explain` raises their exception."""
+    raise_for_earlier_calls(tensor := conditions[0].tensors[0])
+    if kernels.is_capturing(tensor):
+        raise RuntimeError(
+            "a CUDA graph cannot capture a call whose result's size depends on the offsets; "
+            "pass total= where the function takes it, or make the call outside the graph"
+        )
+    return _Awaited(conditions, explain).wait()
+
+
+class Checked:
+    """A context for the work that relies on some conditions. Put its contiguous results in the list that it gives."""
+
+    def __init__(self, conditions: Sequence[Condition], explain: Callable[[], object]) -> None:
+        raise_for_earlier_calls(tensor := conditions[0].tensors[0])
+        self._conditions, self._known = conditions, _known[tensor.device]
+        self._results: list[Tensor] = []
+        waits = not self._known.has(conditions) and not kernels.is_capturing(tensor)
+        self._awaited = _Awaited(conditions, explain) if waits else None
+
+    def __enter__(self) -> list[Tensor]:
+        return self._results
+
+    def __exit__(self, *_: object) -> None:
+        if self._awaited:
+            self._awaited.wait()
+            for condition in self._conditions:
+                self._known.add(condition)
+        elif self._results:
+            spans = b"".join([struct.pack("2q", result.data_ptr(), result.nbytes) for result in self._results])
+            for check, tensors, numbers in self._conditions:
+                check(*tensors, *numbers, self._known.address, spans)
