@@ -50,9 +50,10 @@ def with_option(
     )
 
     def check() -> None:
-        q, k, v = (array.detach().float() for array in inputs[0][:3])
-        expected = reference.attention(q, k, v, sequences.offsets, **settings, **options, **biases)
-        assert_close(ours(inputs[0])[0], expected, 1e-4 if dtype == torch.float32 else 3e-2)
+        q, k, v = (array.detach().float().cpu() for array in inputs[0][:3])
+        on_host = {name: each.cpu() if torch.is_tensor(each) else each for name, each in (options | biases).items()}
+        expected = reference.attention(q, k, v, sequences.offsets, **settings, **on_host)
+        assert_close(ours(inputs[0])[0].cpu(), expected, 1e-4 if dtype == torch.float32 else 3e-2)
 
     return Case(inputs, ours, {"without": run}, check=check)
 

@@ -22,7 +22,14 @@ ROW_SHAPES = [
     (32_768, 4096),
     (2_000_000, 50),
     (130_000, 1001),
+    (16_384, 8192),
+    (8192, 16_384),
+    (4096, 32_768),
+    (2600, 50_257),
     (2048, 65_536),
+    (1024, 131_072),
+    (512, 262_144),
+    (128, 1_048_576),
 ]
 JAGGED_SHAPES = [(256, 200, 64), (1_000_000, 200, 1), (200_000, 100, 5), (16_384, 200, 64), (2048, 1024, 128)]
 
@@ -90,6 +97,13 @@ def softmax_case(*shape: Any) -> Case:
     return cuda_case([given.values], ours, peers, 2 * given.values.nbytes, tolerance=0.02)
 
 
+def reduction_case(*shape: Any) -> Case:
+    given = Sequences(*shape)
+    ours = partial(hr.jagged_reduce, offsets=given.offsets)
+    peers = {"torch": lambda values: given.pad(values).sum(1)}
+    return cuda_case([given.values], ours, peers, given.values.nbytes + given.dense[:, 0].nbytes, tolerance=0.02)
+
+
 _ROWS = [
     Comparison(
         f"CUDA norms and softmax, {title} (rows x cols)",
@@ -117,6 +131,7 @@ _JAGGED = [
         ("dense to jagged", unpadded_case),
         ("jagged times dense", product_case),
         ("jagged softmax", softmax_case),
+        ("jagged sum", reduction_case),
     )
 ]
 COMPARISONS = _JAGGED + _ROWS if DEVICE else []

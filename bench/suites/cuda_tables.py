@@ -97,14 +97,16 @@ def step_case(shape: Shape, optimizer: str, through_autograd: bool) -> Case:
     return cuda_case(inputs, ours, {"EmbeddingBag": theirs}, check=check)
 
 
-def dlrm_case(model: dlrm.Shape) -> Case:
-    """With SGD, which is by far the fastest of torch's sparse optimizers."""
+def dlrm_case(model: dlrm.Shape, wrap: Callable[..., Any] = partial) -> Case:
+    """With SGD, which is by far the fastest of torch's sparse optimizers. `wrap` may compile the dense layers."""
     shape = _scaled(Shape(model.tables, model.rows, model.dim, model.batch, model.bag, zipf=1.1))
     emb = hr.nn.Embeddings(_tables(shape), OPTIMIZERS["SGD"][0], device="cuda")
     bags = Bags(emb, OPTIMIZERS["SGD"][1])
     with torch.device(DEVICE):
         our_layers, torch_layers = dlrm.DenseLayers(model, ours=True), dlrm.DenseLayers(model, ours=False)
         dense, labels = torch.randn(shape.batch, dlrm.DENSE_FEATURES), torch.rand(shape.batch).round()
+    for layers in our_layers, torch_layers:
+        layers.forward = wrap(layers.forward)  # type: ignore[method-assign]
 
     def ours(given: Any) -> torch.Tensor:
         logits = our_layers.step(dense, emb(hr.Batch(*given[0])), labels)

@@ -52,12 +52,16 @@ class DenseLayers(torch.nn.Module):
         self.interact: Callable[[torch.Tensor], torch.Tensor] = hr.dot_interaction if ours else torch_interaction
         self.optimizer = torch.optim.SGD(self.parameters(), lr=0.01)
 
-    def step(self, dense: torch.Tensor, pooled: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        """Forward, backward (into `pooled` too) and the dense update. Returns the logits."""
+    def forward(self, dense: torch.Tensor, pooled: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, ...]:
         bottom = self.bottom(dense)
         features = torch.cat([bottom, pooled], 1).view(len(dense), -1, bottom.shape[1])
         logits = self.top(torch.cat([bottom, self.interact(features)], 1))[:, 0]
-        F.binary_cross_entropy_with_logits(logits, labels).backward()
+        return F.binary_cross_entropy_with_logits(logits, labels), logits
+
+    def step(self, dense: torch.Tensor, pooled: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        """Forward, backward (into `pooled` too) and the dense update. Returns the logits."""
+        loss, logits = self.forward(dense, pooled, labels)
+        loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
         return logits

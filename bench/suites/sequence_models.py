@@ -5,7 +5,7 @@ The peers get their batch padded, and compute the loss for real rows only.
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +19,7 @@ from tests.examples.padded_models import Padded, PaddedHSTU, PaddedSASRec, pad
 
 FILL = 0.3  # of the padded batch, with log-normal lengths
 NEGATIVES = 128  # for each event, in HSTU's loss
-CHUNK = 512  # rows whose logits torch holds at once
+CHUNK = 512  # rows whose logits torch holds at once, on the CPU
 
 
 class Sample(NamedTuple):
@@ -61,12 +61,13 @@ def padded_loss(model: Padded, sample: Sample) -> torch.Tensor:
     states, items = model.states_and_items(
         model.encode(sample.padded).flatten(0, 1).index_select(0, sample.padded_rows)
     )
-    chunks = zip(states.split(CHUNK), sample.targets.split(CHUNK), strict=True)
+    chunk = CHUNK if states.is_cpu else 128 * CHUNK
+    chunks = zip(states.split(chunk), sample.targets.split(chunk), strict=True)
     if isinstance(model, PaddedHSTU):
         if len(items) < 32 * NEGATIVES:  # it is faster to score all items than to copy the chosen ones
             return first_is_right(torch.cat([F.linear(x, items).gather(1, ids) for x, ids in chunks]))
         return first_is_right(torch.cat([(F.embedding(ids, items) @ x[:, :, None])[:, :, 0] for x, ids in chunks]))
-    options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=CHUNK)
+    options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=chunk)
     return F.linear_cross_entropy(
         states, items, sample.targets, linear_bias=model.weights.get("item_bias"), options=options
     )
@@ -85,10 +86,20 @@ MODELS = {
 }
 
 
-def step(name: str, batch: int, longest: int, dim: int, heads: int, layers: int, items: int) -> Case:
+def step(
+    name: str,
+    batch: int,
+    longest: int,
+    dim: int,
+    heads: int,
+    layers: int,
+    items: int,
+    wrap: Callable[..., Any] = partial,
+) -> Case:
+    """`wrap` may compile both sides' losses."""
     jagged_kind, padded_kind, dropout = MODELS[name]
     device = torch.get_default_device()
-    settings = Settings(dim, layers, heads, longest, dropout, plain_attention=device.type != "cpu")
+    settings = Settings(dim, layers, heads, longest, dropout)
     model = jagged_kind(items, settings).to(device)
     padded, samples = padded_kind(model), [make_sample(name, batch, longest, items) for _ in range(4)]
     ours, theirs = partial(our_loss, model), partial(padded_loss, padded)
@@ -100,8 +111,8 @@ def step(name: str, batch: int, longest: int, dim: int, heads: int, layers: int,
         padded.training = model.train().training
 
     adam = hr.nn.attach_tables(torch.optim.Adam(model.parameters(), fused=True), model)
-    peers = {"padded torch": partial(train, theirs, torch.optim.Adam(padded.weights.values(), fused=True))}
-    return Case(samples, partial(train, ours, adam), peers, check=check_without_dropout)
+    peers = {"padded torch": partial(train, wrap(theirs), torch.optim.Adam(padded.weights.values(), fused=True))}
+    return Case(samples, partial(train, wrap(ours), adam), peers, check=check_without_dropout)
 
 
 # Batch, longest, dim, heads, layers, items
