@@ -81,11 +81,16 @@ def page_cache_limit(size):
         page_cache.set_limit(before)
 
 
+def open_files(directory):
+    """By descriptor. Not the deleted ones, which another thread may be closing."""
+    links = {int(link.name): Path(os.path.realpath(link)) for link in Path("/proc/self/fd").iterdir()}
+    return {fd: file for fd, file in links.items() if file.parent == directory.resolve() and file.exists()}
+
+
 @contextmanager
 def failing_files(directory):
     """Every open segment of this directory refuses reads, and has no space for writes."""
-    links = {int(link.name): Path(os.path.realpath(link)) for link in Path("/proc/self/fd").iterdir()}
-    originals = {fd: os.dup(fd) for fd, file in links.items() if file.parent == directory.resolve()}
+    originals = {fd: os.dup(fd) for fd in open_files(directory)}
     full = os.open("/dev/full", os.O_WRONLY)
     for fd in originals:
         os.dup2(full, fd, inheritable=False)
@@ -102,8 +107,7 @@ def failing_files(directory):
 @contextmanager
 def failing_writes(directory):
     """This directory's open segments still read, but take no writes."""
-    links = {int(link.name): Path(os.path.realpath(link)) for link in Path("/proc/self/fd").iterdir()}
-    files = {fd: file for fd, file in links.items() if file.parent == directory.resolve() and file.suffix == ".rows"}
+    files = {fd: file for fd, file in open_files(directory).items() if file.suffix == ".rows"}
     originals = {fd: os.dup(fd) for fd in files}
     for fd, file in files.items():
         os.dup2(reading := os.open(file, os.O_RDONLY), fd, inheritable=False)

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -156,6 +157,13 @@ def test_releasing_a_checkpoint_frees_what_it_pinned(tmp_path):
     assert store.stats().bytes_held == sum(map(os.path.getsize, [*tmp_path.glob("*.rows"), *tmp_path.glob("*.extra")]))
     store.release(pinned)
     assert directory_bytes(tmp_path) <= 2.2 * store.stats().live_bytes
+
+
+def test_closing_lets_go_of_the_files_that_compaction_has_just_deleted(tmp_path):
+    for round in range(10):
+        with small_store(tmp_path) as store:
+            churn(store, {}, np.random.default_rng(round), rounds=10)
+        assert not any(str(tmp_path) in os.path.realpath(fd) for fd in Path("/proc/self/fd").glob("*"))
 
 
 def test_frequent_checkpoints_leave_few_files():

@@ -24,7 +24,7 @@ from hotrow.cpu.store.index cimport (
 from hotrow.cpu.store.keys cimport Keys, free_keys, has_more_keys, load_block
 from hotrow.cpu.store.log cimport MOST_SEGMENTS, Choice, Slot, Step, offset_of, slot_of
 from hotrow.cpu.store.replay cimport replay
-from hotrow.cpu.store.segment cimport IN_MEMORY, Segment, Sizes, close_file, open_segment
+from hotrow.cpu.store.segment cimport IN_MEMORY, Segment, Sizes, close_file, finish_closing, open_segment
 from hotrow.cpu.store.system cimport (
     atomic_add,
     pthread_mutex_init,
@@ -409,6 +409,7 @@ cdef class Log(CompactingLog):
             if self.refusal != types.FORKED:
                 self._empty(types.CLOSED)
             pthread_mutex_unlock(&self.writing)
+            finish_closing()
 
     def after_fork(self):
         """Runs in a forked child, where the threads that held the locks are gone."""

@@ -44,6 +44,8 @@ cdef Segment* create_segment(int directory, int64_t number, int64_t capacity, bi
 cdef Segment* open_segment(int directory, int64_t number, int64_t size, uint32_t crc, bint direct, Sizes of_version1,
                            Fault* fault) noexcept nogil
 cdef void release_segment(Segment* segment) noexcept nogil
+# Waits for the deleted files that other threads are closing.
+cdef void finish_closing() noexcept nogil
 cdef void close_file(Segment* segment) noexcept nogil
 cdef void delete_file(int directory, Segment* segment) noexcept nogil
 

@@ -28,8 +28,17 @@ from hotrow.cpu.store.system cimport (
     direct_alignment,
     expect_random_reads,
     openat,
+    pthread_atfork,
+    pthread_cond_broadcast,
+    pthread_cond_init,
+    pthread_cond_t,
+    pthread_cond_wait,
     pthread_create,
     pthread_detach,
+    pthread_mutex_init,
+    pthread_mutex_lock,
+    pthread_mutex_t,
+    pthread_mutex_unlock,
     pthread_t,
     set_direct,
     unlinkat,
@@ -43,7 +52,6 @@ cdef enum:
     SECTOR = 512
     NAME_BYTES = 32
     SMALLEST_MAPPED = 4 << 20
-    SLOW_TO_DELETE = 16 << 20
 
 cdef struct Trailer:
     char magic[8]
@@ -54,6 +62,10 @@ cdef struct Trailer:
     uint32_t checksum
 
 cdef const char* MAGIC = b"hotrowsg"
+
+cdef pthread_mutex_t _closing_lock
+cdef pthread_cond_t _closed
+cdef int _closing, _waiting  # threads that close a deleted file, and that wait for those
 
 
 cdef char* _name(char* name, int64_t number) noexcept nogil:
@@ -178,8 +190,7 @@ cdef void close_file(Segment* segment) noexcept nogil:
     segment.fd = -1
 
 
-cdef void* _free_segment(void* argument) noexcept nogil:
-    cdef Segment* segment = <Segment*>argument
+cdef void _free_segment(Segment* segment) noexcept nogil:
     close_file(segment)
     free(segment.record_bytes)
     free(segment.blocks)
@@ -188,18 +199,62 @@ cdef void* _free_segment(void* argument) noexcept nogil:
     else:
         free(segment.memory)
     free(segment)
+
+
+cdef void* _close_deleted(void* segment) noexcept nogil:
+    global _closing
+    _free_segment(<Segment*>segment)
+    pthread_mutex_lock(&_closing_lock)
+    _closing -= 1
+    pthread_cond_broadcast(&_closed)
+    pthread_mutex_unlock(&_closing_lock)
     return NULL
 
 
-cdef void release_segment(Segment* segment) noexcept nogil:
+cdef bint _close_later(Segment* segment) noexcept nogil:
+    """The last close of a deleted file frees its space. Even for a small one, a disk may take half a second."""
+    global _closing
     cdef pthread_t thread
-    if atomic_add(&segment.references, -1):
-        return
-    # The last close of a deleted file frees its space, which would hold up a training step.
-    cdef bint slow = segment.deleted and segment.size >= SLOW_TO_DELETE
-    if slow and pthread_create(&thread, NULL, _free_segment, segment) == 0:
+    pthread_mutex_lock(&_closing_lock)
+    cdef bint started = _waiting == 0 and pthread_create(&thread, NULL, _close_deleted, segment) == 0
+    _closing += started
+    pthread_mutex_unlock(&_closing_lock)
+    if started:
         pthread_detach(thread)
-    else:
+    return started
+
+
+cdef void _lock_once_closed() noexcept nogil:
+    global _waiting
+    pthread_mutex_lock(&_closing_lock)
+    _waiting += 1
+    while _closing:
+        pthread_cond_wait(&_closed, &_closing_lock)
+    _waiting -= 1
+
+
+cdef void _unlock_closing() noexcept nogil:
+    pthread_mutex_unlock(&_closing_lock)
+
+
+cdef void finish_closing() noexcept nogil:
+    _lock_once_closed()
+    _unlock_closing()
+
+
+cdef void _reset_closing() noexcept nogil:
+    global _closing, _waiting
+    _closing = _waiting = 0
+    pthread_mutex_init(&_closing_lock, NULL)
+    pthread_cond_init(&_closed, NULL)
+
+
+_reset_closing()
+pthread_atfork(_lock_once_closed, _unlock_closing, _reset_closing)  # a child would keep their space for good
+
+
+cdef void release_segment(Segment* segment) noexcept nogil:
+    if atomic_add(&segment.references, -1) == 0 and not (segment.deleted and _close_later(segment)):
         _free_segment(segment)
 
 
