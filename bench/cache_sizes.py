@@ -1,4 +1,4 @@
-"""Plots training throughput and hit rate against the size of the row cache, for docs/cache.md."""
+"""Plots training throughput and hit rate against the size of the row cache, with no memory to spare, for docs/cache.md."""
 
 import argparse
 import time
@@ -11,7 +11,7 @@ import matplotlib.pyplot as plt
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
 import hotrow as hr
-from bench.disk_workloads import LR, Workload, train_step
+from bench.disk_workloads import LR, Workload, memory_full, train_step
 
 FRACTIONS = [0.01, 0.02, 0.05, 0.1, 0.2, 0.4, 0.8, 1.4]
 EXPONENTS = [1.3, 1.1, 0.8]
@@ -38,6 +38,7 @@ def measure(module: Any, workload: Workload, batches: Iterator[hr.Batch]) -> tup
     return TIMED_STEPS * BATCH / seconds, hits / (hits + misses)
 
 
+@memory_full()
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.cache_sizes", description=__doc__)
     parser.add_argument("--output", type=Path, default=Path(__file__).parents[1] / "docs" / "cache_sizes.png")

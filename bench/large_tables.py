@@ -1,7 +1,8 @@
 """Trains MLPerf DLRM-DCNv2's 104 GB of tables through a small cache, until many gigabytes of rows are written.
 
 As training goes on, more of its misses are of written rows, which need a read. So beside each stage's own cost per miss
-stands that of a probe whose misses are all of written rows.
+stands that of a probe whose misses are all of written rows. The files are kept out of the page cache, as they would be
+once the tables had outgrown memory.
 """
 
 import argparse
@@ -13,7 +14,7 @@ from shutil import rmtree
 import numpy as np
 
 import hotrow as hr
-from bench.disk_workloads import LR, scratch_directory, zipf_ids
+from bench.disk_workloads import LR, memory_full, scratch_directory, zipf_ids
 from hotrow.tables.storage.protocol import Stats
 
 ROWS = [40_000_000, 39060, 17295, 7424, 20265, 3, 7122, 1543, 63, 40_000_000, 3_067_956, 405_282, 10]
@@ -66,6 +67,7 @@ def describe(steps: list[float], samples: int, before: Stats, after: Stats) -> s
     )
 
 
+@memory_full()
 def run(path: Path, options: argparse.Namespace) -> None:
     start = time.perf_counter()
     tables = [hr.Table(f"t{number}", rows, DIM) for number, rows in enumerate(ROWS)]

@@ -1,6 +1,7 @@
 """A hundred million stored rows: the index's size, the slowest step as it grows, opening, and expiring 1% of them.
 
-Files go under TMPDIR. With `--no-expiry` it also runs on 0.1.0, for comparison.
+Files go under TMPDIR. With `--no-expiry` it also runs on 0.1.0, for comparison. Resident memory includes the
+files that are mapped, unless HOTROW_PAGE_CACHE_BYTES=0.
 """
 
 import argparse

@@ -49,7 +49,8 @@ from hotrow.cpu.runtime.memory import memory_gauges, page_cache_limit
 
 cdef enum:
     LOOK_EVERY_MS = 500
-    RECOVERY_MS = 500_000  # for a budget that has shrunk to grow by all of the spare memory
+    RECOVERY_MS = 60_000  # in which a budget that has shrunk grows by its own size, or at least by
+    LEAST_RECOVERY = 256 << 20
     BYTES_PER_READ = 256 << 10  # what a read from the disk earns: a few stray ones do not load a large file
     STEP_BYTES = 8 << 20  # loaded or dropped at a time; closing a file waits for that
     LARGEST_PAGE = 64 << 10
@@ -193,7 +194,7 @@ cdef void _look() noexcept nogil:
     cdef int64_t now = _now(), spare = spare_bytes(_gauges, _kept_bytes(&_files))
     _share = spare // 4 * 3  # the rest is for other files, and for what programs allocate before the next look
     if _ceiling < _share:
-        _ceiling += spare // RECOVERY_MS * min(now - _looked_at, <int64_t>RECOVERY_MS)
+        _ceiling += max(_ceiling, <int64_t>LEAST_RECOVERY) // RECOVERY_MS * (now - _looked_at)
     atomic_store(&_looked_at, now)
     _fit_budget()
 
