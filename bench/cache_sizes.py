@@ -1,4 +1,4 @@
-"""Plots training throughput and hit rate against the size of the row cache, with no memory to spare, for docs/cache.md."""
+"""Plots throughput and hit rate against the size of the row cache, with no memory to spare, for docs/cache.md."""
 
 import argparse
 import time
