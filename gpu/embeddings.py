@@ -16,7 +16,7 @@ from hotrow.cpu.embeddings.update import not_finite_error
 from hotrow.gpu.device import Report, by_rows, plain, resolve
 from hotrow.gpu.loader import kernels
 from hotrow.gpu.offsets import on_host
-from hotrow.gpu.queries import arrays_of, check_sortable, group_by_row, places_by_id
+from hotrow.gpu.queries import arrays_of, check_sortable, group_by_row
 from hotrow.gpu.table_streams import announce, streams_of, upload
 from hotrow.spec import UNPOOLED, Groups, Layout, Query, Rows
 
@@ -64,15 +64,9 @@ def _delivered(tensor: Tensor, like: Array) -> Array:
     return on_host(tensor) if isinstance(like, np.ndarray) else tensor
 
 
-def _groups(query: Query, rows: Rows) -> Groups:
-    return rows.groups or Groups(*group_by_row(query, False))
-
-
-def _id_places(query: Query, ids: Tensor, rows: Rows, stream: Any) -> Tensor:
-    if rows.id_places is not None:
-        announce(stream, rows.id_places)
-        return rows.id_places
-    return ids if rows.places is None else places_by_id(query, _groups(query, rows), rows.places, False)
+def _id_places(ids: Tensor, rows: Rows, stream: Any) -> Tensor:
+    announce(stream, rows.id_places)
+    return ids if rows.id_places is None else rows.id_places
 
 
 def _windows(arrays: Tensor | list[Tensor]) -> tuple[Any, Tensor | None]:
@@ -99,7 +93,7 @@ def _look_up(query: Query, rows: Rows, stream: Any, arrays: Any, windows: tuple[
     (on_device, ids, offsets, weights), specs, partials = arrays, query.layout.specs, None
     if on_device.long_bags:
         partials = ids.new_empty(kernels.piece_floats(specs, on_device.features, ids), dtype=torch.float32)
-    places = _id_places(query, ids, rows, stream)
+    places = _id_places(ids, rows, stream)
     kernels.lookup(specs, rows.addressing, on_device.features, *windows, offsets, places, weights, partials)
 
 
@@ -171,7 +165,7 @@ class _Sums:
 def weight_gradients(query: Query, like: Array, gradients: Array, rows: Rows) -> Array:
     with streams_of(query.layout) as stream:
         terms = (sums := _Sums(query, gradients, stream)).terms()
-        dots, places = terms.new_zeros(len(terms), dtype=torch.float32), _id_places(query, sums.ids, rows, stream)
+        dots, places = terms.new_zeros(len(terms), dtype=torch.float32), _id_places(sums.ids, rows, stream)
         kernels.weight_gradients(query.layout.specs, rows.addressing, sums.on_device.features, places, terms, dots)
     return _delivered(dots, like)
 
@@ -189,14 +183,14 @@ def update_rows(
     with streams_of(query.layout) as stream:
         sums = _Sums(query, gradients, stream)
         suspect = None if checked else sums.screen(scale)
-        sums.prepare(rows.groups or query.groups, query.layout.specs)  # the device sorts while the host waits
+        sums.prepare(query.groups, query.layout.specs)  # the device sorts while the host waits
         if suspect is not None and any(suspect.read_bytes()):
             sums.check_rows(scale)
-        if rows.places is not None:
-            announce(stream, rows.places)
+        if rows.id_places is not None:
+            announce(stream, rows.id_places)
         if rows.admit is not None:
             rows.admit()
-        kernels.update_rows(*sums.workspace, rows.addressing, rows.places, steps, rules, scale)
+        kernels.update_rows(*sums.workspace, rows.addressing, rows.id_places, steps, rules, scale)
 
 
 def sum_by_row(query: Query, groups: Groups, gradients: Array) -> dict[int, Tensor]:
@@ -226,7 +220,7 @@ def sum_at_ids(query: Query, gradients: Array, scale: float, out: Tensor) -> Non
 def read_records(query: Query, rows: Rows) -> Array:
     layout, table = query.layout, query.features.item(0)
     with streams_of(layout) as stream:
-        places = _id_places(query, arrays_of(query, stream)[1], rows, stream)
+        places = _id_places(arrays_of(query, stream)[1], rows, stream)
         records = places.new_empty((len(places), layout.record_bytes[table]), dtype=torch.uint8)
         kernels.read_records(layout.specs[table], rows.addressing[table], places, records)
     return on_host(records)
@@ -235,10 +229,10 @@ def read_records(query: Query, rows: Rows) -> Array:
 def write_rows(query: Query, values: Array, rows: Rows) -> None:
     table = query.features.item(0)
     with streams_of(query.layout) as stream:
-        ids, order = _groups(query, rows).starts.on(stream)
-        places = ids if rows.places is None else rows.places
+        order = group_by_row(query, False)[2].on(stream)[1]
+        places = _id_places(arrays_of(query, stream)[1], rows, stream)
         given = plain(upload(values, torch.uint8 if values.itemsize == 1 else torch.float32, order.device))
-        announce(stream, places, values if isinstance(values, Tensor) else None)
+        announce(stream, values if isinstance(values, Tensor) else None)
         if rows.admit is not None:
             rows.admit()
         kernels.write_rows(query.layout.specs[table], rows.addressing[table], order, places, given)

@@ -10,10 +10,10 @@ from hotrow.arrays import Array
 from hotrow.devices import to_host
 from hotrow.gpu.device import Report, current_stream, plain
 from hotrow.gpu.loader import kernels
-from hotrow.gpu.table_streams import CrossStream, announce, streams_of, upload
+from hotrow.gpu.table_streams import CrossStream, streams_of, upload
 from hotrow.spec import Groups, Query
 
-__all__ = ["group_by_row", "places_by_id"]
+__all__ = ["group_by_row"]
 
 MOST_IDS = 2**31 - 1
 
@@ -126,21 +126,13 @@ def _sort(query: Query, stream: Any) -> SortedIds:
 
 def group_by_row(query: Query, background: bool) -> tuple[Any, Tensor, CrossStream, None]:
     streams = streams_of(query.layout)
-    if not background:
-        stream = current_stream(streams.device)
-        sorted_ids = _sort(query, stream)
-        return TableStarts(query, sorted_ids), sorted_ids.on(stream)[0], sorted_ids, None
-    with streams.in_background() as stream:
-        sorted_ids = _sort(query, stream)
-        starts = TableStarts(query, sorted_ids)
-        starts.tolist()  # here, so that it is not read on the stream that trains
-        return starts, sorted_ids.on(stream)[0], sorted_ids, None
+    stream = current_stream(streams.device)
+    sorted_ids = _sort(query, stream)
+    return TableStarts(query, sorted_ids), sorted_ids.on(stream)[0], sorted_ids, None
 
 
-def places_by_id(query: Query, groups: Groups, places: Tensor, background: bool) -> Tensor:
-    streams = streams_of(query.layout)
-    with streams.in_background() if background else streams as stream:
-        announce(stream, places)
-        id_places = places.new_empty(query.indices.shape[0])
-        kernels.spread_places(groups.starts.on(stream)[1], places, id_places)
-        return id_places
+def places_by_id(query: Query, groups: Groups, places: Tensor) -> Tensor:
+    """For each id, its row's entry of `places`, which the current stream has filled."""
+    id_places = places.new_empty(query.indices.shape[0])
+    kernels.spread_places(groups.starts.on(current_stream(places.device))[1], places, id_places)
+    return id_places

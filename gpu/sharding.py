@@ -144,7 +144,7 @@ class _Splitter:
 
     def second_query(self, layout: Layout, row_starts: Tensor, segment_starts: Tensor) -> Query:
         """A pooled feature gets new bags after the query's own, with a part from each rank that holds its table."""
-        ids = places_by_id(self.unpooled, self.distinct, row_starts, False)
+        ids = places_by_id(self.unpooled, self.distinct, row_starts)
         offsets, weights, features = self.offsets, self.weights, self.features.copy()
         if (pooled := self.pooled).any():
             tables, bags, holders = features[pooled, 0], features[pooled, 3], self.holders[pooled]

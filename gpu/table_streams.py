@@ -49,8 +49,8 @@ def _event_on(stream: Any) -> Any:
     return event
 
 
-def wait_for_stream(device: torch.device) -> None:
-    _event_on(current_stream(device)).synchronize()
+def wait_for(stream: Any) -> None:
+    _event_on(stream).synchronize()
 
 
 class CrossStream:
@@ -124,7 +124,7 @@ class TableStreams:
             try:
                 yield self.side
             finally:
-                wait_for_stream(self.device)
+                wait_for(self.side)
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype, remedy: str) -> Tensor:
         """Zeros that kernels reach by address, on any stream that ever has a turn."""

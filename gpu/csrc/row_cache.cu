@@ -1,9 +1,11 @@
-// The row cache's directory and lines. Its rules are those of the CPU's, from policy.h; gpu/cache.py drives it.
+// The row cache's slots and lines: probing, ranking and copying. The rules are in policy.h, and the driver is
+// pyx/hotrow/cpu/cache/device_cache.pyx.
 //
-// All of these kernels run on one stream, one batch at a time. A line is filled before the next batch is probed, so no
-// slot is ever seen loading.
+// These kernels run one after another. A line is filled before the next batch is probed, so no slot is ever loading.
+#include "hotrow/cpu/cache/device.h"
 #include "hotrow/cpu/cache/policy.h"
-#include "table_rows.cuh"
+#include "floats.cuh"
+#include "tables.cuh"
 
 namespace hotrow {
 namespace {
@@ -14,204 +16,208 @@ struct Slot {
     Word key, state;
 };
 
-// Each array is [sets, ways].
-struct Bank {
-    uint16_t* tags;
-    Slot* slots;
-    int64_t lines, sets, ways, line_bytes;
+struct Member : DeviceMember {
+    __device__ uint16_t& tag(int64_t line) const { return reinterpret_cast<uint16_t*>(tags)[line]; }
+    __device__ Slot& slot(int64_t line) const { return reinterpret_cast<Slot*>(slots)[line]; }
+    __device__ int64_t place(int64_t line) const { return lines + line * line_bytes; }
+    __device__ uint64_t spot(uint64_t key) const { return cache_spot(key, sets, int(window_bits)); }
+
+    // The line that has the key, or -1.
+    __device__ int64_t find(uint64_t key, int64_t set) const {
+        const int64_t first = set * ways;
+        const uint16_t wanted = cache_tag(key);
+        unsigned alike = 0;
+        if (ways == MOST_WAYS) {
+            const auto all = *reinterpret_cast<const Pack<uint16_t, MOST_WAYS>*>(&tag(first));
+            UNROLLED(way, MOST_WAYS) alike |= unsigned(all.at[way] == wanted) << way;
+        } else {
+            for (int way = 0; way < ways; ++way) alike |= unsigned(tag(first + way) == wanted) << way;
+        }
+        while (alike && slot(first + __ffs(alike) - 1).key != key) alike &= alike - 1;
+        return alike ? first + __ffs(alike) - 1 : -1;
+    }
 };
 
-// A run of one table's ids.
+// Some of a batch's ids, all of one table.
 struct Run {
-    Bank bank;
-    uint64_t first_key;
     int64_t begin, end, table;
 };
 
 struct Probed {
-    Run run;
-    int window_bits;
+    Member member;
+    int64_t begin, end;
 };
-
-struct Miss {
-    int64_t position, table, id, set;
-};
-
-struct Tally {
-    Word locked_lines, hits, misses;
-};
-
-__device__ Word stamped(Word state, uint32_t now) { return Word(now) << 32 | uint32_t(state); }
-
-// A bit for each way that has this tag.
-__device__ unsigned candidates(const Bank& bank, int64_t first_slot, uint16_t tag) {
-    unsigned ways = 0;
-    if (bank.ways == MOST_WAYS) {
-        const auto tags = *reinterpret_cast<const Pack<uint16_t, MOST_WAYS>*>(bank.tags + first_slot);
-#pragma unroll
-        for (int way = 0; way < MOST_WAYS; ++way) ways |= unsigned(tags.at[way] == tag) << way;
-    } else {
-        for (int way = 0; way < bank.ways; ++way) ways |= unsigned(bank.tags[first_slot + way] == tag) << way;
-    }
-    return ways;
-}
 
 // Of the ids of one row, one takes the lock. Only it gets the slot in `held`.
 __global__ void __launch_bounds__(TABLE_THREADS)
-    probe_kernel(const __grid_constant__ Jobs<Probed> jobs, const int64_t* ids, uint32_t now, int64_t* places,
-                 Slot** held, Miss* misses, Tally* tally) {
+    probe_kernel(const __grid_constant__ Jobs<Probed> jobs, Array given, uint32_t now, Word use, int64_t* places,
+                 Slot** held, Listed* listed, Tally* tally) {
     const Worker worker = jobs.worker();
-    const Run& run = jobs.at[worker.job].run;
-    for (int64_t at = run.begin + worker.thread; at < run.end; at += worker.threads) {
+    const Probed& job = jobs.at[worker.job];
+    for (int64_t at = job.begin + worker.thread; at < job.end; at += worker.threads) {
+        const int64_t id = given.as<const int64_t>()[at];
         places[at] = -1, held[at] = nullptr;
-        if (ids[at] < 0) continue;
-        const uint64_t key = run.first_key + ids[at];
-        const int64_t set = cache_set(key, run.bank.sets, jobs.at[worker.job].window_bits), first = set * run.bank.ways;
-        unsigned ways = candidates(run.bank, first, cache_tag(key));
-        while (ways && run.bank.slots[first + __ffs(ways) - 1].key != key) ways &= ways - 1;
-        if (!ways) {
-            misses[atomicAdd(&tally->misses, Word(1))] = {at, run.table, ids[at], set};
+        if (id < 0) continue;
+        const uint64_t key = job.member.first_key + id;
+        const int64_t set = spot_set(job.member.spot(key)), line = job.member.find(key, set);
+        if (line < 0) {
+            listed[atomicAdd(&tally->misses, Word(1))] = {at, id};
             continue;
         }
-        const int64_t line = first + __ffs(ways) - 1;
-        Slot* slot = run.bank.slots + line;
-        places[at] = run.bank.lines + line * run.bank.line_bytes;
-        const Word state = slot->state;
-        if (state >> 32 == now && state & SLOT_LOCKS) continue;
-        if (atomicCAS(&slot->state, state, stamped(state, now) + SLOT_ONE_LOCK) != state) continue;
-        held[at] = slot;
+        Slot& slot = job.member.slot(line);
+        places[at] = job.member.place(line);
+        const Word state = slot.state;
+        if (is_locked_by(state, now)) continue;
+        if (atomicCAS(&slot.state, state, Word(slot_used(state, now, use) + SLOT_ONE_LOCK)) != state) continue;
+        held[at] = &slot;
         atomicAdd(&tally->hits, Word(1));
         if (!(state & SLOT_LOCKS)) atomicAdd(&tally->locked_lines, Word(1));
+        if (set < job.member.sampled_sets) listed[given.size - 1 - atomicAdd(&tally->sampled_hits, Word(1))] = {at, id};
     }
 }
 
-void probe_cache(cudaStream_t stream, HostBytes runs, const int64_t* ids, uint32_t now, int64_t* places, Slot** held,
-                 Miss* misses, Tally* tally) {
+__global__ void report_kernel(Tally* tally, Tally* report) { *report = *tally, *tally = {}; }
+
+void report_tally(cudaStream_t stream, Tally* tally, Tally* report) {
+    launch(report_kernel, {1, 1, stream}, tally, report);
+}
+HOTROW_EXPORT(report_tally);
+
+void probe_lines(cudaStream_t stream, HostBytes members, HostBytes runs, Array ids, uint32_t now, bool counts_uses,
+                 int64_t* places, Slot** held, Listed* listed, Tally* tally, Tally* report) {
     JobList<Probed> jobs;
     for (const Run& run : HostRows<const Run>(runs))
-        jobs.add({run, cache_window_bits(run.bank.sets)}, run.end - run.begin);
-    jobs.run(probe_kernel, stream, ids, now, places, held, misses, tally);
+        jobs.add({HostRows<const Member>(members)[run.table], run.begin, run.end}, run.end - run.begin);
+    jobs.run(probe_kernel, stream, ids, now, counts_uses * SLOT_ONE_USE, places, held, listed, tally);
+    report_tally(stream, tally, report);
 }
-HOTROW_EXPORT(probe_cache);
+HOTROW_EXPORT(probe_lines);
 
 struct Released {
     int64_t begin, end;
     bool changed;
 };
 
-__global__ void release_kernel(const __grid_constant__ Jobs<Released> jobs, Slot* const* held, bool unlock,
-                               Tally* tally) {
+__global__ void release_kernel(const __grid_constant__ Jobs<Released> jobs, Slot* const* held, Tally* tally) {
     const Worker worker = jobs.worker();
     const Released& job = jobs.at[worker.job];
     for (int64_t at = job.begin + worker.thread; at < job.end; at += worker.threads) {
         if (!held[at]) continue;
-        const Word state = (held[at]->state | (job.changed ? SLOT_DIRTY : 0)) - (unlock ? SLOT_ONE_LOCK : 0);
-        held[at]->state = state;
+        const Word state = held[at]->state = (held[at]->state | (job.changed ? SLOT_DIRTY : 0)) - SLOT_ONE_LOCK;
         if (!(state & SLOT_LOCKS)) atomicAdd(&tally->locked_lines, ~Word(0));
     }
 }
 
 // `changed` has a byte for each table.
-void release_lines(cudaStream_t stream, HostBytes runs, HostBytes changed, Slot* const* held, bool unlock,
-                   Tally* tally) {
+void release_lines(cudaStream_t stream, HostBytes runs, HostBytes changed, Slot* const* held, Tally* tally) {
     JobList<Released> jobs;
     for (const Run& run : HostRows<const Run>(runs))
         jobs.add({run.begin, run.end, HostRows<const char>(changed)[run.table] != 0}, run.end - run.begin);
-    jobs.run(release_kernel, stream, held, unlock, tally);
+    jobs.run(release_kernel, stream, held, tally);
 }
 HOTROW_EXPORT(release_lines);
 
-// A row that is in neither a line nor the pad.
-struct Arrival {
-    uint64_t key;
-    int64_t set, table, id;
-    int64_t source;  // its place among the records read from the store, or -1 if it was never written
-    char* spare;     // a free row of the pad, for itself or for the dirty row that makes way
-};
+// By a warp. The loads from the host come first, so that their latencies overlap.
+__device__ void move_record(int64_t to, int64_t from, int64_t bytes, bool swaps) {
+    constexpr int AT_ONCE = 4;
+    uint32_t *target = reinterpret_cast<uint32_t*>(to), *source = reinterpret_cast<uint32_t*>(from);
+    for (int64_t first = threadIdx.x % WARP; first < bytes / 4; first += AT_ONCE * WARP) {
+        uint32_t words[AT_ONCE];
+        UNROLLED(i, AT_ONCE) words[i] = first + i * WARP < bytes / 4 ? source[first + i * WARP] : 0;
+        UNROLLED(i, AT_ONCE) {
+            if (first + i * WARP >= bytes / 4) break;
+            if (swaps) source[first + i * WARP] = target[first + i * WARP];
+            target[first + i * WARP] = words[i];
+        }
+    }
+}
 
-enum Outcome : int64_t { CONFLICT, TOOK_EMPTY_LINE, EVICTED_CLEAN_ROW, EVICTED_DIRTY_ROW };
-
-struct Decision {
-    Outcome outcome;
-    char* place;
-    Slot* slot;
-    uint64_t evicted_key;
-};
-
-// A warp takes a set, with a lane for each way. The j-th arrival gets the j-th cheapest slot, unless that is locked.
-__global__ void assign_kernel(Bank bank, const Arrival* arrivals, const int64_t* set_starts, int64_t sets, uint32_t now,
-                              Decision* decisions, Tally* tally) {
+// A warp takes the arrivals of some sets in turn, with a lane for each way. No lane touches another's slot.
+__global__ void assign_kernel(const Member* members, Arrival* arrivals, const int32_t* starts, int64_t shards,
+                              uint32_t now, Slot** held) {
     const int way = threadIdx.x % WARP;
-    for (int64_t i = thread_in_grid() / WARP; i < sets; i += threads_in_grid() / WARP) {
-        const int64_t first = set_starts[i], count = set_starts[i + 1] - first;
-        const int64_t line = arrivals[first].set * bank.ways + way;
-        const Slot old = way < bank.ways ? bank.slots[line] : Slot{0, SLOT_ONE_LOCK};
-        const uint64_t rank = slot_rank(old.state, now, way);
-        const bool free = slot_cost(old.state, now) != COST_OF_LOCKED;
-        const int free_ways = __popc(__ballot_sync(ALL_LANES, free));
-        int cheaper = 0;
-        for (int other = 0; other < bank.ways; ++other) cheaper += __shfl_sync(ALL_LANES, rank, other) < rank;
-        if (free && cheaper < count) {
-            const uint64_t key = arrivals[first + cheaper].key;
-            const Outcome outcome = old.state & SLOT_DIRTY   ? EVICTED_DIRTY_ROW
-                                    : old.state & SLOT_READY ? EVICTED_CLEAN_ROW
-                                                             : TOOK_EMPTY_LINE;
-            bank.tags[line] = cache_tag(key);
-            bank.slots[line] = {key, stamped(SLOT_READY | SLOT_ONE_LOCK, now)};
-            char* place = reinterpret_cast<char*>(bank.lines + line * bank.line_bytes);
-            decisions[first + cheaper] = {outcome, place, bank.slots + line, old.key};
+    for (int64_t shard = thread_in_grid() / WARP; shard < shards; shard += threads_in_grid() / WARP) {
+        for (int number = starts[shard], end = starts[shard + 1]; number < end; ++number) {
+            const Arrival arrival = arrivals[number];
+            const Member member = members[arrival.table];
+            const uint64_t spot = member.spot(arrival.key);
+            const int64_t first = spot_set(spot) * member.ways;
+            const int preferred = spot_way(spot, int(member.ways));
+            const Slot own = way < member.ways ? member.slot(first + way) : Slot{0, SLOT_ONE_LOCK};
+            const Word rank = slot_rank(own.state, now, arrival.patience, way, preferred);
+            const Word least = Team{WARP}.reduce(rank, [](Word a, Word b) { return a < b ? a : b; });
+            const int chosen = ranked_way(least, preferred);
+            if (chosen < 0) continue;
+            const unsigned evicted = __shfl_sync(ALL_LANES, unsigned(own.state), chosen);
+            move_record(member.place(first + chosen), arrival.place, member.line_bytes, evicted & SLOT_DIRTY);
+            __syncwarp();  // every lane has read the arrival
+            if (way == chosen) {
+                member.tag(first + way) = cache_tag(arrival.key);
+                member.slot(first + way) = {arrival.key, slot_used(SLOT_READY | SLOT_ONE_LOCK, now, 0)};
+                held[arrival.position] = &member.slot(first + way);
+                arrivals[number].key = own.key, arrivals[number].place = member.place(first + way);
+                arrivals[number].outcome = evicted & SLOT_DIRTY   ? EVICTED_DIRTY_ROW
+                                           : evicted & SLOT_READY ? EVICTED_CLEAN_ROW
+                                                                  : TOOK_EMPTY_LINE;
+            } else if (way < member.ways && evicted & SLOT_READY && halves_uses(arrival.key, now, arrival.patience)) {
+                member.slot(first + way).state = own.state - forgotten_uses(own.state);
+            }
         }
-        for (int64_t j = free_ways + way; j < count; j += WARP)
-            decisions[first + j] = {CONFLICT, arrivals[first + j].spare, nullptr, 0};
-        if (way == 0) atomicAdd(&tally->locked_lines, Word(lesser(count, free_ways)));
     }
 }
 
-__global__ void fill_kernel(Team team, int64_t line_bytes, const TableSpec* specs, const Arrival* arrivals,
-                            const Decision* decisions, int64_t count, const char* records) {
-    for (int64_t i = thread_in_grid() / team.size; i < count; i += threads_in_grid() / team.size) {
-        const Arrival arrival = arrivals[i];
-        char* line = decisions[i].place;
-        if (decisions[i].outcome == EVICTED_DIRTY_ROW) copy_words(team, arrival.spare, line, line_bytes);
-        __syncwarp(team.mask());
-        if (arrival.source >= 0) {
-            copy_words(team, line, records + arrival.source * line_bytes, line_bytes);
-            continue;
-        }
-        const TableSpec spec = specs[arrival.table];
-        float* state = reinterpret_cast<float*>(line + spec.weight_bytes);
-        if (spec.format < ROW_INT8) zero_words(team, state, spec.state_bytes);
-        encode_row(team, spec, arrival.id, nullptr, reinterpret_cast<uint32_t*>(line), state);
+__global__ void place_kernel(const Listed* misses, int64_t count, const Arrival* arrivals, int64_t* places) {
+    for (int64_t i = thread_in_grid(); i < count; i += threads_in_grid()) {
+        const Listed miss = misses[i];
+        places[miss.position] = miss.value < 0 ? arrivals[~miss.value].place : miss.value;
     }
 }
 
-// The arrivals of one bank, in order of set and then of first appearance, get their places and their records.
-void admit_rows(cudaStream_t stream, HostBytes given_bank, const TableSpec* specs, Array arrivals, Array set_starts,
-                const char* records, uint32_t now, Decision* decisions, Tally* tally) {
-    const Bank bank = given_bank.read<Bank>();
-    const int64_t sets = set_starts.size - 1, count = arrivals.size * 8 / int64_t(sizeof(Arrival));
-    const Team team = Team::for_items(bank.line_bytes / 16);
-    launch(assign_kernel, {grid_for(sets * WARP, 256), 256, stream}, bank, arrivals.as<Arrival>(),
-           set_starts.as<int64_t>(), sets, now, decisions, tally);
-    launch(fill_kernel, {grid_for(count * team.size, 256), 256, stream}, team, bank.line_bytes, specs,
-           arrivals.as<Arrival>(), decisions, count, records);
+// The arrivals come in shards, which share no set, each in order of first appearance.
+void assign_lines(cudaStream_t stream, const Member* members, Arrival* arrivals, const int32_t* starts, int64_t shards,
+                  const Listed* misses, int64_t count, uint32_t now, int64_t* places, Slot** held) {
+    launch(assign_kernel, {grid_for(shards * WARP, 256), 256, stream}, members, arrivals, starts, shards, now, held);
+    launch(place_kernel, {grid_for(count, 256), 256, stream}, misses, count, arrivals, places);
 }
-HOTROW_EXPORT(admit_rows);
+HOTROW_EXPORT(assign_lines);
 
-__global__ void gather_kernel(Team team, const char* const* places, int64_t count, int64_t line_bytes, char* records) {
-    for (int64_t i = thread_in_grid() / team.size; i < count; i += threads_in_grid() / team.size)
-        copy_words(team, records + i * line_bytes, places[i], line_bytes);
+__global__ void find_kernel(Member member, Array ids, int64_t* places, int64_t* states) {
+    for (int64_t i = thread_in_grid(); i < ids.size; i += threads_in_grid()) {
+        const uint64_t key = member.first_key + ids.as<const int64_t>()[i];
+        const int64_t line = member.find(key, spot_set(member.spot(key)));
+        places[i] = line < 0 ? -1 : member.place(line), states[i] = line < 0 ? 0 : member.slot(line).state;
+    }
 }
 
-void gather_records(cudaStream_t stream, Array places, int64_t line_bytes, char* records) {
-    const Team team = Team::for_items(line_bytes / 4);
-    launch(gather_kernel, {grid_for(places.size * team.size, 256), 256, stream}, team, places.as<const char*>(),
-           places.size, line_bytes, records);
+void find_lines(cudaStream_t stream, HostBytes member, Array ids, int64_t* places, int64_t* states) {
+    launch(find_kernel, {grid_for(ids.size, 256), 256, stream}, member.read<Member>(), ids, places, states);
 }
-HOTROW_EXPORT(gather_records);
+HOTROW_EXPORT(find_lines);
 
-int64_t dirty_flag(cudaStream_t, const void* on_device) { return SLOT_DIRTY; }
-HOTROW_EXPORT(dirty_flag);
+__global__ void empty_kernel(Member member, Array places, Word spared) {
+    for (int64_t i = thread_in_grid(); i < places.size; i += threads_in_grid()) {
+        if (places.as<const int64_t>()[i] < 0) continue;
+        const int64_t line = (places.as<const int64_t>()[i] - member.lines) / member.line_bytes;
+        Slot& slot = member.slot(line);
+        if (!(slot.state & spared)) member.tag(line) = 0, slot.state &= ~(SLOT_READY | SLOT_DIRTY);
+    }
+}
+
+// Empties the slots of the lines at these addresses, but for those with any bit of `spared`. Their locks stay.
+void empty_lines(cudaStream_t stream, HostBytes member, Array places, Word spared) {
+    launch(empty_kernel, {grid_for(places.size, 256), 256, stream}, member.read<Member>(), places, spared);
+}
+HOTROW_EXPORT(empty_lines);
+
+__global__ void gather_kernel(Array places, int64_t line_bytes, char* records) {
+    for (int64_t i = thread_in_grid() / WARP; i < places.size; i += threads_in_grid() / WARP)
+        move_record(int64_t(records + i * line_bytes), places.as<const int64_t>()[i], line_bytes, false);
+}
+
+void gather_lines(cudaStream_t stream, Array places, int64_t line_bytes, char* records) {
+    launch(gather_kernel, {grid_for(places.size * WARP, 256), 256, stream}, places, line_bytes, records);
+}
+HOTROW_EXPORT(gather_lines);
 
 }  // namespace
 }  // namespace hotrow

@@ -57,8 +57,8 @@ __device__ void heal(Team team, float* state, int64_t bytes) {
 __global__ void write_kernel(Table table, Sorted sorted, int entries, const int64_t* places, Array given) {
     for (int64_t row = table.first(); row < sorted.rows_before(entries); row += table.stride()) {
         const int64_t last = sorted.positions[sorted.ends[row] - 1];
-        uint32_t* weights = table.rows.weights(places[row]);
-        float* state = table.rows.state(places[row]);
+        uint32_t* weights = table.rows.weights(places[last]);
+        float* state = table.rows.state(places[last]);
         if (given.element == Element::float32) {
             if (table.spec.trains) heal(table.team, state, table.spec.state_bytes);
             encode_row(table.team, table.spec, 0, given.as<float>() + last * table.spec.dim, weights, state);

@@ -223,12 +223,17 @@ __device__ void update_row(const Update& job, Team team, const Row& row, const T
     }
 }
 
+// The first that is given. With neither, a row's place is its number among its table's distinct rows.
+struct Places {
+    const int64_t *by_position, *by_row;
+};
+
 // Each load on the way to a row waits for the one before. So a team's lanes first describe its next rows, one each, and
 // a row is on its way to the cache while the one before it is stepped. A row whose place is -1 awaits admission.
 template <int STATE>
 __global__ void __launch_bounds__(TABLE_THREADS, STATE == ONE_PER_ROW ? 3 : 4)
     update_kernel(const __grid_constant__ Jobs<Update> jobs, Sorted sorted, const Term* by_position, const int64_t* ids,
-                  const int64_t* places) {
+                  Places places) {
     const Terms terms{by_position, sorted.positions};
     __shared__ Row described[TABLE_THREADS];
     const Worker worker = jobs.worker();
@@ -242,7 +247,9 @@ __global__ void __launch_bounds__(TABLE_THREADS, STATE == ONE_PER_ROW ? 3 : 4)
         const int count = int(lesser(end_row - top, job.rounds));
         if (const int64_t row = top + team.lane(); team.lane() < count) {
             const int start = sorted.starts[row], end = sorted.ends[row];
-            const int64_t place = places ? places[row] : row - first_row;
+            const int64_t place = places.by_position ? places.by_position[sorted.positions[start]]
+                                  : places.by_row    ? places.by_row[row]
+                                                     : row - first_row;
             rows[team.lane()] = {end - start > PIECE ? job.table.partial_term(start, true) : terms.at(start), place,
                                  start, end};
         }
@@ -328,11 +335,11 @@ void sum_heavy_rows(cudaStream_t stream, HostBytes specs, HostBytes features, co
     }
 }
 
-// Without `places`, a row's is its id. Also counts the step of each table in `steps`, so that Ctrl-C cannot come
-// between the two.
+// Without `id_places`, a row's place is its id. Also counts the step of each table in `steps`, so that Ctrl-C cannot
+// come between the two.
 void update_rows(cudaStream_t stream, HostBytes specs, HostBytes features, Array ids, Array memory, Array order,
-                 const int64_t* row_ids, HostBytes addressing, const int64_t* places, HostBytes steps, HostBytes rules,
-                 double scale) {
+                 const int64_t* row_ids, HostBytes addressing, const int64_t* id_places, HostBytes steps,
+                 HostBytes rules, double scale) {
     constexpr decltype(&update_kernel<0>) KERNELS[] = {update_kernel<0>, update_kernel<1>, update_kernel<2>,
                                                        update_kernel<3>};
     const Workspace work(specs, features, ids, memory, order, row_ids);
@@ -349,7 +356,7 @@ void update_rows(cudaStream_t stream, HostBytes specs, HostBytes features, Array
     });
     for (int state = NO_STATE; state <= ONE_PER_ROW; ++state) {
         by_state[state].run(KERNELS[state], stream, Sorted(work.order), work.terms, work.row_ids,
-                            places ? places : work.row_ids);
+                            Places{id_places, work.row_ids});
     }
     for_training_tables(specs, features, nullptr, [&](int number, const Summed&) { ++counts[number]; });
 }
@@ -371,7 +378,7 @@ void sum_rows(cudaStream_t stream, HostBytes specs, HostBytes features, Array id
     });
     sum_heavy_rows(stream, specs, features, work);
     jobs.run(output == Output::flag ? update_kernel<CHECK> : update_kernel<NO_RULE>, stream, Sorted(work.order),
-             work.terms, work.row_ids, output == Output::at_ids ? work.row_ids : nullptr);
+             work.terms, work.row_ids, Places{nullptr, output == Output::at_ids ? work.row_ids : nullptr});
 }
 HOTROW_EXPORT(sum_rows);
 

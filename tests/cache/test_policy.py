@@ -1,4 +1,4 @@
-"""The cache's decisions, against a plain model of set-associative LRU with locks and a pad."""
+"""The cache's decisions, against a plain model of a set-associative cache with use counts, locks and a pad."""
 
 import random
 from collections import Counter
@@ -8,7 +8,7 @@ import pytest
 
 import hotrow as hr
 from hotrow.backend import backend_on
-from hotrow.cpu.cache.directory import SLOT_BYTES, WAYS, set_of
+from hotrow.cpu.cache.directory import SLOT_BYTES, WAYS, set_and_way
 from hotrow.spec import Layout
 from hotrow.store import Store
 from hotrow.tables.storage.cache_planning import plan_cache
@@ -29,6 +29,12 @@ def acquire(cache, ids_by_table, distinct=False, background=False):
     )
 
 
+def halves_uses(key, now, patience):
+    mixed = (key + now * 0x9E3779B97F4A7C15) * 0xBF58476D1CE4E5B9 % 2**64
+    mixed = (mixed ^ mixed >> 32) * 0x94D049BB133111EB % 2**64
+    return (mixed >> 32) * (patience or 32) < 2**32
+
+
 class Model:
     """Rows are (table, id). A place is (bank, set, way), or "pad"."""
 
@@ -36,9 +42,9 @@ class Model:
         self.banks = {table: (number, bank) for number, bank in enumerate(plan.banks) for table in bank.first_keys}
         self.places, self.owners, self.last_use = {}, {}, {}
         self.locks, self.counts, self.clock = Counter(), Counter(), 0
-        self.dirty, self.stored = set(), set()
+        self.dirty, self.stored, self.uses = set(), set(), Counter()
 
-    def acquire(self, rows):
+    def acquire(self, rows, patiences):
         self.clock += 1
         rows = list(dict.fromkeys(rows))
         in_lines = {row for row in rows if self.places.get(row, "pad") != "pad"}
@@ -46,7 +52,9 @@ class Model:
         for row in sorted(rows, key=lambda row: row not in in_lines):
             self.counts["hits" if row in self.places else "misses"] += 1
             if row not in self.places:
-                self.places[row] = self.make_room(row)
+                self.places[row] = self.make_room(row, patiences)
+            else:
+                self.uses[row] = min(self.uses[row] + 1, 15)
             self.locks[row] += 1
             self.last_use[row] = self.clock
         pad = [row for row, place in self.places.items() if place == "pad"]
@@ -58,16 +66,22 @@ class Model:
             self.dirty.difference_update(idle)
         return rows
 
-    def make_room(self, row):
+    def make_room(self, row, patiences):
+        self.uses[row] = 0
         number, bank = self.banks[row[0]]
-        ways = [(number, set_of(bank.first_keys[row[0]] + row[1], bank.sets), way) for way in range(bank.ways)]
+        its_set, preferred = set_and_way(key := bank.first_keys[row[0]] + row[1], bank.sets, bank.ways)
+        ways = [(number, its_set, way ^ preferred) for way in range(bank.ways)]
         free = [place for place in ways if not self.locks[self.owners.get(place)]]
         if not free:
             self.counts["conflict_misses"] += 1
             return "pad"
-        place = min(free, key=lambda place: self.last_use.get(self.owners.get(place), 0))
+        owners, patience = [self.owners.get(place) for place in free], patiences[number]
+        costs = [(self.uses[owner] if patience else 0, self.last_use.get(owner, 0)) for owner in owners]
+        place = free[costs.index(min(costs))]
         if (victim := self.owners.get(place)) is not None:
             self.counts["evictions"] += 1
+            for owner in map(self.owners.get, ways if halves_uses(key, self.clock, patience) else ()):
+                self.uses[owner] //= 2
             del self.places[victim]
             if victim in self.dirty:
                 self.places[victim] = "pad"
@@ -85,7 +99,8 @@ class Model:
 
 @pytest.mark.kernels
 @pytest.mark.parametrize(
-    ("lines", "most_ids", "steps"), [(0, 6, 40), (2, 4, 200), (7, 6, 200), (100, 40, 150), (2500, 900, 20)]
+    ("lines", "most_ids", "steps"),
+    [(0, 6, 40), (2, 4, 200), (7, 6, 200), (100, 40, 150), (700, 100, 100), (2500, 900, 20)],
 )
 @pytest.mark.parametrize("threads", [1, 3])
 def test_decisions_match_the_model(lines, most_ids, steps, threads):
@@ -94,19 +109,21 @@ def test_decisions_match_the_model(lines, most_ids, steps, threads):
     tables = [hr.Table("a", 2**48, 4), hr.Table("b", 2**62, 2), hr.Table("c", 3 * lines + 9, 4)]
     cache, plan, store = make_cache(tables, bytes_for(lines, 16))
     model, held, addresses = Model(plan), [], {}
-    known = [[generator.randrange(table.rows) for _ in range(lines + 9)] for table in tables]
+    known = [[generator.randrange(table.rows) for _ in range(2 * lines + 9)] for table in tables]
+    popularity, patiences = [1 / (rank + 9) for rank in range(2 * lines + 10)], set()
     for _ in range(steps):
         while held and (len(held) > 3 or generator.random() < 0.5):
             lease, rows = held.pop(generator.randrange(len(held)))
             changed = bytes(generator.random() < 0.5 for _ in tables)
             lease.write(changed, lambda: None)
             model.release(rows, changed)
-        ids = [generator.choices([-1, *each], k=generator.randrange(most_ids)) for each in known]
+        ids = [generator.choices([-1, *each], popularity, k=generator.randrange(most_ids)) for each in known]
         if distinct := generator.random() < 0.5:
             ids = [list(dict.fromkeys(each)) for each in ids]
         rows = [(table, id) for table, each in enumerate(ids) for id in each]
         lease = acquire(cache, ids, distinct, background=generator.random() < 0.3)
-        held.append((lease, model.acquire([row for row in rows if row[1] >= 0])))
+        held.append((lease, model.acquire([row for row in rows if row[1] >= 0], cache.sampler.patiences)))
+        patiences.update(cache.sampler.patiences)
 
         live = {}
         for row, address in zip(rows, lease.places.tolist(), strict=True):
@@ -122,6 +139,7 @@ def test_decisions_match_the_model(lines, most_ids, steps, threads):
         assert store.stats().rows == len(model.stored)
     assert len(set(addresses.values())) == len(addresses)
     assert model.counts["conflict_misses" if lines < 100 else "evictions"] > 0
+    assert lines != 700 or any(patiences)
     cache.flush()
     assert store.stats().rows == len(model.stored | model.dirty)
 
@@ -129,7 +147,7 @@ def test_decisions_match_the_model(lines, most_ids, steps, threads):
 @pytest.mark.parametrize("stride", [1, 2, 64, 987, 46368, 2**20, 2**32, 10**9 + 7])
 @pytest.mark.parametrize("sets", [7, 256, 1000])
 def test_no_stride_crowds_a_set(stride, sets):
-    loads = Counter(set_of(number * stride, sets) for number in range(16 * sets))
+    loads = Counter(set_and_way(number * stride, sets, WAYS)[0] for number in range(16 * sets))
     assert max(loads.values()) <= 2 * WAYS
 
 

@@ -66,8 +66,8 @@ def test_the_host_and_the_device_see_the_same_long_bags(gpu, longest):
 def test_an_update_passes_over_the_rows_that_were_not_admitted(gpu):
     emb = hr.Embeddings([hr.Table("w", 4, 2, init_range=0)], hr.SGD(1), device="cuda")
     storage, query = emb._storage, emb._resolver.query(hr.Batch([3, 1, 1, 2], range(5)))
-    places = (groups := groups_of(query)).ids.clone()
-    assert groups.starts.occurrences(0, 3).tolist() == [2, 1, 1]
-    rows = Rows(storage._rows.addressing, groups, places, admit=lambda: places[1:2].fill_(-1))
+    places = torch.tensor([3, 1, 1, 2], device=gpu)
+    assert groups_of(query).starts.occurrences(0, 3).tolist() == [2, 1, 1]
+    rows = Rows(storage._rows.addressing, id_places=places, admit=lambda: places[3:].fill_(-1))
     backend.update_rows(query, -np.ones((4, 2), np.float32), 1.0, emb._layout.rules(), storage.steps, False, rows)
     assert emb.read_rows("w", range(4))[:, 0].tolist() == [0, 2, 0, 1]

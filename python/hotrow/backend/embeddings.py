@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -32,10 +32,7 @@ class TablesBackend(Protocol):
         """The number of bad ids, and the feature and position of the first. They become -1 in `repaired`, if given."""
 
     def group_by_row(self, query: Query, background: bool, /) -> tuple[Array, Array, Array, Array]:
-        """The fields of `Groups`. With `background`, on this thread only, or on a side stream."""
-
-    def places_by_id(self, query: Query, groups: Groups, places: Array, background: bool, /) -> Array:
-        """`Rows.id_places` from `Rows.places`."""
+        """The fields of `Groups`. With `background`, on this thread only."""
 
     def lookup_rows(self, query: Query, like: Array, joined: bool, rows: Rows, /) -> Array:
         """Each feature's pooled or unpooled rows, as float32 of the kind of `like`: in a list, or `joined`.
@@ -81,6 +78,21 @@ class TablesBackend(Protocol):
 
     def row_cache(self, layout: Layout, plan: CachePlan, log: Log, inherited: bool, /) -> Any:
         """An empty cache with the methods of the CPU's `RowCache`. If it is `inherited`, a forked child may use it."""
+
+    def locate_rows(
+        self,
+        cache: Any,
+        query: Query,
+        addressing: Array,
+        group: Callable[[], Groups] | None,
+        reads: bool,
+        background: bool,
+        /,
+    ) -> tuple[Any, Rows]:
+        """Locks the query's rows in that cache, and gives the lease. `group` is given if they are to be changed.
+
+        Unless the caller `reads` them, hits are not counted. With `background`, on one thread or on a side stream.
+        """
 
     def initialize_tables(self, layout: Layout, addressing: Array, /) -> None:
         """Gives every row its first weights. An optimizer's state is left as it is."""

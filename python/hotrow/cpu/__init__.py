@@ -11,8 +11,7 @@ from hotrow.cpu.dense.packed import pack_weight
 from hotrow.cpu.embeddings.bounds import check_bounds, find_bad_ids, snapshot_ids
 from hotrow.cpu.embeddings.grouping import group_by_row
 from hotrow.cpu.embeddings.lookup import lookup_into, lookup_rows, weight_gradients
-from hotrow.cpu.embeddings.placing import row_cache, table_arrays, turn
-from hotrow.cpu.embeddings.queries import places_by_id
+from hotrow.cpu.embeddings.placing import locate_rows, row_cache, table_arrays, turn
 from hotrow.cpu.embeddings.rows import initial_records, initialize_tables, read_records, write_rows
 from hotrow.cpu.embeddings.update import check_gradient, sum_by_row, sum_into, update_rows
 from hotrow.cpu.jagged.padded import (

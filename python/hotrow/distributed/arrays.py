@@ -27,10 +27,8 @@ class ShardArrays(ArrayStorage):
     def _locate(self, query: Query, access: Access) -> Rows:
         if not self._spread:
             return super()._locate(query, access)
-        if access is Access.UPDATE or access is Access.WRITE:
+        if self.layout.device == "cpu" and (access is Access.UPDATE or access is Access.WRITE):
             groups = groups_of(query)
-            if len(self._spread) == len(self._row_counts):  # which spares the host a wait for a GPU
-                return Rows(self._rows.addressing, groups, groups.ids // self._partition.ranks)
             bounds = groups.table_starts.tolist()
             places = self._places(groups.ids, [bounds[table : table + 2] for table in self._spread])
             return Rows(self._rows.addressing, groups, places)

@@ -21,9 +21,10 @@ from hotrow.devices import to_host
 from hotrow.distributed.channel import Channel
 from hotrow.distributed.messages import Replies, Served
 from hotrow.distributed.partition import Partition
+from hotrow.gpu.device import current_stream
 from hotrow.gpu.embeddings import lookup_into, sum_at_ids
 from hotrow.gpu.sharding import Asked, Request, split_query
-from hotrow.gpu.table_streams import streams_of, wait_for_stream
+from hotrow.gpu.table_streams import streams_of, wait_for
 from hotrow.spec import UNPOOLED, Layout, Query
 from hotrow.tables.gradient import Gradient
 from hotrow.tables.storage.local import Access, LocalStorage
@@ -72,7 +73,7 @@ class DeviceMessages:
         with channel.failing_together():
             served = asked.merged(words, Served)
             if ahead:  # the cache takes the ids of a prefetch to be complete
-                wait_for_stream(self._device)
+                wait_for(current_stream(self._device))
         return Route(request, served, asked)
 
     def fetch_rows(self, channel: Channel, route: Route, keep: bool) -> Replies:

@@ -22,3 +22,4 @@ class BankPlan:
 class CachePlan(NamedTuple):
     banks: list[BankPlan]
     bytes: int
+    budget: int  # which `bytes` does not pass

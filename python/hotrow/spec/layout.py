@@ -79,6 +79,7 @@ class Layout:
         self.trains = tuple(table.trainable and bool(table.optimizer or optimizer) for table in self.tables)
         self.state_kinds = tuple(self._state_kind(table, kept_state or {}) for table in self.tables)
         self.admitting = [number for number, table in enumerate(self.tables) if table.admit_after]
+        self.admits = bytes(bool(table.admit_after) for table in self.tables)
         # Padded to four bytes, so that the state in a record is aligned.
         self.weight_bytes = tuple(-(-table.dim * BITS_PER_WEIGHT[table.dtype] // 32) * 4 for table in self.tables)
         self.state_bytes = tuple(4 * self._state_size(number) for number in range(len(self.tables)))

@@ -30,10 +30,10 @@ class Rows(NamedTuple):
     """
 
     addressing: Array  # int64 [tables, 4]: weight base, weight stride, state base, state stride, all in bytes
-    groups: Groups | None = None  # for an update, and whenever there are `places`
-    places: Array = None  # int64, one for each of `groups.ids`; None if a row's place is its id
-    id_places: Array = None  # int64, one for each of `query.indices`, -1 for -1; derived if missing
-    admit: Callable[[], object] | None = None  # to call just before the rows change; `places` then has -1 for some
+    groups: Groups | None = None  # on the CPU: for an update, and whenever there are `places`
+    places: Array = None  # on the CPU: int64, one for each of `groups.ids`
+    id_places: Array = None  # int64, one for each of `query.indices`, -1 for -1. With neither, a place is an id
+    admit: Callable[[], object] | None = None  # to call just before the rows change; some places are then -1
 
 
 class Query:

@@ -5,7 +5,7 @@ from hotrow.spec import CachePlan
 WAYS: int
 SLOT_BYTES: int
 
-def set_of(key: int, sets: int) -> int: ...
+def set_and_way(key: int, sets: int, ways: int) -> tuple[int, int]: ...
 
 @final
 class Directory:

@@ -11,9 +11,9 @@ The back end's cache keeps the one live copy of each row and waits for the disk.
 import os
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from hotrow.cpu.cache.waiting import Waiting
 from hotrow.forking import renew_after_fork
 from hotrow.spec import CachePlan, Layout, Query, Rows
 from hotrow.store import Chunk, Ids, Records, Store
+from hotrow.tables.storage.cache_planning import plan_for_traffic
 from hotrow.tables.storage.local import Access, Agree
 from hotrow.tables.storage.protocol import Result
 
@@ -34,8 +35,9 @@ PREFETCH_THREADS = 2
 
 
 class Located(NamedTuple):
-    lease: Lease
+    lease: Any  # the back end's
     rows: Rows
+    writable: bool
 
 
 class Reservation:
@@ -57,11 +59,9 @@ class LeaseEnded(Exception):
 
 class CacheAccess:
     def __init__(self, layout: Layout, plan: CachePlan, store: Store, waiting: Waiting) -> None:
-        self.gate = Gate()
+        self.gate, self.plan = Gate(), plan
         self.closed = False
-        self._backend = backend_on(layout.device)
-        # A forked child may not use a store that its parent writes to.
-        self._new_cache = partial(_new_cache, layout, plan, store, not store.commits)
+        self._layout, self._store, self._backend = layout, store, backend_on(layout.device)
         self._addressing = np.array([(0, 1, size, 1) for size in layout.weight_bytes], np.int64)
         self._changed_by = {Access.UPDATE: bytes(layout.trains), Access.WRITE: bytes([1] * len(layout.tables))}
         self._waiting = waiting if layout.admitting else None
@@ -73,6 +73,8 @@ class CacheAccess:
 
     def visit(self, query: Query, access: Access, work: Callable[[Rows], Result], agree: Agree = None) -> Result:
         try:
+            if self._cache.sampler.due:
+                self._follow_traffic()
             while True:
                 try:
                     if access in self._changed_by:
@@ -85,6 +87,8 @@ class CacheAccess:
                 self.unlock(query)
 
     def read_natively(self, work: Callable[..., Result]) -> Result:
+        if self._cache.sampler.due:
+            self._follow_traffic()
         return work(self._addressing, self._cache, self.gate)
 
     def prefetch(self, query: Query) -> None:
@@ -142,6 +146,19 @@ class CacheAccess:
         if self.closed:
             raise ValueError("the tables are closed")
 
+    def _new_cache(self) -> RowCache:
+        """A reader's log may be a new one. A forked child may not use a store that its parent writes to."""
+        return self._backend.row_cache(self._layout, self.plan, self._store.log, not self._store.commits)
+
+    def _follow_traffic(self) -> None:
+        cache = self._cache
+        if plan := plan_for_traffic(self._layout, self.plan, cache.sampler):
+            with self.gate, suppress(OSError):  # while the disk is full, the dirty rows need their lines
+                if not cache.retired:
+                    cache.flush()
+                    cache.retire()
+                    self.plan = plan
+
     def _current_cache(self) -> RowCache:
         if self._cache.retired:
             with self.gate:
@@ -158,17 +175,9 @@ class CacheAccess:
             reservation = query.reservation = Reservation(maker)
         return reservation
 
-    def _locate(self, cache: RowCache, query: Query, grouped: bool, reads: bool, background: bool = False) -> Located:
-        """An update needs the query's distinct rows anyway, and they are fewer to probe; a lookup does without."""
-        if not grouped:
-            lease = cache.acquire(query.indices, query.runs(), False, reads, background)
-            return Located(lease, Rows(self._addressing, id_places=lease.places))
-        groups = groups_of(query, background)
-        starts = groups.table_starts.tolist()
-        lease = cache.acquire(groups.ids, list(zip(starts, starts[1:], count())), True, reads, background)
-        spread = self._backend.places_by_id
-        id_places = spread(query, groups, lease.places, background) if reads and lease.live else None
-        return Located(lease, Rows(self._addressing, groups, lease.places, id_places))
+    def _locate(self, cache: RowCache, query: Query, writable: bool, reads: bool, background: bool = False) -> Located:
+        group = partial(groups_of, query, background) if writable else None
+        return Located(*self._backend.locate_rows(cache, query, self._addressing, group, reads, background), writable)
 
     def _prefetch(self, cache: RowCache, query: Query, reservation: Reservation) -> None:
         with reservation.lock:
@@ -178,7 +187,7 @@ class CacheAccess:
                 except Exception as error:
                     reservation.error = error.with_traceback(None)
 
-    def _reserved(self, query: Query, grouped: bool, reads: bool) -> Located:
+    def _reserved(self, query: Query, writable: bool, reads: bool) -> Located:
         """The query's rows, kept locked. A prefetch that failed raises its error here, once."""
         cache, reservation = self._current_cache(), self._reserve(query)
         with reservation.lock:
@@ -186,32 +195,38 @@ class CacheAccess:
                 self.unlock(query)
                 raise reservation.error
             located = reservation.located
-            if located is None or not located.lease.live or (grouped and located.rows.places is None):
-                located = reservation.located = self._locate(cache, query, grouped, reads)
+            if located is None or not located.lease.live or (writable and not located.writable):
+                located = reservation.located = self._locate(cache, query, writable, reads)
             return located
 
     def _read(self, query: Query, keep: bool, work: Callable[[Rows], Result]) -> Result:
         if keep or query.reservation is not None:
-            return self.gate.read(_work_if_live, self._reserved(query, keep and self._trains, reads=True), work)
-        located = self._locate(self._current_cache(), query, grouped=False, reads=True)
+            return self._read_located(self._reserved(query, keep and self._trains, reads=True), work)
+        located = self._locate(self._current_cache(), query, writable=False, reads=True)
         try:
-            return self.gate.read(_work_if_live, located, work)
+            return self._read_located(located, work)
         finally:
             located.lease.release()
 
+    def _read_located(self, located: Located, work: Callable[[Rows], Result]) -> Result:
+        """A GPU starts on the work before the host knows whether any row missed, and does it again if one did."""
+        if located.lease.unconfirmed:
+            result = self.gate.read(_work_if_live, located, work)
+            if located.lease.confirm():
+                return result
+        return self.gate.read(_work_if_live, located, work)
+
     def _write(self, query: Query, access: Access, work: Callable[[Rows], Result], agree: Agree) -> Result:
-        lease, rows = located = self._reserved(query, grouped=True, reads=False)
-        if self._waiting is not None and rows.groups is not None:
-            counted = (rows.groups.starts, query.repeats) if access is Access.UPDATE else (None, None)
-            located = Located(lease, rows._replace(admit=partial(lease.admit, self._waiting, *counted)))
+        lease, rows, _ = located = self._reserved(query, writable=True, reads=False)
+        if lease.unconfirmed:
+            lease.confirm()
+        if self._waiting is not None:
+            admit = partial(lease.admit, self._waiting, access is Access.UPDATE, rows.groups, query.repeats)
+            located = located._replace(rows=rows._replace(admit=admit))
         with self.gate:
             if agree:
                 self.gate.read(_agree_if_live, lease, agree)
             return self.gate.read(lease.write, self._changed_by[access], _work_if_live, located, work)
-
-
-def _new_cache(layout: Layout, plan: CachePlan, store: Store, inherited: bool) -> RowCache:
-    return backend_on(layout.device).row_cache(layout, plan, store.log, inherited)  # a reader's log may be a new one
 
 
 def _work_if_live(located: Located, work: Callable[[Rows], Result]) -> Result:

@@ -1,14 +1,19 @@
 """Spends `cache_bytes` on lines.
 
-Tables whose records have the same size share a bank of lines, and compete for it by recency. No line is wider than its
-row. Between banks, every feature gets the same number of lines, except that a table gets no more than it can fill.
+Tables whose records have the same size share a bank of lines, and compete for it. No line is wider than its row.
+Between banks, every feature at first gets the same number of lines, except that a table gets no more than it can fill.
+Later plans follow the traffic: see `plan_for_traffic`.
 """
 
 import bisect
 import numbers
 from collections.abc import Sequence
 
+import numpy as np
+
+from hotrow.arrays import Array
 from hotrow.cpu.cache.directory import SLOT_BYTES, WAYS
+from hotrow.cpu.cache.sampler import FEWEST_SAMPLED_SETS, INTERVAL_LENGTHS, Sampler
 from hotrow.cpu.runtime.memory import memory_bytes
 from hotrow.cpu.runtime.pool import require_room
 from hotrow.spec import BankPlan, CachePlan, Layout
@@ -16,6 +21,9 @@ from hotrow.spec import BankPlan, CachePlan, Layout
 LARGEST_DEFAULT = 1 << 30
 MOST_SETS = (1 << 32) - 1
 KEYS_IN_BANK = 1 << 64
+PORTIONS = 256  # of the budget, in which it moves between banks
+USABLE_LINES = 0.8  # sets fill unevenly, so a bank misses about as often as an ideal one with this many of its lines
+LEAST_SAVING = 0.1  # of the misses; less could be the error of sampling
 
 
 def _fit(bank: BankPlan, lines: int) -> None:
@@ -61,17 +69,81 @@ def plan_cache(layout: Layout, budget: int) -> CachePlan:
     def lines_at(level: int) -> list[int]:
         return [sum(min(most, level * features) for most, features in demand) for demand in demands]
 
-    def cost(lines: Sequence[int]) -> int:
-        return sum(count * (bank.line_bytes + SLOT_BYTES) for count, bank in zip(lines, banks, strict=True))
-
     levels = range(min(budget // SLOT_BYTES, MOST_SETS * WAYS) + 1)
-    lines = lines_at(bisect.bisect_right(levels, budget, key=lambda level: cost(lines_at(level))) - 1)
-    spare = budget - cost(lines)
+    level = bisect.bisect_right(levels, budget, key=lambda level: _cost(banks, lines_at(level))) - 1
+    return _plan(banks, lines_at(level), budget)
+
+
+def _cost(banks: list[BankPlan], lines: Sequence[int]) -> int:
+    return sum(count * (bank.line_bytes + SLOT_BYTES) for count, bank in zip(lines, banks, strict=True))
+
+
+def _plan(banks: list[BankPlan], lines: Sequence[int], budget: int) -> CachePlan:
+    """Gives the banks about so many lines, and what is left of the budget to the first that can use it."""
+    spare = budget - _cost(banks, lines)
     for bank, count in zip(banks, lines, strict=True):
         each = bank.line_bytes + SLOT_BYTES
         _fit(bank, min(count + spare // each, _enough_for(bank.keys)))
         spare += (count - bank.lines) * each
-    return CachePlan(banks, cost([bank.lines for bank in banks]))
+    return CachePlan(banks, _cost(banks, [bank.lines for bank in banks]), budget)
+
+
+def _misses_with(lines: Array, uses: Array, batches: float) -> Array:
+    """What a bank of each size would have missed, given its uses by interval.
+
+    A bank that keeps each row for t batches misses the uses after longer intervals. Each use then takes up a line for
+    its interval or for t, whichever is less, which gives the size of such a bank.
+    """
+    misses = uses.sum() - uses[:-1].cumsum()
+    held = (np.cumsum(uses[:-1] * INTERVAL_LENGTHS) + misses * INTERVAL_LENGTHS) / batches
+    return np.interp(USABLE_LINES * lines, [0, *held], [uses.sum(), *misses])
+
+
+def _best_portions(costs: list[Array]) -> list[int]:
+    """Each bank's number of portions, for the least sum of their costs. Those are listed by that number."""
+    own = np.arange(PORTIONS + 1)
+    others = own[:, None] - own  # by the portions of all banks so far, and then by the last one's
+    least, choices = np.zeros(PORTIONS + 1), []
+    for cost in costs:
+        sums = np.where(others >= 0, least[others] + cost, np.inf)
+        least = sums.min(axis=1)
+        choices.append(sums.argmin(axis=1))
+    portions: list[int] = []
+    for choice in reversed(choices):
+        portions.insert(0, int(choice[PORTIONS - sum(portions)]))
+    return portions
+
+
+def plan_for_traffic(layout: Layout, plan: CachePlan, sampler: Sampler) -> CachePlan | None:
+    """A better split of the budget, if there is one that is worth having.
+
+    A new plan starts with an empty cache. So it is adopted only once it would have saved more misses than the cache has
+    lines: traffic that keeps changing then costs at most about twice the misses of the best plan for it.
+    """
+    batches, uses = sampler.intervals()
+    sampled = [number for number, its in enumerate(uses) if its is not None]
+    lines = [bank.lines for bank in plan.banks]
+    fewest = [FEWEST_SAMPLED_SETS * WAYS if its is not None else own for its, own in zip(uses, lines, strict=True)]
+    fewest = np.minimum(fewest, lines).tolist()  # a bank that falls silent must still notice when its traffic returns
+    portions = np.linspace(0, plan.budget - _cost(plan.banks, fewest), PORTIONS + 1)
+    missed = sum(_misses_with(np.array(lines[number]), uses[number], batches) for number in sampled)
+    sizes, misses = [], []
+    for number in sampled:
+        bank = plan.banks[number]
+        sizes.append(
+            np.minimum(fewest[number] + portions // (bank.line_bytes + SLOT_BYTES), float(_enough_for(bank.keys)))
+        )
+        misses.append(_misses_with(sizes[-1], uses[number], batches))
+    # Between splits that miss about alike, the logarithm picks the most even.
+    chosen = _best_portions([its - missed / 1000 * np.log(size) for its, size in zip(misses, sizes, strict=True)])
+    saved = missed - sum(its[count] for its, count in zip(misses, chosen, strict=True))
+    if saved < LEAST_SAVING * missed:
+        sampler.fade()
+    elif saved > sum(lines):
+        for number, its, count in zip(sampled, sizes, chosen, strict=True):
+            lines[number] = int(its[count])
+        return _plan(_banks(layout), lines, plan.budget)
+    return None
 
 
 def affordable_plan(layout: Layout, cache_bytes: int | None) -> CachePlan:

@@ -28,31 +28,23 @@ from hotrow.tables.storage.protocol import Ranks, Result, Source, Standing, Stat
 from hotrow.tables.storage.stranded import StrandedRows
 
 
-def _check_device(layout: Layout) -> None:
-    if layout.admitting and layout.device != "cpu":
-        name = layout.tables[layout.admitting[0]].name
-        raise ValueError(f"table {name!r} has admit_after, which works only on the CPU; serve it from a quantized copy")
-
-
 class CachedStorage(LocalStorage):
     scans_in_place = False
 
-    def __init__(self, layout: Layout, store: Store, cache_bytes: int | None) -> None:
+    def __init__(
+        self, layout: Layout, store: Store, cache_bytes: int | None, admission: Admission | None = None
+    ) -> None:
         super().__init__(layout, store.read_only, store.path)
         self._store, self._cache_bytes = store, cache_bytes
         self._following = store if isinstance(store, FollowingStore) else None
-        self._plan = affordable_plan(layout, cache_bytes)
-        self._admission, self._expired = (
-            Admission(layout),
-            Counter({table.name: 0 for table in layout.tables if table.ages}),
-        )
-        self._cache = CacheAccess(layout, self._plan, store, self._admission.waiting)
+        self._admission = admission or Admission(layout)
+        self._expired = Counter({table.name: 0 for table in layout.tables if table.ages})
+        self._cache = CacheAccess(layout, affordable_plan(layout, cache_bytes), store, self._admission.waiting)
 
     @classmethod
     def open(cls, layout: Layout, path: str | None, cache_bytes: int | None, read_only: bool) -> "CachedStorage":
         """Makes the store, in host memory if there is no `path`, or resumes it."""
         affordable_plan(layout, cache_bytes)  # refuses a bad size before a directory is made
-        _check_device(layout)
         store, layout = schema.resume(path, layout, read_only)
         try:
             storage = cls(layout, store, cache_bytes)
@@ -219,8 +211,8 @@ class CachedStorage(LocalStorage):
         return Stats(
             **counts,
             expired=self._expired.copy(),
-            cache_bytes=self._plan.bytes,
-            lines=sum(bank.lines for bank in self._plan.banks),
+            cache_bytes=self._cache.plan.bytes,
+            lines=sum(bank.lines for bank in self._cache.plan.banks),
             bytes_read=stored.bytes_read,
             bytes_written=stored.bytes_written,
             bytes_held=stored.bytes_held,
@@ -232,9 +224,8 @@ class CachedStorage(LocalStorage):
         return None
 
     def moved_to(self, layout: Layout) -> Storage:
-        _check_device(layout)
         self.flush()
-        moved = CachedStorage(layout, self._store, self._cache_bytes)
+        moved = CachedStorage(layout, self._store, self._cache_bytes, self._admission)
         moved.steps[:], moved.standing = self.steps, self.standing
         moved.clock, moved._expired = self.clock, self._expired
         self._cache.close()

@@ -175,8 +175,13 @@ class LocalStorage(Local, ABC):
 
     def _update(self, gradient: Gradient, rules: Array, checked: bool, rows: Rows) -> None:
         for its in self.changes.values():
-            groups = rows.groups or groups_of(gradient.query)
-            its.note(0, groups.table_starts, groups.ids, rows.places if rows.admit else None, self.layout.trains)
+            if rows.admit and rows.places is None:  # a GPU says for each id whether it was admitted
+                for begin, end, table in gradient.query.runs():
+                    part = gradient.query.indices[begin:end], rows.id_places[begin:end]
+                    its.note(table, np.array([0, end - begin]), *part, (self.layout.trains[table],))
+            else:
+                groups = rows.groups or groups_of(gradient.query)
+                its.note(0, groups.table_starts, groups.ids, rows.places if rows.admit else None, self.layout.trains)
         self.backend.update_rows(*gradient, rules, self.steps, checked, rows)
 
     def _noting_winners(self, query: Query, like: Array, work: Callable[[Rows], Result], rows: Rows) -> Result:

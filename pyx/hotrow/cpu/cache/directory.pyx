@@ -16,14 +16,17 @@ from libc.string cimport memcpy, memset
 from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, madvise, mmap, munmap
 
 from hotrow.cpu.cache.gate cimport lock_exclusive, lock_shared, make_rwlock, try_exclusive, unlock
-from hotrow.cpu.cache.pad cimport pad_add, pad_find, pad_free, pad_record, pad_sweep
+from hotrow.cpu.cache.pad cimport (give_row, pad_add, pad_find, pad_free, pad_record, pad_reindex, pad_row_bytes,
+                                   pad_sweep)
+from hotrow.cpu.cache.sampler cimport Sample
 from hotrow.cpu.cache.slots cimport (ALREADY_MINE, FIRST_LOCK, MOST_WAYS, SLOT_ABSENT, SLOT_DIRTY, SLOT_IN_PAD,
-                                     SLOT_LOCKS, SLOT_ONE_LOCK, SLOT_READY, cache_set, cache_tag, cache_window_bits,
-                                     fetch_soon, line_at, lock_slot, slots_of, stamped, tags_of, unlock_slot, word_add,
-                                     word_load)
+                                     SLOT_LOCKS, SLOT_ONE_LINE, SLOT_ONE_LOCK, SLOT_ONE_USE, SLOT_READY, Probing,
+                                     cache_spot, cache_tag, cache_window_bits, fetch_soon, forgotten_uses, halves_uses,
+                                     line_of, lock_slot, slot_line, slot_used, slots_of, spot_in, spot_set, spot_way,
+                                     tags_of, unlock_slot, word_add, word_load)
 from hotrow.cpu.kernels.sets cimport Kernels
 from hotrow.cpu.runtime.machine cimport load_kernels
-from hotrow.cpu.runtime.pool cimport take
+from hotrow.cpu.runtime.pool cimport give_back, take
 from hotrow.cpu.runtime.rounding cimport round_up
 from hotrow.cpu.runtime.threads cimport for_each, for_each_static
 
@@ -49,6 +52,7 @@ cdef struct Job:
     int64_t* shard_starts
     bint undisturbed
     bint out_of_memory
+    Probing* probing
 
 cdef const Kernels* kernels = <const Kernels*>load_kernels("sets")
 
@@ -56,9 +60,10 @@ WAYS = MOST_WAYS
 SLOT_BYTES = sizeof(Slot) + sizeof(uint16_t)
 
 
-def set_of(uint64_t key, uint64_t sets):
-    """The set that a key belongs to."""
-    return cache_set(key, sets, cache_window_bits(sets))
+def set_and_way(uint64_t key, uint64_t sets, int ways):
+    """The set that a key belongs to, and the way that it prefers."""
+    cdef uint64_t spot = cache_spot(key, sets, cache_window_bits(sets))
+    return spot_set(spot), spot_way(spot, ways)
 
 
 cdef int64_t _tag_bytes(int ways) noexcept:
@@ -71,18 +76,40 @@ cdef int64_t _set_bytes(int ways) noexcept:
 
 cdef void _probe_span(void* argument, int64_t item, int worker) noexcept nogil:
     cdef Job* job = <Job*>argument
-    cdef Claim* claim = job.claim
-    cdef Span* span = &claim.spans[item]
+    cdef Span* span = &job.claim.spans[item]
     cdef const Member* member = &(<Directory>job.directory).members[span.table]
-    kernels.lock_hits(member.bank, member.first_key, claim.ids, claim.now, job.undisturbed, span, claim.places,
-                      claim.findings)
+    kernels.lock_hits(job.probing, member.bank, member.first_key, span)
+
+
+cdef inline bint _guesses(Directory directory) noexcept nogil:
+    """Whether most rows are in their preferred group of slots. One that evicts another is there only by chance."""
+    return <int64_t>word_load(&directory.counts.evictions) <= directory.lines // 4
+
+
+cdef void _note_samples(Directory directory, const Claim* claim, uint64_t clock) noexcept nogil:
+    cdef const Member* member
+    cdef const Span* span
+    cdef int64_t number, i, count = 0
+    for number in range(claim.span_count):
+        count += claim.spans[number].samples
+    cdef Sample* samples = <Sample*>take(count * sizeof(Sample)) if count else NULL
+    count = 0
+    for number in range(claim.span_count if samples else 0):
+        span = claim.spans + number
+        member = directory.members + span.table
+        for i in range(span.samples):
+            samples[count].key = member.first_key + claim.ids[span.start + claim.sampled[span.start + i]]
+            samples[count].bank = member.bank - directory.banks
+            count += 1
+    directory.sampler.note(samples, count, clock)
+    give_back(samples)
 
 
 cdef inline Miss _miss_in(Directory directory, const Claim* claim, const Span* span, int64_t number) noexcept nogil:
     cdef const Member* member = &directory.members[span.table]
     cdef int64_t position = claim.findings[span.stop - 1 - number].missed_position
     cdef uint64_t key = member.first_key + claim.ids[position]
-    return Miss(NULL, NULL, position, cache_set(key, member.bank.sets, member.bank.window_bits), span.table)
+    return Miss(NULL, NULL, position, spot_set(spot_in(member.bank, key)), span.table)
 
 
 cdef void _sort_misses(Directory directory, Claim* claim, int64_t* starts) noexcept nogil:
@@ -107,7 +134,8 @@ cdef void _sort_misses(Directory directory, Claim* claim, int64_t* starts) noexc
 cdef inline PadRow* _add_to_pad(Directory directory, int64_t shard, int64_t table, int64_t row_id, uint64_t state,
                                 Counts* counts) noexcept nogil:
     cdef int64_t record_bytes = directory.record_bytes[table]
-    cdef PadRow* row = pad_add(&directory.pad[shard], table, row_id, record_bytes, state | SLOT_IN_PAD)
+    cdef PadRow* row = pad_add(&directory.pad[shard], directory.spares_of[table], table, row_id, record_bytes,
+                               state | SLOT_IN_PAD)
     if row != NULL:
         counts.pad_rows += 1
         counts.pad_bytes += sizeof(PadRow) + record_bytes
@@ -130,7 +158,7 @@ cdef inline bint _make_way(Directory directory, const Bank* bank, Slot* slot, Mi
 
 cdef inline void _hold(Claim* claim, Miss* miss, Slot* slot, char* record, Counts* counts) noexcept nogil:
     """Locks a row that turned out to have a place: in the pad, or in a line that it was given after the probe."""
-    cdef int locked = lock_slot(slot, claim.now)
+    cdef int locked = lock_slot(slot, claim.now, SLOT_ONE_USE * claim.counts_hits)
     claim.places[miss.position] = <int64_t>record
     if locked != ALREADY_MINE:
         miss.slot = slot
@@ -144,28 +172,40 @@ cdef inline void _hold(Claim* claim, Miss* miss, Slot* slot, char* record, Count
         counts.locked_lines += 1
 
 
+cdef inline void _halve_uses(Slot* slots, int ways) noexcept nogil:
+    cdef int way
+    for way in range(ways):
+        word_add(&slots[way].state, -forgotten_uses(word_load(&slots[way].state)))
+
+
 cdef inline bint _assign(Directory directory, Claim* claim, Miss* miss, Counts* counts) noexcept nogil:
     cdef const Member* member = &directory.members[miss.table]
     cdef const Bank* bank = member.bank
     cdef int64_t row_id = claim.ids[miss.position]
     cdef Slot* slots = slots_of(bank, miss.set_number)
-    cdef uint64_t key = member.first_key + row_id, fresh = stamped(SLOT_ONE_LOCK, claim.now)
+    cdef uint64_t key = member.first_key + row_id, fresh = slot_used(SLOT_ONE_LOCK, claim.now, 0)
+    cdef uint16_t* tags = tags_of(bank, miss.set_number)
+    cdef int line, patience = directory.sampler.banks[bank - directory.banks].patience
     cdef int way = kernels.find_way(bank, miss.set_number, key)
     if way >= 0:
-        _hold(claim, miss, slots + way, line_at(bank, miss.set_number, way), counts)
+        _hold(claim, miss, slots + way, line_of(bank, miss.set_number, word_load(&slots[way].state)), counts)
         return True
     cdef PadRow* row = pad_find(&directory.pad[miss.set_number % SHARDS], miss.table, row_id)
     if row != NULL:
         _hold(claim, miss, &row.slot, pad_record(row), counts)
         return True
-    way = kernels.cheapest_way(slots, bank.ways, <uint32_t>word_load(&directory.clock))
+    way = kernels.cheapest_way(slots, bank.ways, <uint32_t>word_load(&directory.clock), patience,
+                               spot_way(spot_in(bank, key), bank.ways))
     if way >= 0:
         if not _make_way(directory, bank, slots + way, miss, counts):
             return False
-        tags_of(bank, miss.set_number)[way] = cache_tag(key)
+        if slots[way].state & SLOT_READY and halves_uses(key, claim.now, patience):
+            _halve_uses(slots, bank.ways)
+        line = slot_line(slots[way].state) if tags[way] else kernels.used_ways(bank, miss.set_number)
+        tags[way] = cache_tag(key)
         miss.slot = slots + way
-        miss.slot[0] = Slot(key, fresh)
-        claim.places[miss.position] = <int64_t>line_at(bank, miss.set_number, way)
+        miss.slot[0] = Slot(key, fresh + line * SLOT_ONE_LINE)
+        claim.places[miss.position] = <int64_t>line_of(bank, miss.set_number, miss.slot.state)
         counts.locked_lines += 1
     else:
         row = _add_to_pad(directory, miss.set_number % SHARDS, miss.table, row_id, fresh, counts)
@@ -186,6 +226,11 @@ cdef inline void _fetch_range(const void* start, int64_t size) noexcept nogil:
         offset += 64
 
 
+cdef inline Slot* _preferred_slot(const Member* member, int64_t row_id) noexcept nogil:
+    cdef uint64_t spot = spot_in(member.bank, member.first_key + row_id)
+    return slots_of(member.bank, spot_set(spot)) + spot_way(spot, member.bank.ways)
+
+
 cdef inline void _add_counts(Counts* total, const Counts* counts) noexcept nogil:
     cdef size_t i
     for i in range(sizeof(Counts) // sizeof(uint64_t)):
@@ -198,7 +243,7 @@ cdef void _assign_shard(void* argument, int64_t shard, int worker) noexcept nogi
     cdef Claim* claim = job.claim
     cdef const int64_t* record_bytes = (<Directory>job.directory).record_bytes
     cdef int64_t start = job.shard_starts[shard], stop = job.shard_starts[shard + 1], i
-    cdef const Bank* bank
+    cdef const Member* member
     cdef Miss* miss
     cdef bint evicts = word_load(&(<Directory>job.directory).counts.evictions) != 0
     cdef Counts counts
@@ -206,8 +251,10 @@ cdef void _assign_shard(void* argument, int64_t shard, int worker) noexcept nogi
     for i in range(start, stop):
         if i + AHEAD < stop:
             miss = &claim.misses[i + AHEAD]
-            bank = (<Directory>job.directory).members[miss.table].bank
-            _fetch_range(tags_of(bank, miss.set_number), bank.set_bytes if evicts else bank.tag_bytes + 128)
+            member = (<Directory>job.directory).members + miss.table
+            _fetch_range(tags_of(member.bank, miss.set_number), member.bank.set_bytes if evicts else 1)
+            if not evicts:
+                fetch_soon(_preferred_slot(member, claim.ids[miss.position]))
         if not _assign(<Directory>job.directory, claim, &claim.misses[i], &counts):
             job.out_of_memory = True
             break
@@ -255,6 +302,17 @@ cdef void _unlock_span(void* argument, int64_t item, int worker) noexcept nogil:
     _add_counts(&(<Directory>job.directory).counts, &counts)
 
 
+cdef void _sweep(Directory directory, uint64_t kept, bint renamed) noexcept nogil:
+    cdef int64_t rows = 0
+    cdef int shard
+    for shard in range(SHARDS):
+        if pad_sweep(&directory.pad[shard], kept, directory.spares_of, directory.record_bytes,
+                     &directory.counts.pad_bytes) or renamed:
+            pad_reindex(&directory.pad[shard])
+        rows += directory.pad[shard].count
+    directory.counts.pad_rows = rows
+
+
 cdef inline bint _enter_states(Directory directory, const Claim* claim) noexcept nogil:
     """Whether the claim has the slots to itself."""
     if claim.may_hog and not try_exclusive(&directory.states):
@@ -270,16 +328,18 @@ cdef class Directory:
     def __cinit__(self, plan, bint inherited):
         make_rwlock(&self.lock)
         make_rwlock(&self.states)
-        self.bank_count = len(plan.banks)
+        self.sampler = Sampler(plan)
+        self.bank_count, self.lines = len(plan.banks), sum([planned.lines for planned in plan.banks])
         self.table_count = sum([len(planned.first_keys) for planned in plan.banks])
         self.banks = <Bank*>calloc(self.bank_count, sizeof(Bank))
         self.members = <Member*>calloc(2 * self.table_count, sizeof(Member))
         self.record_bytes = <int64_t*>calloc(self.table_count, sizeof(int64_t))
+        self.spares_of = <Spares**>calloc(self.table_count, sizeof(Spares*))
         line_bytes = round_up(sum([planned.lines * planned.line_bytes for planned in plan.banks]), 64)
         set_bytes = sum([round_up(planned.sets * _set_bytes(planned.ways), 64) for planned in plan.banks])
         self.memory_bytes = line_bytes + set_bytes + MOST_WAYS * sizeof(uint16_t)
         self.memory = <char*>mmap(NULL, self.memory_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
-        if self.memory == MAP_FAILED or self.banks == NULL or self.members == NULL or self.record_bytes == NULL:
+        if self.memory == MAP_FAILED or not (self.banks and self.members and self.record_bytes and self.spares_of):
             raise MemoryError(f"cannot allocate a row cache of {plan.bytes:,} bytes")
         madvise(self.memory, self.memory_bytes, MADV_HUGEPAGE)
         if not inherited:
@@ -293,7 +353,8 @@ cdef class Directory:
         cdef char* metadata = self.memory + <int64_t>line_bytes
         for planned in plan.banks:
             bank[0] = Bank(metadata, records, planned.sets, planned.line_bytes, _tag_bytes(planned.ways),
-                           _set_bytes(planned.ways), planned.ways, cache_window_bits(planned.sets))
+                           _set_bytes(planned.ways), planned.ways, cache_window_bits(planned.sets),
+                           self.sampler.banks[bank - self.banks].sampled_sets)
             metadata += round_up(bank.sets * bank.set_bytes, 64)
             records += bank.sets * bank.ways * bank.line_bytes
             for table, first_key in planned.first_keys.items():
@@ -306,12 +367,14 @@ cdef class Directory:
     def __dealloc__(self):
         cdef int shard
         for shard in range(SHARDS):
-            pad_free(&self.pad[shard])
+            pad_free(&self.pad[shard], self.spares != NULL)
         if self.memory != NULL and self.memory != MAP_FAILED:
             munmap(self.memory, self.memory_bytes)
         free(self.banks)
         free(self.members)
         free(self.record_bytes)
+        free(self.spares_of)
+        free(self.spares)
 
     cdef const Member* member_at(self, const Bank* bank, uint64_t key) noexcept nogil:
         """The table that a key of this bank belongs to."""
@@ -326,16 +389,27 @@ cdef class Directory:
 
     cdef void prefetch_set(self, int64_t table, int64_t row_id) noexcept nogil:
         cdef const Bank* bank = self.members[table].bank
-        fetch_soon(tags_of(bank, cache_set(self.members[table].first_key + row_id, bank.sets, bank.window_bits)))
+        fetch_soon(tags_of(bank, spot_set(spot_in(bank, self.members[table].first_key + row_id))))
+
+    cdef void prefetch_probes(self, const Claim* claim) noexcept nogil:
+        """Probing looks ahead only within a span, so short spans would wait for memory one after another."""
+        cdef int64_t span, position
+        cdef bint guesses = _guesses(self)
+        for span in range(claim.span_count):
+            for position in range(claim.spans[span].start, claim.spans[span].stop):
+                if guesses:
+                    fetch_soon(_preferred_slot(self.members + claim.spans[span].table, claim.ids[position]))
+                else:
+                    self.prefetch_set(claim.spans[span].table, claim.ids[position])
 
     cdef Slot* slot_of(self, int64_t table, int64_t row_id, char** record) noexcept nogil:
         """A row's slot, in a line or in the pad, or NULL. Nobody may be assigning places."""
         cdef const Bank* bank = self.members[table].bank
         cdef uint64_t key = self.members[table].first_key + row_id
-        cdef uint64_t set_number = cache_set(key, bank.sets, bank.window_bits)
+        cdef uint64_t set_number = spot_set(spot_in(bank, key))
         cdef int way = kernels.find_way(bank, set_number, key)
         if way >= 0:
-            record[0] = line_at(bank, set_number, way)
+            record[0] = line_of(bank, set_number, word_load(&slots_of(bank, set_number)[way].state))
             return slots_of(bank, set_number) + way
         cdef PadRow* row = pad_find(&self.pad[set_number % SHARDS], table, row_id)
         if row:
@@ -344,11 +418,15 @@ cdef class Directory:
 
     cdef void lock_hits(self, Claim* claim, int team) noexcept nogil:
         """Gives the batch its timestamp, and locks the rows that are ready in lines."""
-        cdef Job job = Job(<void*>self, claim, NULL, NULL, _enter_states(self, claim), False)
+        cdef Probing probing = Probing(claim.ids, claim.places, claim.findings, claim.sampled,
+                                       SLOT_ONE_USE * claim.counts_hits, 0, _enter_states(self, claim), _guesses(self))
+        cdef Job job = Job(<void*>self, claim, NULL, NULL, False, False, &probing)
+        cdef uint64_t clock = word_add(&self.clock, 1)
         cdef Counts counts
         cdef int64_t span
         memset(&counts, 0, sizeof(Counts))
-        claim.now = <uint32_t>word_add(&self.clock, 1)
+        claim.now = probing.now = <uint32_t>clock
+        counts.claims = 1
         lock_shared(&self.lock)
         for_each_static(_probe_span, &job, claim.span_count, team)
         unlock(&self.lock)
@@ -357,11 +435,13 @@ cdef class Directory:
             counts.hits += claim.spans[span].hits * claim.counts_hits
             counts.locked_lines += claim.spans[span].newly_locked
         _add_counts(&self.counts, &counts)
+        if claim.counts_hits:
+            _note_samples(self, claim, clock)
 
     cdef bint assign_misses(self, Claim* claim, int team) noexcept nogil:
         """Gives the other rows a place and locks them. False if memory ran out; the claim can still be unlocked."""
         cdef int64_t starts[SHARDS + 1]
-        cdef Job job = Job(<void*>self, claim, NULL, &starts[0], False, False)
+        cdef Job job = Job(<void*>self, claim, NULL, &starts[0], False, False, NULL)
         cdef int64_t count = count_misses(claim)
         claim.misses = <Miss*>take(count * sizeof(Miss))
         if claim.misses == NULL:
@@ -370,22 +450,51 @@ cdef class Directory:
         _sort_misses(self, claim, starts)
         lock_shared(&self.states)
         lock_exclusive(&self.lock)
-        for_each(_assign_shard, &job, SHARDS, team)
+        for_each(_assign_shard, &job, SHARDS, 1 if self.spares else team)  # the shards share the spares
         unlock(&self.lock)
         unlock(&self.states)
         return not job.out_of_memory
 
     cdef void unlock_rows(self, Claim* claim, const char* changed_tables, int team) noexcept nogil:
         """The rows of tables flagged in `changed_tables`, which may be NULL, become dirty."""
-        cdef Job job = Job(<void*>self, claim, changed_tables, NULL, _enter_states(self, claim), False)
+        cdef Job job = Job(<void*>self, claim, changed_tables, NULL, _enter_states(self, claim), False, NULL)
         for_each_static(_unlock_span, &job, claim.span_count, team)
         unlock(&self.states)
+        word_add(&self.counts.claims, -1)
 
     cdef void sweep_pad(self) noexcept nogil:
-        cdef int shard
+        """Frees the rows that are neither locked nor dirty."""
         lock_exclusive(&self.lock)
-        self.counts.pad_rows = 0
-        for shard in range(SHARDS):
-            pad_sweep(&self.pad[shard], self.record_bytes, &self.counts.pad_bytes)
-            self.counts.pad_rows += self.pad[shard].count
+        _sweep(self, SLOT_LOCKS | SLOT_DIRTY, False)
         unlock(&self.lock)
+
+    cdef void refile_pad(self) noexcept nogil:
+        """For a holder of `lock` who has given rows of the pad other ids, or freed them by clearing their state."""
+        _sweep(self, SLOT_IN_PAD, True)
+
+    cdef int borrow_pad(self, lender) except -1:
+        """From now on the pad has only the rows that it is lent. It must be empty."""
+        self.spares, self.lender = <Spares*>calloc(self.bank_count, sizeof(Spares)), lender
+        if self.spares == NULL:
+            raise MemoryError
+        for table in range(self.table_count):
+            self.spares_of[table] = self.spares + (self.members[table].bank - self.banks)
+        return 0
+
+    cdef void lend_rows(self, int64_t bank, char* memory, int64_t size) noexcept:
+        cdef int64_t number, each = pad_row_bytes(self.banks[bank].line_bytes)
+        with nogil:
+            lock_exclusive(&self.lock)
+            for number in range(size // each - 1, -1, -1):
+                give_row(self.spares + bank, <PadRow*>(memory + number * each))
+            unlock(&self.lock)
+
+    cdef bint return_pad(self) noexcept:
+        """Gives up all that it was lent, if none of that is in use."""
+        cdef bint empty
+        with nogil:
+            lock_exclusive(&self.lock)
+            empty = self.counts.pad_rows == 0
+            memset(self.spares, 0, empty * self.bank_count * sizeof(Spares))
+            unlock(&self.lock)
+        return empty

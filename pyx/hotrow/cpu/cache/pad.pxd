@@ -2,13 +2,14 @@
 
 They are conflict misses, and dirty rows that were evicted and are not in the store yet. All batches share the pad, so a
 row has one live copy. Each shard serves its own sets, and is a list of rows with an open-addressed index.
+Rows come from malloc, unless the pad has been lent memory that a GPU can reach.
 """
 
 from libc.stdint cimport int32_t, int64_t, uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
 
-from hotrow.cpu.cache.slots cimport SLOT_DIRTY, SLOT_LOCKS, Slot, fetch_soon, word_load
+from hotrow.cpu.cache.slots cimport Slot, fetch_soon, word_load
 
 
 cdef struct PadRow:
@@ -16,6 +17,11 @@ cdef struct PadRow:
     Slot slot
     int64_t id
     int64_t table
+
+cdef struct Spares:
+    # Lent rows of one size that are not in use. Each one's key points to the next.
+    PadRow* first
+    int64_t count
 
 cdef struct PadShard:
     PadRow** rows
@@ -32,6 +38,33 @@ cdef inline char* pad_record(PadRow* row) noexcept nogil:
     return <char*>(row + 1)
 
 
+cdef inline PadRow* row_of_record(int64_t place) noexcept nogil:
+    return <PadRow*>place - 1
+
+
+cdef inline int64_t pad_row_bytes(int64_t record_bytes) noexcept nogil:
+    """Records stay aligned for a GPU's widest loads."""
+    return sizeof(PadRow) + (record_bytes + 15) // 16 * 16
+
+
+cdef inline PadRow* _take_row(Spares* spares, int64_t record_bytes) noexcept nogil:
+    if spares == NULL:
+        return <PadRow*>malloc(sizeof(PadRow) + record_bytes)
+    cdef PadRow* row = spares.first
+    if row != NULL:
+        spares[0] = Spares(<PadRow*>row.slot.key, spares.count - 1)
+        fetch_soon(spares.first)
+    return row
+
+
+cdef inline void give_row(Spares* spares, PadRow* row) noexcept nogil:
+    if spares == NULL:
+        free(row)
+    else:
+        row.slot.key = <uint64_t>spares.first
+        spares[0] = Spares(row, spares.count + 1)
+
+
 cdef inline int32_t* _pad_entry(const PadShard* shard, int64_t table, int64_t row_id) noexcept nogil:
     """The index's entry for a row, or the empty one where it would go."""
     cdef uint64_t mixed = (<uint64_t>row_id + <uint64_t>table * 0xff51afd7ed558ccdULL) * 0xc4ceb9fe1a85ec53ULL
@@ -45,8 +78,10 @@ cdef inline int32_t* _pad_entry(const PadShard* shard, int64_t table, int64_t ro
     return shard.index + position
 
 
-cdef inline void _pad_reindex(PadShard* shard) noexcept nogil:
+cdef inline void pad_reindex(PadShard* shard) noexcept nogil:
     cdef int64_t i
+    if not shard.capacity:
+        return
     memset(shard.index, 0, 2 * shard.capacity * sizeof(int32_t))
     for i in range(shard.count):
         _pad_entry(shard, shard.rows[i].table, shard.rows[i].id)[0] = i + 1
@@ -62,7 +97,7 @@ cdef inline bint _pad_resize(PadShard* shard, int64_t capacity) noexcept nogil:
     shard.rows = rows
     shard.index = <int32_t*>(rows + capacity)
     shard.capacity = capacity
-    _pad_reindex(shard)
+    pad_reindex(shard)
     return True
 
 
@@ -71,12 +106,12 @@ cdef inline PadRow* pad_find(const PadShard* shard, int64_t table, int64_t row_i
     return shard.rows[entry - 1] if entry else NULL
 
 
-cdef inline PadRow* pad_add(PadShard* shard, int64_t table, int64_t row_id, int64_t record_bytes,
+cdef inline PadRow* pad_add(PadShard* shard, Spares* spares, int64_t table, int64_t row_id, int64_t record_bytes,
                             uint64_t state) noexcept nogil:
     """Makes room for a row that is not in the pad. NULL if memory ran out."""
     if shard.count == shard.capacity and not _pad_resize(shard, max(2 * shard.capacity, <int64_t>SMALLEST_SHARD)):
         return NULL
-    cdef PadRow* row = <PadRow*>malloc(sizeof(PadRow) + record_bytes)
+    cdef PadRow* row = _take_row(spares, record_bytes)
     if row != NULL:
         row[0] = PadRow(Slot(0, state), row_id, table)
         shard.rows[shard.count] = row
@@ -85,28 +120,28 @@ cdef inline PadRow* pad_add(PadShard* shard, int64_t table, int64_t row_id, int6
     return row
 
 
-cdef inline void pad_sweep(PadShard* shard, const int64_t* record_bytes, uint64_t* bytes_held) noexcept nogil:
-    """Frees the rows that are neither locked nor dirty."""
+cdef inline bint pad_sweep(PadShard* shard, uint64_t kept, Spares** spares, const int64_t* record_bytes,
+                           uint64_t* bytes_held) noexcept nogil:
+    """Frees the rows that have no bit of `kept`, and says whether the index is out of date. Arrays are by table."""
     cdef int64_t before = shard.count, i
     cdef PadRow* row
     shard.count = 0
     for i in range(before):
         fetch_soon(shard.rows[min(i + 8, before - 1)])
         row = shard.rows[i]
-        if word_load(&row.slot.state) & (SLOT_LOCKS | SLOT_DIRTY):
+        if word_load(&row.slot.state) & kept:
             shard.rows[shard.count] = row
             shard.count += 1
         else:
             bytes_held[0] -= sizeof(PadRow) + record_bytes[row.table]
-            free(row)
+            give_row(spares[row.table], row)
     if shard.capacity > max(8 * before, <int64_t>SMALLEST_SHARD) and _pad_resize(shard, shard.capacity // 2):
-        return
-    if shard.count < before:
-        _pad_reindex(shard)
+        return False
+    return shard.count < before
 
 
-cdef inline void pad_free(PadShard* shard) noexcept nogil:
+cdef inline void pad_free(PadShard* shard, bint lent) noexcept nogil:
     cdef int64_t i
-    for i in range(shard.count):
+    for i in range(0 if lent else shard.count):
         free(shard.rows[i])
     free(shard.rows)

@@ -9,12 +9,12 @@ import weakref
 from threading import get_ident
 
 cimport cython
-from libc.stdint cimport int32_t, int64_t
+from libc.stdint cimport int32_t, int64_t, uint16_t
 from posix.mman cimport MADV_DONTNEED, madvise
 
 from hotrow.cpu.cache.admission cimport COUNTS_PER_THREAD, admit
 from hotrow.cpu.cache.directory cimport Claim, Directory, count_misses
-from hotrow.cpu.cache.gate cimport Gate, RWLock, lock_exclusive, lock_shared, make_rwlock, try_shared, unlock
+from hotrow.cpu.cache.gate cimport Gate, lock_exclusive, lock_shared, make_rwlock, try_shared, unlock
 from hotrow.cpu.cache.slots cimport SLOT_DIRTY, SPAN_IDS, Finding, Span
 from hotrow.cpu.cache.transfer cimport Copies, Mover
 from hotrow.cpu.cache.waiting cimport Waiting
@@ -39,22 +39,31 @@ cdef enum:
     IDS_PER_THREAD = 2048
     MISSES_PER_THREAD = 128
     MOST_IDS_ANNOUNCED = 256
+    MOST_CLAIMS = 1_000_000  # below what a slot can count, by more than there are threads
 
 cdef set _caches = set()  # weak references
 cdef dict _paused = {}  # by forking thread
 
 
+cdef int check_runs(list runs, int64_t count, int64_t table_count) except -1:
+    cdef int64_t done = 0, start, stop, table
+    for start, stop, table in runs:
+        if not (done <= start <= stop <= count and 0 <= table < table_count):
+            raise ValueError(f"the run {(start, stop, table)} is out of order, or outside the ids or the tables")
+        done = stop if start < stop else done
+    return 0
+
+
+cdef int check_claims(int64_t claims) except -1 nogil:
+    if claims >= MOST_CLAIMS:
+        with gil:
+            raise RuntimeError(f"{MOST_CLAIMS:,} batches have rows locked in the cache; drop those that are finished")
+    return 0
+
+
 @cython.final
 cdef class RowCache:
     """An empty cache over a store's log. Unless it is `inherited`, it is retired in a forked child."""
-
-    cdef Directory directory
-    cdef Mover mover
-    cdef RWLock activity  # shared by `acquire` and `admit`; exclusive for whatever needs the cache to stand still
-    cdef object __weakref__
-    cdef bint inherited
-    cdef readonly bint retired
-    cdef int64_t epoch  # rises when a locked row is forgotten, which ends every lease
 
     def __cinit__(self, plan, log, specs, admits, bint inherited):
         make_rwlock(&self.activity)
@@ -81,11 +90,12 @@ cdef class RowCache:
     cdef int _lock(self, Lease lease) except -1 nogil:
         cdef Fault fault
         cdef int status = 0
+        check_claims(self.directory.counts.claims)
         lease.enter(&self.activity)
         if not self.retired:
             lease.locked, lease.epoch = True, self.epoch
             if lease.count <= MOST_IDS_ANNOUNCED:
-                self._announce(&lease.claim)
+                self.directory.prefetch_probes(&lease.claim)
             self.directory.lock_hits(&lease.claim, lease.team())
             if count_misses(&lease.claim):
                 lease.begin_waiting()
@@ -101,13 +111,6 @@ cdef class RowCache:
         self.mover.log.raise_fault(fault)
         return 0
 
-    cdef void _announce(self, const Claim* claim) noexcept nogil:
-        """Probing looks ahead only within a span, so short spans would wait for memory one after another."""
-        cdef int64_t span, position
-        for span in range(claim.span_count):
-            for position in range(claim.spans[span].start, claim.spans[span].stop):
-                self.directory.prefetch_set(claim.spans[span].table, claim.ids[position])
-
     cdef int _bring_misses(self, Claim* claim, int threads, Fault* fault) noexcept nogil:
         cdef int team = clamp(count_misses(claim) // MISSES_PER_THREAD, 1, threads)
         # While the store takes no rows, evicting more of them would only pile them up in the pad.
@@ -115,10 +118,16 @@ cdef class RowCache:
             return -1
         if not self.directory.assign_misses(claim, team):
             return fail(fault, OUT_OF_MEMORY)
-        if self.mover.load(claim, team, fault):
-            return -1
-        # A batch that found all its rows in memory does not wait for the store.
-        return self.mover.write_back(fault) if claim.new_rows else 0
+        # A batch that found all its rows in memory does not wait for the store. A GPU evicts only after loading.
+        return self.mover.load(claim, team, claim.new_rows and not self.directory.spares, fault)
+
+    cdef int write_back(self) except -1:
+        cdef Fault fault
+        with nogil:
+            lock_shared(&self.activity)
+            status = 0 if self.retired else self.mover.write_back(&fault)
+            unlock(&self.activity)
+        return self.mover.log.raise_fault(&fault) if status else 0
 
     def flush(self):
         """Appends every dirty row to the store; the lines stay. The caller keeps updates out."""
@@ -249,71 +258,61 @@ cdef class RowCache:
     def counts(self):
         return self.directory.counts
 
+    @property
+    def sampler(self):
+        return self.directory.sampler
+
 
 @cython.final
 @cython.no_gc
 cdef class Lease:
     """The locks on one batch's rows. `places` has the address of each id's record, or -1."""
 
-    cdef readonly RowCache cache
-    cdef readonly object places
-    cdef object ids
-    cdef Claim claim
-    cdef bint locked
-    cdef int64_t epoch
-    cdef int64_t count  # of ids
-    cdef int threads
-    cdef RWLock* gate  # these three for `look_up_through`
-    cdef bint holds_gil
-    cdef void* waiting_thread
-
     cdef int make_room(self, const int64_t* ids, int64_t count, int64_t runs) except -1:
         self.claim.ids, self.count = ids, count
-        self.claim.findings = <Finding*>allocate(
-            count * sizeof(Finding) + (ceil_div(count, SPAN_IDS) + runs) * sizeof(Span)
-        )
+        cdef int64_t spans = ceil_div(count, SPAN_IDS) + runs
+        self.claim.findings = <Finding*>allocate(count * (sizeof(Finding) + sizeof(uint16_t)) + spans * sizeof(Span))
         self.claim.spans = <Span*>(self.claim.findings + count)
+        self.claim.sampled = <uint16_t*>(self.claim.spans + spans)
         return 0
 
     cdef void add_run(self, int64_t start, int64_t stop, int64_t table) noexcept:
         while start < stop:
-            self.claim.spans[self.claim.span_count] = Span(start, min(start + SPAN_IDS, stop), 0, 0, 0, table)
+            self.claim.spans[self.claim.span_count] = Span(start, min(start + SPAN_IDS, stop), 0, 0, 0, 0, table)
             self.claim.span_count += 1
             start += SPAN_IDS
 
     cdef int describe(self, ids, list runs, int64_t table_count) except -1:
         cdef View view
-        cdef int64_t done = 0, start, stop, table
+        cdef int64_t start, stop, table
         self.ids = contiguous(ids, &view)
         if view.dtype != INT64:
             raise TypeError("ids must be int64")
         self.places = empty(self.ids, 1, &view.size, INT64, <char**>&self.claim.places)
         self.make_room(<const int64_t*>view.data, view.size, len(runs))
+        check_runs(runs, self.count, table_count)
         for start, stop, table in runs:
-            if not (done <= start <= stop <= self.count and 0 <= table < table_count):
-                raise ValueError(f"the run {(start, stop, table)} is out of order, or outside the ids or the tables")
             self.add_run(start, stop, table)
-            done = stop if start < stop else done
         return 0
 
-    cdef inline void begin_waiting(self) noexcept nogil:
+    cdef void begin_waiting(self) noexcept nogil:
         if self.holds_gil and not self.waiting_thread:
             self.waiting_thread = release_gil()
 
-    cdef inline void end_waiting(self) noexcept nogil:
+    cdef void end_waiting(self) noexcept nogil:
         if self.waiting_thread:
             take_gil(self.waiting_thread)
             self.waiting_thread = NULL
 
-    cdef inline void enter(self, RWLock* lock) noexcept nogil:
+    cdef void enter(self, RWLock* lock) noexcept nogil:
         if try_shared(lock):
             self.begin_waiting()
             lock_shared(lock)
 
-    cdef inline int team(self) noexcept nogil:
+    cdef int team(self) noexcept nogil:
         return clamp(self.count // IDS_PER_THREAD, 1, self.threads)
 
-    cdef inline bint is_live(self) noexcept nogil:
+    cdef bint is_live(self) noexcept nogil:
         return self.locked and not self.cache.retired and self.epoch == self.cache.epoch
 
     @property
@@ -321,11 +320,19 @@ cdef class Lease:
         """Whether `places` may be used."""
         return self.is_live()
 
-    def admit(self, Waiting waiting not None, starts, repeats):
-        """Before a change of distinct rows, makes those that are due, and sets the others' `places` to -1.
+    @property
+    def unconfirmed(self):
+        """See `DeviceLease`. These places are always complete."""
+        return False
 
-        `starts` are those of the ids' groups, and `repeats` those of their query. Without `starts` all are due.
+    def admit(self, Waiting waiting not None, bint counts, groups, repeats):
+        """Before a change of the rows of `groups`, makes those that are due, and sets the others' `places` to -1.
+
+        `repeats` are those of their query. Unless the change `counts` as occurrences, all are due.
         """
+        self.count_and_admit(waiting, groups.starts if counts else None, repeats if counts else None)
+
+    cdef int count_and_admit(self, Waiting waiting, starts, repeats) except -1:
         cdef const int32_t* occurrences = <const int32_t*>data_of(starts)
         cdef const int64_t* more = <const int64_t*>data_of(repeats)
         cdef int64_t count = 0 if repeats is None else len(repeats)
@@ -336,6 +343,7 @@ cdef class Lease:
             unlock(&self.cache.activity)
         if not admitted:
             raise MemoryError("there is no memory to count the ids that await admission")
+        return 0
 
     cdef void end(self, const char* changed_tables, int team) noexcept:
         cdef bint live = self.locked and not self.cache.retired

@@ -6,12 +6,23 @@ from libc.stdint cimport int32_t, int64_t, uint16_t, uint32_t, uint64_t
 cdef extern from "hotrow/cpu/cache/policy.h" nogil:
     enum:
         MOST_WAYS
-    const uint64_t SLOT_READY, SLOT_LOADING, SLOT_DIRTY, SLOT_IN_PAD, SLOT_ABSENT, SLOT_ONE_LOCK, SLOT_LOCKS
-    const uint64_t COST_OF_LOCKED
+        GROUP_WAYS
+    const uint64_t SLOT_READY, SLOT_LOADING, SLOT_DIRTY, SLOT_IN_PAD, SLOT_ABSENT
+    const uint64_t SLOT_ONE_USE, SLOT_ONE_LINE, SLOT_ONE_LOCK, SLOT_LOCKS, COST_OF_LOCKED
     int cache_window_bits(uint64_t sets)
-    uint64_t cache_set(uint64_t key, uint64_t sets, int window_bits)
+    uint64_t cache_spot(uint64_t key, uint64_t sets, int window_bits)
+    uint32_t spot_set(uint64_t spot)
+    int spot_way(uint64_t spot, int ways)
     uint16_t cache_tag(uint64_t key)
-    uint64_t slot_rank(uint64_t state, uint32_t clock, int way)
+    int slot_line(uint64_t state)
+    bint is_stamped(uint64_t state, uint32_t now)
+    bint is_locked_by(uint64_t state, uint32_t now)
+    uint64_t slot_used(uint64_t state, uint32_t now, uint64_t use)
+    uint64_t slot_cost(uint64_t state, uint32_t clock, int patience)
+    uint64_t slot_rank(uint64_t state, uint32_t clock, int patience, int way, int preferred)
+    int ranked_way(uint64_t rank, int preferred)
+    bint halves_uses(uint64_t key, uint32_t now, int patience)
+    uint64_t forgotten_uses(uint64_t state)
 
 cdef extern from * nogil:
     """
@@ -39,13 +50,14 @@ cdef struct Slot:
 cdef struct Bank:
     # The sets that tables with records of one size share.
     char* metadata  # each set's tags and then its slots, which so share a page; MOST_WAYS tags are always readable
-    char* lines  # [ways, sets]: the low ways fill first, so that a cache with few rows touches few pages
+    char* lines  # [ways, sets]: a set hands out its lines in order, so that few rows touch few pages
     int64_t sets
     int64_t line_bytes
     int64_t tag_bytes  # of a set, as is the next
     int64_t set_bytes
     int ways
     int window_bits
+    uint32_t sampled_sets
 
 cdef enum:
     SPAN_IDS = 2048
@@ -57,12 +69,24 @@ cdef struct Span:
     int64_t hits
     int64_t misses
     int64_t newly_locked
+    int64_t samples
     int32_t table
 
 cdef union Finding:
     # A span has one for each id. Its hits fill them from the start, and its misses from the end.
     Slot* hit
     int64_t missed_position
+
+cdef struct Probing:
+    # What the probes of a batch's spans share. The arrays have an entry for each id.
+    const int64_t* ids
+    int64_t* places
+    Finding* findings
+    uint16_t* sampled  # from a span's start on, where in it the ids of sampled sets are
+    uint64_t use
+    uint32_t now
+    bint undisturbed
+    bint guesses  # whether most rows are in their preferred group of slots
 
 cdef enum:
     ALREADY_MINE = 0
@@ -78,31 +102,27 @@ cdef inline Slot* slots_of(const Bank* bank, int64_t set_number) noexcept nogil:
     return <Slot*>(bank.metadata + set_number * bank.set_bytes + bank.tag_bytes)
 
 
-cdef inline char* line_at(const Bank* bank, int64_t set_number, int way) noexcept nogil:
-    return bank.lines + (way * bank.sets + set_number) * bank.line_bytes
+cdef inline uint64_t spot_in(const Bank* bank, uint64_t key) noexcept nogil:
+    return cache_spot(key, bank.sets, bank.window_bits)
 
 
-cdef inline uint64_t stamped(uint64_t state, uint32_t now) noexcept nogil:
-    return <uint64_t>now << 32 | <uint32_t>state
+cdef inline char* line_of(const Bank* bank, int64_t set_number, uint64_t state) noexcept nogil:
+    return bank.lines + (slot_line(state) * bank.sets + set_number) * bank.line_bytes
 
 
-cdef inline bint is_locked_by(uint64_t state, uint32_t now) noexcept nogil:
-    return (state >> 32 == now) & (state & SLOT_LOCKS != 0)
-
-
-cdef inline int lock_slot(Slot* slot, uint32_t now) noexcept nogil:
+cdef inline int lock_slot(Slot* slot, uint32_t now, uint64_t use) noexcept nogil:
     """Stamps and locks a slot for the batch whose timestamp is `now`, unless that batch was the last to do so."""
     cdef uint64_t state = word_load(&slot.state)
     while not is_locked_by(state, now):
-        if word_replace(&slot.state, &state, stamped(state, now) + SLOT_ONE_LOCK):
+        if word_replace(&slot.state, &state, slot_used(state, now, use) + SLOT_ONE_LOCK):
             return SHARED_LOCK if state & SLOT_LOCKS else FIRST_LOCK
     return ALREADY_MINE
 
 
-cdef inline int lock_slot_undisturbed(Slot* slot, uint32_t now) noexcept nogil:
+cdef inline int lock_slot_undisturbed(Slot* slot, uint32_t now, uint64_t use) noexcept nogil:
     """`lock_slot`, for when no other thread can change the slot and the batch has not locked it."""
     cdef uint64_t state = slot.state
-    slot.state = stamped(state, now) + SLOT_ONE_LOCK
+    slot.state = slot_used(state, now, use) + SLOT_ONE_LOCK
     return SHARED_LOCK if state & SLOT_LOCKS else FIRST_LOCK
 
 

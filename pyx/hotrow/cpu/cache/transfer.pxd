@@ -40,6 +40,6 @@ cdef class Mover:
 
     # Each returns 0, or -1 with a fault.
     cdef int peek(self, Row* rows, int64_t count, char* found, Fault* fault) noexcept nogil
-    cdef int load(self, const Claim* claim, int team, Fault* fault) noexcept nogil
+    cdef int load(self, const Claim* claim, int team, bint writes_back, Fault* fault) noexcept nogil
     cdef int write_back(self, Fault* fault) noexcept nogil
     cdef int flush(self, Fault* fault) noexcept nogil

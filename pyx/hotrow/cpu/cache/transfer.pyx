@@ -13,7 +13,7 @@ from hotrow.cpu.cache.directory cimport SHARDS, Member, Miss
 from hotrow.cpu.cache.gate cimport lock_exclusive, lock_shared, unlock
 from hotrow.cpu.cache.pad cimport PadRow, PadShard, pad_record
 from hotrow.cpu.cache.slots cimport (SLOT_ABSENT, SLOT_DIRTY, SLOT_LOADING, SLOT_LOCKS, SLOT_READY, Bank, Slot,
-                                     fetch_soon, line_at, slots_of, word_add, word_clear_bits, word_load, word_replace,
+                                     fetch_soon, line_of, slots_of, word_add, word_clear_bits, word_load, word_replace,
                                      word_set_bits)
 from hotrow.cpu.embeddings.rows cimport initialize_record
 from hotrow.cpu.runtime.arrays cimport contiguous
@@ -34,6 +34,7 @@ cdef extern from "<pthread.h>" nogil:
 
 cdef enum:
     AHEAD = 8
+    PARTS_PER_THREAD = 3  # so that the thread that writes back can still take some
     FLUSHED_AT_ONCE = 1 << 16
 
 cdef struct Parcel:
@@ -46,6 +47,8 @@ cdef struct Loading:
     void* mover
     const Claim* claim
     int64_t parts
+    int64_t writing_item  # the one that writes back
+    bint writes_back
     uint64_t faults
     Fault* fault
 
@@ -129,14 +132,19 @@ cdef int _load(Mover mover, const Claim* claim, const Miss* misses, int64_t coun
     return status
 
 
-cdef void _load_part(void* argument, int64_t part, int worker) noexcept nogil:
+cdef void _serve_item(void* argument, int64_t item, int worker) noexcept nogil:
     cdef Loading* job = <Loading*>argument
-    cdef int64_t start = portion_start(job.claim.miss_count, job.parts, part)
-    cdef int64_t stop = portion_start(job.claim.miss_count, job.parts, part + 1)
+    cdef int64_t part = item - (item > job.writing_item), start, stop
     cdef Fault fault
-    if _load(<Mover>job.mover, job.claim, job.claim.misses + start, stop - start, &fault):
-        if word_add(&job.faults, 1) == 1:
-            job.fault[0] = fault
+    cdef int status = 0
+    if item != job.writing_item:
+        start = portion_start(job.claim.miss_count, job.parts, part)
+        stop = portion_start(job.claim.miss_count, job.parts, part + 1)
+        status = _load(<Mover>job.mover, job.claim, job.claim.misses + start, stop - start, &fault)
+    elif job.writes_back and not word_load(&job.faults):
+        status = (<Mover>job.mover).write_back(&fault)
+    if status and word_add(&job.faults, 1) == 1:
+        job.fault[0] = fault
 
 
 cdef inline void _pack_dirty(Parcel* parcel, Slot* slot, int table, int64_t row_id, char* record) noexcept nogil:
@@ -189,7 +197,8 @@ cdef int _flush_bank(Mover mover, const Bank* bank, Parcel* parcel, Fault* fault
             slot = slots_of(bank, set_number) + way
             if word_load(&slot.state) & SLOT_DIRTY:
                 owner = mover.directory.member_at(bank, slot.key)
-                _pack_dirty(parcel, slot, owner.table, slot.key - owner.first_key, line_at(bank, set_number, way))
+                _pack_dirty(parcel, slot, owner.table, slot.key - owner.first_key,
+                            line_of(bank, set_number, slot.state))
     return _append(mover, parcel, fault)
 
 
@@ -210,7 +219,7 @@ cdef void _copy_dirty_lines(Mover mover, const Bank* bank, Copies* by_table) noe
             slot = slots_of(bank, set_number) + way
             if word_load(&slot.state) & SLOT_DIRTY:
                 owner = mover.directory.member_at(bank, slot.key)
-                _copy_row(by_table + owner.table, slot.key - owner.first_key, line_at(bank, set_number, way),
+                _copy_row(by_table + owner.table, slot.key - owner.first_key, line_of(bank, set_number, slot.state),
                           bank.line_bytes)
 
 
@@ -279,10 +288,11 @@ cdef class Mover:
             found[i] |= rows[i].found
         return status
 
-    cdef int load(self, const Claim* claim, int team, Fault* fault) noexcept nogil:
-        """Returns when all of the claim's rows are ready."""
-        cdef Loading job = Loading(<void*>self, claim, team, 0, fault)
-        for_each(_load_part, &job, team, team)
+    cdef int load(self, const Claim* claim, int team, bint writes_back, Fault* fault) noexcept nogil:
+        """Returns when all of the claim's rows are ready. A team writes back meanwhile, and one thread afterwards."""
+        cdef int64_t parts = PARTS_PER_THREAD * team if team > 1 else 1
+        cdef Loading job = Loading(<void*>self, claim, parts, team == 1, writes_back, 0, fault)
+        for_each(_serve_item, &job, parts + 1, team)
         return -1 if job.faults else 0
 
     cdef int write_back(self, Fault* fault) noexcept nogil:
