@@ -13,3 +13,4 @@ from hotrow.gpu.packing import *
 from hotrow.gpu.products import *
 from hotrow.gpu.queries import *
 from hotrow.gpu.retrieval import *
+from hotrow.gpu.table_search import *

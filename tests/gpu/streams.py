@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from hotrow.gpu.loader import kernels
+from hotrow.nn.embeddings.pending import zero_on
 from hotrow.ops import operator
 
 CUDA = torch.device("cuda", 0)
@@ -85,6 +86,8 @@ class Event:
 class Memory:
     """What is known of a storage on the device."""
 
+    lasts = False  # it is complete, and is never changed or freed
+
     def __init__(self):
         self.announced = {current_stream()}
         self.wrote()
@@ -95,6 +98,8 @@ class Memory:
     def use(self, what):
         stream = current_stream()
         stream.tick()
+        if self.lasts:
+            return
         assert stream.clock[self.writer] >= self.when, f"{what} does not wait for the stream that wrote its memory"
         # The tables' own threads wait for their stream before they let go of anything.
         waits = threading.current_thread().name.startswith("hotrow-")
@@ -240,4 +245,5 @@ def pretend_cuda():
         patch.setattr(threading.Thread, "run", run)
         patch.setattr(operator, "route", route_eagerly)
         with Propagation():
+            place_of(zero_on(CUDA)).lasts = True
             yield

@@ -16,10 +16,12 @@ CHUNK_BYTES = 4 << 20
 _ONE_BAG = np.array([[0, UNPOOLED, 0, 1]], np.int64)
 
 
-def row_ranges(layout: Layout, table: int, rows: int | None = None) -> Iterator[tuple[int, int]]:
-    """Cuts all of a table's rows, or this many, into chunks."""
+def row_ranges(
+    layout: Layout, table: int, rows: int | None = None, size: int | None = None
+) -> Iterator[tuple[int, int]]:
+    """Cuts all of a table's rows, or this many, into chunks, which are of `size` bytes if that is given."""
     rows = layout.tables[table].rows if rows is None else rows
-    step = max(CHUNK_BYTES // max(layout.record_bytes[table], 64), 1)
+    step = max((size or CHUNK_BYTES) // max(layout.record_bytes[table], 64), 1)
     return ((start, min(start + step, rows)) for start in range(0, rows, step))
 
 

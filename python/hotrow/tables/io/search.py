@@ -1,4 +1,4 @@
-"""`Embeddings.top_k`: the rows pass through `BestItems` on the host, a chunk at a time, wherever they live.
+"""`Embeddings.top_k`: the rows are scored on the tables' device, a chunk at a time, wherever they live.
 
 Each rank searches its own rows for all ranks' queries, and sends back its best.
 """
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from hotrow.arrays import Array, check_float, check_ndim, check_strided, is_tensor
+from hotrow.backend import cuda_backend
 from hotrow.cpu.retrieval.top_k import BestItems
 from hotrow.devices import beside, to_host
 from hotrow.ops.retrieval.search import search_options
@@ -46,10 +47,18 @@ class Search:
         return BestItems(self._queries, self._k, self._excluded, self._offsets, self._layout.tables[self._table].rows)
 
     def _best_of(self, chunks: Iterable[Chunk]) -> Best:
+        if self._layout.device != "cpu":
+            return self._best_on_gpu(chunks)
         best, table = self._new_best(), self._layout.tables[self._table]
         for _, ids, records, _ in chunks:
             is_plain = table.dtype == "float32"
             best.add(records.view(np.float32)[:, : table.dim] if is_plain else self._decode(records), ids)
+        return best.results()
+
+    def _best_on_gpu(self, chunks: Iterable[Chunk]) -> Best:
+        best = cuda_backend().BestRows(self._layout, self._table, self._queries, self._k, self._excluded, self._offsets)
+        for chunk in chunks:
+            best.add(chunk.ids, chunk.records)
         return best.results()
 
     def _decode(self, records: Array) -> Array:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from hotrow.arrays import Array, is_tensor
+from hotrow.arrays import Array, is_tensor, loaded_torch
 from hotrow.backend import CPU, groups_of
 from hotrow.devices import beside, to_host, writable_addresses
 from hotrow.forking import renew_after_fork
@@ -26,6 +26,8 @@ from hotrow.tables.history import Clock, History, from_contents
 from hotrow.tables.records import row_ranges, total_bytes
 from hotrow.tables.storage.local import Access, Agree, LocalStorage
 from hotrow.tables.storage.protocol import Result, RowArrays, Source, Stats, Storage
+
+GPU_CHUNK_BYTES = 64 << 20
 
 
 class WriteLock:
@@ -116,9 +118,13 @@ class ArrayStorage(LocalStorage):
 
     def read_in_place(self, table: int, work: Callable[[Iterator[Chunk]], Result]) -> Result:
         def chunks(weights: Array) -> Iterator[Chunk]:
-            for start, end in row_ranges(self.layout, table, self._row_counts[table]):
+            in_place, rows = self.backend is CPU, self._row_counts[table]
+            quantized = self.layout.tables[table].dtype in QUANTIZED_DTYPES
+            for start, end in row_ranges(self.layout, table, rows, None if in_place else GPU_CHUNK_BYTES):
                 with self.backend.turn(self.layout):
-                    records = to_host(weights[start:end])
+                    records = weights[start:end]
+                    if not in_place:  # a copy, where as on the CPU a quantized row's state lies beside its weights
+                        records = loaded_torch().cat([records, self._state[table][start:end]][: 1 + quantized], 1)
                 yield Chunk(table, self._ids_at(table, start, end), records)
 
         return self._read(lambda weights: work(chunks(weights)), self._weights[table])
