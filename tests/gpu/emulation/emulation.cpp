@@ -283,6 +283,8 @@ cudaError_t run(const cudaLaunchConfig_t& config, void (*thread)(void*), void* c
         memset(waiting_lanes, 0, (thread_count + 31) / 32 * sizeof *waiting_lanes);
         give_way();
     }
+    const int64_t taken = thread_nanoseconds() - start;
+    nanoseconds += taken, own_nanoseconds += taken;
     return failure.empty() ? cudaSuccess : cudaErrorLaunchFailure;
 }
 
