@@ -40,7 +40,7 @@ CUDA, HOST = torch.device("cuda", 0), torch.device("cpu")
 FACTORIES = "empty", "zeros", "ones", "full", "arange", "tensor", "as_tensor", "rand", "randn", "randint"
 # No decision of the host's follows from what these write. They are named, so that any new kernel runs.
 UNREAD = {"initialize_table", "lookup", "locate_gradients", "screen_gradients", "prepare_update", "update_rows"}
-UNREAD |= {"normalize", "softmax", "finish_linear", "dot_interaction", "to_jagged"}
+UNREAD |= {"normalize", "softmax", "finish_linear", "dot_interaction", "to_jagged", "check_offsets"}
 UNREAD_WITHOUT_A_CACHE = {"sort_ids"}
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # of glibc's mallopt
 

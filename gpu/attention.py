@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hotrow import cpu
 from hotrow.arrays import check_float, check_index_dtype, check_ndim, check_probability
-from hotrow.gpu.checks import Checked, Condition
+from hotrow.gpu.checks import Checked
 from hotrow.gpu.device import by_rows, check_like, empty, plain
 from hotrow.gpu.loader import kernels
 from hotrow.gpu.offsets import checked_offsets, dividing, on_host
@@ -35,7 +35,7 @@ def _operands(q: Tensor, k: Tensor, v: Tensor, options: tuple[Any, ...], *like_o
     check_like(v, (keys, heads, value_dim := v.shape[-1]), dtype)
     for each in like_out:
         check_like(each, (total, heads, value_dim), dtype)
-    return [by_rows(each) for each in (q, k, v, *like_out)]
+    return [*map(by_rows, (q, k, v, *like_out))]
 
 
 def _integers(name: str, given: Tensor, size: int) -> Tensor:
@@ -69,7 +69,7 @@ def _prepare(q: Tensor, k: Tensor, offsets: Tensor, options: tuple[Any, ...]) ->
             raise ValueError(f"kv_offsets must have {len(offsets)} entries, as offsets has, not {len(kv_offsets)}")
     if targets is not None:
         targets = _integers("num_targets", targets, offsets.shape[0] - 1)
-        conditions.append(Condition(kernels.check_targets, (targets, *conditions[-1].tensors)))
+        conditions.append((kernels.check_targets, (targets, offsets if kv_offsets is None else kv_offsets), ()))
     times: tuple[Any, Any] = None, None
     if time_bias is not None:
         times = _integers("query_times", query_times, queries).long(), _integers("key_times", key_times, keys).long()
@@ -96,7 +96,8 @@ def jagged_attention(
 ) -> tuple[Tensor, Tensor]:
     q, k, v = _operands(q, k, v, options)
     (total, heads, _), offsets, softmax = q.shape, plain(offsets), activation == "softmax"
-    out, statistics = empty(v, (total, heads, v.shape[2])), empty(q, (2 * softmax, heads, total), torch.float32)
+    out = empty(v, (total, heads, v.shape[2]))
+    statistics = q.new_empty((2 * softmax, heads, total), dtype=torch.float32)
     ready, checked = _prepare(q, k, offsets, options)
     with checked as results:
         kernels.attend(q, k, v, out, statistics if softmax else None, offsets, causal, scale, *ready)

@@ -14,7 +14,6 @@ import struct
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,23 +23,19 @@ from hotrow.gpu.loader import kernels
 from hotrow.torch_compat import version_of
 
 _VERDICT_WORDS = 2  # in a `Verdict` of offsets.cu
+_SPAN = struct.Struct("2q")  # one of its `Results`
 
-
-class Condition(NamedTuple):
-    """A check of offsets.cu, and its arguments. The tensors are plain."""
-
-    check: Callable[..., object]
-    tensors: tuple[Tensor, ...]
-    numbers: tuple[int, ...] = ()
+# A check of offsets.cu, the plain tensors that it takes, and the numbers after those.
+Condition = tuple[Callable[..., object], tuple[Tensor, ...], tuple[int, ...]]
 
 
 def _state(condition: Condition) -> object:
     """What a condition's outcome depends on, or None if torch does not count the changes."""
-    state: list[object] = [condition.check, condition.numbers]
-    for tensor in condition.tensors:
+    state: object = condition[::2]
+    for tensor in condition[1]:
         if tensor.is_inference():
             return None
-        state += version_of(tensor), tensor.data_ptr(), tensor.shape
+        state = state, version_of(tensor), tensor.data_ptr(), tensor.numel()
     return state
 
 
@@ -50,18 +45,18 @@ class _Known:
     def __init__(self) -> None:
         self.tensors: dict[int, tuple[object, weakref.ref[Tensor]]] = {}  # by id
         verdict = pinned(_VERDICT_WORDS, torch.int64).zero_()
-        self.verdict, self.address = verdict.numpy(), verdict.data_ptr()
+        self.verdict, self.address = verdict.numpy().data, verdict.data_ptr()
 
     def has(self, conditions: Sequence[Condition]) -> bool:
         for condition in conditions:
-            earlier = self.tensors.get(id(condition.tensors[0]))
+            earlier = self.tensors.get(id(condition[1][0]))
             if not earlier or earlier[0] != _state(condition):
                 return False
         return True
 
     def add(self, condition: Condition) -> None:
         if state := _state(condition):
-            key = id(tensor := condition.tensors[0])
+            key = id(tensor := condition[1][0])
             self.tensors[key] = state, weakref.ref(tensor, lambda _: self.tensors.pop(key, None))
 
 
@@ -86,7 +81,7 @@ class _Awaited:
 
     def __init__(self, conditions: Sequence[Condition], explain: Callable[[], object]) -> None:
         self._explain = explain
-        self._report = Report(_VERDICT_WORDS * len(conditions), conditions[0].tensors[0].device)
+        self._report = Report(_VERDICT_WORDS * len(conditions), conditions[0][1][0].device)
         for index, (check, tensors, numbers) in enumerate(conditions):
             check(*tensors, *numbers, self._report.address + 8 * _VERDICT_WORDS * index, b"")
         self._report.seal()
@@ -101,7 +96,7 @@ class _Awaited:
 
 def checked_end(conditions: Sequence[Condition], explain: Callable[[], object]) -> int:
     """Waits for the checks, and returns the last entry of the last tensor. `explain` raises their exception."""
-    raise_for_earlier_calls(tensor := conditions[0].tensors[0])
+    raise_for_earlier_calls(tensor := conditions[0][1][0])
     if kernels.is_capturing(tensor):
         raise RuntimeError(
             "a CUDA graph cannot capture a call whose result's size depends on the offsets; "
@@ -113,11 +108,15 @@ def checked_end(conditions: Sequence[Condition], explain: Callable[[], object]) 
 class Checked:
     """A context for the work that relies on some conditions. Put its contiguous results in the list that it gives."""
 
+    __slots__ = ("_awaited", "_conditions", "_known", "_results")
+
     def __init__(self, conditions: Sequence[Condition], explain: Callable[[], object]) -> None:
-        raise_for_earlier_calls(tensor := conditions[0].tensors[0])
-        self._conditions, self._known = conditions, _known[tensor.device]
+        tensor = conditions[0][1][0]
+        if (known := _known[tensor.device]).verdict[0]:
+            raise_for_earlier_calls(tensor)
+        self._conditions, self._known = conditions, known
         self._results: list[Tensor] = []
-        waits = not self._known.has(conditions) and not kernels.is_capturing(tensor)
+        waits = not known.has(conditions) and not kernels.is_capturing(tensor)
         self._awaited = _Awaited(conditions, explain) if waits else None
 
     def __enter__(self) -> list[Tensor]:
@@ -129,6 +128,8 @@ class Checked:
             for condition in self._conditions:
                 self._known.add(condition)
         elif self._results:
-            spans = b"".join([struct.pack("2q", result.data_ptr(), result.nbytes) for result in self._results])
+            spans = b""
+            for result in self._results:
+                spans += _SPAN.pack(result.data_ptr(), result.nbytes)
             for check, tensors, numbers in self._conditions:
                 check(*tensors, *numbers, self._known.address, spans)

@@ -61,7 +61,7 @@ def _bounds(offsets: Tensor, sequences: Tensor) -> Tensor:
 def _to_padded(
     values: Tensor, factors: Tensor | None, lengths: Sequence[int], padding: bytes, offsets: Sequence[Tensor]
 ) -> Tensor:
-    levels, values = [plain(level) for level in offsets], plain(values)
+    levels, values = [*map(plain, offsets)], plain(values)
     check_like(factors, values.shape, values.dtype)
     if len(lengths) != len(levels):
         raise ValueError(f"there must be a length for each of the {len(levels)} levels, not {len(lengths)}")
@@ -94,7 +94,7 @@ def _places(levels: Sequence[Tensor], lengths: Sequence[int]) -> Tensor:
 def _to_jagged(
     operation: int, values: Tensor | None, dense: Tensor, offsets: Sequence[Tensor], total: int | None = None
 ) -> Tensor:
-    levels, depth, shape = [plain(level) for level in offsets], len(offsets), dense.shape
+    levels, depth, shape = [*map(plain, offsets)], len(offsets), dense.shape
     if shape[0] != levels[0].numel() - 1:
         total_of(levels)
         raise ValueError(f"dense has {shape[0]} sequences, but the offsets have {levels[0].numel() - 1}")

@@ -33,11 +33,11 @@ def check_on_host(levels: Sequence[Any], total: int | None) -> None:
 
 def dividing(offsets: Tensor, total: int | None, name: str = "offsets") -> Condition:
     """That the plain `offsets` divide `total` rows, or any number. What their shape rules out is refused at once."""
-    if offsets.ndim != 1 or offsets.dtype not in LARGEST:
+    if len(shape := offsets.shape) != 1 or offsets.dtype not in LARGEST:
         as_indices(name, offsets)
-    if offsets.shape[0] < (2 if total else 1):
+    if shape[0] < (2 if total else 1):
         explain_offsets(offsets, total, name)
-    return Condition(kernels.check_offsets, (offsets,), (0, LARGEST[torch.int64]) if total is None else (total, total))
+    return kernels.check_offsets, (offsets,), (0, LARGEST[torch.int64]) if total is None else (total, total)
 
 
 def explain_offsets(offsets: Tensor, total: int | None, name: str = "offsets") -> None:
@@ -66,7 +66,7 @@ def _of_levels(levels: Sequence[Tensor], total: int | None) -> tuple[list[Condit
 
 
 def checked_levels(levels: Sequence[Tensor], total: int) -> Checked:
-    return Checked(*_of_levels(levels, total))
+    return checked_offsets(levels[0], total) if len(levels) == 1 else Checked(*_of_levels(levels, total))
 
 
 def total_of(levels: Sequence[Tensor]) -> int:
@@ -82,7 +82,7 @@ def running_sums(lengths: Tensor) -> Tensor:
 
 
 def _fitting(sums: Tensor, dtype: torch.dtype) -> Condition:
-    return Condition(kernels.check_offsets, (sums,), (0, LARGEST[dtype]))
+    return kernels.check_offsets, (sums,), (0, LARGEST[dtype])
 
 
 def lengths_to_offsets(lengths: Tensor) -> Tensor:
@@ -114,5 +114,5 @@ class Selection:
             self._explain()
             raise ValueError("the gradient must have one row for each selected row")
 
-        ends = Condition(kernels.check_offsets, (self.offsets,), (gradient_rows, gradient_rows))
+        ends = kernels.check_offsets, (self.offsets,), (gradient_rows, gradient_rows)
         return Checked([self._divides, ends], explain)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hotrow.arrays import check_float, check_index_dtype, check_ndim, check_same_dtype
-from hotrow.gpu.checks import Checked, Condition
+from hotrow.gpu.checks import Checked
 from hotrow.gpu.dense import float32_product
 from hotrow.gpu.device import check_like, empty, plain
 from hotrow.gpu.jagged_reduce import reduce_rows, sequence_of_each_row
@@ -53,7 +53,7 @@ def _checked_ids(name: str, ids: Tensor, shape: tuple[int, ...], items: int, no_
 
     check_index_dtype(name, ids)
     check_like(ids, shape)
-    return Checked([Condition(kernels.check_items, (plain(ids),), (items, no_item))], explain)
+    return Checked([(kernels.check_items, (plain(ids),), (items, no_item))], explain)
 
 
 def _checked_targets(x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, ignore_index: int) -> Checked:

@@ -41,6 +41,8 @@ TOO_LARGE_TO_EMULATE = [
     "attention/test_against_fbgemm.py",
     r"test_interleavings.py::.*\[\d*[3-9]\d\]",  # two in five of the seeds
     r"does_not_cross_the_mask\[(1|50|98)-.*16|does_not_cross_the_mask\[(1|50)-",  # one in three, with every dtype
+    r"test_attention.py::test_cut_sequences.*\[(dtype0-\w+-full|dtype1-softmax-full|dtype2-silu)",  # five in twelve
+    r"test_a_nan_does_not_cross_a_window.*\[(70-45-None-silu|3-20-50-softmax)",  # each mask keeps one activation
 ]
 # Equal bits that a real GPU does not promise.
 ONLY_EMULATED = [

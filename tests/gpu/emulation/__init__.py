@@ -15,7 +15,7 @@ OBJECTS = build_cuda.ROOT / "build/emulation"
 COMPILER = [
     *shlex.split(os.environ.get("CXX", "g++")),
     *("-x", "c++", "-std=c++17", "-O1", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-ffp-contract=off"),
-    "-fsanitize=alignment",
+    *("-fsanitize=alignment", "-fno-sanitize-recover=alignment"),  # checks that never return compile faster
     *(["-mf16c", "-mfma", "-fcf-protection=none"] if platform.machine() == "x86_64" else []),
     *(f"-I{HERE / 'include'}", f"-I{build_cuda.ROOT / 'gpu/csrc'}", *build_cuda.INCLUDES),
     *('-DHOTROW_DEVICE_TYPE="cpu"', "-DHOTROW_ARCHITECTURES=emulated"),

@@ -289,7 +289,7 @@ cudaError_t run(const cudaLaunchConfig_t& config, void (*thread)(void*), void* c
 }
 
 // What -fsanitize=alignment calls. A GPU faults where a CPU would only be slow.
-extern "C" void __ubsan_handle_type_mismatch_v1(void*, void*) { fail("misaligned address"); }
+extern "C" void __ubsan_handle_type_mismatch_v1_abort(void*, void*) { fail("misaligned address"); }
 
 }  // namespace emulation
 
