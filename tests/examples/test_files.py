@@ -196,6 +196,8 @@ def test_criteos_layout(tmp_path):
         (CLEAN.replace("\n0,,", "\n,,"), "data row 2: column 'label' is empty"),
         (CLEAN + "1,2\n0,1,a,b\n", "line 5: Expected Number of Columns: 4 Found: 2"),
         (CLEAN.replace("Café", "Caf\udce9"), "(?i)utf-8|unicode"),
+        (CLEAN + " \n1,2,3,4,5\n", "line 6: Expected Number of Columns: 4 Found: 5"),
+        (CLEAN.replace("Café", '"Café'), "a quote that is not closed"),
         (CLEAN.replace("\n", "\r\n", 2), "one kind of line ending"),
         ("", "log.csv is empty"),
     ],
@@ -220,6 +222,12 @@ def test_a_file_that_was_cut_short_is_refused(tmp_path, name):
     path.write_bytes(path.read_bytes()[:-2000])
     with pytest.raises(BadInput, match=f"{name} is not"):
         read(path)
+
+
+def test_a_file_whose_rows_are_all_broken_is_not_read_to_its_end(tmp_path, monkeypatch):
+    monkeypatch.delattr("hotrow.examples.files.blocks_of")
+    with pytest.raises(BadInput, match="line 2: Expected Number of Columns: 3 Found: 4; the header names 'label'"):
+        read(write(tmp_path / "log.csv", CLEAN.replace(",basket", "").replace("Café,", "Café,c")))
 
 
 def test_an_empty_folder_is_named(tmp_path):

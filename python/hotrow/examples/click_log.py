@@ -14,8 +14,8 @@ import pyarrow as pa
 import hotrow as hr
 from hotrow.examples import files
 from hotrow.examples.cells import Kind
-from hotrow.examples.columns import Columns, column_name
-from hotrow.examples.files import BadInput, Format
+from hotrow.examples.columns import Columns
+from hotrow.examples.files import BadInput, Format, column_name
 
 # Rows that are never written cost nothing, so the tables can be large enough that values do not collide.
 TABLE_ROWS = 2**48
@@ -109,7 +109,7 @@ class StoredLog:
         return self._columns.has_both_labels(start)
 
     def checksum(self) -> int:
-        contents = [files.checksum(file.path) for file in self._columns.files]
+        contents = [(files.checksum(file.path), file.constants) for file in self._columns.files]
         reading = self._label, self.numeric, self.categorical, self._columns.decimal
         return zlib.crc32(json.dumps([contents, reading]).encode())
 

@@ -1,20 +1,25 @@
 """The columns of a log of any size, in one file or many: checked in one pass, and then read a block at a time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
+import duckdb
 import pyarrow as pa
+from tqdm import tqdm
 
 import hotrow as hr
 from hotrow.examples.cells import Kind
-from hotrow.examples.files import BadInput, File, Format, connect, find_files
+from hotrow.examples.files import BadInput, File, Format, ParquetFile, column_name, connect, find_files
 from hotrow.examples.survey import Position, Survey
+from hotrow.examples.text_files import TextFile
 
 CORES_FOR_A_READING_THREAD = 4  # the others train
 
 
-def column_name(given: str) -> str:
-    return given.strip().lower()
+def _open(database: duckdb.DuckDBPyConnection, path: Path, needed: Collection[str], format: Format) -> File:
+    """Some writers give Parquet no suffix, so it is known by its first bytes."""
+    with path.open("rb") as file:
+        return ParquetFile(database, path) if file.read(4) == b"PAR1" else TextFile(database, path, needed, format)
 
 
 class Columns:
@@ -23,10 +28,13 @@ class Columns:
     def __init__(self, path: Path, kinds: Mapping[str, Kind], format: Format, others: bool = False) -> None:
         """With `others`, the other columns are bags, unless they have no name or are wholly empty."""
         self._database = connect(hr.get_num_threads())
-        self.files = [File(self._database, *each, kinds, format) for each in find_files(path).items()]
+        self.files: list[File] = []
+        for its_path, constants in find_files(path).items():
+            self.files.append(_open(self._database, its_path, kinds.keys() - map(column_name, constants), format))
+            self.files[-1].add_constants(constants)
         self.kinds = dict(kinds)
         if others:
-            named = [name for file in self.files for name in file.cells if name not in file.unnamed]
+            named = [name for file in self.files for name in file.cells if not file.is_unnamed(name)]
             self.kinds |= {name: Kind.BAG for name in named if name not in kinds}
         for file in self.files:
             file.require(self.kinds)
@@ -81,9 +89,11 @@ class Columns:
 
     def _take_survey(self, decimal: str) -> Survey:
         survey = Survey(decimal)
-        for file in self.files:
-            if not survey.bad:
-                survey.add_file(file, {name: kind for name, kind in self.kinds.items() if kind is not Kind.BAG})
+        checked = {name: kind for name, kind in self.kinds.items() if kind is not Kind.BAG}
+        with tqdm(desc="checking the log", unit=" rows", unit_scale=True, delay=2, leave=False) as progress:
+            for file in self.files:
+                if not survey.bad:
+                    survey.add_file(file, checked, progress.update)
         return survey
 
     def _refusal(self, position: Position, reason: str) -> BadInput:

@@ -36,7 +36,7 @@ class Survey:
     doubtful: Position | None = None  # the first number that the other decimal mark would change
     bad: Position | None = None
 
-    def add_file(self, file: File, kinds: Mapping[str, Kind]) -> None:
+    def add_file(self, file: File, kinds: Mapping[str, Kind], report_rows: Callable[[int], object]) -> None:
         # Where commas or tabs separate the cells, 1.250 is not in doubt. Semicolons are used where it means 1250.
         marks = ",." if file.has_semicolons else ","
         numeric = {name: file.cells[name] for name, kind in kinds.items() if kind is not Kind.NAME}
@@ -47,7 +47,8 @@ class Survey:
         ]
         rows_before = sum(self.rows)
         self.rows.append(0)
-        for block in file.select([expression for group in groups for expression in group.values()]):
+        for block in file.scan([expression for group in groups for expression in group.values()]):
+            report_rows(len(block))
             columns = (column.to_numpy(zero_copy_only=False) for column in block.columns)
             filled, values, doubtful = ({name: next(columns) for name in group} for group in groups)
             self.filled.update(name for name, flags in filled.items() if flags.any())
