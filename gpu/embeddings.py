@@ -114,6 +114,8 @@ def lookup_into(query: Query, out: Tensor, starts: Array, rows: Rows) -> None:
 def _readable(gradient: Array, device: torch.device, stream: Any) -> Tensor:
     if isinstance(gradient, Tensor):
         announce(stream, gradient)
+        if gradient.dtype is torch.float32 and gradient.device == device:
+            return by_rows(gradient)
     return by_rows(upload(gradient, torch.float32, device))
 
 

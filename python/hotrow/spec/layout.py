@@ -73,6 +73,7 @@ class Layout:
             for name, pooling in table.poolings.items()
         )
         self.joined_width = sum(self.tables[feature.table].dim for feature in self.features)  # if all are pooled
+        self.has_max = any(feature.pooling == MAX_POOLED for feature in self.features)
         _refuse_repeats("tables", (table.name for table in self.tables))
         _refuse_repeats("features", (feature.name for feature in self.features))
         self._table_numbers = {table.name: number for number, table in enumerate(self.tables)}
@@ -104,9 +105,10 @@ class Layout:
 
     def rules(self) -> Array:
         """float64 [tables, fields of `RuleSpec`], for the next step."""
-        lr = check_setting("lr", self.lr)
+        lr = self.lr if type(self.lr) is float else check_setting("lr", self.lr)
         settings = lr, self.optimizer, *self.own_optimizers.values(), *self.own_lrs.values()
         if settings != self._rules[0]:
+            lr = check_setting("lr", lr)
             rules = np.array([(self.optimizer or SGD(0))._rule_spec(lr)], np.float64).repeat(len(self.tables), 0)
             for table, own in self.own_optimizers.items():
                 rules[table] = own._rule_spec(check_setting("lr", self.own_lrs[table]))

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
+import numpy as np
+
 from hotrow.arrays import Array
 from hotrow.devices import beside
 from hotrow.spec import UNPOOLED, Query
@@ -19,7 +21,15 @@ def results_by_name(resolver: Resolver, batch: Batch, query: Query, outputs: Ite
     return named
 
 
-def gradient_by_name(resolver: Resolver, batch: Batch, query: Query, grads: Mapping[str, Array]) -> Gradient:
+def given_gradient(resolver: Resolver, batch: Batch, query: Query, grad: Array | Mapping[str, Array]) -> Gradient:
+    """From that of what `lookup` returned, or those of some of `lookup_features`' values."""
+    if type(grad) is not np.ndarray and isinstance(grad, Mapping):
+        return _gradient_by_name(resolver, batch, query, grad)
+    check_shape("grad", resolver.reachable("grad", grad), resolver.joined_shape(batch, query))
+    return Gradient(query, grad)
+
+
+def _gradient_by_name(resolver: Resolver, batch: Batch, query: Query, grads: Mapping[str, Array]) -> Gradient:
     names = [feature.name for feature in resolver.features_of(batch)]
     if unknown := grads.keys() - names:
         raise ValueError(f"grad has the features {sorted(unknown, key=str)}, which the batch lacks")

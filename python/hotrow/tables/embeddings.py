@@ -5,7 +5,7 @@ import os
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -15,17 +15,16 @@ from hotrow.backend import device_name
 from hotrow.devices import beside, detached, example_array, to_host
 from hotrow.old_pickles import upgraded
 from hotrow.ops.bounds import check_mode
-from hotrow.progress import Progress
 from hotrow.spec import Layout, Optimizer, Query, Table, check_setting
 from hotrow.store import Ids, local_path
 from hotrow.tables import schema
 from hotrow.tables.batch import Batch
-from hotrow.tables.by_name import gradient_by_name, results_by_name
+from hotrow.tables.by_name import given_gradient, results_by_name
 from hotrow.tables.ending import commit_at_end, is_clean_end
-from hotrow.tables.gradient import Gradient
 from hotrow.tables.history import check_time
-from hotrow.tables.io import import_export
-from hotrow.tables.io.copies import open_source, write_copy
+from hotrow.tables.io import commits, import_export
+from hotrow.tables.io.commits import whole
+from hotrow.tables.io.copies import write_copy
 from hotrow.tables.io.publishing.publisher import Publisher
 from hotrow.tables.io.publishing.replica import Replica
 from hotrow.tables.io.publishing.sites import open_site
@@ -45,12 +44,6 @@ Path = str | os.PathLike[str]
 TableName = str | int | Table
 
 _publishers: "weakref.WeakKeyDictionary[Embeddings, Publisher]" = weakref.WeakKeyDictionary()  # a copy gets none
-
-
-def _as_extra(extra: Any) -> bytes | None:
-    if not isinstance(extra, bytes | bytearray | memoryview | None):
-        raise TypeError(f"extra must be bytes, not {type(extra).__name__}; try torch.save to an io.BytesIO")
-    return None if extra is None else bytes(extra)
 
 
 class Embeddings:
@@ -188,15 +181,11 @@ class Embeddings:
             if not self._layout.has_optimizer:
                 raise RuntimeError("these tables have no optimizer; pass one, such as hotrow.RowwiseAdagrad(lr=0.05)")
             query = self._resolver.query(batch := self._resolver.batch(batch))
-            if type(grad) is not np.ndarray and isinstance(grad, Mapping):
-                gradient = gradient_by_name(self._resolver, batch, query, grad)
-            else:
-                check_shape("grad", self._resolver.reachable("grad", grad), self._resolver.joined_shape(batch, query))
-                gradient = Gradient(query, grad)
+            gradient = given_gradient(self._resolver, batch, query, grad)
         except Exception as error:
             self._storage.ranks.fail(error)
             raise
-        if self._resolver.has_max:  # not by the query, since all ranks must decide alike
+        if self._layout.has_max:  # not by the query, since all ranks must decide alike
             joined = not isinstance(gradient.values, list)
             winners = self._storage.winners(gradient.query, True)
             gradient = to_winners(gradient.query, [gradient.values] if joined else gradient.values, joined, winners)
@@ -244,7 +233,7 @@ class Embeddings:
     def delete_rows(self, table: TableName, ids: Any) -> None:
         """Removes rows with their optimizer state, and forgets how often the ids were seen. Others are ignored."""
         query = self._resolve_rows(table, ids)
-        with self._whole("delete_rows()", commits=True) as storage:
+        with whole(self._storage, "delete_rows()", commits=True) as storage:
             storage.require_writable()
             storage.delete(query.features.item(0), (given := to_host(query.indices))[given >= 0])
 
@@ -252,7 +241,7 @@ class Embeddings:
         """For each id, whether it has a row: whether it was updated or written, and not removed since."""
         query = self._resolve_rows(table, ids)
         found = (given := to_host(query.indices)) >= 0
-        with self._whole("contains()") as storage:
+        with whole(self._storage, "contains()") as storage:
             found[found.copy()] = storage.contains(query.features.item(0), given[found])
         return beside(found, ids)
 
@@ -271,7 +260,7 @@ class Embeddings:
 
         The time is in any unit, and never goes back. Rows from before the first call take that call's time.
         """
-        with self._whole("advance()", commits=True) as storage:
+        with whole(self._storage, "advance()", commits=True) as storage:
             storage.require_writable()
             time = max(storage.ranks.gather("advance()", lambda: check_time(time)))
             if storage.clock and time < storage.clock.time:
@@ -280,17 +269,7 @@ class Embeddings:
 
     def compact(self) -> None:
         """Commits the current rows so that nothing remains of removed or older ones, but in kept checkpoints."""
-        with self._whole("compact()", commits=True) as storage:
-            storage.require_writable()
-            if storage.durable and storage.standing is Standing.RESTORED:
-                raise RuntimeError("compact() would replace later rows by the restored ones; call checkpoint() first")
-            # Each commit frees the files that were replaced, and the first keeps the training if the disk fills up.
-            commit = storage.commit if storage.durable else lambda: None
-            with self._writing_progress("compacting"):
-                commit()
-                while storage.purge():
-                    commit()
-                commit()
+        commits.compact(self._storage)
 
     def stats(self) -> Stats:
         return self._storage.stats()
@@ -301,18 +280,14 @@ class Embeddings:
         With a `path` it is atomic and durable; without, it lasts as long as this object. The last two checkpoints
         are kept, and those made with `keep` until they are released.
         """
-        with self._whole("checkpoint()", commits=True) as storage:
-            extra = _as_extra(extra)
-            storage.require_writable()
-            with self._writing_progress("checkpointing"):
-                return storage.checkpoint(extra, bool(keep))
+        return commits.checkpoint(self._storage, extra, keep)
 
     def restore(self, id: int | None = None) -> bytes | None:
         """Goes back to a checkpoint, by default the last that `checkpoint` made, and returns its `extra`.
 
         Only a checkpoint or a later write commits that. Until then the directory opens with the rows that it had.
         """
-        return self._restore(id, None)
+        return commits.restore(self._storage, id)
 
     def checkpoints(self) -> list[int]:
         """The ids of the kept checkpoints, oldest first."""
@@ -323,15 +298,13 @@ class Embeddings:
 
     def release(self, id: int) -> None:
         """Forgets a checkpoint, and frees the space that only it needed."""
-        with self._whole("release()", commits=True) as storage:
+        with whole(self._storage, "release()", commits=True) as storage:
             storage.release(id)
 
     def close(self) -> None:
         """Commits the current rows and lets go of the files. If it raises, the tables are still open."""
         with self._storage.exclusive(afresh=True):
-            if self._storage.durable and self._storage.standing is not Standing.RESTORED:
-                with self._writing_progress("closing"):
-                    self._storage.commit()
+            commits.commit_for_closing(self._storage)
             (self._replica or self._storage).close()
 
     def __enter__(self) -> "Embeddings":
@@ -346,7 +319,7 @@ class Embeddings:
 
     def save(self, directory: Path) -> None:
         """Writes a self-contained copy for `load` or `open`. It replaces only an earlier copy, atomically."""
-        with self._whole("save()") as storage:
+        with whole(self._storage, "save()") as storage:
             write_copy(storage, local_path(directory), self._layout, storage.history(), storage.scan())
 
     def load(self, directory: Path, tables: Iterable[TableName] | None = None) -> None:
@@ -359,13 +332,13 @@ class Embeddings:
             numbers = None if names is None else sorted(set(map(self._layout.table_number, names)))
         if any(its != numbers for its in self._storage.ranks.gather("load()", lambda: numbers)):
             raise ValueError("every rank must give load() the same tables")
-        self._load("load()", directory, numbers, False, None)
+        commits.load(self._storage, "load()", directory, numbers, False, None)
 
     def restore_from(self, path: Path, id: int | None = None) -> bytes | None:
         """Loads a checkpoint of the tables at another path, by default their last, and returns its `extra`."""
         with self._storage.ranks.failing_together():
             is_own = os.path.realpath(local_path(path)) == self._storage.path
-        return self.restore(id) if is_own else self._load("restore_from()", path, None, True, id)
+        return self.restore(id) if is_own else commits.load(self._storage, "restore_from()", path, None, True, id)
 
     def repair(self) -> dict[str, Ids]:
         """Reads every stored row, and returns the ids of the damaged ones by table.
@@ -382,7 +355,7 @@ class Embeddings:
 
         It is in memory, or with `path` on disk, where `open` finds it again and only rows ever written take space.
         """
-        with self._whole("quantize()") as storage:
+        with whole(self._storage, "quantize()") as storage:
             copy = quantize(storage, dtype, None if path is None else local_path(path))
         return over_storage(copy, self._resolver.bounds_check)
 
@@ -403,7 +376,7 @@ class Embeddings:
         """
         with (storage := self._storage).ranks.failing_together():
             site, layout = open_site(url, storage_options), served_layout(self._layout, dtype)
-            if len((extra := _as_extra(extra)) or b"") > LARGEST_EXTRA:
+            if len((extra := commits.as_extra(extra)) or b"") > LARGEST_EXTRA:
                 raise ValueError(f"extra may have at most {LARGEST_EXTRA:,} bytes")
             publisher = _publishers.get(self) or _publishers.setdefault(self, Publisher(storage))
         return publisher.publish(storage, site, layout, extra, bool(full), bool(take_over))
@@ -430,12 +403,12 @@ class Embeddings:
 
     def export_weights(self, table: TableName, out: Array = None) -> Array:
         """All of a table's rows, as a new float32 array or in `out`, which may be an `nn.EmbeddingBag`'s weight."""
-        with self._whole("export_weights()") as storage:
+        with whole(self._storage, "export_weights()") as storage:
             return import_export.export_weights(storage, self._layout.table_number(table), out)
 
     def import_weights(self, table: TableName, weights: Array) -> None:
         """Sets all of a table's rows, say from an `nn.EmbeddingBag`'s weight, and starts its optimizer afresh."""
-        with self._whole("import_weights()") as storage:
+        with whole(self._storage, "import_weights()") as storage:
             import_export.import_weights(storage, self._layout.table_number(table), weights)
 
     def export_safetensors(
@@ -446,12 +419,12 @@ class Embeddings:
         With `written_only`, rows that a store never had to write are left out, and the tensor "<key>.ids" says which
         the others are. That is the way out for hashed tables.
         """
-        with self._whole("export_safetensors()") as storage:
+        with whole(self._storage, "export_safetensors()") as storage:
             import_export.export_safetensors(storage, local_path(file), names, written_only)
 
     def import_safetensors(self, file: Path, names: Mapping[str, str] | None = None) -> None:
         """The reverse of `export_safetensors`. Its rows start their optimizer afresh; other tensors are ignored."""
-        with self._whole("import_safetensors()") as storage:
+        with whole(self._storage, "import_safetensors()") as storage:
             import_export.import_safetensors(storage, local_path(file), names)
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
@@ -491,56 +464,9 @@ class Embeddings:
         self._storage.prefetch(query)
         return query
 
-    @contextmanager
-    def _whole(self, call: str, commits: bool = False) -> Iterator[Storage]:
-        """For a call on all rows: no other thread uses them meanwhile, and it succeeds on all ranks or on none.
-
-        One that `commits` or replaces them must not come in the middle of another, as from a signal handler.
-        """
-        with self._storage.exclusive(afresh=commits), self._storage.ranks.together(call):
-            yield self._storage
-
-    def _writing_progress(self, action: str) -> Progress:
-        return Progress(action, count=lambda: self._storage.stats().bytes_written)
-
-    @contextmanager
-    def _looking_back(self) -> Iterator[Storage]:
-        """For loading a `state_dict`. Like a restore, it replaces no rows on disk until a checkpoint or a write."""
-        with self._whole("load_state_dict()", commits=True) as storage:
-            self._keep_training()
-            nothing_to_lose = storage.standing is Standing.LOADED or not any(storage.count_rows())
-            try:
-                yield storage
-            finally:
-                storage.standing = Standing.LOADED if nothing_to_lose else Standing.RESTORED
-
-    def _restore(self, id: int | None, token: int | None) -> bytes | None:
-        """Without an id it undoes the steps since the last checkpoint. A look at a given one must not lose them."""
-        if self._storage.follows:
-            with self._storage.hold.moving(), self._storage.ranks.together("restore()"):
-                return self._storage.restore(id, token)
-        with self._whole("restore()", commits=True) as storage, Progress("restoring a checkpoint"):
-            if id is not None and operator.index(id) in storage.checkpoints():
-                self._keep_training()
-            return storage.restore(id, token)
-
-    def _load(
-        self, call: str, directory: Path, tables: list[int] | None, restore: bool, id: int | None
-    ) -> bytes | None:
-        with self._whole(call, commits=True) as storage:
-            storage.require_writable()
-            with open_source(local_path(directory), storage, tables, restore, id) as (source, extra):
-                self._keep_training()
-                storage.replace(source)
-        return extra
-
-    def _keep_training(self) -> None:
-        if self._storage.durable and self._storage.standing is Standing.CHANGED:
-            try:
-                self._storage.commit()
-            except OSError as error:
-                error.strerror = f"{error.strerror} (in keeping the last steps; restore() without an id drops them)"
-                raise
+    def _restore(self, id: int, token: int) -> None:
+        """To the checkpoint that a pickle or a `state_dict` of 0.1.0 names."""
+        commits.restore(self._storage, id, token)
 
     def _move(self, device: Any) -> None:
         """Takes the arrays, or the cache, to another device. If there is no room, they stay where they are."""

@@ -16,7 +16,10 @@ from hotrow.tables.resolver import feature_shape
 
 
 def has_max(query: Query) -> bool:
-    return MAX_POOLED in query.features[:, 1].tolist()
+    """Only a query of a single feature may pool in another way than its layout does."""
+    if len(features := query.features) == 1:
+        return features.item(1) == MAX_POOLED
+    return query.layout.has_max and MAX_POOLED in features[:, 1].tolist()
 
 
 def _with_features(query: Query, features: Array) -> Query:

@@ -50,7 +50,6 @@ class Resolver:
         self._columns = np.array([feature[1:] for feature in layout.features], np.int64).tobytes()
         dims = [layout.tables[feature.table].dim for feature in layout.features]
         unpooled = [feature.pooling == UNPOOLED for feature in layout.features]
-        self.has_max = any(feature.pooling == MAX_POOLED for feature in layout.features)
         self._unpooled = any(unpooled)
         self._joins = bool(dims) and (not self._unpooled or (all(unpooled) and len(set(dims)) == 1))
         self._width = dims[0] if self._unpooled else layout.joined_width
@@ -81,7 +80,7 @@ class Resolver:
             indices = self.reachable("the batch", batch._indices)
             query = Query(self.layout, self._locate_features(batch), indices, batch._offsets, weights)
             query.trains_weights = batch._trains_weights()
-            if weights is not None and self.has_max:
+            if weights is not None and self.layout.has_max:
                 self._refuse_weighted_max(batch, query)
             if self._find_bad_ids(query, None)[0]:
                 self._handle_bad_ids(batch, query)
@@ -98,7 +97,7 @@ class Resolver:
             return None
         indices, weights = batch._indices, batch._weights
         if type(indices) is not np.ndarray or (
-            weights is not None and (self.has_max or type(weights) is not np.ndarray)
+            weights is not None and (self.layout.has_max or type(weights) is not np.ndarray)
         ):
             return None
         if layout in batch._queries and batch._queries[layout].reservation is not None:

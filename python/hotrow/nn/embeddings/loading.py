@@ -19,6 +19,7 @@ from hotrow.spec import QUANTIZED_DTYPES, Layout, Table
 from hotrow.store import Chunk
 from hotrow.tables.embeddings import Embeddings
 from hotrow.tables.history import Clock, History, check_time
+from hotrow.tables.io import commits
 from hotrow.tables.io.absent import AbsentRows
 from hotrow.tables.records import counted, encode, row_ranges, total_bytes
 from hotrow.tables.storage.protocol import RowArrays, Source, Storage
@@ -201,7 +202,7 @@ def _write(storage: Storage, parts: list[Part], seed: int, absent: AbsentRows) -
 
 
 def _has_already(embeddings: Embeddings, parts: list[Part]) -> bool:
-    with embeddings._whole(_CALL) as storage:
+    with commits.whole(embeddings._storage, _CALL) as storage:
         only_own = len(parts) == 1 and parts[0].shard
         read, layout = (storage.local()[0] if only_own else storage).reader(), storage.layout
         given = (chunk for part in parts for n, its in part.tables.items() for chunk in _chunks(layout, n, its))
@@ -244,7 +245,7 @@ def load_tensors(embeddings: Embeddings, table: int | None, given: Mapping[str, 
     elif arrays and way is _Way.COPY:
         _copy_in_place(layout, arrays, first)
     elif arrays or not embeddings.read_only:
-        with embeddings._looking_back() as storage:
+        with commits.looking_back(embeddings._storage) as storage:
             _write(storage, parts, seed, absent)
     elif absent.tables or seed != layout.seed or not _has_already(embeddings, parts):
         outcome.errors.append(
