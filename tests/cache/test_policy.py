@@ -156,7 +156,7 @@ def test_tables_that_fit_are_never_evicted(rows):
     cache, plan, _store = make_cache([hr.Table(f"t{t}", count, 1) for t, count in enumerate(rows)], 1 << 30)
     acquire(cache, [list(range(count)) for count in rows])
     assert cache.counts()["conflict_misses"] == 0
-    assert plan.banks[0].lines <= 1.25 * sum(rows) + WAYS
+    assert sum(bank.lines for bank in plan.banks) <= 1.25 * sum(rows) + WAYS * len(rows)
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -84,9 +84,6 @@ class Query:
 
     def runs(self) -> list[tuple[int, int, int]]:
         """Each feature's span and table, in the order of the ids."""
-        if len(self.features) == 1 and type(self.offsets) is np.ndarray:  # as for every call of a stand-in
-            ((table, _, first, bags),) = self.features.tolist()
-            return [(self.offsets.item(first), self.offsets.item(first + bags), table)]
         return sorted(zip(*self.spans().T.tolist(), self.features[:, 0].tolist(), strict=True))
 
     def for_grouping(self) -> "Query":

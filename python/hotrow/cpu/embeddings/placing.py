@@ -8,7 +8,7 @@ import numpy as np
 
 from hotrow.arrays import Array
 from hotrow.cpu.cache.rowcache import Lease, RowCache
-from hotrow.cpu.embeddings.queries import places_by_id
+from hotrow.cpu.embeddings.queries import places_by_id, runs_of
 from hotrow.cpu.embeddings.rows import table_memory
 from hotrow.cpu.runtime.pool import require_room
 from hotrow.cpu.store.control import Log
@@ -33,7 +33,7 @@ def locate_rows(
 ) -> tuple[Lease, Rows]:
     """An update needs the query's distinct rows anyway, and they are fewer to probe; a lookup does without."""
     if group is None:
-        lease = cache.acquire(query.indices, query.runs(), False, reads, background)
+        lease = cache.acquire(query.indices, runs_of(query), False, reads, background)
         return lease, Rows(addressing, id_places=lease.places)
     starts = (groups := group()).table_starts.tolist()
     lease = cache.acquire(groups.ids, list(zip(starts, starts[1:], count())), True, reads, background)

@@ -63,7 +63,7 @@ class CacheAccess:
         self.closed = False
         self._layout, self._store, self._backend = layout, store, backend_on(layout.device)
         self._addressing = np.array([(0, 1, size, 1) for size in layout.weight_bytes], np.int64)
-        self._changed_by = {Access.UPDATE: bytes(layout.trains), Access.WRITE: bytes([1] * len(layout.tables))}
+        self._training_tables, self._all_tables = bytes(layout.trains), bytes([1] * len(layout.tables))
         self._waiting = waiting if layout.admitting else None
         self._trains = any(layout.trains) and not store.read_only
         self._background = Background(PREFETCH_THREADS)
@@ -77,7 +77,7 @@ class CacheAccess:
                 self._follow_traffic()
             while True:
                 try:
-                    if access in self._changed_by:
+                    if access is Access.UPDATE or access is Access.WRITE:
                         return self._write(query, access, work, agree)
                     return self._read(query, access is Access.READ_AND_KEEP, work)
                 except LeaseEnded:
@@ -152,7 +152,7 @@ class CacheAccess:
 
     def _follow_traffic(self) -> None:
         cache = self._cache
-        if plan := plan_for_traffic(self._layout, self.plan, cache.sampler):
+        if plan := plan_for_traffic(self.plan, cache.sampler):
             with self.gate, suppress(OSError):  # while the disk is full, the dirty rows need their lines
                 if not cache.retired:
                     cache.flush()
@@ -226,7 +226,8 @@ class CacheAccess:
         with self.gate:
             if agree:
                 self.gate.read(_agree_if_live, lease, agree)
-            return self.gate.read(lease.write, self._changed_by[access], _work_if_live, located, work)
+            changed = self._training_tables if access is Access.UPDATE else self._all_tables
+            return self.gate.read(lease.write, changed, _work_if_live, located, work)
 
 
 def _work_if_live(located: Located, work: Callable[[Rows], Result]) -> Result:

@@ -8,6 +8,7 @@ Later plans follow the traffic: see `plan_for_traffic`.
 import bisect
 import numbers
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -43,8 +44,12 @@ def cache_budget(cache_bytes: int | None) -> int:
     return int(cache_bytes)
 
 
+def _misalignment(bank: BankPlan) -> int:
+    """Banks with the best aligned records come first, since each starts where the last one ends."""
+    return -(bank.line_bytes & -bank.line_bytes)
+
+
 def _banks(layout: Layout) -> list[BankPlan]:
-    """Those with the best aligned records come first, since each bank starts where the last one ends."""
     banks: list[BankPlan] = []
     for size, number in sorted((size, number) for number, size in enumerate(layout.record_bytes)):
         rows = layout.tables[number].rows
@@ -52,7 +57,7 @@ def _banks(layout: Layout) -> list[BankPlan]:
             banks.append(BankPlan(size))
         banks[-1].first_keys[number] = banks[-1].keys
         banks[-1].keys += rows
-    return sorted(banks, key=lambda bank: -(bank.line_bytes & -bank.line_bytes))
+    return sorted(banks, key=_misalignment)
 
 
 def _enough_for(rows: int) -> int:
@@ -61,6 +66,11 @@ def _enough_for(rows: int) -> int:
 
 
 def plan_cache(layout: Layout, budget: int) -> CachePlan:
+    apart = [BankPlan(size, {number: 0}, layout.tables[number].rows) for number, size in enumerate(layout.record_bytes)]
+    apart.sort(key=_misalignment)
+    whole = [_enough_for(bank.keys) for bank in apart]
+    if layout.device == "cpu" and _cost(apart, whole) <= budget:
+        return _plan(apart, whole, budget)  # nothing competes, and a table's rows then span fewer pages
     banks = _banks(layout)
     demands = [
         [(_enough_for(layout.tables[t].rows), len(layout.tables[t].poolings)) for t in b.first_keys] for b in banks
@@ -114,7 +124,7 @@ def _best_portions(costs: list[Array]) -> list[int]:
     return portions
 
 
-def plan_for_traffic(layout: Layout, plan: CachePlan, sampler: Sampler) -> CachePlan | None:
+def plan_for_traffic(plan: CachePlan, sampler: Sampler) -> CachePlan | None:
     """A better split of the budget, if there is one that is worth having.
 
     A new plan starts with an empty cache. So it is adopted only once it would have saved more misses than the cache has
@@ -142,7 +152,7 @@ def plan_for_traffic(layout: Layout, plan: CachePlan, sampler: Sampler) -> Cache
     elif saved > sum(lines):
         for number, its, count in zip(sampled, sizes, chosen, strict=True):
             lines[number] = int(its[count])
-        return _plan(_banks(layout), lines, plan.budget)
+        return _plan([replace(bank) for bank in plan.banks], lines, plan.budget)
     return None
 
 

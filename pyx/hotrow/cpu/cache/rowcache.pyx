@@ -38,6 +38,7 @@ cdef extern from "Python.h" nogil:
 cdef enum:
     IDS_PER_THREAD = 2048
     MISSES_PER_THREAD = 128
+    MISSES_PER_THREAD_FOR_A_GPU = 32  # whose host has cores to spare, even for a prefetch
     MOST_IDS_ANNOUNCED = 256
     MOST_CLAIMS = 1_000_000  # below what a slot can count, by more than there are threads
 
@@ -80,7 +81,8 @@ cdef class RowCache:
         """
         cdef Lease lease = Lease.__new__(Lease)
         lease.describe(ids, runs, self.directory.table_count)
-        lease.cache, lease.threads = self, 1 if background else team_size(lease.count, MISSES_PER_THREAD)
+        grain = MISSES_PER_THREAD_FOR_A_GPU if self.directory.spares else MISSES_PER_THREAD
+        lease.cache, lease.threads = self, 1 if background else team_size(lease.count, grain)
         lease.claim.counts_hits = counts_hits
         lease.claim.may_hog = distinct and not background  # a background thread may lose its core while others wait
         with nogil:

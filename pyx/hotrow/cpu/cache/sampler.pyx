@@ -111,10 +111,11 @@ cdef class Sampler:
             raise MemoryError
         self.bank_count, self.lines = len(plan.banks), sum([planned.lines for planned in plan.banks])
         cdef bint shares = sum([planned.sets >= FEWEST_SETS for planned in plan.banks]) > 1
+        cdef bint evicts = any([planned.lines < planned.keys for planned in plan.banks])
         cdef SampledBank* bank = self.banks
         for planned in plan.banks:
             bank.sets, bank.ways, bank.window_bits = planned.sets, planned.ways, cache_window_bits(planned.sets)
-            if bank.sets >= FEWEST_SETS and bank.ways:
+            if evicts and bank.sets >= FEWEST_SETS and bank.ways:
                 bank.sampled_sets = clamp(bank.sets // SETS_PER_SAMPLED, 1, MOST_SAMPLED_SETS)
                 bank.trials = <Slot*>calloc(bank.sampled_sets * PATIENCES * bank.ways, sizeof(Slot))
                 most_lines = min(plan.bytes // planned.line_bytes, planned.keys) * bank.sampled_sets // bank.sets

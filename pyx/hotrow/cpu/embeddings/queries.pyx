@@ -27,6 +27,7 @@ cdef enum:
     FLOATS_APART = 64
     UNALIGNED_FLOATS_APART = 320
     FEWEST_SAMPLES = 16
+    FEWEST_SHARING_A_FEATURE = 4
     ENTRIES_PER_SPREAD = 4096
 
 cdef object _AN_NDARRAY = np.empty(0)
@@ -161,6 +162,18 @@ cdef void split_window(const QueryView* query, Window joined, Window* windows) n
             joined.data += spec_of(query, feature).dim * dtype_bytes(joined.dtype)
 
 
+def runs_of(query):
+    """As `Query.runs`, for one on the host."""
+    cdef QueryView seen = view_query(query)
+    cdef int64_t feature, start
+    runs = []
+    for feature in range(seen.feature_count):
+        start = first_position(&seen, feature)
+        runs.append((start, start + id_count(&seen, feature), seen.features[feature].table))
+    runs.sort()
+    return runs
+
+
 cdef struct Spread:
     GroupsView groups
     const int64_t* places
@@ -199,6 +212,8 @@ def places_by_id(query, groups, places, bint background):
     cdef int64_t size = len(query.indices)
     id_places = new_vector(size, INT64, &job.out)
     cdef int team = 1 if background else team_size(size, 2 * ENTRIES_PER_SPREAD)
+    if team < FEWEST_SHARING_A_FEATURE:  # they would write the same lines of the processor's cache
+        team = min(team, len(query.features))
     with nogil:
         if job.groups.starts[job.groups.count] < size:
             memset(job.out, -1, size * sizeof(int64_t))
