@@ -37,16 +37,22 @@ sanitize: $(VENV)/installed
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=8 UBSAN_OPTIONS=print_stacktrace=1 \
 		PYTHONPATH=$(CURDIR)/$(SANITIZED)/lib $(BIN)/python $(RUN)
 
+# Beside `make test`, these take the time in which the tests wait for the disk or for their own processes.
+YIELDING := nice -n 19 $(BIN)
 lint: lint-source lint-stubs
 
+# cython-lint would start pycodestyle once for each file, with these checks left out.
+CYTHON_SOURCES = $$(find pyx bench tests -name '*.pyx' -o -name '*.pxd' -o -name '*.pxi')
+NOT_FOR_CYTHON = $$($(BIN)/python -c 'from cython_lint.cython_lint import PYCODESTYLE_CODES as codes; print(*codes, sep=",")')
 lint-source: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint $$(find pyx bench tests -name '*.pyx' -o -name '*.pxd' -o -name '*.pxi')
-	$(BIN)/mypy
+	$(YIELDING)/cython-lint --no-pycodestyle $(CYTHON_SOURCES)
+	$(YIELDING)/pycodestyle --max-line-length=120 --ignore=$(NOT_FOR_CYTHON) $(CYTHON_SOURCES)
+	$(YIELDING)/mypy
 
 lint-stubs: build
-	$(BIN)/python -m mypy.stubtest --concise --ignore-missing-stub --ignore-disjoint-bases --mypy-config-file .ci/stubtest.ini \
+	$(YIELDING)/python -m mypy.stubtest --concise --ignore-missing-stub --ignore-disjoint-bases --mypy-config-file .ci/stubtest.ini \
 		$(subst /,.,$(patsubst python/%.pyi,%,$(shell find python -name '*.pyi')))
 
 bench: build $(VENV)/peers

@@ -21,12 +21,16 @@ SHARED_WITH_GPU = [
 ]
 # Runs share the cores, so a thread that spins while it waits would only hold up the others.
 ENVIRONMENT = {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1", **os.environ}
+ENVIRONMENT["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "tests/startup")]))
 
 
-def run(name, arguments, *, live=False, **variables):
-    """The finished process. Unless the run is `live`, its output is held back in `stdout`."""
+def run(name, arguments, *, live=False, yielding=False, **variables):
+    """The finished process. Unless the run is `live`, its output is held back in `stdout`.
+
+    A `yielding` run takes the time in which the others wait for the disk or for their own processes.
+    """
     report = [f"--junitxml=build/reports/{name}.xml", f"--junit-prefix={name}"]
-    command = [sys.executable, "-m", "pytest", "-q", *report, *arguments]
+    command = [*["nice", "-n", "19"] * yielding, sys.executable, "-m", "pytest", "-q", *report, *arguments]
     output = {} if live else {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.run(command, cwd=ROOT, env=ENVIRONMENT | variables, **output)
 
@@ -45,7 +49,7 @@ def main():
             runs["emulated"] = pool.submit(run, "emulated", ["--backend=emulated", *SHARED_WITH_GPU, *options])
         marked = [str(file) for file in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.kernels" in file.read_text()]
         for name in instruction_sets[:-1]:
-            runs[name] = pool.submit(run, name, ["-m", "kernels", *marked, *options], HOTROW_ISA=name)
+            runs[name] = pool.submit(run, name, ["-m", "kernels", *marked, *options], yielding=True, HOTROW_ISA=name)
     for name, result in runs.items():
         if printed := result.result().stdout:
             print(f"\n{name}:\n{printed}", end="")
