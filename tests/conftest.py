@@ -1,5 +1,6 @@
 import gc
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,11 @@ settings.load_profile("quick")
 _BUILD = Path(__file__).resolve().parents[1] / "build"
 os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(_BUILD / "torch_extensions"))
 os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(_BUILD / "torchinductor"))
+# Inductor compiles a few tiny loops here. Its probes for vector instructions would take longer than they do.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+
+# These commit thousands of times to small files, and would mostly wait for the disk. It has tests of its own.
+FILES_IN_MEMORY = "tests/publishing/", "tests/sharded/", "tests/twins/test_twins", "tests/robustness/test_arguments"
 
 pytest_plugins = ["tests.gpu.plugin"]
 
@@ -29,3 +35,16 @@ def pytest_collection_finish():
 def default_thread_count():
     yield
     hr.set_num_threads(None)
+
+
+@pytest.fixture(scope="session")
+def folder_in_memory():
+    with tempfile.TemporaryDirectory(prefix="tests-", dir="/dev/shm", ignore_cleanup_errors=True) as folder:
+        yield folder
+
+
+@pytest.fixture
+def tmp_path(tmp_path, request):
+    if not request.node.nodeid.startswith(FILES_IN_MEMORY):
+        return tmp_path
+    return Path(tempfile.mkdtemp(dir=request.getfixturevalue("folder_in_memory")))

@@ -14,8 +14,7 @@ from starlette.testclient import TestClient
 
 import hotrow as hr
 from hotrow.examples import console, serve
-from tests.sharded.ranks import LOOPBACK
-from tests.support import run_python
+from tests.sharded.ranks import torchrun
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -35,10 +34,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch, request):
         request.getfixturevalue("gpu")
     if "init_process_group" in code:
         Path("page.py").write_text(code)
-        loopback = "--local-addr", "127.0.0.1", "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"
-        run_python(
-            "-m", "torch.distributed.run", "--nproc-per-node", 2, *loopback, "page.py", GLOO_SOCKET_IFNAME=LOOPBACK
-        )
+        torchrun("page.py")
     else:
         exec(compile(code, page, "exec"), {})
     sessions = "\n".join(block for block in blocks(page, "python") if block.startswith(">>>"))

@@ -28,7 +28,9 @@ def publish(emb, directory, dtype="int8", **options):
     if dtype is None:
         extra = digest(emb)
     else:
-        with emb.quantize(dtype, Path(directory, "quantized")) as copy:
+        emb.quantize(dtype, path := Path(directory, "quantized")).close()
+        # The first reads through the default cache, which is large, would take most of these tests' time.
+        with hr.Embeddings.open(path, cache_bytes=200_000, read_only=True) as copy:
             extra = digest(copy)
     return emb.publish(Path(directory, "place"), extra, dtype=dtype, **options)
 

@@ -118,19 +118,24 @@ def _statements(file):
     return words
 
 
-def _is_clear(error):
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    compiled = frame.filename.endswith((".pyx", ".pxd"))
-    file = ROOT / "pyx/hotrow" / frame.filename.rpartition("hotrow/")[2] if compiled else Path(frame.filename)
+def _origin(error):
+    """The file and the line that raised it."""
+    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+    return frame.f_code.co_filename, line
+
+
+@cache
+def _is_our_raise(name, line):
+    file = ROOT / "pyx/hotrow" / name.rpartition("hotrow/")[2] if name.endswith((".pyx", ".pxd")) else Path(name)
     ours = "hotrow" in file.parts and ROOT / "tests" not in file.parents and file.exists()
-    return bool(CONVENTIONAL.search(str(error))) or (ours and _statements(file)[frame.lineno] == "raise")
+    return ours and _statements(file)[line] == "raise"
 
 
 def _contents(arguments):
     """The bytes of the caller's arrays, where there are few enough to read."""
     arrays = [value for value in arguments.values() if isinstance(value, np.ndarray | torch.Tensor)]
     small = [array for array in arrays if max(array.shape, default=0) < 10**6 and not getattr(array, "is_meta", False)]
-    return [np.asarray(exact(array)).tobytes() for array in small]
+    return [(array if isinstance(array, np.ndarray) else exact(array).numpy()).tobytes() for array in small]
 
 
 def _check(entry, scene, arguments, refusals):
@@ -139,14 +144,14 @@ def _check(entry, scene, arguments, refusals):
     try:
         result = scene.call(entry, arguments)
     except Exception as error:
-        where = traceback.extract_tb(error.__traceback__)[-1]
-        said = f"{type(error).__name__}: {str(error)[:120]} ({os.path.basename(where.filename)}:{where.lineno})"
+        file, line = _origin(error)
+        said = f"{type(error).__name__}: {str(error)[:120]} ({os.path.basename(file)}:{line})"
         changed = scene.state() != state or _contents(arguments) != given
         if changed:
             scene.reset()
         assert not changed, f"a refused call changed something; {said}"
         assert isinstance(error, refusals), f"expected {[kind.__name__ for kind in refusals]}, but got {said}"
-        assert _is_clear(error), f"unclear {said}"
+        assert _is_our_raise(file, line) or CONVENTIONAL.search(str(error)), f"unclear {said}"
         return
     if scene.state() != state:
         scene.reset()

@@ -177,6 +177,8 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=1_000_000)
     parser.add_argument("--directory", help="on the disk to test; by default the temporary one")
     options = parser.parse_args()
+    hr.nn.Embeddings([hr.Table("t", 1, 1)])  # imports the rest of torch,
+    gc.freeze()  # which each sample's collection would otherwise walk through
     with tempfile.TemporaryDirectory(dir=options.directory) as scratch:
         grown = soak(options.steps, Path(scratch))
     print(f"growing: {', '.join(grown) or 'nothing'}")

@@ -17,6 +17,8 @@ import torch.distributed as dist
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 PATIENCE = 120
+TORCHRUN_OPTIONS = ["--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
+TORCHRUN_OPTIONS += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["hotrow.nn", "torch._dynamo", "pytest"])
@@ -33,6 +35,21 @@ def _serve(rank, ranks, rendezvous, timeout, pipe):
             pipe.send((True, function(*arguments)))
         except BaseException:
             pipe.send((False, traceback.format_exc()))
+
+
+def _launch(script):
+    from torch.distributed import run
+
+    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
+    run.main([*TORCHRUN_OPTIONS, "--start-method", "fork", "--run-path", script])
+
+
+def torchrun(script):
+    """Runs the script under torchrun on two ranks, which must succeed."""
+    (launcher := _context.Process(target=_launch, args=[os.path.abspath(script)])).start()
+    launcher.join(PATIENCE)
+    launcher.terminate()
+    assert launcher.exitcode == 0
 
 
 class Ranks:

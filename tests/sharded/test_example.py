@@ -10,7 +10,7 @@ import safetensors.numpy
 
 import hotrow as hr
 from hotrow.examples import click_log, console, ranking
-from tests.sharded.ranks import LOOPBACK
+from tests.sharded.ranks import LOOPBACK, TORCHRUN_OPTIONS
 from tests.support import run_python
 
 
@@ -22,10 +22,8 @@ def test_the_ranking_example_trains_the_same_model_under_torchrun(tmp_path, monk
     console.run(ranking.main)
     alone = capsys.readouterr().out
 
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--local-addr", "127.0.0.1"]
-    torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
     printed = run_python(
-        *torchrun,
+        *("-m", "torch.distributed.run", *TORCHRUN_OPTIONS),
         "-m",
         ranking.__name__,
         *arguments,
