@@ -61,7 +61,7 @@ cdef class TeamLimit:
     cdef int64_t loss, hold, hold_ends, last_stall
     cdef bint holding  # the limit's last move was a fall
 
-    def __init__(self):
+    def __cinit__(self):
         self.limit, self.hold = MOST_THREADS, SHORTEST_HOLD
 
     cpdef int allowed(self, int most, int64_t now) noexcept:
