@@ -198,7 +198,7 @@ void normalize(cudaStream_t stream, HostBytes planned, Array x, Array grad, Arra
                float* for_bias) {
     RowPlan plan = read_plan(planned, x, grad);
     // Its blocks stay until the last row, so a cluster that had to wait for a place would double the time.
-    if (plan.cluster > 1 && column_sums)
+    if (plan.cluster > 1 && column_sums && plan.rows)
         with_planned_pack(plan, x.element, [&](auto pack) {
             const int resident = resident_clusters(norm_backward_kernel<decltype(pack)>, plan.shape(stream));
             plan.grid_y = lesser(plan.grid_y, greater(resident, 1));
