@@ -149,4 +149,4 @@ def jagged_attention_with_options_backward(
 
 
 def jagged_attention_backward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return jagged_attention_with_options_backward(*arguments, False)[:3]  # type: ignore[call-arg, return-value]
+    return jagged_attention_with_options_backward(*arguments, False)[:3]
