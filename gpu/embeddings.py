@@ -27,7 +27,6 @@ __all__ = [
     "lookup_into",
     "lookup_rows",
     "read_records",
-    "sum_at_ids",
     "sum_by_row",
     "table_arrays",
     "tensor_device",

@@ -75,7 +75,8 @@ def arrays_of(query: Query, stream: Any) -> tuple[DeviceQuery, Tensor, Tensor, T
         if weights is not None:
             weights = plain(upload(weights, torch.float32, streams.device))
         on_device.arrays = CrossStream(streams, ids, offsets, weights)
-    return on_device, *on_device.arrays.on(stream)
+    ids, offsets, weights = on_device.arrays.on(stream)
+    return on_device, ids, offsets, weights
 
 
 class SortedIds(CrossStream):

@@ -68,7 +68,8 @@ def _ranges(device: torch.device, sizes: Array, *columns: Array) -> tuple[Tensor
 
 def _reply_floats(layout: Layout, tables: Array, poolings: Array, bags: Array, ids: Array) -> Array:
     """Of segments. Each starts on a 16-byte boundary."""
-    return -(-np.where(poolings == UNPOOLED, ids, bags) * layout.specs[tables, 1] // 4) * 4
+    rows: Array = np.where(poolings == UNPOOLED, ids, bags)
+    return (rows * layout.specs[tables, 1] + 3) // 4 * 4
 
 
 def _described(query: Query, features: Array, long_bags: bool) -> Any:

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 import hotrow as hr
 from bench.cuda import cuda_case, find_device, scaled
@@ -29,6 +30,13 @@ MODELS = {
     "dim 64, 20 ids a bag, batch 2,048": dlrm.TWENTY_IDS,
     "dim 128, 3 ids a bag, batch 16,384": dlrm.Shape(128, 3, (512, 256), (1024, 1024, 512, 256), batch=16_384),
 }
+LOOKUPS = [
+    (Shape(26, 500_000, 16, 8192, 20), "bfloat16"),
+    (Shape(26, 500_000, 64, 8192, 20), "bfloat16"),
+    (Shape(26, 500_000, 64, 16_384, 1), "bfloat16"),
+    (Shape(4, 500_000, 64, 256, 2000, ragged=True), "float32"),
+    (Shape(1, 4_000_000, 64, 8, 200_000), "float32"),
+]
 PIPELINED = 16
 OPTIMIZERS: dict[str, Any] = {
     "SGD": (hr.SGD(LR), partial(torch.optim.SGD, lr=LR)),
@@ -41,8 +49,8 @@ def _scaled(shape: Shape) -> Shape:
     return dataclasses.replace(shape, rows=scaled(shape.rows), batch=scaled(shape.batch))
 
 
-def _tables(shape: Shape) -> list[hr.Table]:
-    return [hr.Table(f"t{number}", shape.rows, shape.dim) for number in range(shape.tables)]
+def _tables(shape: Shape, dtype: str = "float32") -> list[hr.Table]:
+    return [hr.Table(f"t{number}", shape.rows, shape.dim, dtype=dtype) for number in range(shape.tables)]
 
 
 class Bags:
@@ -95,6 +103,22 @@ def step_case(shape: Shape, optimizer: str, through_autograd: bool) -> Case:
 
     inputs = [_draw(shape) for _ in range(4)]
     return cuda_case(inputs, ours, {"EmbeddingBag": theirs}, check=check)
+
+
+def lookup_case(shape: Shape, dtype: str) -> Case:
+    """Of a batch that is made and checked already, so that the kernel sets the pace. torch's result is in `dtype`."""
+    shape, kind = _scaled(shape), getattr(torch, dtype)
+    emb = hr.Embeddings(_tables(shape, dtype), device="cuda")
+    weights = [emb.read_rows(table, torch.arange(shape.rows, device=DEVICE)).to(kind) for table in emb.tables]
+    inputs = [(hr.Batch(*whole), parts) for whole, parts in (_draw(shape) for _ in range(4))]
+
+    def theirs(given: Any) -> torch.Tensor:
+        pairs = zip(given[1], weights, strict=True)
+        return torch.cat([F.embedding_bag(ids, weight, offsets, mode="sum") for (ids, offsets), weight in pairs], 1)
+
+    moved = shape.ids * (8 + shape.dim * kind.itemsize) + shape.tables * shape.batch * shape.dim * 4
+    tolerance = 1e-3 if dtype == "float32" else 2e-2  # torch sums a long bag in order, and rounds to `dtype`
+    return cuda_case(inputs, lambda given: emb.lookup(given[0]), {"embedding_bag": theirs}, moved, tolerance)
 
 
 def dlrm_case(model: dlrm.Shape, wrap: Callable[..., Any] = partial) -> Case:
@@ -165,6 +189,10 @@ _STEPS = [
     )
     for title, autograd in (("hr.nn.Embeddings", True), ("hr.Embeddings", False))
 ]
+_LOOKUPS = Comparison(
+    "CUDA lookup of narrow rows and of long bags (tables x rows x dim, batch x bag)",
+    {f"{shape} {dtype}": partial(lookup_case, shape, dtype) for shape, dtype in LOOKUPS},
+)
 _BOUNDS = Comparison(
     "CUDA bounds check of 100M ids (tables, bag)",
     {
@@ -179,4 +207,4 @@ _CACHED = Comparison(
     {str(shape): partial(cached_case, shape) for shape in SHAPES[:1]},
     ranked=False,
 )
-COMPARISONS = [*_STEPS, _DLRM, _CACHED, _BOUNDS] if DEVICE else []
+COMPARISONS = [*_STEPS, _LOOKUPS, _DLRM, _CACHED, _BOUNDS] if DEVICE else []

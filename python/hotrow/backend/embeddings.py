@@ -40,6 +40,9 @@ class TablesBackend(Protocol):
         Joined, pooled features stand side by side and unpooled ones below each other.
         """
 
+    def lookup_into(self, query: Query, out: Array, starts: Array, rows: Rows, /) -> None:
+        """As `lookup_rows`, but each feature's rows go to the flat float32 `out`, from its entry of `starts` on."""
+
     def weight_gradients(self, query: Query, like: Array, gradients: Array, rows: Rows, /) -> Array:
         """The gradient of `query.weights`."""
 
@@ -99,10 +102,7 @@ class TablesBackend(Protocol):
 
 
 class EmbeddingsBackend(TablesBackend, Protocol):
-    """Adds what only tables on the CPU offer, for sharding them."""
-
-    def lookup_into(self, query: Query, out: Array, starts: Array, rows: Rows, /) -> None:
-        """As `lookup_rows`, but each feature's rows go to the flat float32 `out`, from its entry of `starts` on."""
+    """Adds what only tables on the CPU offer."""
 
     def sum_into(self, query: Query, groups: Groups, gradients: Array, out: Array, starts: Array, /) -> None:
         """As `sum_by_row`, but each table's sums go to the flat float32 `out`, from its entry of `starts` on."""

@@ -1,4 +1,4 @@
-"""Tables that train, lose rows and reach a replica, on changing streams; and their search."""
+"""On CUDA tensors: tables that train, lose rows and reach a replica on changing streams; search; and stand-ins."""
 
 import numpy as np
 import pytest
@@ -63,3 +63,12 @@ def test_top_k_scores_the_rows_that_lookups_give(dtype, cache_bytes, monkeypatch
         best = sorted((-score, id) for id, score in enumerate(its.tolist()) if id not in excluded[number])
         expected = (best + [(np.inf, -1)] * 30)[:30]
         assert list(zip((-scores[number]).tolist(), found[number].tolist(), strict=True)) == expected
+
+
+@pytest.mark.parametrize("bad", [-1, 9])
+def test_a_stand_in_refuses_what_torch_would(bad):
+    bags = torch.nn.EmbeddingBag.from_pretrained(weight := torch.arange(18.0).view(9, 2), freeze=False, mode="sum")
+    model = hr.optimize(torch.nn.Sequential(bags), tables=hr.SGD(1)).to("cuda")
+    assert model(torch.tensor([[0, 8]], device="cuda")).tolist() == [(weight[0] + weight[8]).tolist()]
+    with pytest.raises(IndexError, match=rf"id {bad} .*input\[1\]"):
+        model(torch.tensor([[0, bad]], device="cuda"))
