@@ -38,7 +38,7 @@ def test_the_interpreter_exits_with_prefetches_in_flight_and_may_still_close(req
         for batch in [hr.Batch(range(start, start + 50), range(51)) for start in range(0, 50_000, 50)]:
             emb.prefetch(batch)
         """
-    assert run_python(tmp_path, code=code) == "1\n"  # only the cache's own thread, which is idle
+    assert run_python(tmp_path, code=code) == "0\n"
     assert hr.Embeddings.open(tmp_path).read_rows("w", [7]).tolist() == [[1, 2, 3, 4]]
 
 
