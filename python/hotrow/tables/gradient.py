@@ -49,7 +49,7 @@ def repeats_of(query: Query, groups: Groups, table: int) -> Array:
     """`Query.repeats` for a query of one table's distinct rows, so that admission still counts every occurrence."""
     if not query.layout.tables[table].admit_after:
         return None
-    first, end = groups.table_starts[table : table + 2].tolist()
+    first, end = groups.table_starts.tolist()[table : table + 2]
     on_host = isinstance(groups.starts, np.ndarray)
     more = (np.diff(groups.starts[first : end + 1]) if on_host else groups.starts.occurrences(first, end)) - 1
     ids, counts = to_host(groups.ids[first:end])[more > 0], more[more > 0]
