@@ -37,6 +37,7 @@ CPU_ONLY = [
     "test_no_stride_crowds_a_set|test_the_budget_is_hard",
 ]
 TOO_LARGE_TO_EMULATE = [
+    "test_spoiled_objects_are_reported",
     "test_more_than_2_to_the_31_elements",
     "attention/test_against_fbgemm.py",
     r"test_interleavings.py::.*\[\d*[3-9]\d\]",  # two in five of the seeds

@@ -72,3 +72,9 @@ def test_a_stand_in_refuses_what_torch_would(bad):
     assert model(torch.tensor([[0, 8]], device="cuda")).tolist() == [(weight[0] + weight[8]).tolist()]
     with pytest.raises(IndexError, match=rf"id {bad} .*input\[1\]"):
         model(torch.tensor([[0, bad]], device="cuda"))
+
+
+def test_a_quantized_copy_of_zeros_has_only_the_rows_that_were_written():
+    emb = hr.Embeddings([hr.Table("w", 40, 2, init_range=0)], device="cuda", cache_bytes=999)
+    emb.write_rows("w", [3], [[1, 2]])
+    assert np.flatnonzero(emb.quantize("int8").contains("w", np.arange(40))).tolist() == [3]

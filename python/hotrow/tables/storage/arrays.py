@@ -293,7 +293,11 @@ class ArrayStorage(LocalStorage):
             yield
 
     def _differ(self, table: int, ids: Ids, records: Records) -> Array:
-        return (records.view(np.uint32) != self._first_rows(table, ids).records.view(np.uint32)).any(axis=1)
+        first = self._first_rows(table, ids).records
+        differs = records.view(np.uint32) != first.view(np.uint32)
+        if self.layout.tables[table].dtype in QUANTIZED_DTYPES:  # a bias of zero has either sign, by back end
+            differs[:, -2:] = records.view(np.float32)[:, -2:] != first.view(np.float32)[:, -2:]
+        return differs.any(axis=1)
 
     def _first_rows(self, table: int, ids: Ids) -> Chunk:
         return Chunk(table, ids, CPU.initial_records(self.layout, table, ids))
