@@ -29,7 +29,10 @@ def test_registers_are_within_what_the_plans_count_on(reports, name, most):
 def test_the_bounds_check_has_at_most_32_registers_and_no_spills():
     found = [report for report in kernel_reports() if report.source == "bounds"]
     assert sum("bounds_check_kernel" in report.name for report in found) >= 4  # two modes of two dtypes
-    assert not [report for report in found if report.registers > 32 or report.spilled_bytes or report.stack_bytes]
+    assert not [report for report in found if report.spilled_bytes or report.stack_bytes]
+    # The others hold at most 1,536 threads, and so are as full at 40 registers.
+    of_2048_threads = "sm_80", "sm_90", "sm_100", "sm_103"
+    assert not [each for each in found if each.registers > (32 if each.architecture in of_2048_threads else 40)]
 
 
 def test_the_tables_kernels_leave_room_for_many_warps(reports):
