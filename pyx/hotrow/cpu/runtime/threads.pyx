@@ -7,6 +7,7 @@ cores, each loop can cost a time slice. The loops measure these stalls, and team
 import operator
 import os
 import threading
+import time
 
 cimport cython
 cimport openmp
@@ -103,6 +104,7 @@ cdef int _chosen = 0
 cdef bint _forked = False
 cdef unsigned long _main_thread = threading.main_thread().ident
 cdef object _torch = None
+cdef int64_t _crowded_until = 0  # or 0, if no team is parked
 
 
 def _after_fork():
@@ -143,6 +145,27 @@ def set_num_threads(n):
     _chosen = n or 0
 
 
+def _park_a_team():
+    """While libgomp has more threads than there are CPUs, they sleep where they would spin, in torch's loops too.
+
+    This thread's team makes that so, and ends with it. A user's OMP_WAIT_POLICY=active still spins for a short while.
+    """
+    global _crowded_until
+    cdef int team = openmp.omp_get_num_procs() + 1
+    with nogil, parallel(num_threads=team):
+        wall_time()
+    while wall_time() < _crowded_until:
+        time.sleep(0.1)
+    _crowded_until = 0
+
+
+cdef _note_crowding(int64_t now):
+    global _crowded_until
+    parked, _crowded_until = _crowded_until, now + LONGEST_HOLD // 2
+    if not parked:
+        threading.Thread(target=_park_a_team, name="hotrow-parked", daemon=True).start()
+
+
 cpdef int usable_threads() except -1:
     """`get_num_threads`, or fewer while teams have been kept waiting for cores."""
     cdef int most = get_num_threads()
@@ -154,7 +177,10 @@ cpdef int usable_threads() except -1:
         late_members = max(take_atomically(&_late_members), 1)
         _limit.note_stalls(most, now, take_atomically(&_stalled), take_atomically(&_worked),
                            late_members / max(take_atomically(&_members), late_members))
-    return _limit.allowed(most, now)
+    cdef int allowed = _limit.allowed(most, now)
+    if allowed < most:
+        _note_crowding(now)
+    return allowed
 
 
 cdef int team_size(double work, double grain) except -1:
