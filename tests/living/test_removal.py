@@ -242,3 +242,15 @@ def test_admission_has_the_same_bits_on_any_thread_count():
         return [emb.read_rows(table, range(5000)) for table in tables]
 
     assert_same_bits_on_any_thread_count(train)
+
+
+def test_copies_of_plain_arrays_have_only_the_rows_that_exist(tmp_path):
+    emb = hr.Embeddings([hr.Table("w", 9, 4)], hr.Adagrad(1))
+    emb.update(hr.Batch([2, 5, 7], [0, 3]), np.ones((1, 4), np.float32))
+    emb.delete_rows("w", [5])
+    emb.save(tmp_path / "copy")
+    with hr.Embeddings.open(tmp_path / "copy") as copy, emb.quantize("int8", tmp_path / "int8") as quantized:
+        for each in copy, quantized:
+            assert np.flatnonzero(each.contains("w", range(9))).tolist() == [2, 7]
+        assert (copy.read_rows("w", range(9)) == emb.read_rows("w", range(9))).all()
+        assert (quantized.read_rows("w", range(9)) == emb.quantize("int8").read_rows("w", range(9))).all()

@@ -161,8 +161,8 @@ class ShardedStorage(Storage):
     def holds(self, table: int, ids: Ids) -> Array:
         return self._partition.owners(table, ids) == self.ranks.rank
 
-    def scan(self) -> Iterator[Chunk]:
-        return self._to_rank_0(self._shard.scan())
+    def scan(self, only_existing: bool = False) -> Iterator[Chunk]:
+        return self._to_rank_0(self._shard.scan(only_existing))
 
     def scan_table(self, table: int) -> Iterator[Chunk]:
         return self._to_rank_0(self._shard.scan_table(table))

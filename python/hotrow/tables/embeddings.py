@@ -320,7 +320,9 @@ class Embeddings:
     def save(self, directory: Path) -> None:
         """Writes a self-contained copy for `load` or `open`. It replaces only an earlier copy, atomically."""
         with whole(self._storage, "save()") as storage:
-            write_copy(storage, local_path(directory), self._layout, storage.history(), storage.scan())
+            write_copy(
+                storage, local_path(directory), self._layout, storage.history(), storage.scan(only_existing=True)
+            )
 
     def load(self, directory: Path, tables: Iterable[TableName] | None = None) -> None:
         """Takes the rows, optimizer state, step counts, seed and clock of a saved copy, or of any tables' `path`.

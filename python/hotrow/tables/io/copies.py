@@ -37,6 +37,7 @@ def write_copy(storage: Storage, path: str, layout: Layout, history: History, ch
         return
     with schema.new_copy(path, layout, size) as store, Progress(f"saving to {path}", size) as progress:
         store.refill(counted(chunks, progress), time=history.clock and history.clock.time)
+        progress.done = size  # which counts the rows of plain arrays that do not exist, too
         state, attachments = to_contents(store, history)
         store.commit(state | {"copy": "finished"}, attachments)
 

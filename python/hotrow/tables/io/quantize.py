@@ -60,7 +60,7 @@ def served_layout(source: Layout, dtype: str | None) -> Layout:
 
 def quantize(source: Storage, dtype: str, path: str | None) -> Storage:
     layout = served_layout(source.layout, "None" if dtype is None else dtype)
-    chunks = converted(source.layout, layout, source.scan())
+    chunks = converted(source.layout, layout, source.scan(only_existing=path is not None))
     if path is not None:
         with source.ranks.together("quantize()"):
             write_copy(source, path, layout, History([0] * len(layout.tables), layout.seed), chunks)

@@ -170,7 +170,9 @@ class ArrayStorage(LocalStorage):
             if (exists := self._differ(chunk.table, chunk.ids, chunk.records)).any():
                 yield chunk.at(exists)
 
-    def scan(self) -> Iterator[Chunk]:
+    def scan(self, only_existing: bool = False) -> Iterator[Chunk]:
+        if only_existing:
+            return self.existing(None)
         return chain.from_iterable(map(self.scan_table, range(len(self._weights))))
 
     def scan_table(self, table: int) -> Iterator[Chunk]:

@@ -127,7 +127,7 @@ class CachedStorage(LocalStorage):
     def existing(self, table: int | None) -> Iterator[Chunk]:
         return self._all_rows().scan(None if table is None else [table])
 
-    def scan(self) -> Iterator[Chunk]:
+    def scan(self, only_existing: bool = False) -> Iterator[Chunk]:
         return self._all_rows().scan()
 
     def scan_table(self, table: int) -> Iterator[Chunk]:

@@ -201,8 +201,11 @@ class Storage(Protocol):
     def holds(self, table: int, ids: Ids) -> Array:
         """Local. Which of the ids are this rank's."""
 
-    def scan(self) -> Iterator[Chunk]:
-        """Every row that may differ from its first value, once. Rank 0 gets them all."""
+    def scan(self, only_existing: bool = False) -> Iterator[Chunk]:
+        """Every row that may differ from its first value, once. Rank 0 gets them all.
+
+        A store takes all that it is given to exist, so what goes to one must be `only_existing`.
+        """
 
     def scan_table(self, table: int) -> Iterator[Chunk]:
         """The same for one table."""
