@@ -1,7 +1,7 @@
 """The machine's limits, measured in the same run and with the same thread count as the cases."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -48,6 +48,27 @@ def _peak(per_word: int) -> float:
 def _bandwidth(probe: str) -> float:
     memory = np.ones(STREAMED_BYTES // 4, np.float32)  # NumPy asks for huge pages
     return _best_rate(lambda threads: getattr(_probes(), probe)(memory, threads), 5)
+
+
+def random_access(rows: int, row_bytes: int, batches: Sequence[np.ndarray], with_update: bool) -> Limit:
+    """Batches a second for a loop that only fetches their rows, and `with_update` then changes each distinct one."""
+
+    def rate() -> float:
+        memory = np.ones(rows * row_bytes + 128, np.int8)
+        memory = memory[-memory.ctypes.data % 64 :]
+        passes = [(ids * row_bytes, False) for ids in batches]
+        for number, ids in enumerate(batches if with_update else ()):
+            distinct = ids[np.sort(np.unique(ids, return_index=True)[1])]
+            passes.insert(2 * number + 1, (distinct * row_bytes, True))
+
+        def probe(threads: int) -> float:
+            for starts, writes in passes:
+                _probes().visit_rows(memory, starts, row_bytes, writes, threads)
+            return len(batches)
+
+        return _best_rate(probe, 3)
+
+    return Limit("random access", rate)
 
 
 # The clock of a shared machine drifts, so the arithmetic peak is measured anew beside each case.

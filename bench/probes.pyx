@@ -5,7 +5,7 @@ from cython.parallel cimport prange
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy
 
-from hotrow.cpu.kernels.simd cimport LANES, vadd, vec, vfma, vload, vsplat, vsum, vzero
+from hotrow.cpu.kernels.simd cimport LANES, prefetch_l1, vadd, vec, vfma, vload, vsplat, vsum, vzero
 from hotrow.cpu.kernels.simd_dot cimport NATIVE_DOT, vdot_bfloat16, vdot_int8
 
 
@@ -13,6 +13,7 @@ cdef enum:
     CHAINS = 14  # more than the latency times the number of pipes
     STEPS = 2_000_000
     STREAMS = 4
+    BYTES_AHEAD = 4096
 
 cdef float sink = 0
 
@@ -77,3 +78,29 @@ def copy(float[::1] memory, int threads):
     for thread in prange(threads, num_threads=threads, nogil=True):
         memcpy(&memory[(threads + thread) * portion], &memory[thread * portion], 4 * portion)
     return 8.0 * portion * threads
+
+
+cdef float _visit_rows(char* memory, const int64_t* starts, int64_t count, int64_t size, bint writes) noexcept nogil:
+    cdef int64_t row, offset, ahead = BYTES_AHEAD // size + 8
+    cdef int64_t total = 0
+    for row in range(count):
+        if row + ahead < count:
+            for offset in range(starts[row + ahead] & -64, starts[row + ahead] + size, 64):
+                prefetch_l1(memory + offset)
+        for offset in range(starts[row] & -64, starts[row] + size, 64):
+            if writes:
+                memory[offset] += 1
+            else:
+                total += memory[offset]
+    return total
+
+
+def visit_rows(char[::1] memory, const int64_t[::1] starts, int64_t size, bint writes, int threads):
+    """Reads, or changes, one byte in each CPU cache line of the rows that begin at `starts`."""
+    global sink
+    cdef int64_t portion = starts.shape[0] // threads
+    cdef int thread
+    cdef float total = 0
+    for thread in prange(threads, num_threads=threads, nogil=True):
+        total += _visit_rows(&memory[0], &starts[thread * portion], portion, size, writes)
+    sink = total
