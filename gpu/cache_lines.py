@@ -40,6 +40,7 @@ class Lines:
     def __init__(self, layout: Layout, plan: CachePlan) -> None:
         self.kernels, self._streams = kernels, streams_of(layout)
         self._streams.works_aside = True
+        self.turn: AbstractContextManager[Any] = self._streams  # it gives the current stream
         self.slabs: list[Tensor] = []  # of the pad
         weakref.finalize(self, _free_after_turns, self._streams, self.slabs, os.getpid()).atexit = False
         with self._streams:
@@ -65,10 +66,8 @@ class Lines:
     def pinned(self, size: int) -> Tensor:
         return pinned(size, torch.uint8)
 
-    def queue(self, after_turns: bool) -> AbstractContextManager[Any]:
-        """A context that gives the current stream. A prefetch waits for lookups and updates only if it must."""
-        if current_stream(self._streams.device) is not self._streams.side:
-            return self._streams
+    def aside(self, after_turns: bool) -> AbstractContextManager[Any]:
+        """In place of a `turn`, for a prefetch, which waits for lookups and updates only if it must."""
         if after_turns:
             self._streams.follow_turns()
         return nullcontext(self._streams.side)

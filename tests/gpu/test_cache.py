@@ -1,13 +1,21 @@
 """The row cache on a GPU, beside the CPU's."""
 
+import copy
+import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
 
 import hotrow as hr
-from hotrow.gpu import table_streams
+from hotrow.gpu import device, table_streams
 from hotrow.gpu.cache_lines import Lines
 from hotrow.gpu.loader import kernels
+from hotrow.tables.storage.cache_access import CacheAccess
 from tests.cache.support import bytes_for, singles, wait_for_prefetch
 from tests.gpu.test_tables import cuda  # noqa: F401
 from tests.support import assert_same_bits
@@ -101,3 +109,86 @@ def test_a_prefetched_batch_sees_admission_and_a_move_keeps_the_counts():
     with torch.no_grad():
         assert emb(later)[:, 0].tolist() == [-2, 0, 0]
     assert (emb.stats().admitted["w"], emb.stats().waiting["w"]) == (1, 2)
+
+
+def test_a_prefetch_takes_no_turn(gpu, monkeypatch):
+    emb = hr.Embeddings([hr.Table("w", 9, 4)], device="cuda", cache_bytes=999)
+    if gpu.type == "cpu":  # like torch, give a new object for a stream each time
+        current = torch.cuda.current_stream
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda device=None: copy.copy(current()))
+        monkeypatch.setattr(device, "_streams", {key: its for key, its in device._streams.items() if its is current()})
+    with table_streams.streams_of(emb._layout):
+        emb.prefetch(batch := singles([2, 3]))
+        wait_for_prefetch(emb, batch)
+    assert emb.stats().locked_lines == 2
+
+
+def test_a_miss_is_not_starved_by_a_thread_that_only_hits(monkeypatch):
+    cpu, emb = on_both([hr.Table("w", 9, 4)], cache_bytes=999)
+    hit, read, tries = partial(emb.lookup, singles([1])), CacheAccess._read_located, []
+
+    def cut_in(access, located, work):
+        if threading.current_thread() is threading.main_thread():
+            tries.append(located.lease.unconfirmed)
+            assert len(tries) < 5
+            other.submit(hit).result()
+        return read(access, located, work)
+
+    hit(), hit()
+    expected = cpu.lookup(singles([1, 2]))
+    monkeypatch.setattr(CacheAccess, "_read_located", cut_in)
+    with ThreadPoolExecutor(1) as other:
+        assert_same_bits(emb.lookup(singles([1, 2])), expected)
+    assert tries == [True, False]
+
+
+@pytest.mark.parametrize("interrupted", [(Lines, "announce"), (kernels, "assign_lines")], ids=lambda its: its[1])
+def test_rows_loaded_for_an_interrupted_batch_serve_the_next(interrupted, monkeypatch):
+    emb = hr.nn.Embeddings([hr.Table("w", 99, 4, init_range=0)], hr.SGD(1), device="cuda", cache_bytes=bytes_for(4, 16))
+    emb(hit := singles([0])), emb(singles([0]))  # the first keeps its locks, and so none are to be undone
+    emb.stats()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(*interrupted, Mock(side_effect=KeyboardInterrupt))
+        emb(kept := singles([1, 2]))
+    expected = np.zeros(12)
+    for ids in [9, 2, 1], [3, 4, 5, 6, 7, 8], [8, 2, 7, 9, 10, 11], range(12):
+        emb.update(singles(ids), np.ones((len(ids), 4), np.float32))
+        expected[ids] -= 1
+        if 3 in ids:
+            hit = kept = None  # noqa: F841
+            gc.collect()
+    assert emb.read_rows("w", range(12))[:, 0].tolist() == expected.tolist()
+    assert emb._embeddings._storage._cache._cache.counts()["locked_pad_rows"] == 0
+
+
+@pytest.mark.sanitized
+def test_admitted_rows_that_every_batch_uses_reach_their_lines():
+    cpu, emb = both = on_both([hr.Table("w", 2**40, 2, admit_after=2)], cache_bytes=9999)
+    for each in both:
+        for batch in each.pipeline([singles([*range(50)] * 6) for _ in range(9)], depth=2):
+            each.update(batch, np.ones((300, 2), np.float32))
+    emb.prefetch(batch)
+    wait_for_prefetch(emb, batch)
+    assert emb.stats().locked_lines == 50
+    assert_same_bits(emb.lookup(batch), cpu.lookup(batch))
+
+
+def test_a_cached_replica_follows_admission_and_expiry(tmp_path):
+    def life(device):
+        table, random = hr.Table("w", 2**40, 2, admit_after=2, expire_after=1, max_rows=12), np.random.default_rng(0)
+        options = {"device": device, "cache_bytes": bytes_for(16, 8)}
+        emb, seen = hr.Embeddings([table], hr.SGD(1), **options), []
+        emb.publish(tmp_path / device)
+        replica, every_id = hr.Embeddings.follow(tmp_path / device, **options), np.arange(30)
+        for time, batch in enumerate(emb.pipeline([singles(random.integers(30, size=30)) for _ in range(4)])):
+            emb.update(batch, np.ones((30, 2), np.float32))
+            removed = emb.advance(time)["w"]
+            emb.publish(tmp_path / device)
+            replica.prefetch(probe := singles(every_id))
+            assert replica.refresh()
+            assert_same_bits(rows := replica.lookup(probe), emb.read_rows("w", every_id))
+            seen.append((removed, rows.tolist(), replica.contains("w", every_id).tolist(), emb.stats().waiting["w"]))
+        return seen
+
+    assert life("cuda") == (expected := life("cpu"))
+    assert all(removed and waiting for removed, *_, waiting in expected[1:])

@@ -12,10 +12,13 @@ behind the lookups and updates queued so far, so that no line or pad row is reus
 import os
 import threading
 from collections import deque
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 
 cimport cython
+from cpython.pythread cimport PyThread_get_thread_ident
 from libc.stdint cimport int16_t, int32_t, int64_t, uint32_t, uint64_t
 from libc.string cimport memset
 
@@ -24,7 +27,8 @@ from hotrow.cpu.cache.gate cimport lock_exclusive, unlock
 from hotrow.cpu.cache.pad cimport PadRow, pad_row_bytes, row_of_record
 from hotrow.cpu.cache.rowcache cimport Lease, RowCache, check_claims, check_runs
 from hotrow.cpu.cache.sampler cimport Sample, SampledBank, Sampler
-from hotrow.cpu.cache.slots cimport SLOT_DIRTY, SLOT_IN_PAD, SLOT_READY, cache_spot, fetch_soon, spot_set, word_add
+from hotrow.cpu.cache.slots cimport (SLOT_ABSENT, SLOT_DIRTY, SLOT_IN_PAD, SLOT_LOCKS, SLOT_ONE_LOCK, SLOT_READY,
+                                     cache_spot, fetch_soon, spot_set, word_add, word_load)
 from hotrow.cpu.embeddings.queries cimport data_of, new_vector
 from hotrow.cpu.runtime.dtypes cimport INT64
 from hotrow.cpu.runtime.pool cimport Block, new_block
@@ -59,11 +63,14 @@ cdef enum:
     ARRIVALS_PER_WARP = 2
     AHEAD = 16
     KEPT_BYTES = 64 << 20  # of pinned memory, however little the batches need
+    BATCHES_PER_RENEWAL = 4  # renewing the pad costs about as much as so many batches of misses
+    SMALL_BATCH = 256  # ids; no batch costs much less
 
 cdef enum:
     # A pad row has no use for its slot's key, which so says where it stands with the device.
     NEW_ROW = 0
     STAYS_IN_PAD
+    CAME_ABSENT  # and so stays too, even once it is admitted
     FIRST_ARRIVAL
 
 cdef enum Awaited:
@@ -103,6 +110,8 @@ cdef class Locks:
     cdef bytes changed_tables
     cdef int64_t count  # of ids
     cdef uint64_t clock
+    cdef long thread
+    cdef bint background
     cdef bint counts_hits
     cdef bint missed
     cdef bint served  # every row has its place
@@ -116,6 +125,7 @@ cdef class DeviceCache:
     cdef object lines
     cdef object kernels
     cdef object log
+    cdef object new_pad
     cdef RowCache pad
     cdef readonly Sampler sampler
     cdef readonly bint retired
@@ -131,7 +141,8 @@ cdef class DeviceCache:
     cdef uint64_t clock
     cdef int64_t claims  # batches with locks on the device
     cdef int64_t epoch  # rises when rows are forgotten, which ends every lease
-    cdef bint only_hit  # the last batch
+    cdef long hitting_thread  # that of the last batch if it only hit, or 0
+    cdef int64_t admitted_misses  # of rows that have been in the pad since before their admission
     cdef Counts settled_counts
     cdef object ended  # locks that are yet to be undone
     cdef list released  # those whose rows in the pad are still locked
@@ -143,7 +154,8 @@ cdef class DeviceCache:
         cdef const SampledBank* bank
         self.lines, self.kernels, self.log, self.sampler = lines, lines.kernels, log, Sampler(plan)
         without_lines = plan._replace(banks=[replace(planned, ways=0) for planned in plan.banks])
-        self.pad = RowCache(without_lines, log, specs, admits, False)
+        self.new_pad = partial(RowCache, without_lines, log, specs, admits, False)
+        self.pad = self.new_pad()
         self.pad.directory.borrow_pad(lines.slabs)
         self.members = np.empty((len(specs), sizeof(DeviceMember) // 8), np.int64)
         bank = self.sampler.banks
@@ -185,7 +197,7 @@ cdef class DeviceCache:
         if awaited == ASSIGNMENT:
             with nogil:
                 self._adopt_evicted(self.latest.in_pad)
-            self.latest.served = True
+            self.latest.served = not self.latest.abandoned
             return 0
         word_add(&counts.locked_lines, tally.locked_lines)
         tally.locked_lines = 0  # not all work ends with a report
@@ -194,8 +206,8 @@ cdef class DeviceCache:
                 locks.in_pad.end(locks.changed_tables, 1)
         self.released.clear()
         if awaited == PROBE:
-            self.latest.missed = tally.misses != 0
-            self.only_hit = self.latest.served = not self.latest.missed
+            self.latest.missed, self.latest.served = tally.misses != 0, tally.misses == 0
+            self.hitting_thread = self.latest.thread if self.latest.served else 0
             if self.latest.counts_hits:
                 word_add(&counts.hits, tally.hits)
                 self._note_samples(self.latest)
@@ -226,7 +238,7 @@ cdef class DeviceCache:
         """Afterwards the device has done all that was queued on the tables, and no ended lease has locks."""
         self._take_over()
         count = len(self.ended)
-        with self.lines.queue(True) as stream:
+        with self.lines.turn as stream:
             self._release(count, stream)
             self.kernels.report_tally(self.tally, <int64_t>self.report.data)
             self._expect_tally(stream)
@@ -235,17 +247,19 @@ cdef class DeviceCache:
     def acquire(self, ids, runs, bint distinct=False, bint counts_hits=True, bint background=False, bint hopeful=False):
         """As `RowCache.acquire`, for ids that are ready for the current stream.
 
-        A `hopeful` caller can do its work again. If the last batch only hit, it then gets an `unconfirmed` lease at
-        once, so that its kernels follow the probe without the host in between.
+        A `hopeful` caller can do its work again. If the last batch was its own and only hit, it then gets an
+        `unconfirmed` lease at once, so that its kernels follow the probe without the host in between. Other threads'
+        hits do not count, or they could overtake a batch that misses at every try.
         """
         cdef DeviceLease lease = DeviceLease.__new__(DeviceLease)
         lease.cache = self
-        self._alone(self._probe, (lease, ids, runs, counts_hits, hopeful))
+        self._alone(self._probe, (lease, ids, runs, counts_hits, background, hopeful))
         self._write_back(lease)
         return lease
 
-    def _probe(self, DeviceLease lease, ids, runs, bint counts_hits, bint hopeful):
+    def _probe(self, DeviceLease lease, ids, runs, bint counts_hits, bint background, bint hopeful):
         cdef Locks locks = Locks.__new__(Locks)
+        locks.thread, locks.background = PyThread_get_thread_ident(), background
         check_runs(runs, len(ids), len(self.members))
         check_claims(self.claims)
         self._take_over()
@@ -254,7 +268,7 @@ cdef class DeviceCache:
         locks.places, locks.held = ids.new_empty(locks.count), ids.new_empty(locks.count)
         self.report.fit(self.lines, sizeof(Tally) + locks.count * sizeof(Listed))
         count = len(self.ended)
-        with self.lines.queue(count) as stream:
+        with self.lines.aside(count) if background else self.lines.turn as stream:
             self._release(count, stream)
             self.clock = locks.clock = self.clock + 1
             self.kernels.probe_lines(
@@ -264,7 +278,7 @@ cdef class DeviceCache:
             self.stream, self.awaited, self.latest = stream, PROBE, locks
             self.claims += 1
             lease.locks, lease.places, lease.epoch = locks, locks.places, self.epoch
-        if not (hopeful and self.only_hit):
+        if not (hopeful and self.hitting_thread == locks.thread):
             self._serve(lease)
 
     cdef inline const Listed* _listed(self) noexcept nogil:
@@ -307,14 +321,15 @@ cdef class DeviceCache:
         cdef int64_t count = len(ids), shards = round_up_pow2(count // ARRIVALS_PER_WARP + 1)
         self.arrivals.fit(self.lines, count * sizeof(Arrival) + (shards + 1) * sizeof(int32_t))
         cdef int32_t* starts = <int32_t*>(self.arrivals.data + count * sizeof(Arrival))
-        with self.lines.queue(False) as stream:
+        with self.lines.aside(False) if locks.background else self.lines.turn as stream:
             self.lines.announce(stream, locks.places, locks.held)
             self._list_arrivals(locks, starts, shards)
+            self.stream, self.awaited = stream, ASSIGNMENT  # if the launch fails, every arrival is a conflict
             self.kernels.assign_lines(
                 self.members_on_device, <int64_t>self.arrivals.data, <int64_t>starts, shards, <int64_t>self._listed(),
                 count, <uint32_t>locks.clock, locks.places, locks.held,
             )
-            self.stream, self.awaited, locks.abandoned = stream, ASSIGNMENT, False
+            locks.abandoned = False
         self._wait()
 
     cdef tuple _misses_in_order(self, Locks locks):
@@ -371,19 +386,24 @@ cdef class DeviceCache:
         cdef int32_t* cursors = shard_of + count
         cdef Listed* answers = <Listed*>self._listed()
         cdef PadRow* row
+        cdef uint64_t state
         with nogil:
             memset(cursors, 0, shards * sizeof(int32_t))
             for i in range(count):
                 fetch_soon(row_of_record(places[min(i + AHEAD, count - 1)]))
                 row, shard_of[i] = row_of_record(places[i]), -1
-                if row.slot.key == NEW_ROW and row.slot.state & SLOT_READY:
-                    table = row.table
-                    shard_of[i] = (_set_of(members + table, members[table].first_key + row.id)
-                                   + self._bank_of(table)) & (shards - 1)
-                    cursors[shard_of[i]] += 1
-                elif row.slot.key == NEW_ROW:  # it awaits admission, and would only waste a line
+                state, table = word_load(&row.slot.state), row.table
+                if row.slot.key != NEW_ROW:
+                    self.admitted_misses += row.slot.key == CAME_ABSENT and state & SLOT_READY != 0
+                elif state & SLOT_ABSENT:  # it would only waste a line
+                    row.slot.key = CAME_ABSENT
                     word_add(&self.pad.directory.counts.conflict_misses, -1)
-                row.slot.key = STAYS_IN_PAD
+                else:
+                    row.slot.key = STAYS_IN_PAD
+                    if state & SLOT_LOCKS == SLOT_ONE_LOCK:  # or else an interrupted batch still points to it
+                        shard_of[i] = (_set_of(members + table, members[table].first_key + row.id)
+                                       + self._bank_of(table)) & (shards - 1)
+                        cursors[shard_of[i]] += 1
             starts[0] = 0
             for i in range(shards):
                 starts[i + 1], cursors[i] = starts[i] + cursors[i], starts[i]
@@ -434,13 +454,30 @@ cdef class DeviceCache:
     cdef int _write_back(self, DeviceLease lease) except -1:
         """Outside the mutex, so that the next batch can load meanwhile."""
         cdef Locks locks = lease.locks
-        if locks is not None and locks.in_pad is not None and locks.in_pad.claim.new_rows:
+        if not self.retired and locks is not None and locks.in_pad is not None and locks.in_pad.claim.new_rows:
             try:
-                self.pad.write_back()
+                locks.in_pad.cache.write_back()
             except BaseException:
                 lease.release()
                 raise
         return 0
+
+    def _renew_pad(self):
+        """Ends every lease, so that the pad's rows can come back to lines. The caller keeps lookups and updates out.
+
+        A locked row cannot move, and one that every batch uses is never unlocked. Admission leaves just those here.
+        """
+        cdef RowCache pad = self.new_pad()
+        cdef Counts* counts = &pad.directory.counts
+        pad.directory.borrow_pad(self.lines.slabs)
+        self.admitted_misses = 0
+        self._settle()
+        self.pad.flush()
+        self.pad.retire()
+        counts[0] = self.pad.directory.counts
+        counts.pad_rows = counts.locked_pad_rows = counts.pad_bytes = counts.claims = 0
+        self.pad, self.epoch, self.slab_bytes = pad, self.epoch + 1, 0
+        self.lines.slabs.clear()
 
     def flush(self):
         self._alone(self._flush, ())
@@ -494,7 +531,7 @@ cdef class DeviceCache:
         self._settle()
         member, spared = self.members[table], DIRTY
         places = self.lines.find(member, ids)[0]
-        with self.lines.queue(True) as stream:
+        with self.lines.turn as stream:
             self.epoch += 1
             try:
                 change(table, ids, *arguments)
@@ -583,7 +620,7 @@ cdef class DeviceLease:
         cdef Lease in_pad = self.locks.in_pad
         if in_pad is None:
             return
-        with self.cache.lines.queue(True) as stream:
+        with self.cache.lines.turn as stream:
             self.cache.lines.wait_for(stream)  # the lookup must have read its zeros
         _, firsts, rows, occurrences = np.unique(in_pad.places, True, True, True)
         starts = np.zeros(in_pad.count + 1, np.int32)
@@ -606,13 +643,17 @@ cdef class DeviceLease:
         if self.live:
             locks.changed_tables = changed_tables
         try:
-            return work(*arguments)
+            result = work(*arguments)
         except FloatingPointError:
             if locks is not None:
                 locks.changed_tables = bytes(len(changed_tables))
             raise
         finally:
             self.end()
+        if locks is not None and self.cache.admitted_misses > BATCHES_PER_RENEWAL * max(locks.count, SMALL_BATCH):
+            with suppress(OSError, MemoryError):  # the rows have changed, so no error may say that they have not
+                self.cache._alone(self.cache._renew_pad, ())
+        return result
 
     def __dealloc__(self):
         self.end()

@@ -165,7 +165,7 @@ cdef class Sampler:
 
         A last entry counts the rows never seen before. None stands for a bank that is too small to sample.
         """
-        cdef const SampledBank* bank
+        cdef SampledBank* bank
         cdef int64_t number
         self.turnovers, self.due, uses = 0, False, []
         for number in range(self.bank_count):
