@@ -1,11 +1,13 @@
 """How the cache adapts to its traffic: which rows it keeps, and how it splits its budget."""
 
 from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
 
 import hotrow as hr
+from hotrow.cpu.cache import rowcache
 from tests.cache.support import bytes_for, singles
 from tests.store.support import file_size_limit
 from tests.support import assert_same_bits
@@ -118,3 +120,16 @@ def test_no_row_is_lost_if_the_disk_fills_as_the_budget_moves(tmp_path, monkeypa
     assert plans and plans[0] is plan
     for table in TWO_SIZES:
         assert_same_bits(*(emb.read_rows(table.name, np.arange(8000)) for emb in both))
+
+
+def test_a_cache_that_starts_afresh_during_a_fork_moves_no_rows():
+    """Or the child would inherit its locks, without the thread that holds them."""
+    emb = hr.Embeddings(TWO_SIZES, cache_bytes=BUDGET)
+    emb._storage._cache.discard()
+    with ThreadPoolExecutor(1) as other:
+        rowcache._before_fork()
+        try:
+            done, _ = wait([reading := other.submit(emb.read_rows, "narrow", [1])], 0.1)
+        finally:
+            rowcache._after_fork_in_parent()
+    assert not done and reading.result().shape == (1, 4)

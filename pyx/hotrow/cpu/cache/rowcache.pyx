@@ -14,7 +14,7 @@ from posix.mman cimport MADV_DONTNEED, madvise
 
 from hotrow.cpu.cache.admission cimport COUNTS_PER_THREAD, admit
 from hotrow.cpu.cache.directory cimport Claim, Directory, count_misses
-from hotrow.cpu.cache.gate cimport Gate, lock_exclusive, lock_shared, make_rwlock, try_shared, unlock
+from hotrow.cpu.cache.gate cimport Gate, RWLock, lock_exclusive, lock_shared, make_rwlock, try_shared, unlock
 from hotrow.cpu.cache.slots cimport SLOT_DIRTY, SPAN_IDS, Finding, Span
 from hotrow.cpu.cache.transfer cimport Copies, Mover
 from hotrow.cpu.cache.waiting cimport Waiting
@@ -44,6 +44,8 @@ cdef enum:
 
 cdef set _caches = set()  # weak references
 cdef dict _paused = {}  # by forking thread
+cdef RWLock _forking  # a cache that was made during a fork would not be paused for it
+make_rwlock(&_forking)
 
 
 cdef int check_runs(list runs, int64_t count, int64_t table_count) except -1:
@@ -71,7 +73,14 @@ cdef class RowCache:
         self.inherited = inherited
         self.directory = Directory(plan, inherited)
         self.mover = Mover(self.directory, log, specs, admits)
-        _caches.add(weakref.ref(self, _caches.discard))
+        reference = weakref.ref(self, _caches.discard)
+        with nogil:
+            refused = lock_shared(&_forking)  # only to the forking thread itself
+        try:
+            _caches.add(reference)
+        finally:
+            if not refused:
+                unlock(&_forking)
 
     def acquire(self, ids, runs, bint distinct=False, bint counts_hits=True, bint background=False):
         """Locks the rows of int64 `ids`, and loads those that are missing. -1 has no row.
@@ -418,6 +427,8 @@ cdef bint look_up_through(object lease, const Lookup* lookup, bint holds_gil) ex
 def _before_fork():
     """Waits until no thread is moving rows, since the child will not have that thread to finish the move."""
     cdef RowCache cache
+    with nogil:
+        lock_exclusive(&_forking)
     paused = _paused[get_ident()] = sorted(filter(None, [reference() for reference in _caches.copy()]), key=id)
     for cache in paused:
         with nogil:
@@ -426,12 +437,15 @@ def _before_fork():
 
 def _after_fork_in_parent():
     cdef RowCache cache
-    for cache in _paused.pop(get_ident(), ()):
-        unlock(&cache.activity)
+    if (paused := _paused.pop(get_ident(), None)) is not None:
+        for cache in paused:
+            unlock(&cache.activity)
+        unlock(&_forking)
 
 
 def _after_fork_in_child():
     cdef RowCache cache
+    make_rwlock(&_forking)
     for cache in _paused.pop(get_ident(), ()):
         make_rwlock(&cache.activity)
         make_rwlock(&cache.directory.states)
