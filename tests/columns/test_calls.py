@@ -151,6 +151,21 @@ def test_tuples_that_a_data_loader_made_into_lists():
     assert contents({"a": [values, values]})[1] == [0, 3, 6]
 
 
+@pytest.mark.parametrize("column", LIBRARIES.values(), ids=LIBRARIES)
+def test_tuples_of_columns_that_a_data_loader_made_into_lists(column):
+    values, offsets, weights = column([5, None, 7, 8]), column([0, 1, 1, 3, 4]), column([1, 2, 3, 4])
+    for feature in (values, offsets), (values, offsets, weights), (values, None, weights):
+        assert contents(loaded(features := {"a": feature, "b": [1, 2, 3, 4]})) == contents(features)
+        with pytest.raises(ValueError, match="DataLoader"):
+            hr.Batch.from_dict(loaded({"a": feature}))
+    assert contents({"a": [values, None, weights], "b": [1, 2, 3]})[1][:4] == [0, 4, 4, 8]
+
+
+def test_masks_count_in_a_list_of_rows():
+    rows = [np.ma.array([1, 2], mask=[0, 1]), np.array([3, 4])]
+    assert_same_bits(hr.hash_ids(rows, 99), hr.hash_ids([[1, None], [3, 4]], 99))
+
+
 def test_pandas_and_polars_need_no_pyarrow(monkeypatch):
     columns = pd.Series([3, None], dtype="UInt8"), pd.Series([3, None], dtype="category"), pl.Series([3, None])
     capsule = Capsule(pa.array([3]))

@@ -68,6 +68,8 @@ def _as_objects(values: Any) -> Vector:
     require_room_for_ids(
         "the ids", len(values) if isinstance(values, range) else math.prod(getattr(values, "shape", ()))
     )
+    if isinstance(values, (list, tuple)) and values and isinstance(values[0], np.ndarray):  # NumPy would drop masks
+        values = [row.tolist() if isinstance(row, np.ma.MaskedArray) else row for row in values]
     try:
         return np.asarray(values, dtype=object)
     except ValueError:

@@ -46,7 +46,7 @@ def read_features(features: Mapping[str, Any]) -> dict[str, Any]:
             raise TypeError(f"a feature's name must be a string, not {name!r}")
         try:
             if isinstance(given, list) and _fits_a_tuple(given):
-                if len(given) == 2:
+                if len(given) == 2 or not _is_float_array(given[2]):
                     doubtful[name] = given
                 given = tuple(given)
             read[name] = _read_feature(given)
@@ -59,7 +59,7 @@ def read_features(features: Mapping[str, Any]) -> dict[str, Any]:
             if name not in doubtful
         }
         for name, given in doubtful.items():
-            if not _is_pair(name, len(given[1]) - 1, samples):
+            if not _is_tuple(name, len(given), len(read[name][1]) - 1, samples):
                 read[name] = _read_feature(given)
     return read
 
@@ -90,34 +90,51 @@ def with_offsets(ids: Array) -> tuple[Array, Array]:
     return ids.reshape(-1), np.arange(len(ids) + 1) * (ids.shape[1] if ids.ndim == 2 else 1)
 
 
-def _is_vector_of(kind: str, part: Any) -> bool:
-    is_array = isinstance(part, np.ndarray) or is_tensor(part)
-    return is_array and part.ndim == 1 and kind in dtype_name("ids", part)
+def _is_array(part: Any) -> bool:
+    return isinstance(part, np.ndarray) or is_tensor(part)
+
+
+def _is_float_array(part: Any) -> bool:
+    return _is_array(part) and "float" in dtype_name("ids", part)
+
+
+def _is_vector(part: Any) -> bool:
+    """Of an array or a column. A stream has no length, and must not be read on trial."""
+    if _is_array(part):
+        return bool(part.ndim == 1)
+    return not is_compiling() and is_column(part) and hasattr(part, "__len__") and getattr(part, "ndim", 1) == 1
 
 
 def _fits_a_tuple(given: list[Any]) -> bool:
     """Whether it can be (values, offsets) or (values, offsets, weights), which a `DataLoader` turns into a list."""
-    if not (len(given) == 2 or (len(given) == 3 and _is_vector_of("float", given[2]))):
+    if len(given) not in (2, 3) or not _is_vector(given[0]):
         return False
-    if not _is_vector_of("int", given[0]):
+    if len(given) == 3:
+        if not _is_vector(given[2]) or (_is_array(given[2]) and not _is_float_array(given[2])):
+            return False
+        if not _is_array(given[2]) and len(given[2]) != len(given[0]):
+            return False
+        if given[1] is None:  # pandas gives all the bags of a column as floats if one has a gap
+            return not _is_float_array(given[0])
+    if not _is_vector(given[1]) or not len(given[1]):
         return False
-    if given[1] is None:
-        return len(given) == 3
-    if not _is_vector_of("int", given[1]) or not len(given[1]):
+    try:
+        offsets = to_host(as_integers("offsets", given[1]))
+    except (TypeError, ValueError):
         return False
-    offsets = to_host(given[1])
     return bool(offsets[0] == 0 and offsets[-1] == len(given[0]) and (offsets[1:] >= offsets[:-1]).all())
 
 
-def _is_pair(name: str, bags_of_pair: int, samples_of_others: set[int]) -> bool:
-    """Two arrays in a list are also two bags. Only the number of samples can tell which the caller means."""
-    if bags_of_pair == 2 or samples_of_others not in ({2}, {bags_of_pair}):
+def _is_tuple(name: str, parts: int, bags_of_tuple: int, samples_of_others: set[int]) -> bool:
+    """The arrays of a list are also bags. Only the number of samples can tell which the caller means."""
+    if bags_of_tuple == parts or samples_of_others not in ({parts}, {bags_of_tuple}):
+        count, form = ("two", "(values, offsets)") if parts == 2 else ("three", "(values, offsets, weights)")
         raise ValueError(
-            f"feature {name!r} is a list of two arrays, which could be two bags, or (values, offsets) that a "
-            "DataLoader made into a list. For the pair, pass tuple(feature), or have the dataset yield a named tuple. "
-            "For two bags, pass lists of Python integers"
+            f"feature {name!r} is a list of {count} arrays, which could be {count} bags, or {form} that a "
+            "DataLoader made into a list. For that, pass tuple(feature), or have the dataset yield a named tuple. "
+            "For bags, pass lists of Python integers"
         )
-    return samples_of_others == {bags_of_pair}
+    return samples_of_others == {bags_of_tuple}
 
 
 def join_weights(features: Mapping[str, Any]) -> Array | None:
