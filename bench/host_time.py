@@ -40,12 +40,13 @@ CUDA, HOST = torch.device("cuda", 0), torch.device("cpu")
 FACTORIES = "empty", "zeros", "ones", "full", "arange", "tensor", "as_tensor", "rand", "randn", "randint"
 # No decision of the host's follows from what these write. They are named, so that any new kernel runs.
 UNREAD = {"initialize_table", "lookup", "locate_gradients", "screen_gradients", "prepare_update", "update_rows"}
-UNREAD |= {"normalize", "softmax", "finish_linear", "dot_interaction", "to_jagged", "check_offsets"}
+UNREAD |= {"normalize", "softmax", "finish_linear", "dot_interaction", "to_jagged", "attend", "check_offsets"}
 UNREAD_WITHOUT_A_CACHE = {"sort_ids"}
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # of glibc's mallopt
 
 CACHED = Shape(26, 500_000, 64, 2048, 1, zipf=1.1)
 UNCACHED = Shape(26, 1000, 64, 2048, 1, zipf=1.1)  # the host never sees the rows
+OFFSETS = torch.arange(0, 9, 4)
 
 COUNTED = "launches", "allocations", "events", "waits", "waits aside"
 counts = dict.fromkeys(COUNTED, 0)
@@ -274,8 +275,12 @@ def small_call(function: Callable[..., Any], *shapes: tuple[int, ...], backward:
     return _repeated(lambda: torch.autograd.grad(function(*operands), operands, grad))
 
 
-def _jagged_add(values: torch.Tensor, dense: torch.Tensor, offsets: Any = torch.arange(0, 9, 4)) -> Any:  # noqa: B008
-    return hr.jagged_dense_add(values, offsets, dense)
+def _jagged_add(values: torch.Tensor, dense: torch.Tensor) -> Any:
+    return hr.jagged_dense_add(values, OFFSETS, dense)
+
+
+def _attention(x: torch.Tensor) -> Any:
+    return hr.jagged_attention(x, x, x, OFFSETS, causal=True)
 
 
 CASES: dict[str, Callable[[], str]] = {
@@ -293,6 +298,7 @@ CASES: dict[str, Callable[[], str]] = {
     "small linear": partial(small_call, partial(hr.linear, activation="relu"), (8, 16), (16, 16), (16,)),
     "small dot_interaction": partial(small_call, hr.dot_interaction, (1, 3, 16)),
     "small jagged_dense_add": partial(small_call, _jagged_add, (8, 16), (2, 4, 16)),
+    "small jagged_attention": partial(small_call, _attention, (8, 2, 16)),
 }
 
 

@@ -13,7 +13,7 @@ from hotrow.gpu.checks import raise_for_earlier_calls
 from hotrow.gpu.device import Report, plain
 from hotrow.gpu.loader import kernels
 from hotrow.gpu.offsets import LARGEST
-from hotrow.gpu.table_streams import upload
+from hotrow.gpu.table_streams import refuse_capture, upload
 
 __all__ = ["join_features", "snapshot_ids"]
 
@@ -26,6 +26,7 @@ def _part(ids: Tensor, offsets: Tensor | None) -> tuple[int, ...]:
 
 def _copies(launch: Callable[..., object], ids: int, bags: int, beside: Tensor, *given: Any) -> Any:
     """The ids and offsets, or None if any offsets are bad. The copies are complete, for any stream."""
+    refuse_capture(beside)
     raise_for_earlier_calls(beside)  # a compiled step may make no other call outside its CUDA graphs
     copies = beside.new_empty(ids, dtype=torch.int64), beside.new_empty(bags + 1, dtype=torch.int64)
     report = Report(1, beside.device)

@@ -33,9 +33,9 @@ def _state(condition: Condition) -> object:
     """What a condition's outcome depends on, or None if torch does not count the changes."""
     state: object = condition[::2]
     for tensor in condition[1]:
-        if tensor.is_inference():
+        if (version := version_of(tensor)) is None:
             return None
-        state = state, version_of(tensor), tensor.data_ptr(), tensor.numel()
+        state = state, version, tensor.data_ptr(), tensor.numel()
     return state
 
 
@@ -60,12 +60,12 @@ class _Known:
             self.tensors[key] = state, weakref.ref(tensor, lambda _: self.tensors.pop(key, None))
 
 
-_known: defaultdict[torch.device, _Known] = defaultdict(_Known)
+_known: defaultdict[int, _Known] = defaultdict(_Known)  # by the device's index
 
 
 def raise_for_earlier_calls(tensor: Tensor) -> None:
     """Raises, once, if a check that nobody waited for has failed on the device of `tensor`."""
-    known = _known[tensor.device]
+    known = _known[tensor.get_device()]
     if known.verdict[0] and not kernels.is_capturing(tensor):
         runtime().synchronize(tensor.device)  # or checks in flight would report it again
         known.verdict[0] = 0
@@ -77,7 +77,7 @@ def raise_for_earlier_calls(tensor: Tensor) -> None:
 
 
 class _Awaited:
-    """Checks in flight. Call `wait` once in any case: the kernels write to memory that this owns."""
+    """Checks in flight. Call `wait` once."""
 
     def __init__(self, conditions: Sequence[Condition], explain: Callable[[], object]) -> None:
         self._explain = explain
@@ -112,7 +112,7 @@ class Checked:
 
     def __init__(self, conditions: Sequence[Condition], explain: Callable[[], object]) -> None:
         tensor = conditions[0][1][0]
-        if (known := _known[tensor.device]).verdict[0]:
+        if (known := _known[tensor.get_device()]).verdict[0]:
             raise_for_earlier_calls(tensor)
         self._conditions, self._known = conditions, known
         self._results: list[Tensor] = []

@@ -13,6 +13,7 @@ from hotrow.gpu.loader import kernels
 # Making any of these takes longer than launching a kernel.
 _streams: dict[tuple[int | None, int], Any] = {}
 _spare_reports: defaultdict[tuple[torch.device, int], list[tuple[Any, int, Any]]] = defaultdict(list)
+_report_memory: list[torch.Tensor] = []  # never freed, or a kernel might write to it after an error kept it from `read`
 
 
 def resolve(device: str | torch.device) -> torch.device:
@@ -100,7 +101,7 @@ class Report:
         try:
             self._parts = self._spares.pop()
         except IndexError:
-            words = pinned(1 << size.bit_length(), torch.int64).zero_()
+            _report_memory.append(words := pinned(1 << size.bit_length(), torch.int64).zero_())
             self._parts = words.numpy().data.cast("B"), words.data_ptr(), runtime().Event()
         self._words, self.address, self._event = self._parts
 

@@ -21,7 +21,17 @@ from torch import Tensor
 
 from hotrow.arrays import Array
 from hotrow.gpu.device import current_stream, pinned, resolve, runtime
+from hotrow.gpu.loader import kernels
 from hotrow.spec import Layout
+
+
+def refuse_capture(beside: Tensor) -> None:
+    """A replay would read the ids of the captured batch for ever, and leave no gradient for the step."""
+    if kernels.is_capturing(beside):
+        raise RuntimeError(
+            "a CUDA graph cannot capture embedding tables or a Batch, whose work involves the host; look the rows up "
+            'outside the graph, or use torch.compile(mode="reduce-overhead"), which does so'
+        )
 
 
 def announce(stream: Any, *tensors: Tensor | None) -> None:
@@ -76,6 +86,7 @@ class TableStreams:
 
     def __init__(self, name: str) -> None:
         self.device = resolve(name)
+        self._beside = torch.empty(0, device=self.device)
         self.side = runtime().Stream(self.device)
         self.works_aside = False  # whether the side stream is used
         self._lock = threading.RLock()
@@ -86,6 +97,7 @@ class TableStreams:
         self._lasting: list[weakref.ref[Tensor]] = []
 
     def __enter__(self) -> Any:
+        refuse_capture(self._beside)
         stream = current_stream(self.device)
         self._lock.acquire()
         try:

@@ -40,6 +40,8 @@ PRIVATE_NAMES = {
     "nn.Module()._parameters": "because a parameter's attribute is found only after Python has raised for it",
     "optim.optimizer._global_optimizer_pre_hooks": "to skip torch's slow wrapper around a step that nothing watches",
     "optim.optimizer._global_optimizer_post_hooks": "likewise",
+    "optim.Optimizer()._optimizer_step_pre_hooks": "likewise",
+    "optim.Optimizer()._optimizer_step_post_hooks": "likewise",
     "autograd.profiler._is_profiler_enabled": "likewise",
     "nn.Module._apply": "which the tables override, to follow to(), cuda() and cpu()",
     "nn.Module._save_to_state_dict": "which they override, since a hook would not be pickled with them",
@@ -59,6 +61,10 @@ PRIVATE_NAMES = {
 def _step(found: Any, name: str) -> Any:
     if name == "optimizer":  # torch.optim hides this module
         return sys.modules["torch.optim.optimizer"]
+    if name == "Optimizer()":  # as if unpickled, since a constructor imports dynamo. Either patches the class's step
+        unpickled: Any = object.__new__(type("Probe", (found.Optimizer,), {}))
+        unpickled.__setstate__({"defaults": {}})
+        return unpickled
     return getattr(found, name[:-2])() if name.endswith("()") else getattr(found, name)
 
 
@@ -187,8 +193,10 @@ def wraps_itself(step: Any) -> Any:
     return step
 
 
-def are_all_steps_watched(ignored_hooks: set[int]) -> bool:
-    """Whether there is a profiler, or a hook on every optimizer's step beside those with these handles' ids."""
+def is_step_watched(optimizer: Any, ignored_hooks: set[int]) -> bool:
+    """Whether there is a profiler, or a hook on its step beside the global ones with these handles' ids."""
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        return True
     hooks = sys.modules["torch.optim.optimizer"]
     return sys.modules["torch"].autograd.profiler._is_profiler_enabled or not (
         ignored_hooks.issuperset(hooks._global_optimizer_pre_hooks)

@@ -141,3 +141,16 @@ def test_a_result_whose_size_depends_on_the_offsets_is_refused(gpu):
     offsets = on_device([0, 2, 5])
     with pytest.raises(RuntimeError, match="pass total="):
         capture(lambda: hr.jagged_positions(offsets), gpu)
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize("cache_bytes", [None, 999])
+def test_tables_and_batches_are_refused(gpu, cache_bytes):
+    emb = hr.nn.Embeddings([hr.Table("w", 4, 1, init_range=0)], hr.SGD(1), device="cuda", cache_bytes=cache_bytes)
+    batch = hr.Batch(*(given := (on_device([1, 2]), on_device([0, 2]))))
+    for call in lambda: hr.Batch(*given), lambda: emb(batch):
+        with pytest.raises(RuntimeError, match="look the rows up outside the graph"):
+            capture(call, gpu)
+    emb(batch).sum().backward()
+    emb.optimizer.step()
+    assert emb.read_rows("w", range(4))[:, 0].tolist() == [0, -1, -1, 0]

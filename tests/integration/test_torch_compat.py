@@ -31,6 +31,7 @@ def test_a_torch_that_lacks_a_name_is_refused_with_it(first_use):
 
 def test_the_names_of_fsdp_are_checked_once_it_is_imported(monkeypatch):
     (check := torch_compat.require_private_names.__wrapped__)()
+    assert not hasattr(torch.optim.Optimizer.step, "hooked")  # the check changes nothing in torch
     monkeypatch.delattr(FSDPModule, "_get_fsdp_state")
     with pytest.raises(ImportError, match="_get_fsdp_state"):
         check()
@@ -141,11 +142,18 @@ def test_a_wrapper_and_a_timeout_are_seen(tmp_path, monkeypatch):
         dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("watcher", ["own hooks", "global hooks", "profiler"])
+@pytest.mark.parametrize("watcher", ["own hooks", "a wrapper's hooks", "global hooks", "profiler"])
 def test_whatever_watches_the_tables_step_sees_it_once(watcher):
     emb, seen = hr.nn.Embeddings([hr.Table("w", 1, 1, init_range=0)], hr.SGD(1)), []
     emb(hr.Batch([0], [0, 1])).sum().backward()
+
+    class Wrapper(type(emb.optimizer)):  # as Lightning's, which is of the optimizer's class and reads its attributes
+        def __getattr__(self, name):
+            return getattr(emb.optimizer, name)
+
+    wrapper = object.__new__(Wrapper)
     registers = {
+        "a wrapper's hooks": [wrapper.register_step_pre_hook, wrapper.register_step_post_hook],
         "own hooks": [emb.optimizer.register_step_pre_hook, emb.optimizer.register_step_post_hook],
         "global hooks": [register_optimizer_step_pre_hook, register_optimizer_step_post_hook],
     }

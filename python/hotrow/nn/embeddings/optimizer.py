@@ -73,7 +73,6 @@ class TableOptimizer(torch.optim.Optimizer):
     """
 
     attached_to: Any = None  # a weak reference to another optimizer
-    _has_hooks = False
 
     def __init__(self, pending: PendingGradient) -> None:
         self._pending, self._parts = pending, [pending]
@@ -123,18 +122,10 @@ class TableOptimizer(torch.optim.Optimizer):
         self._parts.append(pending)
         self.param_groups[0]["params"].append(self._adopt(pending))
 
-    def register_step_pre_hook(self, hook: Any) -> Any:
-        self._has_hooks = True
-        return super().register_step_pre_hook(hook)
-
-    def register_step_post_hook(self, hook: Any) -> Any:
-        self._has_hooks = True
-        return super().register_step_post_hook(hook)
-
     @torch_compat.wraps_itself
     def step(self, closure: Any = None) -> Any:
         """Applies the pending gradient, which is then gone."""
-        if self._has_hooks or torch_compat.are_all_steps_watched(hooks_for_others):
+        if torch_compat.is_step_watched(self, hooks_for_others):
             return self._watched_step() if closure is None else self._watched_step(closure=closure)
         return self._step(closure)
 

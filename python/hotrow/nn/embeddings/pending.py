@@ -148,7 +148,8 @@ class PendingGradient:
         if not for_tables:
             return None, weights_grad
         if (number := current_backward()) not in _passes:
-            _passes[number] = weakref.ref(first := _Pass(), partial(_passes.pop, number))
+            # Each device has a thread in the pass, and another may have come first.
+            _passes.setdefault(number, weakref.ref(first := _Pass(), partial(_passes.pop, number)))
             after_backward(first.end)
         running: Any = _passes[number]()
         running.recorded.setdefault(self, []).append(gradient)
