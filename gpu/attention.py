@@ -29,10 +29,10 @@ _NO_OPTIONS = AttentionOptions(None, None, None, None, None, None, None, -1, 0.0
 def _operands(q: Tensor, k: Tensor, v: Tensor, options: tuple[Any, ...], *like_out: Tensor) -> list[Tensor]:
     check_float("q", q)
     check_ndim("q", q, "[total, heads, dim]")
-    (total, heads, dim), dtype = q.shape, q.dtype
-    keys = v.shape[0] if options and options[0] is not None else total
+    (total, heads, dim), dtype, of_values = q.shape, q.dtype, v.shape
+    keys = of_values[0] if options and options[0] is not None else total
     check_like(k, (keys, heads, dim), dtype)
-    check_like(v, (keys, heads, value_dim := v.shape[-1]), dtype)
+    check_like(v, (keys, heads, value_dim := of_values[-1]), dtype)
     for each in like_out:
         check_like(each, (total, heads, value_dim), dtype)
     return [*map(by_rows, (q, k, v, *like_out))]
@@ -97,7 +97,7 @@ def jagged_attention(
     q, k, v = _operands(q, k, v, options)
     (total, heads, _), offsets, softmax = q.shape, plain(offsets), activation == "softmax"
     out = empty(v, (total, heads, v.shape[2]))
-    statistics = q.new_empty((2 * softmax, heads, total), dtype=torch.float32)
+    statistics = q.new_empty(size=(2 * softmax, heads, total), dtype=torch.float32)
     ready, checked = _prepare(q, k, offsets, options)
     with checked as results:
         kernels.attend(q, k, v, out, statistics if softmax else None, offsets, causal, scale, *ready)
@@ -134,7 +134,7 @@ def jagged_attention_with_options_backward(
     (total, heads, _), offsets, terms = q.shape, plain(offsets), None
     if softmax:
         check_like(statistics, (2, heads, total), torch.float32)
-        statistics, terms = plain(statistics), statistics.new_empty((heads, total, _TERMS))
+        statistics, terms = plain(statistics), statistics.new_empty(size=(heads, total, _TERMS))
     grads: list[Any] = [empty(q, q.shape), empty(k, k.shape), empty(v, v.shape), None, None]
     sums: list[Any] = [None, None]
     ready, checked = _prepare(q, k, offsets, options)

@@ -47,13 +47,6 @@ class _Known:
         verdict = pinned(_VERDICT_WORDS, torch.int64).zero_()
         self.verdict, self.address = verdict.numpy().data, verdict.data_ptr()
 
-    def has(self, conditions: Sequence[Condition]) -> bool:
-        for condition in conditions:
-            earlier = self.tensors.get(id(condition[1][0]))
-            if not earlier or earlier[0] != _state(condition):
-                return False
-        return True
-
     def add(self, condition: Condition) -> None:
         if state := _state(condition):
             key = id(tensor := condition[1][0])
@@ -116,8 +109,12 @@ class Checked:
             raise_for_earlier_calls(tensor)
         self._conditions, self._known = conditions, known
         self._results: list[Tensor] = []
-        waits = not known.has(conditions) and not kernels.is_capturing(tensor)
-        self._awaited = _Awaited(conditions, explain) if waits else None
+        self._awaited = None
+        for condition in conditions:
+            earlier = known.tensors.get(id(condition[1][0]))
+            if not earlier or earlier[0] != _state(condition):
+                self._awaited = None if kernels.is_capturing(tensor) else _Awaited(conditions, explain)
+                break
 
     def __enter__(self) -> list[Tensor]:
         return self._results

@@ -78,14 +78,14 @@ def _windows(arrays: Tensor | list[Tensor]) -> tuple[Any, Tensor | None]:
 def _outputs(layout: Layout, features: Array, joined: bool, beside: Tensor) -> Any:
     if joined and features.item(1) != UNPOOLED:  # then they are all of the layout's features, or only one
         width = layout.joined_width if len(features) > 1 else layout.tables[features.item(0)].dim
-        return beside.new_empty((features.item(3), width), dtype=torch.float32)
+        return beside.new_empty(size=(features.item(3), width), dtype=torch.float32)
     shapes = [
         (end - begin if pooling == UNPOOLED else bags, layout.tables[table].dim)
         for table, pooling, _, bags, begin, end in features.tolist()
     ]
     if joined:
         return beside.new_empty((sum(count for count, _ in shapes), shapes[0][1]), dtype=torch.float32)
-    return [beside.new_empty(shape, dtype=torch.float32) for shape in shapes]
+    return [beside.new_empty(size=shape, dtype=torch.float32) for shape in shapes]
 
 
 def _look_up(query: Query, rows: Rows, stream: Any, arrays: Any, windows: tuple[Any, Tensor | None]) -> None:

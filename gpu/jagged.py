@@ -94,7 +94,7 @@ def _places(levels: Sequence[Tensor], lengths: Sequence[int]) -> Tensor:
 def _to_jagged(
     operation: int, values: Tensor | None, dense: Tensor, offsets: Sequence[Tensor], total: int | None = None
 ) -> Tensor:
-    levels, depth, shape = [*map(plain, offsets)], len(offsets), dense.shape
+    levels, depth, shape = [*map(plain, offsets)], len(offsets), tuple(dense.shape)
     if shape[0] != levels[0].numel() - 1:
         total_of(levels)
         raise ValueError(f"dense has {shape[0]} sequences, but the offsets have {levels[0].numel() - 1}")
@@ -139,7 +139,7 @@ def _softmax(x: Tensor, grad: Tensor | None, offsets: Tensor) -> Tensor:
     check_like(grad, x.shape, x.dtype)
     total, cols = x.shape[0], math.prod(x.shape[1:])
     *shape, slice_rows = plan_strips(total, cols, offsets.numel() - 1, x.element_size(), aligned(x, grad), _WARP)
-    plan, out = struct.pack("6q", total, cols, *shape, slice_rows), x.new_empty(x.shape)
+    plan, out = struct.pack("6q", total, cols, *shape, slice_rows), x.new_empty(size=x.shape)
     statistics = x.new_empty((total // slice_rows + 1, 2, cols, 2), dtype=torch.float32) if total > slice_rows else None
     with checked_offsets(offsets, total) as results:
         kernels.jagged_softmax(plan, x, grad, offsets, out, statistics)

@@ -189,7 +189,7 @@ def _kernel(name, function):
     def call(*arguments):
         tensors = _tensors(arguments)
         assert all(place_of(tensor) is not None for tensor in tensors), f"{name} is given pageable memory"
-        storages = [tensor.untyped_storage() for tensor in tensors if is_cuda(tensor)]
+        storages = [tensor.untyped_storage() for tensor in tensors if is_cuda(tensor) and tensor.numel()]
         for described in arguments:
             if isinstance(described, np.ndarray) and described.dtype == np.int64:
                 storages += filter(None, map(_storages.get, described.ravel().tolist()))

@@ -50,7 +50,9 @@ def test_the_longest_rows_with_clusters_and_without(monkeypatch, operation, most
     most_blocks = min(most_blocks, kernels.count_cluster_blocks(None))
     monkeypatch.setattr(kernels, "count_cluster_blocks", lambda _: most_blocks)
     monkeypatch.setattr(normalization, "_plan", normalization._plan.__wrapped__)
-    check(operation, *draw(operation, (2, cols), torch.bfloat16))
+    # So that on any GPU one cluster takes all rows, and uses a place of its exchange again.
+    monkeypatch.setattr(normalization, "multiprocessors", lambda _: 1)
+    check(operation, *draw(operation, (2 + (most_blocks > 1), cols), torch.bfloat16))
 
 
 def test_a_slice_of_minus_infinity_weighs_nothing():

@@ -66,10 +66,14 @@ def test_top_k_scores_the_rows_that_lookups_give(dtype, cache_bytes, monkeypatch
 
 
 @pytest.mark.parametrize("bad", [-1, 9])
-def test_a_stand_in_refuses_what_torch_would(bad):
+def test_a_stand_in_trains_and_refuses_what_torch_would(bad):
     bags = torch.nn.EmbeddingBag.from_pretrained(weight := torch.arange(18.0).view(9, 2), freeze=False, mode="sum")
     model = hr.optimize(torch.nn.Sequential(bags), tables=hr.SGD(1)).to("cuda")
     assert model(torch.tensor([[0, 8]], device="cuda")).tolist() == [(weight[0] + weight[8]).tolist()]
+    optimizer = hr.nn.attach_tables(torch.optim.SGD(model.parameters()), model)
+    model(ids := torch.tensor([[3, 3]], device="cuda")).sum().backward()
+    optimizer.step()
+    assert model(ids).tolist() == [[2 * (6 - 2), 2 * (7 - 2)]]
     with pytest.raises(IndexError, match=rf"id {bad} .*input\[1\]"):
         model(torch.tensor([[0, bad]], device="cuda"))
 
