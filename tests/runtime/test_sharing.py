@@ -8,6 +8,7 @@ import torch
 
 import hotrow as hr
 from hotrow.cpu.runtime import threads
+from hotrow.cpu.runtime.parking import team_to_park
 from hotrow.cpu.runtime.quota import counts_over_quota, quota_cpus
 from tests.support import run_python
 
@@ -115,3 +116,45 @@ def test_a_team_on_one_core_shrinks_unless_its_size_was_set():
         assert (hr.matmul(a, a) == first).all() and usable_threads() == 2
     """
     run_python(code=code, timeout=120, OMP_NUM_THREADS="2", OMP_WAIT_POLICY="active")
+
+
+@pytest.mark.parametrize(
+    ("torch_threads", "cpus", "most_threads", "variable", "expected"),
+    [
+        *((2, 2, "max", None, 2), (256, 256, 4096, None, 2), (8, 16, "max", None, 10)),
+        *((4, 256, "max", None, 0), (17, 16, "max", None, 0), (8, 8, 100, None, 0)),
+        *((2, 2, "max", "OMP_WAIT_POLICY", 0), (2, 2, "max", "GOMP_SPINCOUNT", 0)),
+    ],
+)
+def test_a_parked_team_is_small_and_safe(torch_threads, cpus, most_threads, variable, expected, tmp_path, monkeypatch):
+    files = {"a/pids.max": most_threads, "a/pids.current": 40, "a/b/pids.max": "max", "a/b/pids.current": 10}
+    write_machine(tmp_path, "0::/a/b", files)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "environ", {variable: "1"} if variable else {})
+        assert team_to_park(torch_threads, cpus, tmp_path) == expected
+
+
+def test_one_team_is_parked_while_ours_are_shrunk_and_a_fork_or_an_exit_does_not_mind():
+    code = """
+    import os, time, types, numpy as np, hotrow as hr
+    from hotrow.cpu.runtime import threads
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    threads.loaded_torch = lambda: types.SimpleNamespace(get_num_threads=lambda: 2)
+    threads.team_to_park = lambda *_: 3
+    a = np.ones((400, 400), np.float32)
+    hr.set_num_threads(2)
+    hr.matmul(a, a)
+    hr.set_num_threads(None)
+    count = lambda: len(os.listdir("/proc/self/task"))
+    before = count()
+    while count() < before + 3:
+        hr.matmul(a, a)
+    if not (child := os.fork()):
+        os._exit(0 if (hr.matmul(a, a) == 400).all() else 1)
+    assert os.waitpid(child, 0)[1] == 0
+    while count() > before:
+        time.sleep(0.05)
+    while count() == before:
+        hr.matmul(a, a)
+    """
+    run_python(code=code, timeout=120, OMP_WAIT_POLICY="active")

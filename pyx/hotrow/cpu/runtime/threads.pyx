@@ -7,15 +7,16 @@ cores, each loop can cost a time slice. The loops measure these stalls, and team
 import operator
 import os
 import threading
-import time
 
 cimport cython
 cimport openmp
 from cpython.pythread cimport PyThread_get_thread_ident
 from cython.parallel cimport parallel
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, intptr_t
+from posix.unistd cimport usleep
 
 from hotrow.arrays import loaded_torch
+from hotrow.cpu.runtime.parking import team_to_park
 from hotrow.cpu.runtime.quota import counts_over_quota
 
 
@@ -29,6 +30,12 @@ cdef extern from * nogil:
     int64_t take_atomically(int64_t* total)
 
 
+cdef extern from "<pthread.h>" nogil:
+    ctypedef unsigned long pthread_t
+    int pthread_create(pthread_t* thread, const void* attributes, void* (*run)(void*) noexcept nogil, void* argument)
+    int pthread_detach(pthread_t thread)
+
+
 cdef extern from "hotrow/cpu/runtime/stalls.h" nogil:
     const int64_t SHORTEST_STALL
     int64_t wall_time()
@@ -40,6 +47,7 @@ cdef extern from "hotrow/cpu/runtime/stalls.h" nogil:
 cdef enum:
     SLEEPING_TEAM_GRAINS = 32
     MOST_THREADS = 1024
+    PARKED_MICROSECONDS = 500_000
 
 # In nanoseconds.
 cdef enum:
@@ -104,7 +112,9 @@ cdef int _chosen = 0
 cdef bint _forked = False
 cdef unsigned long _main_thread = threading.main_thread().ident
 cdef object _torch = None
-cdef int64_t _crowded_until = 0  # or 0, if no team is parked
+cdef int64_t _parked = 0  # 1 while a team is parked, or is being started
+cdef int64_t _shrunk_calls = 0  # since the parked team last looked
+cdef int64_t _next_parking = 0  # no team is started before this time
 
 
 def _after_fork():
@@ -145,25 +155,33 @@ def set_num_threads(n):
     _chosen = n or 0
 
 
-def _park_a_team():
-    """While libgomp has more threads than there are CPUs, they sleep where they would spin, in torch's loops too.
-
-    This thread's team makes that so, and ends with it. A user's OMP_WAIT_POLICY=active still spins for a short while.
-    """
-    global _crowded_until
-    cdef int team = openmp.omp_get_num_procs() + 1
-    with nogil, parallel(num_threads=team):
+cdef void* _stay_parked(void* team) noexcept nogil:
+    """This thread's team sleeps from the end of its one loop until the thread ends. See parking.py."""
+    cdef int size = <intptr_t>team
+    with parallel(num_threads=size):
         wall_time()
-    while wall_time() < _crowded_until:
-        time.sleep(0.1)
-    _crowded_until = 0
+    while take_atomically(&_shrunk_calls):
+        usleep(PARKED_MICROSECONDS)
+    take_atomically(&_parked)
+    return NULL
 
 
-cdef _note_crowding(int64_t now):
-    global _crowded_until
-    parked, _crowded_until = _crowded_until, now + LONGEST_HOLD // 2
-    if not parked:
-        threading.Thread(target=_park_a_team, name="hotrow-parked", daemon=True).start()
+cdef int _park_a_team(int64_t now) except -1:
+    """Only the parked thread runs without the GIL, and it only clears flags. It is unknown to Python, even at exit."""
+    global _next_parking, _parked
+    add_atomically(&_shrunk_calls, 1)
+    if now < _next_parking or add_atomically(&_parked, 0):
+        return 0
+    _next_parking = now + LONGEST_HOLD
+    cdef intptr_t team = team_to_park(_torch.get_num_threads(), openmp.omp_get_num_procs())
+    cdef pthread_t thread
+    if team and not _parked:
+        _parked = 1
+        if pthread_create(&thread, NULL, _stay_parked, <void*>team) == 0:
+            pthread_detach(thread)
+        else:
+            _parked = 0
+    return 0
 
 
 cpdef int usable_threads() except -1:
@@ -178,8 +196,8 @@ cpdef int usable_threads() except -1:
         _limit.note_stalls(most, now, take_atomically(&_stalled), take_atomically(&_worked),
                            late_members / max(take_atomically(&_members), late_members))
     cdef int allowed = _limit.allowed(most, now)
-    if allowed < most:
-        _note_crowding(now)
+    if allowed < most and _torch is not None:
+        _park_a_team(now)
     return allowed
 
 
