@@ -91,12 +91,14 @@ def test_a_columns_type_does_not_change_its_values(tmp_path):
         "gaps": (pa.array([7.0, None, None, 1.5]), ["7", "", "", "1.5"]),
         "ids": (pa.array([[-7, None, 8], [], [None], None]), ["-7|8", "", "", ""]),
         "words": (pa.array([[" a", "b|c"], [None], [], ["7.0"]]), ["a|b|c", "", "", "7"]),
+        "nans": (pa.array([7.0, np.nan, np.nan, 8.0], "float32"), ["7", "", "", "8"]),
+        "bytes": (pa.array(["Café".encode(), b"", None, b"\xff"]), ["Café", "", "", "\\xFF"]),
         "category": (pa.array(["a", None, None, "b"]).dictionary_encode(), ["a", "", "", "b"]),
     }
     for name, values in zip(["typed", "text"], zip(*columns.values(), strict=True), strict=True):
         pq.write_table(pa.table(list(values), list(columns)), tmp_path / name)
     typed, text = (read(tmp_path / name, ["single", "double"]) for name in ("typed", "text"))
-    assert typed.labels.tolist() == [1, 0, 0] and len(typed.bags) == 5
+    assert typed.labels.tolist() == [1, 0, 0] and len(typed.bags) == 7
     np.testing.assert_equal(vars(typed), vars(text))
 
 
@@ -106,7 +108,8 @@ def test_a_folder_is_read_in_the_order_of_its_numbers(tmp_path):
     write(folder / "part-9.csv.gz", "Price;Basket;Item;Label\n;;Café;0\n;;;\n")
     write(folder / "part-10.csv", "label,price,item,basket\n")
     pq.write_table(pa.table({"label": [0], "price": [-3], "item": [7], "basket": [["b"]]}), folder / "part-11")
-    for name, text in {"_SUCCESS": "", "part-5": "", ".part-11.crc": "x", "_temporary/part-1.csv": CLEAN}.items():
+    notes = {"_SUCCESS": "", ".part-11.crc": "x", "part-11.crc": "x", "_temporary/part-1.csv": CLEAN}
+    for name, text in (notes | {"part-5": "", "part-6.csv.gz": "", "part-7.csv": "\n"}).items():
         write(folder / name, text)
     found = read(folder)
     assert_is_the_clean_log(found)
@@ -114,6 +117,21 @@ def test_a_folder_is_read_in_the_order_of_its_numbers(tmp_path):
     write(folder / "part-12.csv", "label,price,item\n1,2,3\n")
     with pytest.raises(BadInput, match=r"part-12\.csv has no column 'basket'"):
         read(folder)
+    write(folder / "_delta_log" / "0.json", "{}")
+    with pytest.raises(BadInput, match="may hold rows that were deleted"):
+        read(folder)
+
+
+def test_a_path_never_stands_for_another_file(tmp_path):
+    write(tmp_path / "a" / "b*.csv", CLEAN)
+    with pytest.raises(BadInput, match="both a backslash"):
+        read(write(tmp_path / "a\\b*.csv", CLEAN))
+
+
+def test_a_file_in_another_encoding_is_another_log(tmp_path):
+    path = write(tmp_path / "log.csv", CLEAN)
+    logs = [click_log.StoredLog(path, "label", [], format=Format(encoding=each)) for each in ("utf-8", "latin-1")]
+    assert logs[0].checksum() != logs[1].checksum()
 
 
 def prices(path, separator, cells, **format):
@@ -155,8 +173,9 @@ def test_a_decimal_mark_is_never_guessed(tmp_path, separator, cells, message):
 
 
 def test_lists_of_one_length_and_words_for_missing_stay_categories(tmp_path):
-    found = read(write(tmp_path / "log.csv", "label,column1\n1,a|b|c\n0,NULL|NA|\\N\n"), [])
-    assert found.bags["column1"][0].tolist() == hr.hash_ids(["a", "b", "c", "NULL", "NA", "\\N"], 2**48).tolist()
+    found = read(write(tmp_path / "log.csv", ",label,column01\n0,1,a|b|c\n1,0,NULL|NA|\\N\n"), [])
+    assert list(found.bags) == ["column01"]
+    assert found.bags["column01"][0].tolist() == hr.hash_ids(["a", "b", "c", "NULL", "NA", "\\N"], 2**48).tolist()
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,7 @@
+import _thread
 import re
+import signal
+import threading
 import zlib
 
 import numpy as np
@@ -7,6 +10,7 @@ import safetensors.numpy
 
 import hotrow as hr
 from hotrow.examples import click_log, console, ranking, score
+from hotrow.examples.files import connect
 from tests.support import run_python
 
 
@@ -125,3 +129,17 @@ def test_errors_end_the_program_with_their_cause(run, tmp_path):
         (tmp_path / "tiny.csv").write_text(text)
         with pytest.raises(SystemExit, match=message):
             run(ranking, tmp_path / "tiny.csv")
+
+
+def test_ctrl_c_during_a_query_ends_the_program_quietly():
+    def main():
+        database = connect(1)
+        threading.Timer(0.1, _thread.interrupt_main).start()
+        database.execute("SELECT sum(hash(range)) FROM range(10_000_000_000)").fetchall()
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(SystemExit, match="130"):
+            console.run(main)
+    finally:
+        signal.signal(signal.SIGINT, before)

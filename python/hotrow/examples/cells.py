@@ -72,6 +72,8 @@ class Cell:
 
     @property
     def text(self) -> str:
+        if self.type == "blob":  # some writers do not mark their text as such
+            return f"coalesce(try(decode({self.column})), {self.column}::VARCHAR)"
         return f"array_to_string({self.column}, '|')" if self.type.endswith("[]") else f"{self.column}::VARCHAR"
 
     @property

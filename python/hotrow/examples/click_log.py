@@ -90,7 +90,7 @@ class StoredLog:
         for name, _ in named:
             if sum(name == other for other, _ in named) > 1:
                 raise BadInput(f"the column {name!r} is named twice, among the label and the model's inputs")
-        self._columns = Columns(path, dict(named), format, others=categorical is None)
+        self._columns, self._encoding = Columns(path, dict(named), format, others=categorical is None), format.encoding
         self.categorical = [name for name, kind in self._columns.kinds.items() if kind is Kind.BAG]
 
     def __len__(self) -> int:
@@ -110,7 +110,7 @@ class StoredLog:
 
     def checksum(self) -> int:
         contents = [(files.checksum(file.path), file.constants) for file in self._columns.files]
-        reading = self._label, self.numeric, self.categorical, self._columns.decimal
+        reading = self._label, self.numeric, self.categorical, self._columns.decimal, self._encoding
         return zlib.crc32(json.dumps([contents, reading]).encode())
 
 

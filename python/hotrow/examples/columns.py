@@ -1,6 +1,7 @@
 """The columns of a log of any size, in one file or many: checked in one pass, and then read a block at a time."""
 
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import duckdb
@@ -9,7 +10,7 @@ from tqdm import tqdm
 
 import hotrow as hr
 from hotrow.examples.cells import Kind
-from hotrow.examples.files import BadInput, File, Format, ParquetFile, column_name, connect, find_files
+from hotrow.examples.files import BadInput, EmptyFile, File, Format, ParquetFile, column_name, connect, find_files
 from hotrow.examples.survey import Position, Survey
 from hotrow.examples.text_files import TextFile
 
@@ -30,8 +31,11 @@ class Columns:
         self._database = connect(hr.get_num_threads())
         self.files: list[File] = []
         for its_path, constants in find_files(path).items():
-            self.files.append(_open(self._database, its_path, kinds.keys() - map(column_name, constants), format))
-            self.files[-1].add_constants(constants)
+            with suppress(EmptyFile):
+                self.files.append(_open(self._database, its_path, kinds.keys() - map(column_name, constants), format))
+                self.files[-1].add_constants(constants)
+        if not self.files:
+            raise BadInput(f"the folder {path} has no files to read") if path.is_dir() else EmptyFile(path)
         self.kinds = dict(kinds)
         if others:
             named = [name for file in self.files for name in file.cells if not file.is_unnamed(name)]

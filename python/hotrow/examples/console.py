@@ -8,6 +8,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+INTERRUPTED = 130  # the shell's status after Ctrl-C
+
 
 class Progress:
     """A bar with samples a second, the recent loss and any other figures."""
@@ -67,4 +69,8 @@ def run(main: Callable[[], None]) -> None:
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(INTERRUPTED)
+    except RuntimeError as error:
+        if str(error) != "Query interrupted":  # which is what DuckDB makes of Ctrl-C
+            raise
+        sys.exit(INTERRUPTED)

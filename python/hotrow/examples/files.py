@@ -20,10 +20,17 @@ BLOCK_ROWS = 65_536  # that are read at a time
 # In DuckDB's errors: options that our users cannot set, and a line that may be megabytes long.
 _ADVICE_AND_DATA = re.compile(r"(?:The search space|Possible fixes|Possible Solution)(?s:.*)|Original Line:.*")
 _INDEX_NAMES = re.compile(r"unnamed: [\d.]+|__index_level_\d+__")  # what pandas calls an index that had no name
+_WRITERS_NOTES = re.compile(r"(^|/)_|\.crc$")  # glob itself leaves out the names that start with a dot
+_HISTORIES = "_delta_log", ".hoodie"  # of tables whose folders keep the files of earlier versions
 
 
 class BadInput(ValueError):
     """The message tells the user what to correct."""
+
+
+class EmptyFile(BadInput):
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"{path} is empty")
 
 
 @dataclass(frozen=True)
@@ -64,22 +71,19 @@ def checksum(path: Path) -> int:
 def find_files(path: Path) -> dict[Path, dict[str, str]]:
     """The files in their order, each with the columns that folders such as `country=FR` give it."""
     if path.is_file():
-        if not path.stat().st_size:
-            raise BadInput(f"{path} is empty")
         return {path: {}}
     if not path.is_dir():
         raise BadInput(f"{path} is a pipe or a device, not a file" if path.exists() else f"{path}: no such file")
-    # Writers keep their own notes under names that start with _, and glob leaves out those that start with a dot.
-    names = [name for name in glob.glob("**", root_dir=path, recursive=True) if "/_" not in f"/{name}"]
+    for history in _HISTORIES:
+        if (path / history).exists():
+            raise BadInput(f"{path} has a {history}, and so may hold rows that were deleted; export the table's rows")
+    names = [name for name in glob.glob("**", root_dir=path, recursive=True) if not _WRITERS_NOTES.search(name)]
     names.sort(key=lambda name: (re.sub(r"\d+", lambda number: number[0].zfill(30), name), name))  # day_2, day_10
-    found = {
+    return {
         path / name: {unquote(key): unquote(value) for key, value in re.findall("([^/=]+)=([^/]*)/", name)}
         for name in names
-        if not (path / name).is_dir() and (path / name).stat().st_size
+        if not (path / name).is_dir()
     }
-    if not found:
-        raise BadInput(f"the folder {path} has no files to read")
-    return found
 
 
 def column_name(given: str) -> str:
@@ -88,6 +92,14 @@ def column_name(given: str) -> str:
 
 def quoted(text: str, quote: str = "'") -> str:
     return quote + text.replace(quote, 2 * quote) + quote
+
+
+def _pattern_of(path: Path) -> str:
+    """DuckDB takes any path for a pattern, and in a pattern it takes a backslash for a slash."""
+    pattern = glob.escape(name := str(path.resolve()))
+    if "\\" in name and pattern != name:
+        raise BadInput(f"{name} has both a backslash and one of * ? [ in its path; rename it")
+    return pattern
 
 
 class File:
@@ -99,7 +111,7 @@ class File:
 
     def __init__(self, database: duckdb.DuckDBPyConnection, path: Path) -> None:
         self.path, self._database = path, database
-        self._arguments = f"{quoted(glob.escape(str(path.resolve())))}, hive_partitioning = false"
+        self._arguments = f"{quoted(_pattern_of(path))}, hive_partitioning = false"
         self.cells: dict[str, Cell] = {}
         self.constants: dict[str, str] = {}  # columns that come from the names of its folders
 
@@ -132,7 +144,10 @@ class File:
         return nullcontext()
 
     def _add_column(self, name: str, type: str) -> None:
-        self.cells.setdefault(column_name(name), Cell(quoted(name, '"'), type))
+        column = quoted(name, '"')
+        if type in ("float", "double"):  # NaN marks a gap, in a column of ids too
+            column = f"if(isnan({column}), NULL, {column})"
+        self.cells.setdefault(column_name(name), Cell(column, type))
 
     def _listed(self) -> str:
         return ", ".join(map(repr, self.cells))
@@ -154,7 +169,8 @@ def _selected(cursor: duckdb.DuckDBPyConnection, expressions: Sequence[str], row
 class ParquetFile(File):
     def __init__(self, database: duckdb.DuckDBPyConnection, path: Path) -> None:
         super().__init__(database, path)
-        self._source, self._expected = f"read_parquet({self._arguments})", "readable Parquet"
+        self._source = f"read_parquet({self._arguments}, can_have_nan = true)"  # the files' statistics leave NaN out
+        self._expected = "readable Parquet"
         with self._cursor() as cursor:
             relation = cursor.sql(f"FROM {self._source}")
             for name, type in zip(relation.columns, relation.types, strict=True):

@@ -10,7 +10,7 @@ from pathlib import Path
 import duckdb
 import pyarrow as pa
 
-from hotrow.examples.files import BadInput, File, Format, quoted
+from hotrow.examples.files import BadInput, EmptyFile, File, Format, quoted
 
 MOST_LINES_ABOVE_HEADER = 100
 BUFFER_BYTES = 4 << 20  # for each thread; twice the longest line that DuckDB takes
@@ -51,18 +51,20 @@ class TextFile(File):
 
     def is_unnamed(self, name: str) -> bool:
         """DuckDB makes up a name for a column that has none."""
-        return super().is_unnamed(name) or bool(re.fullmatch(r"column\d+", name) and name not in self._header)
+        is_made_up = bool(re.fullmatch(r"column\d+", name)) and not _has_names(self._header, [name])
+        return is_made_up or super().is_unnamed(name)
 
     def _find_header(self, needed: Collection[str]) -> tuple[int, str]:
         """Its number and its text. DuckDB's own search takes a title in a spreadsheet's first cell for the header."""
         encoding = self._format.encoding.replace("utf-8", "utf-8-sig")
         with io.TextIOWrapper(pa.input_stream(self.path, self._compression), encoding) as file:
-            top = enumerate(itertools.islice(file, MOST_LINES_ABOVE_HEADER + 1))
-            lines = [(number, line.lower()) for number, line in top if line.strip()]
+            filled = ((number, line.lower()) for number, line in enumerate(file) if line.strip())
+            if not (lines := list(itertools.islice(filled, MOST_LINES_ABOVE_HEADER + 1))):
+                raise EmptyFile(self.path)
         for number, line in lines:
             if _has_names(line, needed):
                 return number, line
-        return lines[0] if lines else (0, "")
+        return lines[0]
 
     def _sniff(self, cursor: duckdb.DuckDBPyConnection) -> tuple[str, list[str]]:
         """The separator and the columns' names. Broken rows are ignored, so that they cannot sway the guess."""
