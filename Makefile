@@ -7,7 +7,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 INSTALL := $(BIN)/pip install -q --no-compile --disable-pip-version-check
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-aarch64 sanitize lint lint-source lint-stubs bench gpu-check build compile emulation seaweedfs
+.PHONY: run test test-aarch64 sanitize lint lint-source lint-stubs docs bench gpu-check build compile emulation seaweedfs
 
 run: build
 	$(BIN)/python -m hotrow.examples.ranking
@@ -54,6 +54,10 @@ lint-source: $(VENV)/installed
 lint-stubs: build
 	$(YIELDING)/python -m mypy.stubtest --concise --ignore-missing-stub --ignore-disjoint-bases --mypy-config-file .ci/stubtest.ini \
 		$(subst /,.,$(patsubst python/%.pyi,%,$(shell find python -name '*.pyi')))
+
+# The manual as a web site, in build/site. It reads the docstrings from the source, so nothing has to be compiled.
+docs: $(VENV)/documentable
+	$(YIELDING)/zensical build --clean --strict
 
 bench: build $(VENV)/peers
 	$(INSTALL) -r bench/requirements.txt
@@ -114,4 +118,9 @@ $(VENV)/installed: $(VENV)/buildable
 $(VENV)/peers: $(VENV)/installed requirements-peers.txt
 	$(INSTALL) -r requirements-peers.txt
 	$(INSTALL) --no-deps torchrec==1.8.0  # its dependencies would bring the CUDA build of FBGEMM
+	touch $@
+
+# Beside `make test` it waits for the peers, so that two pips do not write one package at once.
+$(VENV)/documentable: $(VENV)/installed requirements-docs.txt | $(if $(filter test,$(MAKECMDGOALS)),$(VENV)/peers)
+	$(INSTALL) -r requirements-docs.txt
 	touch $@

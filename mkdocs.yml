@@ -1,0 +1,42 @@
+# The manual's web site, which `make docs` builds with Zensical.
+site_name: hotrow
+site_dir: build/site
+use_directory_urls: false # so that the links work without a server too
+
+theme:
+  font: false # or each reader's browser would fetch fonts from Google
+  features: [content.code.copy, navigation.footer, navigation.sections, toc.follow]
+
+nav:
+  - Get started: [examples.md]
+  - Train: [pytorch.md, lightning.md, hugging-face.md, migration.md, embeddings.md, columns.md, checkpoints.md, lifetimes.md, retrieval.md]
+  - Serve: [publishing.md, serving.md, server.md]
+  - Scale and operate: [cache.md, threads.md, gpu.md, gpu-tables.md, distributed.md, fsdp.md]
+  - Operators: [dense.md, normalization.md, jagged.md, attention.md]
+  - Reference: [api.md, benchmarks.md, glossary.md]
+  - For developers: [architecture.md, life-of-a-lookup.md, storage-format.md, publication-format.md, development.md]
+
+# Only what GitHub has too, so that a page reads the same in both places.
+markdown_extensions:
+  - toc: { permalink: true }
+  - pymdownx.highlight
+  - pymdownx.superfences:
+      custom_fences: [{ name: mermaid, class: mermaid }]
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [python]
+          options:
+            allow_inspection: false # read the source and the stubs, and import nothing
+            members: false # docs/api.md names each method, under its topic
+            heading_level: 3
+            show_root_heading: true
+            separate_signature: true
+            line_length: 80
+            merge_init_into_class: true
+            docstring_section_style: list
+            show_bases: false
+            show_source: false
