@@ -1,37 +1,41 @@
-"""docs/api.md has every public name, with the signature that the code has."""
+"""docs/api.md lists every public name."""
 
 import inspect
+import pkgutil
 import re
-from functools import reduce
 from pathlib import Path
-
-import pytest
 
 import hotrow as hr
 
-TEXT = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
-# Those that open a line or a row.
-SIGNATURES = re.findall(r"^(?:\| )?`([\w.]+)(\(.*?\))`", TEXT, re.MULTILINE)
-INSTANCES = {"emb": hr.Embeddings, "layers": hr.PackedLayers, "module": hr.nn.Embeddings}
-CALLED = {"layers": hr.PackedLayers.__call__, "dlrm": hr.PackedDLRM.__call__, "module": hr.nn.Embeddings.forward}
+ROOT = Path(__file__).parents[1]
+LISTED = re.findall(r"^::: (\S+)$", (ROOT / "docs" / "api.md").read_text(), re.MULTILINE)
+EXPORTED = [f"hotrow.{name}" for name in (*hr.__all__, "optimize", *(f"nn.{name}" for name in hr.nn.__all__))]
+# These have no underscore because hotrow's other modules use them, or torch does.
+NOT_FOR_USERS = {"absent_range", "ages", "extra_repr", "with_activation", "words_like"}
+# hr.Embeddings describes the torch module's members of the same name, except for these.
+DIFFERENT_IN_TORCH = {"follow", "lookup_features", "open", "read_rows"}
 
 
-def parameters(function):
-    return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values() if p.name != "self"]
+def members(kind):
+    """The public methods and properties that a class defines itself."""
+    defined = {name for name, each in vars(kind).items() if inspect.isroutine(each) or isinstance(each, property)}
+    return {name for name in defined if name == "__call__" or not name.startswith("_")} - NOT_FOR_USERS
 
 
-@pytest.mark.parametrize(("name", "signature"), SIGNATURES, ids=[name for name, _ in SIGNATURES])
-def test_the_signature_is_that_of_the_code(name, signature):
-    first, *rest = name.split(".")
-    function = CALLED.get(name) or reduce(getattr, rest, {"hr": hr, **INSTANCES}[first])
-    assert parameters(eval(f"lambda {signature[1:-1]}: None")) == parameters(function)
+def members_to_list(kind):
+    if kind is hr.nn.Embeddings:
+        return members(kind) - members(hr.Embeddings) | DIFFERENT_IN_TORCH
+    if kind is hr.nn.ShardedEmbeddings:
+        return members(kind) - members(hr.nn.Embeddings) | {"open"}
+    return members(kind) - {"forward"}  # the others' is torch's
 
 
-def test_no_public_name_is_missing():
-    names = {f"hr.{name}" for name in (*hr.__all__, "optimize")} | {f"hr.nn.{name}" for name in hr.nn.__all__}
-    for instance, kind in {"emb": hr.Embeddings, "layers": hr.PackedLayers, "hr.Batch": hr.Batch}.items():
-        names |= {f"{instance}.{name}" for name, _ in inspect.getmembers(kind, callable) if not name.startswith("_")}
-    without_signature = {"hr.GemmPlan", "hr.PackedWeight", "hr.nn.LayerNorm", "hr.nn.RMSNorm"}  # results, and torch's
-    assert all(f"`{name}`" in TEXT for name in without_signature)
-    listed = {name.replace("hr.Embeddings.", "emb.") for name, _ in SIGNATURES}
-    assert names - listed == without_signature
+def test_the_page_lists_each_public_name_once():
+    classes = {name: kind for name in EXPORTED if inspect.isclass(kind := pkgutil.resolve_name(name))}
+    methods = [f"{name}.{member}" for name, kind in classes.items() for member in members_to_list(kind)]
+    assert sorted(LISTED) == sorted(EXPORTED + methods)
+
+
+def test_the_sites_navigation_has_every_page():
+    navigation = re.search(r"^nav:\n((?: .*\n)+)", (ROOT / "mkdocs.yml").read_text(), re.MULTILINE)[1]
+    assert sorted(re.findall(r"[\w-]+\.md", navigation)) == sorted(page.name for page in (ROOT / "docs").glob("*.md"))
