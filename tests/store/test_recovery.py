@@ -1,4 +1,4 @@
-"""The ways out of damage, as docs/checkpoints.md gives them."""
+"""The ways out of damage, as docs/recovery.md gives them."""
 
 import os
 
