@@ -8,13 +8,14 @@ theme:
   features: [content.code.copy, navigation.footer, navigation.sections, toc.follow]
 
 nav:
-  - Get started: [examples.md]
-  - Train: [pytorch.md, lightning.md, hugging-face.md, migration.md, embeddings.md, columns.md, checkpoints.md, lifetimes.md, retrieval.md]
+  - index.md
+  - Get started: [quickstart.md, examples.md]
+  - Train: [pytorch.md, trainers.md, migration.md, embeddings.md, columns.md, checkpoints.md, lifetimes.md, retrieval.md]
   - Serve: [publishing.md, serving.md, server.md]
-  - Scale and operate: [cache.md, threads.md, gpu.md, gpu-tables.md, distributed.md, fsdp.md]
-  - Operators: [dense.md, normalization.md, jagged.md, attention.md]
+  - Scale and operate: [cache.md, threads.md, gpu.md, gpu-tables.md, distributed.md, fsdp.md, recovery.md]
+  - Operators: [dense.md, jagged.md, attention.md]
   - Reference: [api.md, benchmarks.md, glossary.md]
-  - For developers: [architecture.md, life-of-a-lookup.md, storage-format.md, publication-format.md, development.md]
+  - For developers: [architecture.md, life-of-a-lookup.md, internals.md, storage-format.md, publication-format.md, development.md]
 
 # Only what GitHub has too, so that a page reads the same in both places.
 markdown_extensions:
