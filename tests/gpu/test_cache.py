@@ -1,7 +1,6 @@
 """The row cache on a GPU, beside the CPU's."""
 
 import copy
-import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -143,22 +142,24 @@ def test_a_miss_is_not_starved_by_a_thread_that_only_hits(monkeypatch):
 
 
 @pytest.mark.parametrize("interrupted", [(Lines, "announce"), (kernels, "assign_lines")], ids=lambda its: its[1])
-def test_rows_loaded_for_an_interrupted_batch_serve_the_next(interrupted, monkeypatch):
-    emb = hr.nn.Embeddings([hr.Table("w", 99, 4, init_range=0)], hr.SGD(1), device="cuda", cache_bytes=bytes_for(4, 16))
-    emb(hit := singles([0])), emb(singles([0]))  # the first keeps its locks, and so none are to be undone
-    emb.stats()
+def test_the_pad_keeps_the_rows_that_an_interrupted_batch_has_yet_to_unlock(interrupted, monkeypatch):
+    tables = [hr.Table("w", 9, 4)]
+    emb = hr.nn.Embeddings(tables, hr.SGD(1), device="cuda", cache_bytes=999)
+    expected = hr.Embeddings(tables).read_rows("w", range(9))
+
+    def pad_bytes_after(batch):
+        with torch.no_grad():
+            assert_same_bits(emb(batch).cpu().numpy(), expected[batch.indices])
+        return emb.stats().pad_bytes
+
+    assert pad_bytes_after(singles([0])) == pad_bytes_after(singles([0])) == 0
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(*interrupted, Mock(side_effect=KeyboardInterrupt))
-        emb(kept := singles([1, 2]))
-    expected = np.zeros(12)
-    for ids in [9, 2, 1], [3, 4, 5, 6, 7, 8], [8, 2, 7, 9, 10, 11], range(12):
-        emb.update(singles(ids), np.ones((len(ids), 4), np.float32))
-        expected[ids] -= 1
-        if 3 in ids:
-            hit = kept = None  # noqa: F841
-            gc.collect()
-    assert emb.read_rows("w", range(12))[:, 0].tolist() == expected.tolist()
-    assert emb._embeddings._storage._cache._cache.counts()["locked_pad_rows"] == 0
+        emb(stopped := singles([1, 2]))
+    loaded = emb.stats().pad_bytes
+    assert pad_bytes_after(singles([8, 2, 1])) == loaded > 0
+    pad_bytes_after(stopped)
+    assert pad_bytes_after(singles([3])) == 0
 
 
 @pytest.mark.sanitized
