@@ -3,7 +3,8 @@ from tests.support import WITHOUT_QUARANTINE, run_python
 
 
 def test_a_short_soak_is_flat(tmp_path):
-    printed = run_python("-m", "tests.robustness.soak", "--steps", 8000, "--directory", tmp_path, **WITHOUT_QUARANTINE)
+    settings = WITHOUT_QUARANTINE | {"OMP_WAIT_POLICY": "passive"}  # or a machine that became busy would park a team
+    printed = run_python("-m", "tests.robustness.soak", "--steps", 8000, "--directory", tmp_path, **settings)
     assert printed.endswith("growing: nothing\n")
 
 

@@ -31,6 +31,14 @@ cdef extern from * nogil:
 
 
 cdef extern from "<pthread.h>" nogil:
+    """
+    /* Cython's `parallel` asks Python about the GIL, which is not safe once the interpreter has ended. */
+    static void start_idle_team(int size) {
+        #pragma omp parallel num_threads(size)
+        __asm__ volatile("");
+    }
+    """
+    void start_idle_team(int size)
     ctypedef unsigned long pthread_t
     int pthread_create(pthread_t* thread, const void* attributes, void* (*run)(void*) noexcept nogil, void* argument)
     int pthread_detach(pthread_t thread)
@@ -156,10 +164,8 @@ def set_num_threads(n):
 
 
 cdef void* _stay_parked(void* team) noexcept nogil:
-    """This thread's team sleeps from the end of its one loop until the thread ends. See parking.py."""
-    cdef int size = <intptr_t>team
-    with parallel(num_threads=size):
-        wall_time()
+    """This thread's team sleeps until the thread ends. See parking.py."""
+    start_idle_team(<intptr_t>team)
     while take_atomically(&_shrunk_calls):
         usleep(PARKED_MICROSECONDS)
     take_atomically(&_parked)
