@@ -115,17 +115,20 @@ class Layout:
             self._rules = settings, rules
         return self._rules[1]
 
-    def like(self, device: str | None = None, kept_state: Mapping[str, str | None] | None = None) -> "Layout":
-        """The same tables and settings, on another device or with other kept state."""
+    def like(
+        self, device: str | None = None, kept_state: Mapping[str, str | None] | None = None, seed: int | None = None
+    ) -> "Layout":
+        """The same tables and settings, on another device, or with other kept state or another seed."""
         kinds = {table.name: kind for table, kind in zip(self.tables, self.state_kinds, strict=True)}
-        layout = Layout(self.tables, self.optimizer, self.seed, device or self.device, kept_state or kinds)
+        seed = self.seed if seed is None else seed
+        layout = Layout(self.tables, self.optimizer, seed, device or self.device, kept_state or kinds)
         layout.lr, layout.own_optimizers, layout.own_lrs = self.lr, dict(self.own_optimizers), dict(self.own_lrs)
         return layout
 
     def set_seed(self, seed: int) -> None:
         if seed != self.seed:
-            self.seed = seed
-            self.specs[:] = self.like().specs  # in place, for the caches that hold it
+            self.specs[:] = self.like(seed=seed).specs  # in place, for the caches that hold it
+            self.seed = seed  # last, so that after Ctrl-C a second call does it all
 
     def _state_kind(self, table: Table, kept_state: Mapping[str, str | None]) -> str | None:
         if table.trainable and (optimizer := table.optimizer or self.optimizer):
