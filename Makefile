@@ -84,7 +84,7 @@ gpu-own:
 gpu-operators:
 	$(ON_GPU) tests/attention tests/dense tests/jagged tests/normalization tests/retrieval
 gpu-tables:
-	$(ON_GPU) tests/embeddings tests/cache tests/store/test_persistence.py tests/store/test_exchange.py \
+	$(ON_GPU) tests/embeddings tests/cache tests/living tests/store/test_persistence.py tests/store/test_exchange.py \
 		tests/storage/test_every_storage.py::TestStorage::test_in_one_process
 gpu-memcheck gpu-racecheck:
 	$(SANITIZE) --tool $(@:gpu-%=%) $(ON_GPU) -m sanitized tests/gpu

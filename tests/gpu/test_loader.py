@@ -24,7 +24,8 @@ needs_kernels = pytest.mark.skipif(not cuda_library.PATH.exists(), reason="the C
 def test_the_real_library_has_the_functions_that_are_emulated():
     device_type, _, functions = loader.binding().open_library(str(cuda_library.PATH))
     assert device_type == "cuda"
-    assert {*functions, "run_specimen"} == set(loader.binding().open_library(str(emulation.library()))[2])
+    only_emulated = "run_specimen", "transfer", "set_idle", "count_launches", "nanoseconds_in_kernels"
+    assert {*functions, *only_emulated} == set(loader.binding().open_library(str(emulation.library()))[2])
     with pytest.raises(ValueError, match="is on cpu"):
         functions["count_multiprocessors"](torch.ones(1))
 

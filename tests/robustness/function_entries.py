@@ -103,7 +103,7 @@ def to_padded(values, offsets, max_length, padding_value):
     return jagged.to_padded(values, [checked(offsets, len(values))], [count(max_length, 0)], padding_value)
 
 
-def to_jagged(dense, offsets, total):
+def to_jagged(dense, offsets, total=None):
     require(len(offsets) == len(dense) + 1)
     return jagged.to_jagged(dense, [ending_at(offsets, total)])
 

@@ -27,7 +27,7 @@ def foreign():
             try:
                 function(kind())
             except TypeError as error:
-                assert f"torch tensor, not {kind.__name__}" in str(error), error
+                assert "torch tensor" in str(error) and f", not {kind.__name__}" in str(error), error
             else:
                 raise AssertionError
 

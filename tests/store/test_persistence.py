@@ -6,7 +6,7 @@ import functools
 import os
 import pickle
 import resource
-import time
+import threading
 import tracemalloc
 from contextlib import ExitStack
 
@@ -262,7 +262,9 @@ def test_progress_shows_only_when_long(tmp_path, monkeypatch, capsys):
     emb.save(tmp_path)
     assert not capsys.readouterr().err
     monkeypatch.setattr(progress, "PATIENCE", 0)
-    monkeypatch.setattr(os, "fsync", lambda fd: time.sleep(0.01))
+    reported, line = threading.Event(), progress.Progress._line
+    monkeypatch.setattr(progress.Progress, "_line", lambda self: (reported.set(), line(self))[1])
+    monkeypatch.setattr(os, "fsync", lambda fd: reported.wait(10))
     emb.save(tmp_path)
     assert f"saving to {tmp_path}: 100%" in capsys.readouterr().err
 
