@@ -12,10 +12,10 @@ nav:
   - Get started: [quickstart.md, examples.md]
   - Train: [pytorch.md, trainers.md, migration.md, embeddings.md, columns.md, checkpoints.md, lifetimes.md, retrieval.md]
   - Serve: [publishing.md, serving.md, server.md]
-  - Scale and operate: [cache.md, threads.md, gpu.md, gpu-tables.md, distributed.md, fsdp.md, recovery.md]
+  - Scale and operate: [cache.md, threads.md, gpu.md, distributed.md, recovery.md]
   - Operators: [dense.md, jagged.md, attention.md]
   - Reference: [api.md, benchmarks.md, glossary.md]
-  - For developers: [architecture.md, life-of-a-lookup.md, internals.md, storage-format.md, publication-format.md, development.md]
+  - For developers: [architecture.md, life-of-a-lookup.md, internals.md, gpu-internals.md, storage-format.md, publication-format.md, development.md]
 
 # Only what GitHub has too, so that a page reads the same in both places.
 markdown_extensions:
