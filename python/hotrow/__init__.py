@@ -9,16 +9,9 @@ from hotrow.cpu.runtime.threads import get_num_threads, set_num_threads
 from hotrow.launch.reduction_plan import plan_reduction
 from hotrow.ops.attention import jagged_attention, jagged_dense_bmm, jagged_jagged_bmm
 from hotrow.ops.bounds import bounds_check_indices
-from hotrow.ops.dense import (
-    GemmPlan,
-    PackedLayers,
-    PackedWeight,
-    dot_interaction,
-    linear,
-    matmul,
-    pack_weight,
-    plan_gemm,
-)
+from hotrow.ops.dense import GemmPlan, PackedLayers, PackedWeight, dot_interaction, pack_weight, plan_gemm
+from hotrow.ops.dense.linear import linear  # from the package, the API reference would take the module of that name
+from hotrow.ops.dense.matmul import matmul
 from hotrow.ops.dropout import dropout
 from hotrow.ops.hashing import hash_ids
 from hotrow.ops.jagged import (

@@ -11,10 +11,14 @@ from hotrow.tables.embeddings import Embeddings
 
 
 class PackedDLRM:
-    """A DLRM for inference, on the tables' current rows. Threads may share it.
+    """A whole DLRM for inference, which scores a request in one call.
 
-    A call gives the bits, and raises the errors, of `top.after_interaction(bottom(dense), tables.lookup(batch))`.
-    For float32 ndarrays and tables on the CPU it does all that in one native call.
+    It reads the tables' current rows, so it sees their later updates and refreshes. Threads may share it.
+
+    Args:
+        tables: The embedding tables.
+        bottom: The layers that turn the dense features into one vector, as wide as the tables' rows.
+        top: The layers that turn that vector and the features' interactions into the scores.
     """
 
     def __init__(self, tables: Embeddings, bottom: PackedLayers, top: PackedLayers) -> None:
@@ -27,6 +31,12 @@ class PackedDLRM:
         self._score = Dlrm(bottom._described(), top._described()).score
 
     def __call__(self, dense: Array, batch: Batch) -> Array:
+        """Scores the samples that have the dense features `dense` and the ids in `batch`.
+
+        It gives the same bits, and raises the same errors, as
+        `top.after_interaction(bottom(dense), tables.lookup(batch))`. For float32 NumPy arrays and tables on the CPU, it
+        does all that without returning to Python in between.
+        """
         storage = self._tables._storage
         if ids := self._tables._resolver.unchecked(batch, storage.layout):
             scores = storage.read_natively(partial(self._score, dense, ids))

@@ -41,11 +41,17 @@ def plan_reduction(
     registers: int = 65536,
     max_cluster_blocks: int = 8,
 ) -> ReductionPlan:
-    """How a reduction along the rows of [rows, cols] is launched. The device's limits default to an H100's.
+    """Returns how the CUDA kernel of a norm or a softmax would be launched on an array `[rows, cols]`.
 
-    `with_parameters`: the backward pass also sums the gradients of a weight and a bias. `aligned`: every array starts
-    on a multiple of 16 bytes. `registers` are those of one multiprocessor. `max_cluster_blocks` is 1 for a GPU
-    without clusters.
+    The plan is for inspection, and needs no GPU. Its fields, such as `block`, `grid` and `vector_width`, may change
+    between releases. The arguments from `multiprocessors` on are the GPU's limits, by default an H100's.
+
+    Args:
+        backward: Plans the backward pass.
+        with_parameters: The backward pass also sums the gradients of a weight and a bias.
+        aligned: Every array starts on a multiple of 16 bytes.
+        registers: How many registers one multiprocessor has.
+        max_cluster_blocks: The most blocks in a thread block cluster. Pass 1 for a GPU without clusters.
     """
     rows, cols = operator.index(rows), operator.index(cols)
     name = str(dtype).removeprefix("torch.")

@@ -9,7 +9,10 @@ __all__ = ["Dropout"]
 
 
 class Dropout(torch.nn.Dropout):
-    """`torch.nn.Dropout`, computed by `hotrow.dropout`."""
+    """A `torch.nn.Dropout` that is computed by `hotrow.dropout`.
+
+    It takes torch's arguments, `p=0.5` and `inplace=False`.
+    """
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if not self.training or self.p == 0 or needs_torch(input):

@@ -19,7 +19,11 @@ _TORCH_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 
 
 class Linear(torch.nn.Linear):
-    """`torch.nn.Linear`, with the same parameters and initial values, and a fused `activation`."""
+    """A `torch.nn.Linear` that is computed by `hotrow.linear`, and can apply an activation in the same pass.
+
+    It has the same parameters and initial values as torch's layer. `activation` is "relu", "gelu", "silu", "sigmoid" or
+    None, and the other arguments are torch's.
+    """
 
     def __init__(
         self,

@@ -14,7 +14,7 @@ _FLOAT32_EPS = torch.finfo(torch.float32).eps
 
 
 class LayerNorm(torch.nn.LayerNorm):
-    """`torch.nn.LayerNorm`, computed by `hotrow.layer_norm`."""
+    """A `torch.nn.LayerNorm` that is computed by `hotrow.layer_norm`, with torch's arguments and parameters."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if needs_torch(input):
@@ -23,7 +23,10 @@ class LayerNorm(torch.nn.LayerNorm):
 
 
 class RMSNorm(torch.nn.RMSNorm):
-    """`torch.nn.RMSNorm`, computed by `hotrow.rms_norm`. As there, `eps=None` means float32's machine epsilon."""
+    """A `torch.nn.RMSNorm` that is computed by `hotrow.rms_norm`, with torch's arguments and parameters.
+
+    As in torch, `eps=None` means the machine epsilon of float32.
+    """
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if needs_torch(x):

@@ -58,13 +58,22 @@ def optimize(
     inference: bool = False,
     dtype: Any = None,
 ) -> Model:
-    """Makes the model's Linear, LayerNorm, RMSNorm and Dropout layers hotrow's, in place, and returns the model.
+    """Swaps the layers of a torch model for hotrow's, in place, and returns the model.
 
-    In a Sequential, an activation joins the Linear before it. `inference` also freezes the model, puts it in eval mode
-    and packs the weights, as `dtype` ("float32", "bfloat16" or "int8") if given. Weights that change are packed again.
+    It swaps `Linear`, `LayerNorm`, `RMSNorm` and `Dropout`, but not their subclasses. In a `Sequential`, an activation
+    joins the `Linear` before it. The layers keep their parameters, hooks and `state_dict` keys.
 
-    With `tables`, one of hotrow's optimizers, every Embedding and EmbeddingBag becomes a table that trains by it, in
-    memory or as `path` and `cache_bytes` say. Those on the meta device start uniform in ±`init_range`, from `seed`.
+    Args:
+        tables: One of hotrow's optimizers. If it is given, every `Embedding` and `EmbeddingBag` becomes a table that
+            trains by it.
+        path: A directory in which to keep those tables, as for `hotrow.Embeddings`. By default they are in memory.
+        cache_bytes: The size of their row cache, as for `hotrow.Embeddings`.
+        init_range: Embeddings on the meta device have no values to copy. Their rows start uniform between `-init_range`
+            and `init_range`.
+        seed: The tables' seed, which decides those first values.
+        inference: Also freezes the model, puts it in eval mode and packs the weights of its linear layers, as
+            `hotrow.pack_weight` does. Weights that change later are packed again.
+        dtype: The dtype of the packed weights: "float32", "bfloat16" or "int8". It needs `inference`.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"optimize takes a torch.nn.Module, not {type(model).__name__}")

@@ -38,11 +38,21 @@ def _check_repairable(name: str, array: Any) -> None:
 
 
 def bounds_check_indices(rows_per_table: Any, indices: Array, offsets: Array, mode: str = "fatal") -> int:
-    """Checks a feature-major batch with one feature for each table, and returns the number of faults.
+    """Checks the raw arrays of a batch, and returns how many ids and offsets are bad.
 
-    "fatal" raises ValueError for a bad offset and IndexError for a bad id, and changes nothing. "warning" and "ignore"
-    repair the arrays in place: offsets are clamped until they rise from 0 to the number of ids, and a bad id becomes 0.
-    The id -1 is never a fault.
+    Lookups check their batches themselves, so you need this only for arrays that go elsewhere. The id -1 is never bad.
+
+    Args:
+        rows_per_table: Each table's number of rows. The batch has one feature for each table.
+        indices: The ids, feature after feature, as `Batch` takes them.
+        offsets: Where each bag starts, and where the last one ends.
+        mode: "fatal" raises at the first fault, and changes nothing. "ignore" repairs both arrays in place: a bad id
+            becomes 0, and the offsets are clamped until they rise from 0 to the number of ids. "warning" repairs them
+            too, and gives a RuntimeWarning.
+
+    Raises:
+        IndexError: An id is out of range, and `mode` is "fatal".
+        ValueError: An offset is out of order or out of range, and `mode` is "fatal".
     """
     repair = check_mode("mode", mode) != "fatal"
     if repair:

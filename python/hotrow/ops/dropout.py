@@ -40,9 +40,12 @@ _DROPOUT = Operator("dropout", _save, _backward)
 
 
 def dropout(x: Array, p: float, training: bool = True, *, seed: int | None = None) -> Array:
-    """Zeroes each element with probability `p`, and divides the others by 1 - p. Unless `training`, it returns `x`.
+    """Zeroes each element of `x` with probability `p`, and divides the others by `1 - p`.
 
-    The mask follows from `seed`, by default one drawn from torch's generator, or for an ndarray NumPy's global one.
+    Args:
+        training: If False, the result is `x` itself.
+        seed: A number from 0 to `2**63 - 1` that decides which elements are zeroed. By default it is drawn from torch's
+            generator, or for a NumPy array from NumPy's global one.
     """
     check_float("x", x)
     p = check_probability("p", p)

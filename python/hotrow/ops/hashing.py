@@ -41,10 +41,14 @@ def _whole_number(value: Any) -> int | None:
 
 
 def hash_ids(values: Any, rows: int) -> Array:
-    """int64 ids in [0, rows) for strings, bytes or whole numbers: a list, an array, a tensor or a column of them.
+    """Turns strings, bytes or whole numbers into int64 ids from 0 to `rows - 1`.
 
-    The ids have the shape of `values`. A column of lists, or a list of lists that differ in length, gives
-    `(values, offsets)`. A value has the same id on every machine and in every release. A missing one gives -1.
+    `values` is a list, an array or a column of a data frame, and the ids have its shape. A column of lists, or a list
+    of lists that differ in length, gives the tuple `(values, offsets)` that `Batch.from_dict` takes. A missing value,
+    such as None, gives -1.
+
+    A value has the same id on every machine and in every release. Different values may get the same id, less often the
+    larger `rows` is.
     """
     rows = check_count("rows", rows, MOST_ROWS)
     if type(values) is list and (not values or type(values[0]) is str):

@@ -42,9 +42,14 @@ _INTEGER_RANGES = {
 def jagged_to_padded_dense(
     values: Array, offsets: Any, max_length: int | Sequence[int], padding_value: Any = 0
 ) -> Array:
-    """[total, ...] to [B, max_length, ...], for any dtype. A longer sequence keeps its first `max_length` rows.
+    """Pads sequences to one length: `values` of `[total, ...]` becomes `[B, max_length, ...]`, in any dtype.
 
-    For nested sequences, `offsets` and `max_length` are lists with one entry per level, outermost first.
+    A shorter sequence is filled up with `padding_value`, and a longer one keeps its first `max_length` rows. For nested
+    sequences, `offsets` and `max_length` are lists with one entry for each level, outermost first.
+
+    Examples:
+        >>> hr.jagged_to_padded_dense(np.array([1, 2, 3, 4]), [0, 3, 3, 4], 2).tolist()
+        [[1, 2], [0, 0], [4, 0]]
     """
     dtype = dtype_name("values", values)
     check_rows("values", values)
@@ -60,9 +65,13 @@ def jagged_to_padded_dense(
 
 
 def dense_to_jagged(dense: Array, offsets: Any, *, total: int | None = None) -> Array:
-    """[B, L, ...] to [total, ...], for any dtype and nested levels. Rows of a sequence past L are zero.
+    """Takes the padding off sequences: `dense` of `[B, L, ...]` becomes `[total, ...]`, in any dtype.
 
-    `total` is where the innermost offsets end. Passing it lets `torch.compile` know the result's size.
+    If a sequence is longer than L, its further rows are zero.
+
+    Args:
+        offsets: Those of the result. For nested sequences, a list of offsets with the outermost level first.
+        total: Where the innermost offsets end. Passing it lets `torch.compile` know the result's size.
     """
     dtype_name("dense", dense)
     levels = _levels(offsets, dense)
@@ -72,24 +81,35 @@ def dense_to_jagged(dense: Array, offsets: Any, *, total: int | None = None) -> 
 
 
 def jagged_dense_add(values: Array, offsets: Any, dense: Array) -> Array:
-    """Adds to each row its counterpart in `dense`, [B, L, ...]. Rows of a sequence past L stay as they are."""
+    """Adds `dense[i, j]` to row j of sequence i, and returns the sums in the shape of `values`.
+
+    `dense` is `[B, L, ...]`. If a sequence is longer than L, its further rows stay as they are. For nested sequences,
+    `offsets` is a list with the outermost level first.
+    """
     return _add(values, dense, *_elementwise_levels(values, offsets, dense))
 
 
 def jagged_dense_mul(values: Array, offsets: Any, dense: Array) -> Array:
-    """Multiplies each row by its counterpart in `dense`, [B, L, ...]. Rows of a sequence past L become zero."""
+    """Multiplies row j of sequence i by `dense[i, j]`, and returns the products in the shape of `values`.
+
+    `dense` is `[B, L, ...]`. If a sequence is longer than L, its further rows become zero. For nested sequences,
+    `offsets` is a list with the outermost level first.
+    """
     return _mul(values, dense, *_elementwise_levels(values, offsets, dense))
 
 
 def jagged_softmax(values: Array, offsets: Any) -> Array:
-    """Softmax along each sequence, separately for each column."""
+    """Returns the softmax over the rows of each sequence, separately for each column, in the shape of `values`."""
     check_float("values", values)
     check_rows("values", values)
     return _softmax(values, as_integers("offsets", offsets, values))
 
 
 def jagged_index_select(values: Array, offsets: Any, indices: Any) -> tuple[Array, Array]:
-    """The values and offsets of the sequences `indices`, in that order and with any repeats, for any dtype."""
+    """Picks whole sequences by their numbers, and returns their `(values, offsets)`, in any dtype.
+
+    The sequences come in the order of `indices`, which may repeat a number.
+    """
     if tracks_gradient(values):
         check_float("values", values)  # its gradient is a sum
     dtype_name("values", values)
@@ -98,7 +118,14 @@ def jagged_index_select(values: Array, offsets: Any, indices: Any) -> tuple[Arra
 
 
 def lengths_to_offsets(lengths: Any) -> Array:
-    """0 followed by the running sums of `lengths`, in their dtype."""
+    """Returns the offsets of sequences with these lengths: 0, and then their running sums.
+
+    The offsets are int32 if the lengths are, and otherwise int64.
+
+    Examples:
+        >>> hr.lengths_to_offsets([3, 0, 1]).tolist()
+        [0, 3, 3, 4]
+    """
     if not hasattr(lengths, "mask") and (result := _lengths_to_offsets.attempt(lengths)) is not None:
         return result
     return _lengths_to_offsets(as_integers("lengths", lengths))

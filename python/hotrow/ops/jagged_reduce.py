@@ -10,7 +10,10 @@ MODES = ("sum", "mean", "max")
 
 
 def jagged_reduce(values: Array, offsets: Any, mode: str = "sum") -> Array:
-    """[total, ...] to [B, ...]: the "sum", "mean" or "max" of each sequence's rows. An empty sequence gives zeros."""
+    """Reduces each sequence to one row: `values` of `[total, ...]` becomes `[B, ...]`.
+
+    `mode` is "sum", "mean" or "max". An empty sequence gives zeros.
+    """
     check_float("values", values)
     check_rows("values", values)
     if mode not in MODES:
@@ -19,7 +22,7 @@ def jagged_reduce(values: Array, offsets: Any, mode: str = "sum") -> Array:
 
 
 def jagged_repeat(rows: Array, offsets: Any, *, total: int | None = None) -> Array:
-    """[B, ...] to [total, ...], for any dtype: row i for every row of sequence i.
+    """Repeats `rows[i]` once for every row of sequence i: `[B, ...]` becomes `[total, ...]`, in any dtype.
 
     `total` is where the offsets end. Passing it lets `torch.compile` know the result's size.
     """
@@ -31,7 +34,15 @@ def jagged_repeat(rows: Array, offsets: Any, *, total: int | None = None) -> Arr
 
 
 def jagged_positions(offsets: Any, *, total: int | None = None) -> Array:
-    """[total]: each row's number within its sequence, in the dtype of `offsets`. `total` is as for `jagged_repeat`."""
+    """Returns each row's position within its sequence, as an array `[total]`.
+
+    The positions are int32 if the offsets are, and otherwise int64. `total` is where the offsets end. Passing it lets
+    `torch.compile` know the result's size.
+
+    Examples:
+        >>> hr.jagged_positions([0, 3, 3, 5]).tolist()
+        [0, 1, 2, 0, 1]
+    """
     return _positions(as_integers("offsets", offsets), _checked_total(total))
 
 

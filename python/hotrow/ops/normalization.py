@@ -12,7 +12,10 @@ __all__ = ["layer_norm", "rms_norm", "softmax"]
 
 
 def layer_norm(x: Array, weight: Array | None = None, bias: Array | None = None, eps: float = 1e-5) -> Array:
-    """`(x - mean) / sqrt(variance + eps) * weight + bias` along the last axis, in the dtype of `x`."""
+    """Normalizes `x` along its last axis: `(x - mean) / sqrt(variance + eps) * weight + bias`.
+
+    `weight` and `bias` are vectors as long as that axis. The result has the shape and dtype of `x`.
+    """
     eps = eps if type(eps) is float and eps >= 0 else _checked_eps(eps)
     if (result := _layer_norm.attempt(x, weight, bias, eps)) is not None:
         return result
@@ -21,7 +24,10 @@ def layer_norm(x: Array, weight: Array | None = None, bias: Array | None = None,
 
 
 def rms_norm(x: Array, weight: Array | None = None, eps: float = 1e-6) -> Array:
-    """`x / sqrt(mean(x * x) + eps) * weight` along the last axis, in the dtype of `x`."""
+    """Scales `x` along its last axis by the root mean square: `x / sqrt(mean(x * x) + eps) * weight`.
+
+    `weight` is a vector as long as that axis. The result has the shape and dtype of `x`.
+    """
     eps = eps if type(eps) is float and eps >= 0 else _checked_eps(eps)
     if (result := _rms_norm.attempt(x, weight, eps)) is not None:
         return result
@@ -30,7 +36,7 @@ def rms_norm(x: Array, weight: Array | None = None, eps: float = 1e-6) -> Array:
 
 
 def softmax(x: Array) -> Array:
-    """`exp(x) / sum(exp(x))` along the last axis, in the dtype of `x`."""
+    """Returns `exp(x) / sum(exp(x))` along the last axis, in the dtype of `x`."""
     if (result := _softmax.attempt(x)) is not None:
         return result
     _check(x, None, None)

@@ -58,7 +58,11 @@ class Optimizer:
 
 @dataclass(frozen=True)
 class SGD(Optimizer):
-    """w -= lr * g"""
+    """Trains tables by plain gradient descent, and keeps no state.
+
+    A step changes only the rows that its batch touched. It multiplies each such row `w` by `1 - lr * weight_decay`, and
+    then subtracts `lr * g`, where `g` is the sum of the row's gradients in that step.
+    """
 
     weight_decay: float = 0.0
 
@@ -67,7 +71,16 @@ class SGD(Optimizer):
 
 @dataclass(frozen=True)
 class Adagrad(Optimizer):
-    """s += g * g; w -= lr * g / (sqrt(initial_accumulator_value + s) + eps)"""
+    """Trains tables by Adagrad, which takes smaller steps for a weight the more gradient it has had.
+
+    A step changes only the rows that its batch touched. It multiplies each such row `w` by `1 - lr * weight_decay`.
+    Then, with `g` the sum of the row's gradients in that step:
+
+        s += g * g
+        w -= lr * g / (sqrt(initial_accumulator_value + s) + eps)
+
+    The state `s` starts at zero, and takes `dim` floats for each row.
+    """
 
     eps: float = 1e-8
     weight_decay: float = 0.0
@@ -78,7 +91,10 @@ class Adagrad(Optimizer):
 
 @dataclass(frozen=True)
 class RowwiseAdagrad(Optimizer):
-    """Adagrad with one s for a whole row: s += mean(g * g)."""
+    """Trains tables as `Adagrad` does, but keeps only one float of state for each row.
+
+    All of a row's weights share one sum, `s += mean(g * g)`, so the state takes little memory beside the rows.
+    """
 
     eps: float = 1e-8
     weight_decay: float = 0.0
@@ -89,7 +105,12 @@ class RowwiseAdagrad(Optimizer):
 
 @dataclass(frozen=True)
 class Adam(Optimizer):
-    """Adam on the touched rows. Its bias correction counts the steps of each table."""
+    """Trains tables by Adam, with `2 * dim` floats of state for each row.
+
+    A step changes only the rows that its batch touched, and their moments. It first multiplies each such row by
+    `1 - lr * weight_decay`, as AdamW does. The bias correction counts the steps of the table, not those of the row.
+    Both `betas` must be below 1.
+    """
 
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
@@ -100,9 +121,16 @@ class Adam(Optimizer):
 
 @dataclass(frozen=True)
 class Ftrl(Optimizer):
-    """FTRL-Proximal (McMahan et al., 2013), whose `l1` makes weights exactly zero.
+    """Trains tables by FTRL-Proximal (McMahan et al., 2013), whose `l1` penalty makes weights exactly zero.
 
-    z += g - (sqrt(n + g * g) - sqrt(n)) / lr * w; n += g * g; w = (clip(z, -l1, l1) - z) / ((beta + sqrt(n)) / lr + l2)
+    A step changes only the rows that its batch touched. With `g` the sum of the gradients of the row `w` in that step:
+
+        z += g - (sqrt(n + g * g) - sqrt(n)) / lr * w
+        n += g * g
+        w = (clip(z, -l1, l1) - z) / ((beta + sqrt(n)) / lr + l2)
+
+    The state `z` and `n` starts at zero, and takes `2 * dim` floats for each row. Since the weights are computed from
+    it, a row's first step mostly forgets the value that the row had.
     """
 
     l1: float = 0.0

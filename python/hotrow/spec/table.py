@@ -31,16 +31,33 @@ def check_optimizer(name: str, optimizer: Any) -> Optimizer | None:
 
 @dataclass(frozen=True)
 class Table:
-    """`rows` vectors of `dim` numbers, which start uniform in [-init_range, init_range).
+    """Describes one embedding table: `rows` vectors of `dim` numbers each.
 
-    `pooling` is "sum", "mean", "max" or None. `features` names the inputs that share the table, by default `[name]`;
-    a mapping gives each its own pooling. Either way, `poolings` maps each feature to its pooling.
-    `dtype` is "float32", "bfloat16" or "float16"; `Embeddings.quantize` makes tables of "int8" and "int4".
-    Its own `optimizer` takes the place of the one that the other tables share.
+    A `Table` holds no rows. Pass a list of them to `Embeddings`, which makes the rows. The arguments become read-only
+    attributes, and the attribute `poolings` maps each feature to its pooling.
 
-    The other options need a store. With `admit_after`, an id reads as zeros until updates have seen it so many times,
-    and about `max_waiting` ids are counted at once. `Embeddings.advance` removes the rows that are more than
-    `expire_after` old, and then the oldest beyond `max_rows`.
+    `admit_after`, `expire_after` and `max_rows` keep a table at a steady size while new ids arrive. They need
+    `Embeddings` with a `path` or `cache_bytes`.
+
+    Args:
+        name: Identifies the table in calls and in files.
+        rows: The ids go from 0 to `rows - 1`. With a `path` or `cache_bytes`, only rows that were written take space,
+            so it may be as large as `2**63 - 1`.
+        pooling: How the rows of a bag, which is one sample's ids for a feature, become one vector: "sum", "mean" or
+            "max". With None, each id gives its own row.
+        features: The names of the model's inputs that read this table. By default there is one, named like the table. A
+            mapping from names to poolings gives each feature its own pooling.
+        dtype: How the rows are stored: "float32", "bfloat16" or "float16". Lookups give float32 in any case. Tables of
+            "int8" and "int4" come from `Embeddings.quantize`.
+        init_range: A row's first values are uniform between `-init_range` and `init_range`.
+        trainable: If False, updates leave this table as it is.
+        optimizer: Trains this table, in place of the optimizer that the other tables share.
+        admit_after: An id has no row, and reads as zeros, until updates have seen it this many times.
+        max_waiting: About how many ids are counted for `admit_after` at once. Beyond that, those that were seen longest
+            ago are forgotten.
+        expire_after: `Embeddings.advance` removes a row that was last updated or written longer ago than this, in the
+            unit of its clock.
+        max_rows: `Embeddings.advance` then removes the oldest rows until no more than this many are left.
     """
 
     name: str

@@ -87,11 +87,18 @@ class _GraphInputs(dict["Batch", Any]):
 
 
 class Batch:
-    """Bags of ids. It copies what it is given, so the caller's buffers are free as soon as it is made.
+    """The ids that some samples look up: a list of ids, called a bag, for each feature and sample.
 
-    With B samples, the bag of feature f and sample b is `indices[offsets[f * B + b] : offsets[f * B + b + 1]]`, and the
-    features are in table order. `weights` scales each id's row. The id -1 means "no item".
-    Lookups give tensors if the batch was made of tensors, and ndarrays otherwise.
+    `Batch.from_dict` is the easiest way to make one. The constructor takes all features joined in flat arrays, as
+    FBGEMM does. A batch is an immutable copy, so you may reuse your buffers as soon as it is made. Lookups give tensors
+    if the batch was made of tensors, and NumPy arrays otherwise.
+
+    Args:
+        indices: The ids of all bags: first every sample's bag of the first feature, then those of the second, and so
+            on. The features are in the order of the tables. The id -1 means "no item".
+        offsets: Where each bag starts, and where the last one ends. With B samples, the bag of feature f and sample b
+            is `indices[offsets[f * B + b] : offsets[f * B + b + 1]]`.
+        weights: A number for each id, by which a lookup multiplies its row.
     """
 
     __slots__ = (
@@ -118,11 +125,21 @@ class Batch:
 
     @classmethod
     def from_dict(cls, features: Any) -> "Batch":
-        """Features by name, in any order: a mapping, a data frame or an Arrow table.
+        """Makes a batch from features that are given by name, in any order.
 
-        Each is one id for each sample, a list of ids for each sample (or a two-dimensional array of them), or a tuple
-        `(values, offsets)` or `(values, offsets, weights)`. In the last, `offsets` is None if `values` has one of the
-        first two forms. Any of these may be a column, in which a missing id is -1 and a missing list is empty.
+        `features` is a mapping, a data frame or an Arrow table. Each feature has one of these forms:
+
+        - One id for each sample.
+        - A list of ids for each sample, or a two-dimensional array of them.
+        - A tuple `(values, offsets)`, with the ids of all samples in `values`.
+        - A tuple `(values, offsets, weights)`, with a weight for each id. If `values` has one of the first two forms,
+          `offsets` is None.
+
+        Any part may be a column of a data frame. There a missing id counts as -1, and a missing list as empty.
+
+        Examples:
+            >>> hr.Batch.from_dict({"user": [7, 9], "basket": [[1, 2, 3], []]})
+            <Batch: 5 ids in 4 bags of ['user', 'basket']>
         """
         if type(features) is not dict and not isinstance(features, Mapping):
             features = features_of_frame(features)
@@ -152,17 +169,17 @@ class Batch:
 
     @property
     def indices(self) -> Array:
-        """A copy of the ids."""
+        """A copy of the ids of all bags, in one flat array."""
         return self._in_kind(copy_of(self._indices))
 
     @property
     def offsets(self) -> Array:
-        """A copy of the offsets."""
+        """A copy of the offsets, which say where each bag starts in `indices` and where the last one ends."""
         return self._in_kind(copy_of(self._offsets))
 
     @property
     def weights(self) -> Array:
-        """A copy of the weights, or None."""
+        """A copy of the weight of each id, or None if the batch has no weights."""
         return None if self._weights is None else copy_of(self._weights)
 
     def _trains_weights(self) -> bool:

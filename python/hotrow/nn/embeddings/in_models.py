@@ -24,23 +24,30 @@ def _require_model(model: object) -> None:
 
 
 def tables_of(model: torch.nn.Module) -> list[Embeddings]:
-    """The model's sets of tables, those that `hotrow.optimize` made included."""
+    """Returns a list of the `hotrow.nn.Embeddings` in a model, including those that `hotrow.optimize` made."""
     _require_model(model)
     modules = (module.tables if isinstance(module, StandIn) else module for module in model.modules())
     return list(dict.fromkeys(module for module in modules if isinstance(module, Embeddings)))
 
 
 def table_parameters(model: torch.nn.Module) -> set[torch.nn.Parameter]:
-    """The parameters that stand for the model's tables."""
+    """Returns the set of the model's parameters that stand for tables.
+
+    Use it for tools that must leave those alone, such as the `ignored_params` of `fully_shard`.
+    """
     _require_model(model)
     anchors = {parameter for parameter in model.parameters() if isinstance(parameter, Anchor)}
     return anchors.union(*(tables.parameters() for tables in model.modules() if isinstance(tables, Embeddings)))
 
 
 def attach_tables(optimizer: AnyOptimizer, model: torch.nn.Module) -> AnyOptimizer:
-    """Has the optimizer step and clear the model's tables too, and returns it.
+    """Makes a torch optimizer step and clear the model's tables too, and returns that same optimizer.
 
-    Each set of tables keeps its own rules and rates, in parameter groups of its own.
+    The tables still train by their own rules and learning rates. They get parameter groups of their own, so a scheduler
+    that you make afterwards changes their rates too.
+
+    Raises:
+        ValueError: The optimizer has a scheduler already, or is `LBFGS`, or the model has no tables.
     """
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}")
@@ -103,7 +110,14 @@ def _leave_groups(optimizer: torch.optim.Optimizer, anchors: set[Any]) -> None:
 def clip_grad_norm_(
     model: torch.nn.Module, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
 ) -> torch.Tensor:
-    """`torch.nn.utils.clip_grad_norm_` for a model. It also works beside FSDP2, and on a rank that ran no backward."""
+    """Clips the gradients of a model and its tables together, and returns their norm before clipping.
+
+    It does what `torch.nn.utils.clip_grad_norm_` does on `model.parameters()`, with the same other arguments. Unlike
+    that function, it also works beside FSDP2, and on a rank that ran no backward pass.
+
+    Raises:
+        RuntimeError: The norm is not finite, and `error_if_nonfinite` is True.
+    """
     _require_model(model)
     max_norm = as_number("max_norm", max_norm)
     norm_type = math.inf if isinstance(norm_type, str) and norm_type == "inf" else as_number("norm_type", norm_type)

@@ -29,10 +29,31 @@ from hotrow.tables.storage.protocol import Stats
 
 
 class Embeddings(Anchored):
-    """Takes the arguments of `hotrow.Embeddings`, or one to wrap, and has its methods. Lookups are differentiable.
+    """Embedding tables as a torch module, whose lookups are differentiable.
 
-    `optimizer` is a `torch.optim.Optimizer` to step beside the model's other ones, unless `attach_tables` has given the
-    tables to one of those. It is None for tables made without one. The parameter `anchor` stands for all tables.
+    The backward pass only records the gradient. The rows change when you call `step()` on the attribute `optimizer`, a
+    `torch.optim.Optimizer` that you step beside the model's other ones. Or give the tables to one of those with
+    `attach_tables`. The attribute is None for tables that were made without an optimizer. The parameter `anchor` stands
+    for all the tables, so that torch's tools can clip, scale and freeze them.
+
+    The module also has every method and property of `hotrow.Embeddings`.
+
+    Args:
+        tables: A `Table` that describes each table. Or a `hotrow.Embeddings` to wrap, which keeps its own optimizer and
+            options.
+        optimizer: One of hotrow's optimizers, such as `hotrow.RowwiseAdagrad`.
+        **options: The keyword arguments of `hotrow.Embeddings`, such as `path` and `cache_bytes`.
+
+    Raises:
+        RuntimeError: During training, if other optimizers keep stepping while the tables' does not. Also if the tables
+            are trained under `DistributedDataParallel`, which needs `ShardedEmbeddings`.
+
+    Examples:
+        >>> emb = hr.nn.Embeddings([hr.Table("item", 1000, 2, init_range=0)], hr.SGD(lr=0.5))
+        >>> emb(hr.Batch.from_dict({"item": [3, 7]})).sum().backward()
+        >>> emb.optimizer.step()
+        >>> emb.read_rows("item", [7]).tolist()
+        [[-0.5, -0.5]]
     """
 
     anchor: Anchor
@@ -57,12 +78,12 @@ class Embeddings(Anchored):
 
     @classmethod
     def open(cls, path: Path, **options: Any) -> "Embeddings":
-        """See `hotrow.Embeddings.open`."""
+        """Opens the tables at `path` as a module. The arguments are those of `hotrow.Embeddings.open`."""
         return cls(embeddings.Embeddings.open(path, **options))
 
     @classmethod
     def follow(cls, url: Path, **options: Any) -> "Embeddings":
-        """See `hotrow.Embeddings.follow`."""
+        """Returns a replica as a module. The arguments are those of `hotrow.Embeddings.follow`."""
         return Embeddings(embeddings.Embeddings.follow(url, **options))
 
     @classmethod
@@ -74,10 +95,20 @@ class Embeddings(Anchored):
         features: Mapping[str, Sequence[str]] | None = None,
         **options: Any,
     ) -> "Embeddings":
-        """Tables with a copy of the weights of `nn.Embedding` and `nn.EmbeddingBag` modules.
+        """Makes tables with a copy of the weights of `nn.Embedding` and `nn.EmbeddingBag` modules.
 
-        `modules` is a mapping or ModuleDict; in a list, or alone, they are named "0", "1" and so on. Each reads the
-        feature of its own name, unless `features` lists others for it. Modules with a tied weight share one table.
+        Modules with a tied weight share one table. `optimizer` and `options` are as for the constructor.
+
+        Args:
+            modules: A mapping or a `ModuleDict`, whose keys name the tables. Modules in a list, or one alone, are named
+                "0", "1" and so on.
+            features: Maps a module's name to the features that read it. By default a module has one feature, of its own
+                name.
+
+        Raises:
+            ValueError: A table would not behave as the module does, such as one with `max_norm` or a forward hook. The
+                message gives the reason.
+            FileExistsError: The `path` is not empty.
         """
         weights = describe(modules, {} if features is None else features)
         if (path := options.get("path")) is not None and os.path.isdir(path := local_path(path)) and os.listdir(path):
@@ -131,7 +162,10 @@ class Embeddings(Anchored):
         self._schedule(self._embeddings._layout.table_number(table), value)
 
     def forward(self, batch: Batch) -> torch.Tensor:
-        """float32 [B, sum of dims], the features side by side; or [ids, dim] when every pooling is None."""
+        """Looks up a batch as `hotrow.Embeddings.lookup` does, and returns a differentiable tensor.
+
+        Calling the module does this, and so does its method `lookup`.
+        """
         if is_dynamo_compiling():
             return self._handle.lookup(self._pending, self._embeddings._resolver.batch(batch), True)
         batch, query = self._embeddings._resolve(batch, True)
@@ -140,16 +174,20 @@ class Embeddings(Anchored):
     lookup = forward
 
     def lookup_features(self, batch: Batch) -> dict[str, Any]:
-        """For each feature of the batch, [B, dim], or (values, offsets) if it is unpooled. Each has its own B."""
+        """Looks up each feature as `hotrow.Embeddings.lookup_features` does, and returns differentiable tensors."""
         if is_dynamo_compiling():
             return self._handle.lookup(self._pending, self._embeddings._resolver.batch(batch), False)
         batch, query = self._embeddings._resolve(batch, False)
         return results_by_name(self._embeddings._resolver, batch, query, self._read(query, batch._weights, False))
 
     def rows(self, table: TableName, ids: Any = None) -> torch.Tensor:
-        """Some rows, or all, whose gradient joins that of the lookups in the same step. Later steps do not change them.
+        """Returns the rows of `ids`, or all the rows of the table, as a differentiable tensor.
 
-        All rows with a gradient may share the table's memory, so clone them before you write to them.
+        Use it for tied weights, such as an output layer that scores the items by their embeddings. The gradient joins
+        that of the lookups in the same step, and later steps do not change the tensor.
+
+        The result has the shape of `ids` with an axis of `dim` added. Without `ids` it may share the table's memory
+        while gradients are recorded, so clone it before you write to it.
         """
         if is_dynamo_compiling():
             return self._handle.rows(self._pending, table, ids)
@@ -164,7 +202,7 @@ class Embeddings(Anchored):
         return flat.view(*ids.shape, flat.shape[1])
 
     def read_rows(self, table: TableName, ids: Any) -> torch.Tensor:
-        """float32 [len(ids), dim], outside autograd."""
+        """Returns the rows of some ids, as a float32 tensor `[len(ids), dim]`. Unlike `rows`, it has no gradient."""
         return torch.as_tensor(self._embeddings.read_rows(table, ids), device=tensor_device(self.device))
 
     def stats(self) -> Stats:
@@ -301,3 +339,13 @@ class Embeddings(Anchored):
     def _drop_gradients(self) -> None:
         """They belong to rows that are gone."""
         (self.optimizer or self).zero_grad()
+
+
+def _share_docstrings() -> None:
+    """So that `help` describes the methods and properties that the module only passes on."""
+    for name, member in vars(Embeddings).items():
+        if not name.startswith("_") and member.__doc__ is None and hasattr(embeddings.Embeddings, name):
+            member.__doc__ = getattr(embeddings.Embeddings, name).__doc__
+
+
+_share_docstrings()

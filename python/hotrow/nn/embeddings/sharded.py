@@ -11,12 +11,21 @@ from hotrow.tables.embeddings import Path
 
 
 class ShardedEmbeddings(Embeddings):
-    """`Embeddings` whose rows are spread over the ranks of `group`, by default all. Every rank feeds its own batches,
-    and a step takes the mean of their gradients, as DistributedDataParallel does.
+    """A `hotrow.nn.Embeddings` whose rows are spread over the ranks of a `torch.distributed` group.
 
-    `cache_bytes` is each rank's own. With `sharding="auto"` small tables are given out whole; "rows" spreads all.
+    Every rank feeds its own batches, and a step takes the mean of their gradients, as `DistributedDataParallel` does.
+
     The constructor, lookups, `prefetch`, `optimizer.step`, clipping and whatever reads or writes rows or checkpoints
     are collective: every rank must call them, in the same order. `backward`, `zero_grad` and `stats` are not.
+
+    Args:
+        group: The process group, by default that of all ranks.
+        **options: The keyword arguments of `hotrow.Embeddings`, of which `cache_bytes` is each rank's own, and
+            `sharding`. With the default, `sharding="auto"`, a small table goes to one rank as a whole.
+            `sharding="rows"` spreads the rows of every table.
+
+    Raises:
+        RuntimeError: From any collective call, if the ranks are not making the same one.
     """
 
     _sharded = True
@@ -28,7 +37,10 @@ class ShardedEmbeddings(Embeddings):
 
     @classmethod
     def open(cls, path: Path, **options: Any) -> Embeddings:
-        """The tables that as many ranks left at `path`. Takes `group` and the options of `hotrow.Embeddings.open`."""
+        """Opens the sharded tables at `path`, with as many ranks as wrote them.
+
+        `options` may have `group`, and the keyword arguments of `hotrow.Embeddings.open`.
+        """
         layout, sharding = read_description(path, options.get("group"))
         return cls(layout.tables, layout.optimizer, path=path, sharding=sharding, seed=layout.seed, **options)
 

@@ -107,20 +107,34 @@ def jagged_attention(
     query_times: Array | None = None,
     key_times: Array | None = None,
 ) -> Array:
-    """activation(scale * q k^T + biases) v for each sequence and head.
+    """Computes attention within each sequence, without padding.
 
-    q and k are [total, heads, dim], and v and the result [total, heads, value_dim]. `activation` is "softmax", over the
-    keys, or "silu", of each score, as in HSTU. `scale` defaults to dim**-0.5. With `causal`, a row sees only itself and
-    the rows before it.
+    For each sequence and head, the result is `activation(scale * q @ k.T + biases) @ v`. It has the shape
+    `[total, heads, value_dim]`. A query that sees no key gives zeros.
 
-    `dropout` drops weights by a mask that follows from `seed`, as in `hr.dropout`. With `kv_offsets`, k and v have
-    lengths of their own, and a sequence's last query stands where its last key does. The last `num_targets[i]`
-    positions of sequence i are seen by themselves alone, and for distances all stand where the first of them does.
-    A query sees no key that is more than `window` away, and if it sees none at all its result is zeros.
+    A bias is `[entries]`, which the heads share, or `[heads, entries]`. Whatever lies beyond its range reads the
+    nearest entry.
 
-    The biases are [entries] or [heads, entries]. `position_bias` has 2R + 1 entries, for a key's position less the
-    query's, from -R to R. `time_bias` is read at floor(ln(max(|query time - key time|, 1)) / 0.301). Whatever lies
-    beyond a bias reads its nearest entry.
+    Args:
+        q: The queries, `[total, heads, dim]`.
+        k: The keys, `[total, heads, dim]`.
+        v: The values, `[total, heads, value_dim]`.
+        causal: A row sees only itself and the rows before it.
+        activation: "softmax" normalizes over the keys. "silu" applies to each score by itself, as in HSTU.
+        scale: Multiplies the products. The default is `dim ** -0.5`.
+        dropout: The probability with which a weight is dropped, after the activation. Pass 0 to evaluate.
+        seed: Decides which weights are dropped, as for `hotrow.dropout`.
+        kv_offsets: The offsets of `k` and `v`, if their lengths differ from those of `q`. A sequence's last query then
+            stands where its last key does.
+        window: A query sees no key that is more than this many positions away.
+        num_targets: For each sequence, how many of its last positions are candidates, each of which is seen only by
+            itself. For distances, they all stand where the first of them does.
+        position_bias: A term for the key's position minus the query's. It has 2R + 1 entries, for the distances from -R
+            to R.
+        time_bias: A term for the time between a query and a key. A score reads the entry
+            `floor(ln(max(abs(query time - key time), 1)) / 0.301)`. It needs both of the next arguments.
+        query_times: An integer time for each row of `q`.
+        key_times: An integer time for each row of `k`.
     """
     q, k, v = autocast(q, k, v)
     if activation not in ACTIVATIONS:

@@ -30,7 +30,10 @@ JAGGED_JAGGED_BMM = Operator("jagged_jagged_bmm", _save, _jagged_backward)
 
 
 def jagged_dense_bmm(values: Array, offsets: Array, dense: Array) -> Array:
-    """Each sequence's rows times its own matrix: [total, K] and [B, K, N] give [total, N]."""
+    """Multiplies the rows of each sequence by that sequence's own matrix.
+
+    `values` is `[total, K]` and `dense` is `[B, K, N]`. The result is `[total, N]`.
+    """
     values, dense = autocast(values, dense)
     if (result := JAGGED_DENSE_BMM.attempt(values, offsets, dense)) is not None:
         return result
@@ -50,7 +53,10 @@ def jagged_dense_bmm(values: Array, offsets: Array, dense: Array) -> Array:
 
 
 def jagged_jagged_bmm(x: Array, y: Array, offsets: Array) -> Array:
-    """x^T y for each sequence: [total, M] and [total, N] give [B, M, N]. An empty sequence gives zeros."""
+    """Returns `x.T @ y` over the rows of each sequence.
+
+    `x` is `[total, M]` and `y` is `[total, N]`. The result is `[B, M, N]`, with zeros for an empty sequence.
+    """
     x, y = autocast(x, y)
     if (result := JAGGED_JAGGED_BMM.attempt(x, y, offsets)) is not None:
         return result

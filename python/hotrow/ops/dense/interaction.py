@@ -20,7 +20,11 @@ _DOT_INTERACTION_BACKWARD = Operator("dot_interaction_backward")
 
 
 def dot_interaction(x: Array) -> Array:
-    """Dot products of all pairs of features: [B, F, D] -> [B, F*(F-1)/2], in `torch.tril_indices(F, F, -1)` order."""
+    """Returns the dot product of every pair of a sample's features, as DLRM's interaction does.
+
+    `x` is `[B, F, D]`: B samples, each with F vectors of D numbers. The result is `[B, F * (F - 1) / 2]`, with the
+    pairs in the order of `torch.tril_indices(F, F, -1)`.
+    """
     (x,) = autocast(x)
     check_float("x", x)
     check_ndim("x", x, "[B, F, D]")

@@ -41,10 +41,20 @@ def _joined(inputs: tuple[Array, ...]) -> Array:
 
 
 class PackedLayers:
-    """An immutable snapshot of linear layers that feed each other, for inference. Threads may share it.
+    """A stack of linear layers that is packed for inference, and runs in one call.
 
-    Each layer is `(weight, bias, activation)` as `linear` takes them, and `dtype` is that of `pack_weight`.
-    A call gives the bits that `linear` gives layer by layer. Several inputs are joined along their last axis.
+    It is an immutable snapshot of the weights, and threads may share it. It gives the same bits as calling `linear` on
+    each packed weight in turn.
+
+    Args:
+        layers: A tuple `(weight, bias, activation)` for each layer, as `linear` takes them, with None for what a layer
+            lacks. Each layer takes the outputs of the one before.
+        dtype: How the weights are stored, as for `pack_weight`.
+
+    Attributes:
+        in_features (int): The width of the first layer's input.
+        out_features (int): The width of the last layer's output.
+        dtype (str): The name of the weights' dtype.
     """
 
     def __init__(self, layers: Iterable[tuple[Array, Array | None, str | None]], dtype: str = "float32") -> None:
@@ -67,11 +77,22 @@ class PackedLayers:
         self._flat = tuple(flat)
 
     def __call__(self, *inputs: Array) -> Array:
+        """Passes an input `[..., in_features]` through every layer, and returns `[..., out_features]`.
+
+        Several inputs are first joined side by side, along their last axis.
+        """
         result = self._at_once(inputs, False)
         return self._layer_by_layer(_joined(inputs)) if result is None else result
 
     def after_interaction(self, dense: Array, pooled: Array) -> Array:
-        """DLRM's top: the layers on `dense` [B, D] beside the `dot_interaction` of it and `pooled` [B, F * D]."""
+        """Computes DLRM's feature interaction, and passes the result through every layer.
+
+        The layers' input is `dense`, followed by the `dot_interaction` of `dense` and the F features in `pooled`.
+
+        Args:
+            dense: The output of the bottom layers, `[B, D]`.
+            pooled: The result of a lookup, `[B, F * D]`.
+        """
         if (result := self._at_once((dense, pooled), True)) is not None:
             return result
         features = _joined((dense, pooled))

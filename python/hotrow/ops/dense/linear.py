@@ -81,9 +81,13 @@ def check_bias(bias: Array, n: int, k: int) -> None:
 
 
 def linear(x: Array, weight: Array | PackedWeight, bias: Array | None = None, activation: str | None = None) -> Array:
-    """activation(x weight^T + bias): [..., K] -> [..., N], in the dtype of x.
+    """Computes a linear layer and its activation in one pass: `activation(x @ weight.T + bias)`.
 
-    `weight` is [N, K], or the result of `pack_weight`. `activation` is "relu", "gelu", "silu", "sigmoid" or None.
+    Args:
+        x: The input, `[..., K]`. The result is `[..., N]`, in the same dtype.
+        weight: An array `[N, K]`, or for inference the result of `pack_weight`.
+        bias: An array `[N]`.
+        activation: "relu", "gelu", "silu", "sigmoid" or None.
     """
     if activation is not None:
         check_activation(activation)

@@ -14,7 +14,7 @@ def _broadcast(array: Array, batch: tuple[int, ...]) -> Array:
 
 
 def matmul(a: Array, b: Array) -> Array:
-    """The matrix product `a @ b`, with NumPy's rules for vectors and for broadcasting leading axes."""
+    """Returns the matrix product `a @ b`, with NumPy's rules for vectors and for broadcasting leading axes."""
     a, b = autocast(a, b)
     a_axes, b_axes = getattr(a, "ndim", 0), getattr(b, "ndim", 0)
     if a_axes == b_axes > 1 and (result := MATMUL.attempt(a, b, False, False)) is not None:

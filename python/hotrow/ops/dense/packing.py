@@ -13,7 +13,14 @@ PACKED_DTYPES = ("float32", "bfloat16", "int8")
 
 
 class PackedWeight:
-    """An immutable snapshot of a weight of `shape` [N, K], made by `pack_weight`. Threads may share it."""
+    """A weight that `pack_weight` has laid out for inference with `linear` or `top_k`.
+
+    It is an immutable snapshot, and threads may share it. A backward pass through it raises RuntimeError.
+
+    Attributes:
+        shape (tuple[int, int]): That of the plain weight, `[N, K]`.
+        dtype (str): "float32", "bfloat16" or "int8".
+    """
 
     def __init__(self, words: Array, shape: tuple[int, int], dtype: str, panel_cols: int = packed_panel_cols) -> None:
         if panel_cols != packed_panel_cols:
@@ -27,6 +34,7 @@ class PackedWeight:
 
     @property
     def nbytes(self) -> int:
+        """How many bytes of memory the packed weight takes."""
         return self.words.nbytes
 
     def words_like(self, x: Array) -> Array:
@@ -55,10 +63,13 @@ def packed_dtype_name(dtype: Any) -> str:
 
 
 def pack_weight(weight: Array, dtype: str = "float32") -> PackedWeight:
-    """Copies weight [N, K] into the order that `linear` reads fastest. Later changes to `weight` do not reach it.
+    """Copies a weight `[N, K]` into the order that `linear` reads fastest, for inference.
 
-    "bfloat16" halves its size. "int8" quarters it: each output channel gets a scale, and `linear` quantizes each row
-    of its input as it comes.
+    Later changes to `weight` do not reach the copy.
+
+    Args:
+        dtype: "float32" keeps the values. "bfloat16" halves their size. "int8" quarters it: each of the N outputs gets
+            a scale, and `linear` quantizes each row of its input as it comes.
     """
     check_float("weight", weight)
     check_ndim("weight", weight, "[N, K]")

@@ -11,7 +11,17 @@ _LONGEST_AXIS = 2**31
 
 @dataclass(frozen=True)
 class GemmPlan:
-    """Triples run over (M, N, K). The fields may change between releases."""
+    """How a matrix product is divided among threads and caches, as `plan_gemm` reports it.
+
+    Each triple runs over the axes (M, N, K). The fields may change between releases.
+
+    Attributes:
+        tile: The rows and columns of the result that are held in registers.
+        threads: Among how many threads each axis is divided.
+        cache_blocks: The size of the blocks that stay in the CPU's caches.
+        k_slices: Into how many slices the sum over K is cut.
+        shares: For each thread, the ranges that it computes.
+    """
 
     tile: tuple[int, int]  # rows and columns held in registers
     threads: tuple[int, int, int]
@@ -21,7 +31,10 @@ class GemmPlan:
 
 
 def plan_gemm(m: int, n: int, k: int, threads: int | None = None) -> GemmPlan:
-    """How a float32 `linear` of [m, k] by [n, k] is split over `threads`. Very small calls use fewer threads."""
+    """Returns the plan of a float32 `linear` with an input `[m, k]` and a weight `[n, k]`, for inspection.
+
+    `threads` is by default `get_num_threads()`. A very small call uses fewer threads than its plan says.
+    """
     threads = get_num_threads() if threads is None else operator.index(threads)
     if not 1 <= threads <= MAX_THREADS:
         raise ValueError(f"threads must be from 1 to {MAX_THREADS}, not {threads}")

@@ -60,10 +60,20 @@ def linear_cross_entropy(
     ignore_index: int = -100,
     reduction: str = "mean",
 ) -> Array:
-    """cross_entropy(scale * x @ weight.T + bias, targets) as float32, for x [N, D], weight [V, D] and targets [N].
+    """Computes the softmax loss over all items, without ever holding all the logits in memory.
 
-    The logits are float32, and are never all in memory. Rows whose target is `ignore_index` count for nothing and cost
-    nothing. `reduction` is "mean", "sum" or "none".
+    The result is `cross_entropy(scale * x @ weight.T + bias, targets)`. It is float32, and so are the logits.
+
+    Args:
+        x: A vector for each of N samples, `[N, D]`.
+        weight: A vector for each of V items, `[V, D]`.
+        targets: The right item of each sample, `[N]`.
+        bias: A term for each item, `[V]`.
+        ignore_index: Samples with this target count for nothing, and cost no time.
+        reduction: "mean" or "sum" over the samples, or "none" for the loss of each.
+
+    Raises:
+        IndexError: A target is neither an item nor `ignore_index`.
     """
     x, weight = autocast(x, weight)
     check_rows_and_items("x", x, "weight", weight)

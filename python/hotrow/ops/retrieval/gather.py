@@ -34,7 +34,14 @@ def scale_rows(rows: Array, factors: Array, like: Array) -> Array:
 
 
 def gather_dot(x: Array, weight: Array, ids: Array) -> Array:
-    """x[n] . weight[ids[n, k]], without a copy of those rows: [N, D], [V, D], [N, K] -> [N, K]. The id -1 gives 0."""
+    """Scores each row of `x` against items of its own, without copying the items' rows.
+
+    `x` is `[N, D]`, `weight` is `[V, D]` and `ids` is `[N, K]`. The result is `[N, K]`, and its entry `[n, k]` is the
+    dot product of `x[n]` and `weight[ids[n, k]]`. The id -1 gives 0.
+
+    Raises:
+        IndexError: Any other id is not a row of `weight`.
+    """
     x, weight = autocast(x, weight)
     check_rows_and_items("x", x, "weight", weight)
     check_same_dtype("x", x, "weight", weight)

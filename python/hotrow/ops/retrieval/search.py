@@ -40,11 +40,21 @@ def search_options(queries: Array, k: Any, exclude: Any) -> tuple[int, Array | N
 
 
 def top_k(queries: Array, items: Array | PackedWeight, k: int, *, exclude: Any = None) -> tuple[Array, Array]:
-    """The k largest of each row of queries @ items.T, and their positions: float32 and int64, both [Q, k].
+    """Finds the `k` items that have the largest dot product with each query.
 
-    `items` is [V, D] in any floating dtype, or the result of `pack_weight`. The best comes first, and of equal scores
-    the lower id. `exclude` is (ids, offsets) or a list column, with a bag for each query. Neither those items nor
-    scores of NaN are chosen. Places that cannot be filled hold -inf and -1.
+    It returns `(scores, ids)`, as float32 and int64 arrays `[Q, k]`. The best item comes first, and of equal scores the
+    one with the lower id. An item whose score is NaN is never chosen. Places that cannot be filled hold the score -inf
+    and the id -1.
+
+    Args:
+        queries: A vector for each of Q queries, `[Q, D]`.
+        items: A vector for each of V items, `[V, D]`, in any of the float dtypes, or the result of `pack_weight`. An
+            item's id is its position.
+        exclude: A bag of ids for each query that must not be chosen, such as the items that a user has seen. It is a
+            pair `(ids, offsets)`, or a data frame's column of lists.
+
+    Raises:
+        IndexError: An id in `exclude` is neither an item nor -1.
     """
     check_rows_and_items("queries", queries, "items", items)
     options = search_options(queries, k, exclude)

@@ -234,6 +234,9 @@ def idle_bytes():
 
 
 def empty_cache():
-    """Returns the memory that hotrow holds for reuse to the system. Arrays in use are not affected."""
+    """Gives the idle memory that hotrow keeps for later results back to the system.
+
+    Arrays in use and the tables' row caches are not affected.
+    """
     with nogil:
         _free_idle()

@@ -134,10 +134,10 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 cpdef int get_num_threads() except -1:
-    """The most threads that one call uses. Unless set, it is torch's count when torch is loaded, else OpenMP's.
+    """Returns the most threads that one call uses.
 
-    Where that count is only their default, a CPU quota caps it. In a forked child it is 1, because libgomp hangs there
-    when it starts a team.
+    Unless `set_num_threads` has set it, that is torch's count when torch is loaded, and otherwise OpenMP's. Where that
+    count is only their default, a CPU quota caps it. In a forked child it is 1, because OpenMP would hang there.
     """
     global _torch
     if _forked:
@@ -150,8 +150,9 @@ cpdef int get_num_threads() except -1:
 
 
 def set_num_threads(n):
-    """Sets the most threads that one call uses, for the whole process, even where the cores are busy.
+    """Sets the most threads that one call uses, for the whole process.
 
+    By default hotrow uses fewer threads while other work needs the cores, but a count that you set holds even then.
     None returns to the default, and reads the CPU quota again.
     """
     global _chosen, _limit, _over_quota
