@@ -23,4 +23,4 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
-      - run: .ci/run
+      - run: .ci/run test lint ${{ matrix.python != '3.10' && 'docs' || '' }}  # the site's tools need 3.11

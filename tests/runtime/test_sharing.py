@@ -104,7 +104,7 @@ def test_a_team_on_one_core_shrinks_unless_its_size_was_set():
     import os, time, numpy as np, hotrow as hr
     from hotrow.cpu.runtime.threads import usable_threads
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    a = np.sin(np.arange(400 * 400, dtype=np.float32)).reshape(400, 400)
+    a = np.sin(np.arange(160 * 160, dtype=np.float32)).reshape(160, 160)
     first = hr.matmul(a, a)
     while usable_threads() == 2:
         assert (hr.matmul(a, a) == first).all()
@@ -141,7 +141,7 @@ def test_one_team_is_parked_while_ours_are_shrunk_and_a_fork_or_an_exit_does_not
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     threads.loaded_torch = lambda: types.SimpleNamespace(get_num_threads=lambda: 2)
     threads.team_to_park = lambda *_: 3
-    a = np.ones((400, 400), np.float32)
+    a = np.ones((160, 160), np.float32)
     hr.set_num_threads(2)
     hr.matmul(a, a)
     hr.set_num_threads(None)
@@ -150,7 +150,7 @@ def test_one_team_is_parked_while_ours_are_shrunk_and_a_fork_or_an_exit_does_not
     while count() < before + 3:
         hr.matmul(a, a)
     if not (child := os.fork()):
-        os._exit(0 if (hr.matmul(a, a) == 400).all() else 1)
+        os._exit(0 if (hr.matmul(a, a) == 160).all() else 1)
     assert os.waitpid(child, 0)[1] == 0
     while count() > before:
         time.sleep(0.05)
