@@ -25,6 +25,7 @@ __all__ = ["locate_rows", "row_cache"]
 
 DOWNLOAD_BYTES = 32 << 20
 SLOTS_LISTED_AT_ONCE = 1 << 22
+_REMEDY = "choose a smaller cache_bytes"
 
 
 class Bank(NamedTuple):
@@ -49,13 +50,12 @@ class Lines:
 
     def _bank(self, plan: BankPlan) -> Bank:
         rows = (1, torch.int16), (2, torch.int64), (plan.line_bytes, torch.uint8)
-        remedy = "choose a smaller cache_bytes"
-        return Bank(plan, *(self._streams.allocate((plan.lines, size), dtype, remedy) for size, dtype in rows))
+        return Bank(plan, *(self._streams.allocate((plan.lines, size), dtype, _REMEDY) for size, dtype in rows))
 
     def lasting(self, values: Array) -> Tensor:
         """A copy of an int64 ndarray that any stream may use at once."""
         with self._streams as stream:
-            copy = self._streams.allocate(values.shape, torch.int64, "choose a smaller cache_bytes")
+            copy = self._streams.allocate(values.shape, torch.int64, _REMEDY)
             copy.copy_(self.upload(values))
         wait_for(stream)
         return copy

@@ -187,8 +187,7 @@ def update_rows(
         sums.prepare(query.groups, query.layout.specs)  # the device sorts while the host waits
         if suspect is not None and any(suspect.read_bytes()):
             sums.check_rows(scale)
-        if rows.id_places is not None:
-            announce(stream, rows.id_places)
+        announce(stream, rows.id_places)
         if rows.admit is not None:
             rows.admit()
         kernels.update_rows(*sums.workspace, rows.addressing, rows.id_places, steps, rules, scale)

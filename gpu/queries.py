@@ -126,8 +126,7 @@ def _sort(query: Query, stream: Any) -> SortedIds:
 
 
 def group_by_row(query: Query, background: bool) -> tuple[Any, Tensor, CrossStream, None]:
-    streams = streams_of(query.layout)
-    stream = current_stream(streams.device)
+    stream = current_stream(streams_of(query.layout).device)
     sorted_ids = _sort(query, stream)
     return TableStarts(query, sorted_ids), sorted_ids.on(stream)[0], sorted_ids, None
 

@@ -6,7 +6,6 @@ two threads, start collectives in an order that differs between ranks.
 A rank that has entered such a collective can no longer hear that another has failed. So the ranks meet just before.
 """
 
-import dataclasses
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from typing import Any, NamedTuple
@@ -19,13 +18,13 @@ from torch import Tensor
 from hotrow.arrays import Array
 from hotrow.devices import to_host
 from hotrow.distributed.channel import Channel
-from hotrow.distributed.messages import Replies, Served
+from hotrow.distributed.messages import Replies, Served, reply_layout
 from hotrow.distributed.partition import Partition
 from hotrow.gpu.device import current_stream
 from hotrow.gpu.embeddings import lookup_into, sum_at_ids
 from hotrow.gpu.sharding import Asked, Request, split_query
 from hotrow.gpu.table_streams import streams_of, wait_for
-from hotrow.spec import UNPOOLED, Layout, Query
+from hotrow.spec import UNPOOLED, Query
 from hotrow.tables.gradient import Gradient
 from hotrow.tables.storage.local import Access, LocalStorage
 
@@ -56,8 +55,7 @@ class DeviceMessages:
     def __init__(self, shard: LocalStorage, partition: Partition, group: dist.ProcessGroup | None) -> None:
         self._shard, self._partition, self._layout = shard, partition, (layout := shard.layout)
         self._group, self._stays_on_device, self._device = group, uses_nccl(group), streams_of(layout).device
-        as_floats = [dataclasses.replace(table, dtype="float32") for table in layout.tables]
-        self._reply_layout = Layout(as_floats, layout.optimizer, layout.seed, layout.device)
+        self._reply_layout = reply_layout(layout)
 
     def request(self, query: Query, ahead: bool) -> Request:
         return split_query(query, self._reply_layout, self._partition.table_owners, self._partition.ranks)

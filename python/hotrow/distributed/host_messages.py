@@ -1,6 +1,5 @@
 """Messages that the CPU makes and reads. cpu/sharding has their format."""
 
-import dataclasses
 import itertools
 from functools import partial
 from types import SimpleNamespace
@@ -15,9 +14,9 @@ from hotrow.cpu.sharding.choice import choose_pooled
 from hotrow.cpu.sharding.owners import merge_requests, new_floats
 from hotrow.cpu.sharding.requests import split_query
 from hotrow.distributed.channel import Channel
-from hotrow.distributed.messages import Replies, Served
+from hotrow.distributed.messages import Replies, Served, reply_layout
 from hotrow.distributed.partition import Partition
-from hotrow.spec import UNPOOLED, Groups, Layout, Query
+from hotrow.spec import UNPOOLED, Groups, Query
 from hotrow.tables.gradient import Gradient
 from hotrow.tables.storage.local import Access, LocalStorage
 
@@ -52,8 +51,7 @@ class Route(NamedTuple):
 class HostMessages:
     def __init__(self, shard: LocalStorage, partition: Partition) -> None:
         self._shard, self._partition, self._layout = shard, partition, (layout := shard.layout)
-        as_floats = [dataclasses.replace(table, dtype="float32") for table in layout.tables]
-        self._reply_specs = Layout(as_floats, layout.optimizer, layout.seed).specs
+        self._reply_specs = reply_layout(layout).specs
         self._dims = [table.dim for table in layout.tables]
 
     def request(self, query: Query, ahead: bool) -> Request:

@@ -1,5 +1,6 @@
 """What a rank's ids, rows and gradients travel as. One kind is made on the host, and one on a GPU."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -9,8 +10,14 @@ from hotrow.arrays import Array
 from hotrow.backend.embeddings import TablesBackend
 from hotrow.devices import example_array
 from hotrow.distributed.channel import Channel
-from hotrow.spec import Query, Rows
+from hotrow.spec import Layout, Query, Rows
 from hotrow.tables.gradient import Gradient
+
+
+def reply_layout(layout: Layout) -> Layout:
+    """Rows travel as float32, whatever their tables store."""
+    as_floats = [dataclasses.replace(table, dtype="float32") for table in layout.tables]
+    return Layout(as_floats, layout.optimizer, layout.seed, layout.device)
 
 
 class Served(Query):

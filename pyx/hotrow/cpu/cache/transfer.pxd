@@ -4,14 +4,8 @@ from libc.stdint cimport int64_t, uint64_t
 from hotrow.cpu.cache.directory cimport Claim, Directory
 from hotrow.cpu.embeddings.rows cimport TableSpec
 from hotrow.cpu.store.log cimport RowLog
+from hotrow.cpu.store.system cimport pthread_cond_t, pthread_mutex_t
 from hotrow.cpu.store.types cimport Fault, Row
-
-
-cdef extern from "<pthread.h>" nogil:
-    ctypedef struct pthread_mutex_t:
-        pass
-    ctypedef struct pthread_cond_t:
-        pass
 
 
 cdef struct Copies:

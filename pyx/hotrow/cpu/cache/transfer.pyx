@@ -21,16 +21,9 @@ from hotrow.cpu.runtime.pool cimport give_back, take
 from hotrow.cpu.runtime.rounding cimport portion_start
 from hotrow.cpu.runtime.threads cimport for_each
 from hotrow.cpu.runtime.views cimport View
+from hotrow.cpu.store.system cimport (pthread_cond_broadcast, pthread_cond_init, pthread_cond_wait, pthread_mutex_init,
+                                      pthread_mutex_lock, pthread_mutex_unlock)
 from hotrow.cpu.store.types cimport OUT_OF_MEMORY, fail
-
-
-cdef extern from "<pthread.h>" nogil:
-    int pthread_mutex_init(pthread_mutex_t* mutex, void* attributes)
-    int pthread_mutex_lock(pthread_mutex_t* mutex)
-    int pthread_mutex_unlock(pthread_mutex_t* mutex)
-    int pthread_cond_init(pthread_cond_t* condition, void* attributes)
-    int pthread_cond_wait(pthread_cond_t* condition, pthread_mutex_t* mutex)
-    int pthread_cond_broadcast(pthread_cond_t* condition)
 
 cdef enum:
     AHEAD = 8
