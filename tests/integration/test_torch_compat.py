@@ -1,5 +1,6 @@
 """Each private name of torch still does what hotrow uses it for, and a missing one is named at once."""
 
+import inspect
 from datetime import timedelta
 
 import pytest
@@ -166,3 +167,16 @@ def test_whatever_watches_the_tables_step_sees_it_once(watcher):
     with before, after:
         assert emb.optimizer.step(lambda: 7) == 7
     assert seen == [0, -1]
+
+
+def test_a_step_hook_gets_the_closure_as_torchs_own_optimizers_give_it():
+    def calls_seen(optimizer):
+        seen = []
+        optimizer.register_step_pre_hook(lambda _, args, kwargs: seen.append((args[1:], kwargs)))
+        optimizer.step(float)
+        optimizer.step(closure=float)
+        optimizer.step(None)
+        return seen, list(inspect.signature(optimizer.step).parameters)
+
+    emb = hr.nn.Embeddings([hr.Table("w", 1, 1)], hr.SGD(1))
+    assert calls_seen(emb.optimizer) == calls_seen(torch.optim.SGD([torch.zeros(1, requires_grad=True)]))

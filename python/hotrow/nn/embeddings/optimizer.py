@@ -1,6 +1,7 @@
 """The tables' own `torch.optim.Optimizer`."""
 
 import dataclasses
+import inspect
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -122,13 +123,6 @@ class TableOptimizer(torch.optim.Optimizer):
         self._parts.append(pending)
         self.param_groups[0]["params"].append(self._adopt(pending))
 
-    @torch_compat.wraps_itself
-    def step(self, closure: Any = None) -> Any:
-        """Applies the pending gradient, which is then gone."""
-        if torch_compat.is_step_watched(self, hooks_for_others):
-            return self._watched_step() if closure is None else self._watched_step(closure=closure)
-        return self._step(closure)
-
     def _step(self, closure: Any = None) -> Any:
         loss = None
         if closure is not None:
@@ -138,6 +132,14 @@ class TableOptimizer(torch.optim.Optimizer):
         return loss
 
     _watched_step = torch.optim.Optimizer.profile_hook_step(_step)
+
+    @torch_compat.wraps_itself
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        """Applies the pending gradient, which is then gone."""
+        watched = torch_compat.is_step_watched(self, hooks_for_others)
+        return (self._watched_step if watched else self._step)(*args, **kwargs)  # hooks see them as they were given
+
+    step.__signature__ = inspect.signature(_step)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for pending in self._parts:
