@@ -219,11 +219,25 @@ def test_criteos_layout(tmp_path):
         (CLEAN.replace("Café", '"Café'), "a quote that is not closed"),
         (CLEAN.replace("\n", "\r\n", 2), "one kind of line ending"),
         ("", "log.csv is empty"),
+        ("label,price,item,label\n1,2,a,1\n0,3,b,0\n", "more than one column 'label'"),
+        ('"label";"price";"item";" Label"\n1;2;a;1\n0;3;b;0\n', "more than one column 'label'"),
     ],
 )
 def test_what_cannot_be_read_is_named(tmp_path, text, message):
     with pytest.raises(BadInput, match=message):
         read(write(tmp_path / "log.csv", text))
+
+
+@pytest.mark.parametrize("second", ["label", "Label"])
+def test_a_second_label_in_parquet_is_not_taken_for_a_feature(tmp_path, second):
+    columns = [[1, 0], [2.0, 3.0], ["a", "b"], [1, 0]]
+    pq.write_table(pa.table(columns, ["label", "price", "item", second]), tmp_path / "log.parquet")
+    with pytest.raises(BadInput, match="more than one column 'label'"):
+        read(tmp_path / "log.parquet")
+
+
+def test_a_feature_may_be_named_like_a_second_label(tmp_path):
+    assert list(read(write(tmp_path / "log.csv", CLEAN.replace("basket", "label_1"))).bags) == ["item", "label_1"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "latin-1"])

@@ -42,6 +42,9 @@ class Columns:
             self.kinds |= {name: Kind.BAG for name in named if name not in kinds}
         for file in self.files:
             file.require(self.kinds)
+            for name, kind in kinds.items():
+                if kind is Kind.LABEL:
+                    file.require_only_once(name)
         self._survey = self._check(format.decimal)
         self.kinds = {name: kind for name, kind in self.kinds.items() if name in kinds or name in self._survey.filled}
         self._database.execute(f"SET threads = {max(hr.get_num_threads() // CORES_FOR_A_READING_THREAD, 1)}")

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 
 import duckdb
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from hotrow.examples.cells import Cell
 
@@ -108,6 +109,7 @@ class File:
     has_semicolons = False
     _source: str  # the call of DuckDB's reader
     _expected: str  # what the file must be
+    _written_names: Sequence[str]  # of its columns, before DuckDB renames those that repeat
 
     def __init__(self, database: duckdb.DuckDBPyConnection, path: Path) -> None:
         self.path, self._database = path, database
@@ -128,6 +130,11 @@ class File:
         for name in names:
             if name not in self.cells:
                 raise BadInput(f"{self.path} has no column {name!r}; its header names {self._listed()}")
+
+    def require_only_once(self, label: str) -> None:
+        """A second one would be taken for a feature, and give the answer away."""
+        if sum(column_name(name) == label for name in self._written_names) > 1:
+            raise BadInput(f"{self.path} has more than one column {label!r}; keep only one")
 
     def select(self, expressions: Sequence[str], where: str, start: int, stop: int) -> Iterator[pa.RecordBatch]:
         """Of the rows that meet `where`, those from `start` to `stop`."""
@@ -173,5 +180,6 @@ class ParquetFile(File):
         self._expected = "readable Parquet"
         with self._cursor() as cursor:
             relation = cursor.sql(f"FROM {self._source}")
+            self._written_names = pq.read_schema(path.resolve()).names
             for name, type in zip(relation.columns, relation.types, strict=True):
                 self._add_column(name, str(type).lower())

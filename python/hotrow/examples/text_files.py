@@ -40,6 +40,7 @@ class TextFile(File):
             )
             separator, names = ("\t", list(format.names)) if format.names else self._sniff(cursor)
         self.has_semicolons = separator == ";"
+        self._written_names = format.names or [name.strip().strip('"') for name in self._header.split(separator)]
         for name in names:
             self._add_column(name, "varchar")
         if _has_names(self._header, needed) and not self.cells.keys() >= set(needed):
