@@ -262,9 +262,9 @@ def test_progress_shows_only_when_long(tmp_path, monkeypatch, capsys):
     emb.save(tmp_path)
     assert not capsys.readouterr().err
     monkeypatch.setattr(progress, "PATIENCE", 0)
-    reported, line = threading.Event(), progress.Progress._line
+    reported, line, leave = threading.Event(), progress.Progress._line, progress.Progress.__exit__
     monkeypatch.setattr(progress.Progress, "_line", lambda self: (reported.set(), line(self))[1])
-    monkeypatch.setattr(os, "fsync", lambda fd: reported.wait(10))
+    monkeypatch.setattr(progress.Progress, "__exit__", lambda self, *_: (reported.wait(10), leave(self))[1])
     emb.save(tmp_path)
     assert f"saving to {tmp_path}: 100%" in capsys.readouterr().err
 
