@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hotrow import cpu
-from hotrow.arrays import as_indices
+from hotrow.coercion import as_indices
 from hotrow.gpu.checks import Checked, Condition, checked_end
 from hotrow.gpu.device import plain
 from hotrow.gpu.loader import kernels

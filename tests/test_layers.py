@@ -30,7 +30,8 @@ LAYERS = [
     ["cpu.kernels"],
     # Descriptions of data, and helpers that call no back end.
     ["spec", "launch", "cpu.cache.slots", "cpu.embeddings.specs"],
-    ["cpu.runtime", "arrays", "columns", "devices", "background", "forking", "progress", "torch_compat", "old_pickles"],
+    ["coercion", "columns"],
+    ["cpu.runtime", "arrays", "devices", "background", "forking", "progress", "torch_compat", "old_pickles"],
 ]
 
 

@@ -5,4 +5,4 @@ A `Conversion` says what the values become: ids, hashed ids, offsets or weights.
 """
 
 from hotrow.columns.conversions import Conversion, Text, ToFloats, ToIds, ToIntegers, Vector
-from hotrow.columns.reading import is_column, named_columns, read_column, read_list
+from hotrow.columns.reading import is_column, named_columns, read_column

@@ -59,7 +59,9 @@ def named_columns(frame: Any) -> list[tuple[Any, Any]] | None:
 
 
 def read_column(column: Any, conversion: Conversion) -> Column:
-    """For an ndarray, or what passes `is_column`. The values have an ndarray's shape, or a data frame's."""
+    """For a list, an ndarray, or what passes `is_column`. The values have an ndarray's shape, or a data frame's."""
+    if isinstance(column, (list, tuple, range)):
+        return _read_list(column, conversion)
     if isinstance(column, np.ndarray):
         return _read_ndarray(column, conversion)
     library = _library(type(column))
@@ -72,7 +74,7 @@ def read_column(column: Any, conversion: Conversion) -> Column:
     return _read_polars(column, conversion) if library == "polars" else _arrow().read(column, conversion)
 
 
-def read_list(values: Sequence[Any], conversion: Conversion) -> Column:
+def _read_list(values: Sequence[Any], conversion: Conversion) -> Column:
     """Objects, or bags of them if the first that is not missing is a bag."""
     first = values[0] if values else 0
     if type(first) in (int, float) and first == first:  # the usual case, told quickly
@@ -117,7 +119,7 @@ def _side_by_side(columns: list[Column], rows: int, conversion: Conversion) -> V
 def _read_ndarray(array: Any, conversion: Conversion) -> Column:
     require_room(8 * array.size, conversion.name)  # a broadcast array can be of any size
     if array.dtype.kind == "O" and array.ndim == 1:
-        return read_list(array.tolist(), conversion)
+        return _read_list(array.tolist(), conversion)
     absent = np.ma.getmaskarray(array).reshape(-1) if hasattr(array, "mask") and not array.dtype.names else None
     return conversion.of_array(np.asarray(array).reshape(-1), absent).reshape(array.shape), None
 
@@ -154,10 +156,10 @@ def _read_polars(series: Any, conversion: Conversion) -> Column:
     if type(innermost).__name__ in _NOT_IN_ARROW:
         narrow = series.cast(polars.Int64, strict=False) if dtype.is_integer() else None
         if narrow is None or narrow.null_count() > series.null_count():
-            return read_list(series.to_list(), conversion)
+            return _read_list(series.to_list(), conversion)
         series = narrow
     if _arrow() is None:  # Polars works without pyarrow, and so must its columns
-        return read_list(series.to_list(), conversion)
+        return _read_list(series.to_list(), conversion)
     # The protocol copies less than `to_arrow`, but in some releases of Polars 1 it fails on categories.
     has_categories = type(innermost) in (polars.Categorical, polars.Enum)
     return _arrow().read(series.to_arrow() if has_categories else _arrow().imported(series), conversion)

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from hotrow.arrays import Array, as_indices, as_integers, check_index_dtype, is_tensor
+from hotrow.arrays import Array, check_index_dtype, is_tensor
 from hotrow.backend import CPU, backend_for
+from hotrow.coercion import as_indices, as_integers
 from hotrow.columns import is_column
 from hotrow.cpu.embeddings.batches import are_host_indices
 from hotrow.devices import to_host

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from hotrow.arrays import Array, Bags, check_has_values, is_tensor, require_room_for_ids
+from hotrow.arrays import Array, check_has_values, is_tensor
+from hotrow.coercion import Bags, require_room_for_ids
 from hotrow.columns import Conversion, Text, Vector, is_column, read_column
 from hotrow.cpu.embeddings.hashing import hash_integers, hash_objects, hash_padded_text, hash_text
 from hotrow.spec import MOST_ROWS, check_count

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from hotrow.arrays import Array, as_indices, as_integers
+from hotrow.arrays import Array
 from hotrow.backend import CPU, backend_on
+from hotrow.coercion import as_indices, as_integers
 from hotrow.devices import on_device
 
 

@@ -11,8 +11,6 @@ from typing import Any
 from hotrow.arrays import (
     LARGEST_FLOATS,
     Array,
-    as_indices,
-    as_integers,
     as_scalar,
     as_size,
     check_float,
@@ -20,6 +18,7 @@ from hotrow.arrays import (
     check_same_dtype,
     dtype_name,
 )
+from hotrow.coercion import as_indices, as_integers
 from hotrow.ops.operator import Operator, tracks_gradient
 
 __all__ = [

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from hotrow.arrays import Array, as_integers, as_size, check_float, check_rows, dtype_name
+from hotrow.arrays import Array, as_size, check_float, check_rows, dtype_name
+from hotrow.coercion import as_integers
 from hotrow.ops.operator import Operator, tracks_gradient
 
 MODES = ("sum", "mean", "max")

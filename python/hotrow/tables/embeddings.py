@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from hotrow.arrays import Array, as_floats, check_strided, is_tensor
+from hotrow.arrays import Array, check_strided, is_tensor
 from hotrow.backend import device_name
+from hotrow.coercion import as_floats
 from hotrow.devices import beside, detached, example_array, to_host
 from hotrow.old_pickles import upgraded
 from hotrow.ops.bounds import check_mode

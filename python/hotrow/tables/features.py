@@ -7,20 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from hotrow.arrays import (
-    Array,
-    Bags,
-    as_indices,
-    as_integers,
-    check_float,
-    check_strided,
-    dtype_name,
-    is_compiling,
-    is_tensor,
-    read_ids,
-    require_room_for_ids,
-)
-from hotrow.columns import ToFloats, is_column, named_columns, read_column, read_list
+from hotrow.arrays import Array, check_float, check_strided, dtype_name, is_compiling, is_tensor
+from hotrow.coercion import Bags, as_indices, as_integers, read_ids, require_room_for_ids
+from hotrow.columns import ToFloats, is_column, named_columns, read_column
 from hotrow.cpu.embeddings.batches import are_host_indices
 from hotrow.devices import concatenate, to_host
 
@@ -179,8 +168,7 @@ def _one_for_each_id(weights: Array, ids: Array, offsets: Array) -> Array:
 
 
 def _read_weights(given: Any, ids: Array, offsets: Array) -> Array:
-    read = read_list if isinstance(given, (list, tuple)) else read_column
-    weights, its_offsets = read(given, ToFloats("weights", np.nan))
+    weights, its_offsets = read_column(given, ToFloats("weights", np.nan))
     if its_offsets is not None and not np.array_equal(its_offsets, to_host(offsets)):
         raise ValueError("the lists of weights must have the lengths of the bags of ids")
     weights = _one_for_each_id(weights, ids, offsets)

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from hotrow.arrays import Array, as_indices, check_float
+from hotrow.arrays import Array, check_float
 from hotrow.backend import CPU, backend_on, cuda_backend
+from hotrow.coercion import as_indices
 from hotrow.cpu.embeddings.batches import are_host_indices
 from hotrow.cpu.embeddings.bounds import are_rows
 from hotrow.devices import copy_of, detached, on_device, to_host

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from hotrow.arrays import Array, read_ids
+from hotrow.arrays import Array
 from hotrow.backend import tensor_device
+from hotrow.coercion import read_ids
 from hotrow.nn.embeddings.anchor import Anchor, store_weights
 from hotrow.nn.embeddings.anchored import Anchored
 from hotrow.nn.embeddings.from_torch import describe

@@ -5,7 +5,6 @@ from typing import Any
 
 from hotrow.arrays import (
     Array,
-    as_integers,
     as_scalar,
     as_scale,
     as_size,
@@ -14,6 +13,7 @@ from hotrow.arrays import (
     check_probability,
     check_same_dtype,
 )
+from hotrow.coercion import as_integers
 from hotrow.ops.dropout import as_seed
 from hotrow.ops.operator import Operator, autocast
 from hotrow.spec.attention import AttentionOptions

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from hotrow.arrays import Array, as_integers, check_float, check_ndim, check_same_dtype
+from hotrow.arrays import Array, check_float, check_ndim, check_same_dtype
+from hotrow.coercion import as_integers
 from hotrow.ops.operator import Operator, autocast
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from hotrow.arrays import Array, as_indices, as_scale, check_same_dtype
+from hotrow.arrays import Array, as_scale, check_same_dtype
+from hotrow.coercion import as_indices
 from hotrow.ops.dense.linear import check_bias
 from hotrow.ops.operator import Operator, autocast, tracks_gradient
 from hotrow.ops.retrieval.checks import as_int64, check_rows_and_items

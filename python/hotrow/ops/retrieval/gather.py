@@ -4,7 +4,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from hotrow.arrays import Array, as_matrix, as_traced_tensor, check_same_dtype, in_kind_of, is_ready_beside, read_ids
+from hotrow.arrays import Array, check_same_dtype
+from hotrow.coercion import as_matrix, as_traced_tensor, in_kind_of, is_ready_beside, read_ids
 from hotrow.ops.operator import Operator, autocast
 from hotrow.ops.retrieval.checks import check_rows_and_items
 

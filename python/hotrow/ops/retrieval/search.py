@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from hotrow.arrays import Array, as_indices, as_integers, as_scalar, as_size, read_ids
+from hotrow.arrays import Array, as_scalar, as_size
+from hotrow.coercion import as_indices, as_integers, read_ids
 from hotrow.columns import is_column
 from hotrow.ops.dense.linear import refuse_packed_backward
 from hotrow.ops.dense.packing import PackedWeight
