@@ -1,8 +1,8 @@
 """What a back end offers, and the choice between them.
 
-The modules `hotrow.cpu` and `hotrow.gpu` each satisfy `Backend`. Its functions take arrays with any strides and return
-new contiguous arrays of the same kind. The facade has checked dtypes and shapes; the back end checks whatever depends
-on the contents (ids, offsets), and knows nothing of autograd.
+`hotrow.cpu` satisfies `Backend`, and `hotrow.gpu` all of it but what `EmbeddingsBackend` adds. Their functions take
+arrays with any strides and return new contiguous arrays of the same kind. The facade has checked dtypes and shapes; the
+back end checks whatever depends on the contents (ids, offsets), and knows nothing of autograd.
 """
 
 import importlib
@@ -16,7 +16,7 @@ from hotrow import cpu
 from hotrow.arrays import loaded_torch
 from hotrow.backend.attention import AttentionBackend
 from hotrow.backend.dense import DenseBackend
-from hotrow.backend.embeddings import EmbeddingsBackend
+from hotrow.backend.embeddings import EmbeddingsBackend, TablesBackend
 from hotrow.backend.jagged import JaggedBackend
 from hotrow.backend.normalization import NormalizationBackend
 from hotrow.backend.retrieval import RetrievalBackend
@@ -24,10 +24,13 @@ from hotrow.launch.cuda_library import CudaUnavailableError
 from hotrow.spec import Groups, Query
 
 
-class Backend(
-    AttentionBackend, DenseBackend, EmbeddingsBackend, JaggedBackend, NormalizationBackend, RetrievalBackend, Protocol
+class _OnAnyDevice(
+    AttentionBackend, DenseBackend, JaggedBackend, NormalizationBackend, RetrievalBackend, TablesBackend, Protocol
 ):
     """One protocol for each family of operators."""
+
+
+class Backend(_OnAnyDevice, EmbeddingsBackend, Protocol): ...
 
 
 CPU: Backend = cpu
@@ -35,8 +38,7 @@ CPU: Backend = cpu
 if TYPE_CHECKING:  # hotrow.gpu is imported on first use, but mypy holds it to the protocols too
     from hotrow import gpu
 
-    _: tuple[AttentionBackend, DenseBackend, JaggedBackend, NormalizationBackend, RetrievalBackend]
-    _ = gpu, gpu, gpu, gpu, gpu
+    _GPU: _OnAnyDevice = gpu
 
 
 def backend_for(arguments: Sequence[Any]) -> Backend:
@@ -73,7 +75,7 @@ def cuda_backend() -> Any:
 
 
 def device_name(device: Any) -> str:
-    """ "cpu", or "cuda:" and an index, so that tables stay where they are when the current device changes."""
+    """Either "cpu", or "cuda:" and an index, so that tables stay where they are when the current device changes."""
     name = str(device)
     return "cpu" if backend_on(name) is CPU else cuda_backend().device_name(name)
 

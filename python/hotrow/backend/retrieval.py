@@ -41,12 +41,12 @@ class RetrievalBackend(Protocol):
         """The gradient of weight, and the float32 one of the bias, given the float32 `grad` of each row's loss."""
 
     def gather_dot(self, x: Array, weight: Array, ids: Array) -> Array:
-        """x[n] . weight[ids[n, k]] in the dtype of x, or 0 for the id -1. `weight` has any floating dtype."""
+        """x[n] . weight[ids[n, k]] in the dtype of both, or 0 for the id -1."""
 
     def gather_dot_backward(
         self, grad: Array, x: Array, weight: Array, ids: Array, for_x: bool, for_weight: bool
     ) -> tuple[Array | None, Array | None]:
-        """The gradients of x and weight. `grad` has any floating dtype."""
+        """The gradients of x and weight. `grad` and `weight` may each have any floating dtype."""
 
     def top_k(
         self, queries: Array, items: Array, k: int, exclude_ids: Array | None, exclude_offsets: Array | None
