@@ -37,13 +37,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m hotrow", description=__doc__)
     commands = parser.add_subparsers(metavar="COMMAND")
     for command in inspect, verify:
-        its = commands.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
-        its.add_argument("directory", metavar="DIR")
-        its.set_defaults(command=command)
+        subparser = commands.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
+        subparser.add_argument("directory", metavar="DIR")
+        subparser.set_defaults(command=command)
     if "command" not in (options := parser.parse_args()):
         return describe_installation()
     try:
-        return options.command(local_path(options.directory))
+        options.command(local_path(options.directory))
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
 

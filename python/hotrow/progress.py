@@ -35,8 +35,8 @@ class Progress:
     def _line(self) -> str:
         done = self._count() - self._first_count
         amount = f"{done / 1e6:,.0f} MB, " if done else ""
-        share = f"{min(done / self._total, 1):.0%}, " if self._total else ""
-        return f"hotrow: {self._action}: {share}{amount}{time.monotonic() - self._start:.0f} s"
+        percent = f"{min(done / self._total, 1):.0%}, " if self._total else ""
+        return f"hotrow: {self._action}: {percent}{amount}{time.monotonic() - self._start:.0f} s"
 
     def _report(self) -> None:
         try:

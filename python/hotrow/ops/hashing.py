@@ -17,7 +17,8 @@ _MOST_PADDED_BYTES = 256  # one long text pads all of an ndarray's. Beyond this,
 
 class _ToHashes(Conversion):
     def __init__(self, rows: int) -> None:
-        self.name, self.missing, self._rows = "values", -1, rows
+        super().__init__("values")
+        self._rows = rows
 
     def of_integers(self, values: Vector) -> Vector:
         return hash_integers(np.require(values, np.int64, ["C", "ALIGNED"]), self._rows)
@@ -37,10 +38,6 @@ class _ToHashes(Conversion):
         return TypeError(f"hash_ids takes strings, bytes, whole numbers and None, not {kind}")
 
 
-def _whole_number(value: Any) -> int | None:
-    return _ToHashes(1).whole_number(value)
-
-
 def hash_ids(values: Any, rows: int) -> Array:
     """Turns strings, bytes or whole numbers into int64 ids from 0 to `rows - 1`.
 
@@ -51,12 +48,13 @@ def hash_ids(values: Any, rows: int) -> Array:
     A value has the same id on every machine and in every release. Different values may get the same id, less often the
     larger `rows` is.
     """
-    rows = check_count("rows", rows, MOST_ROWS)
+    hashes = _ToHashes(check_count("rows", rows, MOST_ROWS))
+    # The two usual cases skip `read_column`, which takes longer than hashing a small request.
     if type(values) is list and (not values or type(values[0]) is str):
-        return hash_objects(values.copy(), rows, _whole_number)
+        return hashes.of_objects(values.copy())
     if type(values) is np.ndarray and values.dtype.kind in "iu":
         require_room_for_ids("the ids", values.size)
-        return hash_integers(np.require(values, np.int64, ["C", "ALIGNED"]), rows).reshape(values.shape)
+        return hashes.of_integers(values).reshape(values.shape)
     if is_tensor(values):
         check_has_values("values", values)
         if values.is_floating_point() and values.itemsize < 4:
@@ -64,15 +62,14 @@ def hash_ids(values: Any, rows: int) -> Array:
         return sys.modules["torch"].from_numpy(hash_ids(values.numpy(force=True), rows)).to(values.device)
     if not (isinstance(values, np.ndarray) or is_column(values)):
         values = _as_objects(values)
-    ids, offsets = read_column(values, _ToHashes(rows))
+    ids, offsets = read_column(values, hashes)
     return ids if offsets is None else Bags(ids, offsets)
 
 
 def _as_objects(values: Any) -> Vector:
     """So that NumPy does not spell a list's integers as strings, or round large ones to floats."""
-    require_room_for_ids(
-        "the ids", len(values) if isinstance(values, range) else math.prod(getattr(values, "shape", ()))
-    )
+    count = len(values) if isinstance(values, range) else math.prod(getattr(values, "shape", ()))
+    require_room_for_ids("the ids", count)
     if isinstance(values, (list, tuple)) and values and isinstance(values[0], np.ndarray):  # NumPy would drop masks
         values = [row.tolist() if isinstance(row, np.ma.MaskedArray) else row for row in values]
     try:

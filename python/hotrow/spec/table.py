@@ -1,11 +1,10 @@
 """The description of one table."""
 
-import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from hotrow.arrays import FLOAT_DTYPES, LARGEST_FLOATS
+from hotrow.arrays import FLOAT_DTYPES, LARGEST_FLOATS, as_integer
 from hotrow.spec.optimizers import OPTIMIZERS, Optimizer, check_setting
 
 POOLINGS = ("sum", "mean", None, "max")
@@ -16,11 +15,9 @@ HIGHEST_THRESHOLD = 2**29
 
 
 def check_count(name: str, value: Any, most: int) -> int:
-    if not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
-    if not 1 <= operator.index(value) <= most:
+    if not 1 <= (value := as_integer(name, value)) <= most:
         raise ValueError(f"{name} must be from 1 to {most:,}, not {value}")
-    return operator.index(value)
+    return value
 
 
 def check_optimizer(name: str, optimizer: Any) -> Optimizer | None:

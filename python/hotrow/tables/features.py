@@ -42,15 +42,15 @@ def read_features(features: Mapping[str, Any]) -> dict[str, Any]:
         except (TypeError, ValueError) as error:
             raise in_feature(name, error) from None
     if doubtful:
-        samples = {
-            len(its[1]) - 1 if isinstance(its, tuple) else len(its)
-            for name, its in read.items()
-            if name not in doubtful
-        }
+        samples = {_count_samples(feature) for name, feature in read.items() if name not in doubtful}
         for name, given in doubtful.items():
-            if not _is_tuple(name, len(given), len(read[name][1]) - 1, samples):
+            if not _is_tuple(name, len(given), _count_samples(read[name]), samples):
                 read[name] = _read_feature(given)
     return read
+
+
+def _count_samples(feature: Any) -> int:
+    return len(feature[1]) - 1 if isinstance(feature, tuple) else len(feature)
 
 
 def _read_feature(given: Any) -> Any:
@@ -133,9 +133,8 @@ def join_weights(features: Mapping[str, Any]) -> Array | None:
     parts = []
     for name, feature in features.items():
         if not isinstance(feature, tuple) or len(feature) == 2:
-            parts.append(
-                np.ones(len(feature[0]) if isinstance(feature, tuple) else math.prod(feature.shape), np.float32)
-            )
+            count = len(feature[0]) if isinstance(feature, tuple) else math.prod(feature.shape)
+            parts.append(np.ones(count, np.float32))
             continue
         try:
             parts.append(copy_weights(feature[2], *feature[:2]))
@@ -158,11 +157,7 @@ def copy_weights(weights: Any, ids: Array, offsets: Array) -> Array:
 def _one_for_each_id(weights: Array, ids: Array, offsets: Array) -> Array:
     if weights.shape == (len(ids),):
         return weights
-    if (
-        weights.ndim == 2
-        and len(weights) == len(offsets) - 1
-        and (offsets[1:] - offsets[:-1] == weights.shape[1]).all()
-    ):
+    if weights.shape[:-1] == (len(offsets) - 1,) and (offsets[1:] - offsets[:-1] == weights.shape[1]).all():
         return weights.reshape(-1)
     raise ValueError(f"weights must have one entry for each of the {len(ids)} ids, not the shape {list(weights.shape)}")
 
