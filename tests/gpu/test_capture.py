@@ -33,14 +33,12 @@ def loss(x, weight, bias, ids):
     return hr.linear_cross_entropy(x, weight, ids, bias=bias, ignore_index=-1)
 
 
-def dense_layers(x, weight, bias):
-    x = hr.softmax(hr.rms_norm(hr.layer_norm(hr.linear(x, weight, bias, "gelu"), bias, bias), bias))
-    return hr.dot_interaction(hr.matmul(x, x))
-
-
 # A function, the shapes of its floating arguments, and the names of the others.
 CALLS = {
-    "dense layers": (dense_layers, [DENSE, (8, 8), (8,)], ""),
+    "linear": (lambda *operands: hr.linear(*operands, "gelu"), [DENSE, (8, 8), (8,)], ""),
+    "layer_norm": (hr.layer_norm, [DENSE, (8,), (8,)], ""),
+    "rms_norm": (lambda x, weight: hr.softmax(hr.rms_norm(x, weight)), [DENSE, (8,)], ""),
+    "products": (lambda x: hr.dot_interaction(hr.matmul(x, x)), [DENSE], ""),
     "to padded": (lambda x, offsets: hr.jagged_to_padded_dense(x, offsets, 6, 1.5), [ROWS], "offsets"),
     "nested": (lambda x, *levels: hr.jagged_to_padded_dense(x, levels, [2, 6]), [ROWS], "outer offsets"),
     "to jagged": (lambda x, offsets: hr.dense_to_jagged(x, offsets, total=12), [DENSE], "offsets"),

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import hotrow as hr
+from hotrow.cpu.runtime.machine import instruction_sets
 from hotrow.store import UNNAMED
 from tests.store.counting import count, make, step
 from tests.support import run_python
@@ -16,8 +17,11 @@ FILES = Path(__file__).parent / "pickles1"
 TABLES = [hr.Table("a", 6, 2, init_range=0), hr.Table("b", 3, 2, "mean", dtype="bfloat16", init_range=0)]
 BATCH = hr.Batch.from_dict({"a": [1], "b": [2]})
 AFTER_A_SECOND_STEP = 1 + 0.5 * 4 / 5  # at half the rate, with a gradient of -4
+ON_AVX2 = pytest.mark.skipif(instruction_sets[-1] != "avx2", reason="objects.pickle has weights that were packed there")
 
 
+@pytest.mark.kernels
+@ON_AVX2
 def test_objects():
     found = pickle.loads((FILES / "objects.pickle").read_bytes())
     emb, ones = found["emb"], np.ones((1, 2), np.float32)
@@ -29,6 +33,8 @@ def test_objects():
     assert (hr.linear(ones, found["weight"]).tolist(), found["layers"](ones).tolist()) == ([[2, 2]], [[3, 3]])
 
 
+@pytest.mark.kernels
+@ON_AVX2
 def test_a_pickle_may_be_the_first_to_import_hotrow():
     code = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb'))['emb'].read_rows('a', [1]).tolist())"
     assert run_python(FILES / "objects.pickle", code=code) == "[[1.0, 1.0]]\n"
