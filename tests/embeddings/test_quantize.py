@@ -78,8 +78,10 @@ def test_rows_that_would_become_infinite_are_refused(dtype, fits, past):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("on_disk", [False, True])
-def test_sixteen_bit_copies_round_to_nearest(dtype, on_disk, tmp_path):
-    source = hr.nn.Embeddings([hr.Table("w", 40, 7, init_range=3)], hr.Adam(1))
+@pytest.mark.parametrize("rounded_already", [False, True])
+def test_sixteen_bit_copies_round_to_nearest(dtype, on_disk, rounded_already, tmp_path):
+    table = hr.Table("w", 40, 7, init_range=3, dtype=dtype if rounded_already else "float32")
+    source = hr.nn.Embeddings([table], hr.Adam(1))
     source.write_rows("w", [3, 9], torch.randn(2, 7))
     with source.quantize(dtype, tmp_path / "copy" if on_disk else None) as emb:
         assert emb.read_only and emb.tables[0].dtype == dtype

@@ -33,6 +33,7 @@ class StoredRows(ABC):
         return self.log.read_records(table, ids, out)
 
     def append(self, table: int | Ids, ids: Ids, records: Records, times: NDArray[np.float64] | None = None) -> None:
+        records = np.ascontiguousarray(records)
         if times is None:
             self.log.append_records(table, ids, records)
         else:
