@@ -119,6 +119,21 @@ def test_the_place_stays_small_and_a_replica_far_behind_catches_up(tmp_path):
     assert (replica.version, digest(replica)) == (151, digest(emb))
 
 
+@pytest.mark.parametrize("placement", PLACEMENTS)
+def test_a_replica_passes_its_changes_on(placement, tmp_path):
+    emb, rng = make("arrays", tmp_path), np.random.default_rng(0)
+    emb.publish(tmp_path / "near")
+    options = {"arrays": {}, "host store": {"cache_bytes": 2000}, "disk": {"path": tmp_path / "copy"}}[placement]
+    with hr.Embeddings.follow(tmp_path / "near", **options) as relay:
+        for _ in range(3):
+            train(emb, rng)
+            emb.delete_rows("half", rng.choice(50, 10))
+            emb.publish(tmp_path / "near")
+            relay.refresh()
+            relay.publish(tmp_path / "far")
+            assert digest(hr.Embeddings.follow(tmp_path / "far")) == digest(emb)
+
+
 def test_a_refresh_keeps_the_cache(tmp_path):
     emb, place, batch = make("arrays", tmp_path), tmp_path / "place", hr.Batch.from_dict({"wide": range(100)})
     emb.import_weights("wide", np.ones((600, 24), np.float32))

@@ -94,8 +94,7 @@ class CachedStorage(LocalStorage):
     def delete(self, table: int, ids: Ids) -> None:
         self.standing = Standing.CHANGED
         self._admission.forget(table, ids)
-        self._note(table, ids)
-        self._cache.replace(table, ids, None)
+        self._replace_rows(table, ids, None)
         self._store.log.catch_up()
 
     def advance(self, time: int | float, ranks: Ranks | None = None) -> list[int]:
@@ -103,8 +102,7 @@ class CachedStorage(LocalStorage):
         removed, earlier = [0] * len(self.layout.tables), self.clock
 
         def remove(table: int, ids: Ids) -> None:
-            self._note(table, ids)
-            self._cache.replace(table, ids, None)
+            self._replace_rows(table, ids, None)
             removed[table] += len(ids)
             self._expired[self.layout.tables[table].name] += len(ids)
 
@@ -249,6 +247,11 @@ class CachedStorage(LocalStorage):
         except Exception:
             self.standing = before
             raise
+
+    def _replace_rows(self, table: int, ids: Ids, records: Records | None) -> None:
+        """Without `records` it deletes them. It compacts nothing."""
+        self._note(table, ids)
+        self._cache.replace(table, ids, records)
 
     def _going_to(self, contents: Contents, standing: Standing, keeps_cache: bool = False) -> Callable[[], None]:
         """Reads what goes with a snapshot's rows, and returns the step that adopts it."""

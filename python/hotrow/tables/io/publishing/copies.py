@@ -61,7 +61,7 @@ class StoreCopy(CachedStorage):
         """On disk, an error changes nothing."""
         with self._store.undoing(self._cache.discard) if self.path else nullcontext():
             for block in blocks:
-                self._cache.replace(*block)
+                self._replace_rows(*block)
 
     def keep(self, state: Json, extra: bytes | None) -> None:
         self._store.log.catch_up()
