@@ -103,18 +103,18 @@ def test_nothing_asks_a_storage_for_its_type():
     assert not [module for module, text in SOURCES.items() if asks.search(text)]
 
 
+LISTED = {part for name in PRIVATE_NAMES for part in re.split("[.|]", name)}
 OVERRIDDEN = {"_apply", "_save_to_state_dict", "_load_from_state_dict"}
 
 
 @pytest.mark.parametrize("module", ["torch_compat", "ops.routing"])
 def test_every_private_name_of_torch_has_its_reason(module):
-    listed = {part for name in PRIVATE_NAMES for part in name.split(".")}
     used = set(re.findall(r"\.(_[A-Za-z]\w*)", SOURCES[module]))
-    assert used and used <= listed
+    assert used and used <= LISTED
 
 
 def test_private_names_of_torch_stand_in_two_places():
-    names = {part for name in PRIVATE_NAMES for part in name.split(".") if part.startswith("_")} - OVERRIDDEN
+    names = {name for name in LISTED if name.startswith("_")} - OVERRIDDEN
     names |= {"_parameters", "_modules", "_buffers"}
     private = re.compile(rf"""torch("\])?(\.\w+)*\._[A-Za-z]|from torch\S* import .*\b_|\.({"|".join(names)})\b""")
     assert {module for module, text in SOURCES.items() if private.search(text)} == {"torch_compat", "ops.routing"}

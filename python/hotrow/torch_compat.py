@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from functools import cache, reduce
 from typing import Any
 
-# By their path from `torch`, where "Module()" is an instance.
+# By their path from `torch`, where "Module()" is an instance, and either of "new|old" will do.
 PRIVATE_NAMES = {
     "Tensor._version": "to notice that a tensor which is held, not copied, has changed in place",
     "Tensor._base": "to tell a gradient's own views from other tensors on its memory",
@@ -50,7 +50,7 @@ PRIVATE_NAMES = {
     "utils._foreach_utils._foreach_supported_types": "or clipping would take a model's gradients one at a time",
     "distributed._composable_state._module_state_mapping": "to refuse unsharded tables beside fully_shard",
     "distributed.fsdp.FSDPModule._get_fsdp_state": "to find the ranks over which it shards",
-    "distributed.fsdp._fully_shard._fsdp_state.FSDPState()._fsdp_param_groups": "likewise",
+    "distributed.fsdp._fully_shard._fsdp_state.FSDPState()._fsdp_param_groups|_fsdp_param_group": "likewise",
     "nn.parallel.DistributedDataParallel._active_ddp_module": "to refuse tables that would drift apart between ranks",
     "distributed.ProcessGroup._get_backend": "to give the tables' own groups the timeout of the caller's",
     "distributed.ProcessGroup._device_types": "likewise",
@@ -58,14 +58,17 @@ PRIVATE_NAMES = {
 }
 
 
-def _step(found: Any, name: str) -> Any:
+def _attribute(found: Any, name: str) -> Any:
     if name == "optimizer":  # torch.optim hides this module
         return sys.modules["torch.optim.optimizer"]
     if name == "Optimizer()":  # as if unpickled, since a constructor imports dynamo. Either patches the class's step
         unpickled: Any = object.__new__(type("Probe", (found.Optimizer,), {}))
         unpickled.__setstate__({"defaults": {}})
         return unpickled
-    return getattr(found, name[:-2])() if name.endswith("()") else getattr(found, name)
+    if name.endswith("()"):
+        return getattr(found, name.removesuffix("()"))()
+    new, _, old = name.partition("|")
+    return getattr(found, old if old and not hasattr(found, new) else new)
 
 
 def _is_in_use(torch: Any, name: str) -> bool:
@@ -86,7 +89,7 @@ def require_private_names() -> None:
     for name, reason in PRIVATE_NAMES.items():
         try:
             if _is_in_use(torch, name):
-                reduce(_step, name.split("."), torch)
+                reduce(_attribute, name.split("."), torch)
         except (AttributeError, ImportError):
             raise ImportError(
                 f"torch {torch.__version__} has no torch.{name}, which hotrow uses ({reason}); "
@@ -221,11 +224,17 @@ def allow_in_foreach(kind: type) -> None:
     sys.modules["torch"].utils._foreach_utils._foreach_supported_types.append(kind)
 
 
+def _parameter_groups(state: Any) -> list[Any]:
+    if hasattr(state, "_fsdp_param_groups"):
+        return state._fsdp_param_groups
+    return [state._fsdp_param_group] if state._fsdp_param_group else []  # torch 2.11
+
+
 def fully_sharded_meshes() -> list[Any]:
     """Those of the modules of this process that `fully_shard` has been applied to."""
     modules = list(sys.modules["torch"].distributed._composable_state._module_state_mapping)
     states = [module._get_fsdp_state() for module in modules if hasattr(module, "_get_fsdp_state")]
-    return [group.mesh_info.mesh for state in states for group in state._fsdp_param_groups]
+    return [group.mesh_info.mesh for state in states for group in _parameter_groups(state)]
 
 
 def write_as_bytes(tensor: Any, name: str, *_: object) -> list[Any]:
