@@ -28,10 +28,17 @@ def _number(value: Any) -> Any:
 
 def _norm(pending: PendingGradient, ord: Any = 2, dim: Any = None, keepdim: bool = False, **named: Any) -> Any:
     order = named.get("p", ord)
-    order = 2 if order in ("fro", None) else float(order)
-    if dim is not None or keepdim or not order > 0:
+    order = 2 if order in ("fro", None) else order
+    if dim is not None or keepdim or named.get("out") is not None or order == "nuc" or not float(order) > 0:
         return NotImplemented
-    return torch.tensor(pending.norm(order), dtype=named.get("dtype") or torch.float32, device=pending.device)
+    return torch.tensor(pending.norm(float(order)), dtype=named.get("dtype") or torch.float32, device=pending.device)
+
+
+def _linalg_norm(pending: PendingGradient, ord: Any = None, *others: Any, **named: Any) -> Any:
+    """One table's gradient is a matrix, for which an order names an operator norm."""
+    if pending.table is not None and ord not in (None, "fro"):
+        return NotImplemented
+    return _norm(pending, ord, *others, **named)
 
 
 def _clamp(pending: PendingGradient, min: Any = None, max: Any = None) -> None:
@@ -40,7 +47,7 @@ def _clamp(pending: PendingGradient, min: Any = None, max: Any = None) -> None:
 
 _SPARSE: dict[str, Function] = {
     "norm": _norm,
-    "linalg_norm": _norm,
+    "linalg_norm": _linalg_norm,
     "linalg_vector_norm": _norm,
     "mul_": lambda pending, other: pending.scale(float(other)),
     "div_": lambda pending, other: pending.scale(1 / float(other)),
@@ -92,8 +99,8 @@ class AnchorGradient(torch.Tensor):
                     return first if result is None else result
         if overriding.needs_no_values(function):
             return call_plainly(function, *args, **kwargs)
-        if name.startswith(("_foreach_", "_amp_foreach_")) and (result := _each(function, args, kwargs)):
-            return result[0]
+        if name.startswith(("_foreach_", "_amp_foreach_")) and (results := _each(function, args, kwargs)):
+            return results
         target = [first, kwargs.get("out"), kwargs.get("tensor")]
         if name == "data=" or overriding.writes(function, kwargs):
             overriding.replaced(target, cls, lambda _: _refuse(name))
@@ -110,18 +117,21 @@ def _refuse(name: str) -> None:
     )
 
 
-def _each(function: Function, args: Any, kwargs: dict[str, Any]) -> tuple[Any] | None:
-    """A function of a list of gradients and some numbers: on torch's own together, and on ours one by one."""
+def _each(function: Function, args: Any, kwargs: dict[str, Any]) -> list[Any] | None:
+    """A function of a list of gradients and some numbers: on torch's own together, and on ours one by one.
+
+    None if it needs their dense values.
+    """
     name, (tensors, *others) = overriding.name_of(function), args
     method = name.removeprefix("_foreach_")
-    if (method not in _SPARSE and not name.startswith("_amp")) or any(
-        isinstance(each, list | tuple) for each in others
-    ):
+    is_known = method in _SPARSE or name.startswith("_amp")
+    if not is_known or any(isinstance(each, list | tuple) for each in others):
         return None
     plain = [each for each in tensors if not isinstance(each, AnchorGradient)]
     results = iter(function(plain, *others, **kwargs) or plain if plain else ())
     apply = (lambda each, *rest: _SPARSE[method](each.source(), *rest, **kwargs)) if method in _SPARSE else _unscale
-    return ([apply(each, *others) if isinstance(each, AnchorGradient) else next(results) for each in tensors],)
+    found = [apply(each, *others) if isinstance(each, AnchorGradient) else next(results) for each in tensors]
+    return None if any(each is NotImplemented for each in found) else found
 
 
 def _unscale(gradient: AnchorGradient, found_inf: torch.Tensor, inv_scale: torch.Tensor) -> None:
