@@ -15,6 +15,8 @@ PRIVATE_NAMES = {
     "Tensor._version": "to notice that a tensor which is held, not copied, has changed in place",
     "Tensor._base": "to tell a gradient's own views from other tensors on its memory",
     "Tensor._cdata": "to count those views",
+    "Tensor._backward_hooks": "to leave alone a weight whose gradient a hook may change",
+    "Tensor._post_accumulate_grad_hooks": "likewise",
     "UntypedStorage._cdata": "to name a gradient's memory",
     "UntypedStorage._swap_data_ptr_": "to give a copy to all tensors that share a table's memory, before it changes",
     "_C._storage_Use_Count": "to know whether a parameter's gradient shares that memory",
@@ -179,6 +181,10 @@ def hide_from_compiler(*kinds: type) -> None:
 def module_metadata(state_dict: Any, prefix: str) -> dict[str, Any]:
     """What that module will get along with its tensors. A caller's own plain dict keeps none."""
     return getattr(state_dict, "_metadata", {}).setdefault(prefix[:-1], {})
+
+
+def has_gradient_hooks(tensor: Any) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def has_forward_hooks(module: Any) -> bool:

@@ -53,6 +53,12 @@ def hooked():
     return module
 
 
+def with_masked_gradient():
+    module = nn.Embedding(4, 2)
+    module.weight.register_hook(torch.tril)
+    return module
+
+
 @pytest.mark.parametrize(
     ("module", "error", "cause"),
     [
@@ -64,6 +70,7 @@ def hooked():
         (nn.utils.parametrizations.weight_norm(nn.Embedding(4, 2)), ValueError, "plain Parameter"),
         (Scaled(4, 2), ValueError, "its own forward"),
         (hooked(), ValueError, "hook"),
+        (with_masked_gradient(), ValueError, "its weight has a hook"),
         (nn.Embedding(4, 2).double(), TypeError, "float64"),
         (nn.Linear(4, 2), TypeError, "Linear"),
     ],

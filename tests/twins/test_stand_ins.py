@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -198,8 +199,65 @@ def test_a_head_tied_to_a_table():
         assert not hr.nn.tables_of(twins(model, cache_bytes=500)[1])
 
 
+def with_additions(module):
+    module.gain, module.head = nn.Parameter(torch.rand(3)), nn.Linear(3, 1)
+    module.register_buffer("counts", torch.rand(4))
+    return module
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: hr.optimize(with_additions(nn.Embedding(4, 3)), tables=hr.SGD(1)),
+        lambda: with_additions(hr.nn.Embeddings([hr.Table("t", 4, 3)], hr.SGD(1), cache_bytes=500)),
+    ],
+    ids=["stand-in", "module"],
+)
+def test_what_a_user_adds_to_the_module_is_saved_loaded_zeroed_and_converted(make):
+    def additions(module):
+        return [module.gain, module.head.weight, module.counts]
+
+    saved, module = make(), make()
+    state = saved.state_dict()
+    module.load_state_dict(state)
+    torch.testing.assert_close(additions(module), additions(saved), rtol=0, atol=0)
+    del state["counts"]
+    assert module.load_state_dict(state | {"odd": torch.zeros(1)}, strict=False) == (["counts"], ["odd"])
+    module.head(module.gain).backward()
+    module.zero_grad()
+    assert module.gain.grad is module.head.weight.grad is None
+    torch.testing.assert_close(additions(module.half()), [each.half() for each in additions(saved)], rtol=0, atol=0)
+
+
+def test_a_weight_of_another_width_may_be_put_in_first():
+    (module := nn.Embedding(4, 3)).weight = nn.Parameter(torch.rand(5, 2))
+    assert_alike(twins(module), lambda module: module(IDS))
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        *(partial(torch.linalg.norm, ord=order) for order in (None, "fro", "nuc", 1, 2, torch.inf)),
+        *(partial(torch.norm, p=order) for order in ("fro", "nuc", 0, 1, 2, torch.inf)),
+        lambda grad: nn.utils.get_total_norm([grad], 0.5),
+        lambda grad: nn.utils.get_total_norm([grad], -torch.inf),
+        lambda grad: (torch.linalg.vector_norm(grad, out=(out := torch.zeros(()))), out),
+    ],
+)
+def test_every_norm_of_the_gradient(norm):
+    models, grad = twins(nn.Embedding(5, 3)), torch.randn(3, 2, 3)
+    for model in models:
+        model(IDS).backward(grad)
+    torch.testing.assert_close(*(norm(model.weight.grad) for model in models))
+
+
 class Scaled(nn.Embedding):
     pass
+
+
+def hooked(register):
+    register((module := nn.Embedding(4, 2)).weight, print)
+    return module
 
 
 @pytest.mark.parametrize(
@@ -209,6 +267,8 @@ class Scaled(nn.Embedding):
         (nn.EmbeddingBag(4, 2, scale_grad_by_freq=True), "scale_grad_by_freq"),
         (nn.Embedding(4, 2, dtype=torch.float64), "float64"),
         (Scaled(4, 2), "Scaled"),
+        (hooked(torch.Tensor.register_hook), "has a hook"),
+        (hooked(torch.Tensor.register_post_accumulate_grad_hook), "has a hook"),
         (nn.utils.parametrizations.weight_norm(nn.Embedding(4, 2)), "Parametrized"),
     ],
 )

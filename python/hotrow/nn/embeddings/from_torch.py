@@ -7,7 +7,7 @@ import torch
 
 from hotrow.arrays import check_float, check_mapping
 from hotrow.spec import Table
-from hotrow.torch_compat import has_forward_hooks
+from hotrow.torch_compat import has_forward_hooks, has_gradient_hooks
 
 
 def _obstacle(module: Any) -> str | None:
@@ -23,6 +23,8 @@ def _obstacle(module: Any) -> str | None:
     if module.max_norm is not None:
         return "max_norm changes rows during a lookup"
     trains = module.weight.requires_grad
+    if has_gradient_hooks(module.weight) and trains:
+        return "its weight has a hook"
     if module.scale_grad_by_freq and trains:
         return "scale_grad_by_freq is not supported"
     if module.padding_idx is not None and (bag or trains):

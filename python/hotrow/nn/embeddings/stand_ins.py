@@ -45,7 +45,8 @@ class Embedding(StandIn, torch.nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         if input.ndim == 1:
             return self._look_up(UNPOOLED, input, None, None)
-        return self._look_up(UNPOOLED, input.reshape(-1), None, None).view(*input.shape, self.embedding_dim)
+        rows = self._look_up(UNPOOLED, input.reshape(-1), None, None)
+        return rows.view(*input.shape, rows.shape[1])
 
 
 class EmbeddingBag(StandIn, torch.nn.EmbeddingBag):

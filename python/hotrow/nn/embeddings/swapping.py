@@ -13,6 +13,7 @@ from hotrow.nn.embeddings.sharded import ShardedEmbeddings
 from hotrow.nn.embeddings.stand_ins import Embedding, EmbeddingBag, StandIn
 from hotrow.spec import Optimizer, Table
 from hotrow.tables.io.commits import whole
+from hotrow.torch_compat import has_gradient_hooks
 
 _STAND_INS: dict[type, type] = {torch.nn.Embedding: Embedding, torch.nn.EmbeddingBag: EmbeddingBag}
 Holder = tuple[str, Any, str]  # a module's name, the module, and what it calls the parameter
@@ -26,9 +27,15 @@ def _obstacle(module: Any) -> str | None:
         return "its forward or its weight has been replaced"
     if weight.dtype not in (torch.float32, torch.bfloat16, torch.float16) or not weight.numel():
         return f"its weight is {weight.dtype} {list(weight.shape)}"
+    if has_gradient_hooks(weight):
+        return "its weight has a hook"
     if module.max_norm is not None or module.scale_grad_by_freq:
         return "it has max_norm or scale_grad_by_freq"
     return None
+
+
+def _is_embedding_weight(module: Any, attribute: str) -> bool:
+    return type(module) in _STAND_INS and attribute == "weight"
 
 
 def _swappable(model: torch.nn.Module, in_memory: bool) -> dict[torch.Tensor, list[Holder]]:
@@ -42,7 +49,7 @@ def _swappable(model: torch.nn.Module, in_memory: bool) -> dict[torch.Tensor, li
             reasons[name] = reason
     found = {}
     for weight, its in holders.items():
-        names = [name for name, module, _ in its if type(module) in _STAND_INS]
+        names = [name for name, module, attribute in its if _is_embedding_weight(module, attribute)]
         if any(name in reasons for name, _, _ in its) or (len(names) < len(its) and not in_memory):
             tied = [name for name, _, _ in its if name in reasons or name not in names]
             reasons |= {name: f"its weight is tied to {tied[0]!r}" for name in names if name not in reasons}
@@ -76,7 +83,7 @@ def swap_embeddings(model: torch.nn.Module, optimizer: Optimizer, init_range: fl
             tables.optimizer.also_step(pending)
             for position, (_, module, attribute) in enumerate(holders):
                 setattr(module, attribute, anchor)
-                if type(module) in _STAND_INS:
+                if _is_embedding_weight(module, attribute):
                     module.__class__ = _STAND_INS[type(module)]
                     object.__setattr__(module, "tables", tables)  # and not a submodule
                     module._all_rows_written, module._is_tied_to_earlier = not weight.is_meta, position > 0
