@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import io
+import operator
 from functools import partial
 
 import pytest
@@ -89,6 +90,9 @@ READS = {
     "scores": lambda model: model(IDS) @ model.item.weight.T,
     "linear": lambda model: nn.functional.linear(model(IDS), model.item.weight[1:]),
     "indexed": lambda model: model.user.weight[IDS % 3] * model.item.weight.size(0) / len(model.user.weight),
+    "added in place": lambda model: operator.iadd(model(IDS), model.user.weight),
+    "copied": lambda model: torch.zeros(3, 4).copy_(model.user.weight) * model(IDS),
+    "into out": lambda model: model(IDS) * torch.mul(model.frozen.weight, 2, out=torch.zeros(5, 4))[:3],
     "detached": lambda model: model(IDS) * model.item.weight.detach().mean(0) * model.user.weight.data[1],
 }
 
@@ -119,6 +123,10 @@ def test_a_write_to_a_copy_of_stored_rows_is_refused():
         module.weight.data[0].zero_()
     with pytest.raises(RuntimeError, match="write_rows"):
         module.weight.data[torch.tensor(0)].zero_()
+    with pytest.raises(RuntimeError, match="write_rows"):
+        torch.neg(torch.ones(3), out=module.weight.data[0])
+    with pytest.raises(RuntimeError, match="write_rows"):
+        nn.functional.relu(module.weight.data[0], inplace=True)
     with pytest.raises(ValueError, match="read-only"):
         module.weight.detach().numpy()[0] = 0
     module.weight.data[0] = 0

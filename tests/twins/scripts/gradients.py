@@ -67,6 +67,7 @@ def reading_the_gradient(side):
     "gradient",
     noise=lambda parameter: parameter.grad.add_(0.1),
     sign=lambda parameter: parameter.grad.data.sign_(),
+    in_place=lambda parameter: torch.nn.functional.relu(parameter.grad, inplace=True),
     assigned=lambda parameter: setattr(parameter, "grad", torch.ones(parameter.shape)),
 )
 def changing_the_gradient(side, change):

@@ -29,8 +29,7 @@ _SET_GRAD = torch.Tensor.grad.__set__  # type: ignore[union-attr]
 @torch_compat.never_compiled
 def _on_weights(_: type, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     name, kwargs, first = overriding.name_of(function), kwargs or {}, args[0] if args else None
-    kinds, given = (Anchor, Detached), list[Any]()
-    overriding.replaced((args, kwargs), kinds, given.append)
+    given = overriding.instances((args, kwargs), kinds := (Anchor, Detached))
     if any(in_optimizer_code(each.pending) for each in given):  # whatever it does is not meant for the tables
         return call_plainly(function, *args, **kwargs)
     if isinstance(first, kinds):
@@ -50,9 +49,16 @@ def _on_weights(_: type, function: Function, types: Any, args: Any = (), kwargs:
         return function(first, like.expand(args[1].shape), *args[2:], **kwargs)
     if overriding.needs_no_values(function):
         return call_plainly(function, *args, **kwargs)
-    writes, copies = overriding.writes(function, kwargs), []
+    return _call_on_values(function, args, kwargs)
+
+
+def _call_on_values(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    """With the tables' weights in place of each anchor. A copy of them that the call changes is stored."""
+    kinds, collective, copies = (Anchor, Detached), overriding.is_collective(function), []
+    targets = overriding.written(function, args, kwargs, kinds)
 
     def weights(tensor: Anchor | Detached) -> torch.Tensor:
+        writes = collective or any(tensor is target for target in targets)
         tracked = not writes and isinstance(tensor, Anchor) and tensor.pending.is_recording()
         if not tracked and (live := _live_weights(tensor.pending)) is not None:
             return live
@@ -64,12 +70,12 @@ def _on_weights(_: type, function: Function, types: Any, args: Any = (), kwargs:
         return values if writes or tracked else overriding.read_only(values)
 
     result = function(*overriding.replaced(args, kinds, weights), **overriding.replaced(kwargs, kinds, weights))
-    if (collective := overriding.is_collective(function)) and hasattr(result, "wait"):
+    if collective and hasattr(result, "wait"):
         result.wait()
     for tensor, values, version in copies:
         if collective or version != torch_compat.version_of(values):
             _store(tensor.pending, values)
-    return first if writes and isinstance(first, kinds) and isinstance(result, torch.Tensor) else result
+    return targets[0] if targets and isinstance(result, torch.Tensor) else result
 
 
 class Detached(torch.Tensor):

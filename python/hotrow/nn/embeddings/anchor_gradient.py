@@ -101,20 +101,15 @@ class AnchorGradient(torch.Tensor):
             return call_plainly(function, *args, **kwargs)
         if name.startswith(("_foreach_", "_amp_foreach_")) and (results := _each(function, args, kwargs)):
             return results
-        target = [first, kwargs.get("out"), kwargs.get("tensor")]
-        if name == "data=" or overriding.writes(function, kwargs):
-            overriding.replaced(target, cls, lambda _: _refuse(name))
+        if overriding.written(function, args, kwargs, cls) or (name == "data=" and isinstance(first, cls)):
+            raise RuntimeError(
+                f"the tables' gradient can be scaled, clamped and zeroed in place, but not changed by {name}; leave "
+                "hr.nn.table_parameters(model) out of that"
+            )
         return function(*overriding.replaced(args, cls, _dense), **overriding.replaced(kwargs, cls, _dense))
 
 
 torch_compat.allow_in_foreach(AnchorGradient)
-
-
-def _refuse(name: str) -> None:
-    raise RuntimeError(
-        f"the tables' gradient can be scaled, clamped and zeroed in place, but not changed by {name}; leave "
-        "hr.nn.table_parameters(model) out of that"
-    )
 
 
 def _each(function: Function, args: Any, kwargs: dict[str, Any]) -> list[Any] | None:

@@ -60,8 +60,13 @@ def takes_an_example(function: Function) -> bool:
     return (name := name_of(function)).endswith("_like") or name.startswith("new_")
 
 
-def writes(function: Function, kwargs: dict[str, Any]) -> bool:
-    return bool(_IN_PLACE.fullmatch(name_of(function))) or kwargs.get("out") is not None or is_collective(function)
+def written(function: Function, args: Any, kwargs: dict[str, Any], kind: Any) -> list[Any]:
+    """The arguments of this kind that the call writes to."""
+    if (out := kwargs.get("out")) is not None:
+        return instances(out, kind)
+    if _IN_PLACE.fullmatch(name_of(function)) or kwargs.get("inplace") or is_collective(function):
+        return instances(args[:1] or [kwargs.get("tensor"), kwargs.get("input")], kind)
+    return []
 
 
 def is_collective(function: Function) -> bool:
@@ -134,6 +139,13 @@ def replaced(value: Any, kind: Any, replace: Function) -> Any:
     return {name: replaced(each, kind, replace) for name, each in value.items()} if type(value) is dict else value
 
 
+def instances(value: Any, kind: Any) -> list[Any]:
+    """The tensors of this kind among the arguments of a call."""
+    found: list[Any] = []
+    replaced(value, kind, found.append)
+    return found
+
+
 class ReadOnlyCopy(torch.Tensor):
     """A copy that its caller may take for a view, or one number in place of many."""
 
@@ -143,10 +155,9 @@ class ReadOnlyCopy(torch.Tensor):
         if not all(issubclass(cls, kind) for kind in types):  # another of the arguments stands for something
             return NotImplemented
         kwargs = kwargs or {}
-        if args and isinstance(args[0], cls) and writes(function, kwargs) and not needs_no_values(function):
+        if written(function, args, kwargs, cls) and not needs_no_values(function):
             raise RuntimeError("this tensor was made from stored tables, and is read-only; clone it, or use write_rows")
-        memory: set[int] = set()
-        replaced(args, cls, lambda copy: memory.add(_address(copy)))
+        memory = set(map(_address, instances(args, cls)))
         result = call_plainly(function, *args, **kwargs)
         if isinstance(result, np.ndarray):
             result.flags.writeable = False
