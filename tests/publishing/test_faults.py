@@ -141,7 +141,7 @@ def test_a_write_that_arrives_late_is_the_trainers_own(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("full", [False, True])
-def test_a_slow_replica_starts_unless_whole_versions_overtake_it(full, tmp_path, monkeypatch):
+def test_a_slow_replica_starts_unless_full_versions_overtake_it(full, tmp_path, monkeypatch):
     emb, rng, place, read = make("arrays", tmp_path), np.random.default_rng(0), tmp_path / "place", Folder.read
     emb.import_weights("wide", rng.standard_normal((600, 24), np.float32))
     for _ in range(3):

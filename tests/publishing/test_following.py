@@ -183,7 +183,7 @@ def test_other_tables_and_dtypes_reach_a_replica(tmp_path):
     assert {table.dtype for table in replica.tables} == {"float16"}
 
 
-def test_a_whole_version_erases_a_deleted_row(tmp_path, monkeypatch):
+def test_a_full_version_erases_a_deleted_row(tmp_path, monkeypatch):
     emb, place, secret = make("disk", tmp_path), tmp_path / "place", np.full((1, 24), 1234.5, np.float32)
     emb.write_rows("wide", [5], secret)
     emb.publish(place)

@@ -77,7 +77,7 @@ class Directory:
             with self._naming(""):
                 self._lock_file = lock.acquire(self.fd)
             if fresh and not set(os.listdir(self.fd)) - {_NEW_MANIFEST, lock.LOCK, "lost+found"}:
-                self.publish(fresh, [], {})
+                self.write_manifest(fresh, [], {})
             self.sync()  # the last writer may have died before its rename was durable, and this one will sweep
         try:
             return self.read_manifest()
@@ -193,7 +193,7 @@ class Directory:
             finally:
                 os.close(fd)
 
-    def publish(self, manifest: Manifest, sealed: Sequence[Sealed], others: Mapping[str, bytes]) -> None:
+    def write_manifest(self, manifest: Manifest, sealed: Sequence[Sealed], others: Mapping[str, bytes]) -> None:
         """Replaces the manifest, once all that the new one names is durable."""
         needed = set(manifest.segments())
         for number in sorted(needed - self._durable):
@@ -268,7 +268,7 @@ class HostMemory:
     def require_segments(self, snapshot: Snapshot) -> None:
         """Nobody else can reach them."""
 
-    def publish(self, manifest: Manifest, sealed: Sequence[Sealed], others: Mapping[str, bytes]) -> None:
+    def write_manifest(self, manifest: Manifest, sealed: Sequence[Sealed], others: Mapping[str, bytes]) -> None:
         self._segments |= {segment_name(segment.describe()[0]): segment for segment in sealed}
         self._others |= others
         self._manifest = manifest

@@ -73,7 +73,7 @@ class FollowingStore(Store):
 
     def _move(self, attempt: Callable[[], Move | None], switch: Switch) -> bool:
         self.log.check_usable(False)
-        self._refresh()
+        self._reread_manifest()
         if move := self._following_writer(attempt):
             switch(move)
             self._sweep()

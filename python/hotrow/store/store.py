@@ -1,6 +1,6 @@
 """The store: a row log, and the checkpoints that name its segments.
 
-A commit seals the log's last segment and publishes a manifest that lists all of them. Segments that a manifest names
+A commit seals the log's last segment and writes a manifest that lists all of them. Segments that a manifest names
 are pinned: compaction may stop using them, but only the sweep after a later commit deletes them. A read-only opener
 holds its segments open, so they outlive even that.
 """
@@ -104,7 +104,7 @@ class Store(StoredRows):
         self._lock = threading.RLock()
         self._in_log: tuple[tuple[SegmentEntry, ...], int] | None = None  # what it last loaded, and its `changes`
         self._rewound = False  # whether the rows have stopped following from the head's
-        self._maybe_published: list[Manifest] = []  # by commits that failed
+        self._maybe_written: list[Manifest] = []  # by commits that failed
         if self.path and fresh and not read_only:
             make_directory(Path(self.path))
         if self.path:
@@ -142,7 +142,7 @@ class Store(StoredRows):
         return cls(path, None, read_only=read_only)
 
     @property
-    def commits(self) -> bool:
+    def durable(self) -> bool:
         """Whether a commit would outlast the process."""
         return bool(self.path) and not self.read_only and not self.closed
 
@@ -231,7 +231,7 @@ class Store(StoredRows):
         """Makes the current rows the ones that the store opens with."""
         with self._lock:
             snapshot, sealed, files = self._snapshot(state, attachments)
-            if (manifest := self._headed_by(snapshot)) != self._manifest or self._maybe_published:
+            if (manifest := self._headed_by(snapshot)) != self._manifest or self._maybe_written:
                 self._commit(manifest, sealed, files)
             self.origin, self.attachments = snapshot, {}
 
@@ -239,7 +239,7 @@ class Store(StoredRows):
         with self._lock:
             for log in self._logs:
                 log.check_usable(False)
-            self._refresh()
+            self._reread_manifest()
             return [checkpoint.id for checkpoint in self._manifest.checkpoints]
 
     def kept_states(self) -> list[Json]:
@@ -253,7 +253,7 @@ class Store(StoredRows):
             head = self._manifest.head
             if not self.path:  # nothing will open this store again
                 head = Snapshot((), (), head.state)
-            self._publish(replace(self._manifest, head=head, checkpoints=kept), [], {})
+            self._write_manifest(replace(self._manifest, head=head, checkpoints=kept), [], {})
 
     def restore(
         self,
@@ -279,7 +279,7 @@ class Store(StoredRows):
 
         with self._lock:
             self.log.check_usable(False)
-            self._refresh()
+            self._reread_manifest()
             extra = self._following_writer(attempt)
             self._sweep()
             return extra
@@ -344,7 +344,7 @@ class Store(StoredRows):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _refresh(self) -> bool:
+    def _reread_manifest(self) -> bool:
         """Catches a reader up with the writer's manifest. Returns whether that had changed."""
         if not self.read_only:
             return False
@@ -357,7 +357,7 @@ class Store(StoredRows):
             try:
                 return attempt()
             except FileNotFoundError:
-                if not self._refresh():
+                if not self._reread_manifest():
                     raise
 
     def _load(self, snapshot: Snapshot, prepare: Callable[[Contents], Step] | None = None) -> None:
@@ -373,7 +373,7 @@ class Store(StoredRows):
             raise
         finally:
             self.origin, self.attachments, self._ages = snapshot, attachments, Ages(self.log, ())
-            self._rewound = snapshot.segments != self._manifest.head.segments or bool(self._maybe_published)
+            self._rewound = snapshot.segments != self._manifest.head.segments or bool(self._maybe_written)
             if self._in_log != (snapshot.segments, self.log.changes):  # as when a restore follows the opening
                 self._in_log = None
                 self.log.load(sealed, self.by_position(snapshot.rows))
@@ -399,26 +399,26 @@ class Store(StoredRows):
 
     def _commit(self, manifest: Manifest, sealed: Sequence[Sealed], files: Mapping[str, bytes]) -> None:
         """A reader may have seen a commit that failed, so the counts pass those too."""
-        seen = [manifest, *self._maybe_published]
+        seen = [manifest, *self._maybe_written]
         commits, rewinds = max(each.commits for each in seen) + 1, max(each.rewinds for each in seen) + self._rewound
-        self._publish(replace(manifest, commits=commits, rewinds=rewinds), sealed, files)
+        self._write_manifest(replace(manifest, commits=commits, rewinds=rewinds), sealed, files)
         self.origin, self.attachments, self._rewound = manifest.head, {}, False
 
-    def _publish(self, manifest: Manifest, sealed: Sequence[Sealed], files: Mapping[str, bytes]) -> None:
+    def _write_manifest(self, manifest: Manifest, sealed: Sequence[Sealed], files: Mapping[str, bytes]) -> None:
         manifest = replace(manifest, next_segment=max(manifest.next_segment, max(manifest.segments(), default=0) + 1))
         # Should this fail or be interrupted, a crash could leave either manifest: both keep their files.
-        self._maybe_published.append(manifest)
+        self._maybe_written.append(manifest)
         try:
-            self._files.publish(manifest, sealed, files)
+            self._files.write_manifest(manifest, sealed, files)
         except OSError:
             with suppress(OSError):  # going back frees the room that the attempt took, which a full disk needs
                 self._manifest = replace(self._manifest, commits=manifest.commits + 1, rewinds=manifest.rewinds + 1)
-                self._files.publish(self._manifest, [], {})
-                self._maybe_published.clear()
+                self._files.write_manifest(self._manifest, [], {})
+                self._maybe_written.clear()
                 self._sweep()
             raise
         self._manifest = manifest
-        self._maybe_published.clear()
+        self._maybe_written.clear()
         self._sweep()
 
     def _sweep(self) -> None:
@@ -426,7 +426,7 @@ class Store(StoredRows):
         self._other_bytes = sum(self._manifest.other_files().values())
         if self.read_only:
             return
-        manifests = [self._manifest, *self._maybe_published]
+        manifests = [self._manifest, *self._maybe_written]
         named = {number for each in manifests for number in each.segments()}
         in_use, next_segment = self.log.pin_only(named)
         others = (each.other_files() for each in manifests)

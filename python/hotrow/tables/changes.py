@@ -90,7 +90,7 @@ def to_contents(store: Store, changes: Mapping[str, Changes]) -> tuple[Json, dic
 
 
 def from_contents(store: Store, contents: Contents) -> dict[str, Changes]:
-    """What cannot be read is unknown, which only makes the next version a whole one."""
+    """What cannot be read is unknown, which only makes the next version a full one."""
     changes = {}
     for publication, its in contents.state.get("published", {}).items():
         try:

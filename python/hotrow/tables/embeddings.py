@@ -24,7 +24,7 @@ from hotrow.tables.by_name import given_gradient, results_by_name
 from hotrow.tables.ending import commit_at_end, is_clean_end
 from hotrow.tables.history import check_time
 from hotrow.tables.io import commits, import_export
-from hotrow.tables.io.commits import whole
+from hotrow.tables.io.commits import on_all_rows
 from hotrow.tables.io.copies import write_copy
 from hotrow.tables.io.publishing.publisher import Publisher
 from hotrow.tables.io.publishing.replica import Replica
@@ -328,7 +328,7 @@ class Embeddings:
         in the files until `compact`.
         """
         query = self._resolve_rows(table, ids)
-        with whole(self._storage, "delete_rows()", commits=True) as storage:
+        with on_all_rows(self._storage, "delete_rows()", commits=True) as storage:
             storage.require_writable()
             storage.delete(query.features.item(0), (given := to_host(query.indices))[given >= 0])
 
@@ -340,7 +340,7 @@ class Embeddings:
         """
         query = self._resolve_rows(table, ids)
         found = (given := to_host(query.indices)) >= 0
-        with whole(self._storage, "contains()") as storage:
+        with on_all_rows(self._storage, "contains()") as storage:
             found[found.copy()] = storage.contains(query.features.item(0), given[found])
         return beside(found, ids)
 
@@ -368,7 +368,7 @@ class Embeddings:
         Raises:
             ValueError: `time` is earlier than the clock.
         """
-        with whole(self._storage, "advance()", commits=True) as storage:
+        with on_all_rows(self._storage, "advance()", commits=True) as storage:
             storage.require_writable()
             time = max(storage.ranks.gather("advance()", lambda: check_time(time)))
             if storage.clock and time < storage.clock.time:
@@ -437,7 +437,7 @@ class Embeddings:
         Raises:
             ValueError: No kept checkpoint has this id.
         """
-        with whole(self._storage, "release()", commits=True) as storage:
+        with on_all_rows(self._storage, "release()", commits=True) as storage:
             storage.release(id)
 
     def close(self) -> None:
@@ -470,7 +470,7 @@ class Embeddings:
         Raises:
             FileExistsError: The directory has any other contents.
         """
-        with whole(self._storage, "save()") as storage:
+        with on_all_rows(self._storage, "save()") as storage:
             write_copy(
                 storage, local_path(directory), self._layout, storage.history(), storage.scan(only_existing=True)
             )
@@ -525,7 +525,7 @@ class Embeddings:
         Raises:
             ValueError: A row is not finite, or is too large for `dtype`.
         """
-        with whole(self._storage, "quantize()") as storage:
+        with on_all_rows(self._storage, "quantize()") as storage:
             copy = quantize(storage, dtype, None if path is None else local_path(path))
         return over_storage(copy, self._resolver.bounds_check)
 
@@ -604,7 +604,7 @@ class Embeddings:
         Args:
             out: An array to fill in place of a new one, such as the weight of an `nn.EmbeddingBag`.
         """
-        with whole(self._storage, "export_weights()") as storage:
+        with on_all_rows(self._storage, "export_weights()") as storage:
             return import_export.export_weights(storage, self._layout.table_number(table), out)
 
     def import_weights(self, table: TableName, weights: Array) -> None:
@@ -612,7 +612,7 @@ class Embeddings:
 
         `weights` has the shape `[rows, dim]`, and may be the weight of an `nn.EmbeddingBag`.
         """
-        with whole(self._storage, "import_weights()") as storage:
+        with on_all_rows(self._storage, "import_weights()") as storage:
             import_export.import_weights(storage, self._layout.table_number(table), weights)
 
     def export_safetensors(
@@ -626,7 +626,7 @@ class Embeddings:
             written_only: Leaves out the rows that a store never had to write, and adds a tensor `<key>.ids` with the
                 ids of the others. Use it for hashed tables, in which most ids have no row.
         """
-        with whole(self._storage, "export_safetensors()") as storage:
+        with on_all_rows(self._storage, "export_safetensors()") as storage:
             import_export.export_safetensors(storage, local_path(file), names, written_only)
 
     def import_safetensors(self, file: Path, names: Mapping[str, str] | None = None) -> None:
@@ -635,7 +635,7 @@ class Embeddings:
         `names` is as for that method. The imported rows start their optimizer afresh, and the file's other tensors are
         ignored.
         """
-        with whole(self._storage, "import_safetensors()") as storage:
+        with on_all_rows(self._storage, "import_safetensors()") as storage:
             import_export.import_safetensors(storage, local_path(file), names)
 
     def __setstate__(self, fields: dict[str, Any]) -> None:

@@ -202,7 +202,7 @@ def _write(storage: Storage, parts: list[Part], seed: int, absent: AbsentRows) -
 
 
 def _has_already(embeddings: Embeddings, parts: list[Part]) -> bool:
-    with commits.whole(embeddings._storage, _CALL) as storage:
+    with commits.on_all_rows(embeddings._storage, _CALL) as storage:
         only_own = len(parts) == 1 and parts[0].shard
         read, layout = (storage.local()[0] if only_own else storage).reader(), storage.layout
         given = (chunk for part in parts for n, its in part.tables.items() for chunk in _chunks(layout, n, its))

@@ -12,7 +12,7 @@ from hotrow.nn.embeddings.pending import PendingGradient
 from hotrow.nn.embeddings.sharded import ShardedEmbeddings
 from hotrow.nn.embeddings.stand_ins import Embedding, EmbeddingBag, StandIn
 from hotrow.spec import Optimizer, Table
-from hotrow.tables.io.commits import whole
+from hotrow.tables.io.commits import on_all_rows
 from hotrow.torch_compat import has_gradient_hooks
 
 _STAND_INS: dict[type, type] = {torch.nn.Embedding: Embedding, torch.nn.EmbeddingBag: EmbeddingBag}
@@ -92,7 +92,7 @@ def swap_embeddings(model: torch.nn.Module, optimizer: Optimizer, init_range: fl
 
 def _fill(tables: Embeddings, found: dict[torch.Tensor, list[Holder]]) -> None:
     """A directory that has rows keeps them."""
-    with whole(tables._embeddings._storage, "hr.optimize") as storage:
+    with on_all_rows(tables._embeddings._storage, "hr.optimize") as storage:
         resumed = storage.durable and any(storage.count_rows())
     if resumed:
         warnings.warn(f"the embeddings resume from {storage.path}; to start afresh, choose a new path", stacklevel=4)
@@ -110,5 +110,5 @@ def _fill(tables: Embeddings, found: dict[torch.Tensor, list[Holder]]) -> None:
         tables.__exit__(None, error, None)
         raise
     if storage.durable:
-        with whole(storage, "hr.optimize", commits=True):
+        with on_all_rows(storage, "hr.optimize", commits=True):
             storage.commit()

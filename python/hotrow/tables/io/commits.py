@@ -12,8 +12,8 @@ from hotrow.tables.storage.protocol import Standing, Storage
 
 
 @contextmanager
-def whole(storage: Storage, call: str, commits: bool = False) -> Iterator[Storage]:
-    """For a call on all rows: no other thread uses them meanwhile, and it succeeds on all ranks or on none.
+def on_all_rows(storage: Storage, call: str, commits: bool = False) -> Iterator[Storage]:
+    """No other thread uses the rows meanwhile, and the call succeeds on all ranks or on none.
 
     One that `commits` or replaces them must not come in the middle of another, as from a signal handler.
     """
@@ -32,7 +32,7 @@ def _writing_progress(storage: Storage, action: str) -> Progress:
 
 
 def checkpoint(storage: Storage, extra: Any, keep: bool) -> int:
-    with whole(storage, "checkpoint()", commits=True):
+    with on_all_rows(storage, "checkpoint()", commits=True):
         extra = as_extra(extra)
         storage.require_writable()
         with _writing_progress(storage, "checkpointing"):
@@ -40,7 +40,7 @@ def checkpoint(storage: Storage, extra: Any, keep: bool) -> int:
 
 
 def compact(storage: Storage) -> None:
-    with whole(storage, "compact()", commits=True):
+    with on_all_rows(storage, "compact()", commits=True):
         storage.require_writable()
         if storage.durable and storage.standing is Standing.RESTORED:
             raise RuntimeError("compact() would replace later rows by the restored ones; call checkpoint() first")
@@ -65,7 +65,7 @@ def restore(storage: Storage, id: int | None, token: int | None = None) -> bytes
     if storage.follows:
         with storage.hold.moving(), storage.ranks.together("restore()"):
             return storage.restore(id, token)
-    with whole(storage, "restore()", commits=True), Progress("restoring a checkpoint"):
+    with on_all_rows(storage, "restore()", commits=True), Progress("restoring a checkpoint"):
         if id is not None and operator.index(id) in storage.checkpoints():
             _keep_training(storage)
         return storage.restore(id, token)
@@ -74,7 +74,7 @@ def restore(storage: Storage, id: int | None, token: int | None = None) -> bytes
 def load(
     storage: Storage, call: str, directory: Any, tables: list[int] | None, restore: bool, id: int | None
 ) -> bytes | None:
-    with whole(storage, call, commits=True):
+    with on_all_rows(storage, call, commits=True):
         storage.require_writable()
         with open_source(local_path(directory), storage, tables, restore, id) as (source, extra):
             _keep_training(storage)
@@ -85,7 +85,7 @@ def load(
 @contextmanager
 def looking_back(storage: Storage) -> Iterator[Storage]:
     """For loading a `state_dict`. Like a restore, it replaces no rows on disk until a checkpoint or a write."""
-    with whole(storage, "load_state_dict()", commits=True):
+    with on_all_rows(storage, "load_state_dict()", commits=True):
         _keep_training(storage)
         nothing_to_lose = storage.standing is Standing.LOADED or not any(storage.count_rows())
         try:

@@ -148,7 +148,7 @@ class CacheAccess:
 
     def _new_cache(self) -> RowCache:
         """A reader's log may be a new one. A forked child may not use a store that its parent writes to."""
-        return self._backend.row_cache(self._layout, self.plan, self._store.log, not self._store.commits)
+        return self._backend.row_cache(self._layout, self.plan, self._store.log, not self._store.durable)
 
     def _follow_traffic(self) -> None:
         cache = self._cache

@@ -176,7 +176,7 @@ class CachedStorage(LocalStorage):
 
     @property
     def durable(self) -> bool:
-        return self._store.commits and not self._cache.closed
+        return self._store.durable and not self._cache.closed
 
     @property
     def store(self) -> Store:

@@ -50,7 +50,7 @@ def _nth(ranks: Ranks, own: Array, n: int) -> Array:
             found, high = pivots[first], int(np.searchsorted(own, pivots[first]))
 
 
-def _own_share(ranks: Ranks, own: Found, count: int) -> int:
+def _count_own(ranks: Ranks, own: Found, count: int) -> int:
     """How many of this rank's rows, which are in order, are among the `count` oldest of all ranks."""
     if ranks.count == 1:
         return count
@@ -86,4 +86,4 @@ def expire(layout: Layout, store: Store, time: float, delete: Delete, ranks: Ran
         counts = _sum(ranks, store.row_counts()).tolist()
         excess = {table: counts[table] - most for table, most in limited.items() if counts[table] > most}
         for table, rows in _oldest_rows(store, aging, excess).items() if excess else ():
-            delete(table, rows["id"][: _own_share(ranks, rows, excess[table])].copy())
+            delete(table, rows["id"][: _count_own(ranks, rows, excess[table])].copy())

@@ -17,7 +17,8 @@ from hotrow.tables.io.publishing.sites import Site
 from hotrow.tables.io.publishing.versions import Layer
 
 MERGED_AT_ONCE, MOST_LAYERS, MOST_RECENT = 16, 64, 8
-# What the other layers may weigh, as a share of the base: until a merge starts, until it is waited for, and beside it.
+# Fractions of the base's weight: at which the other layers are merged, at which a publish waits for that, and that the
+# recent layers may have.
 DUE, OVERDUE, RECENT = 0.5, 0.75, 0.25
 Chain = tuple[Layer, ...]
 

@@ -47,19 +47,19 @@ class Replica:
         self._site, self._cache_bytes, self._device, self._hold = site, cache_bytes, device, Hold()
         self._at: At | None = None
         self._extra: tuple[Part | None, bytes | None] = None, None
-        self._is_whole = False  # whether the copy has all of that version
+        self._is_complete = False  # whether the copy has all of that version
         self._closed = False
         self.copy: ArrayCopy | StoreCopy
         if path and not os.path.exists(path):  # a wrong URL should leave no directory behind
             _newest(site, versions.listed(site))
-        self._home = None if path is None else Store(path, [1], _SCHEMA, state={}, check=_check_home)
+        self._directory = None if path is None else Store(path, [1], _SCHEMA, state={}, check=_check_directory)
         try:
-            if self._home and "copy" in self._home.state:
-                self._reopen(self._home)
+            if self._directory and "copy" in self._directory.state:
+                self._reopen(self._directory)
             try:
                 self.refresh(lambda _: None)
             except OSError as error:
-                if not self._is_whole:
+                if not self._is_complete:
                     raise
                 warnings.warn(f"serving the version at {path}, since the newest cannot be had: {error}", stacklevel=3)
         except BaseException:
@@ -79,15 +79,15 @@ class Replica:
                     earlier, listed = listed, versions.listed(self._site)
                     if max(listed, default=0) <= max(earlier, default=0):
                         raise
-            message = "whole versions are published faster than this replica can load one"
+            message = "full versions are published faster than this replica can load one"
             raise OSError(errno.EAGAIN, message, self._site.url)
 
     def close(self) -> None:
         self._closed = True
         if hasattr(self, "copy"):
             self.copy.close()
-        if self._home:
-            self._home.close()
+        if self._directory:
+            self._directory.close()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a replica cannot be copied or pickled; call follow(url) in the other process")
@@ -97,9 +97,9 @@ class Replica:
         number = (version := _newest(site, listed)).number
         if at and at.publication != version.publication:
             raise ValueError(f"{site.url} holds another publication now; follow it anew, without the old copy's path")
-        if at and (number < at.number or (self._is_whole and (number, version.tokens[0]) == at[1:])):
+        if at and (number < at.number or (self._is_complete and (number, version.tokens[0]) == at[1:])):
             return False
-        same_tables = self._is_whole and (version.tables, version.seed) == self._described
+        same_tables = self._is_complete and (version.tables, version.seed) == self._described
         if version.extra and version.extra != self._extra[0]:
             self._extra = version.extra, read_part(site, version.extra)
         extra = self._extra[1] if version.extra else None
@@ -123,7 +123,7 @@ class Replica:
                 raise
             except Exception:
                 if not copy.path:  # it has some rows of each version, so it must serve none
-                    self._is_whole = False
+                    self._is_complete = False
                     copy.ruin()
                 raise
         copy.keep(_state(version), extra)
@@ -147,8 +147,8 @@ class Replica:
                 copy.add(block)
                 progress.done += sum(each.nbytes for each in block[1:] if each is not None)
             copy.keep(_state(version), extra)
-            if self._home:
-                self._home.commit({"copy": name})
+            if self._directory:
+                self._directory.commit({"copy": name})
             on_failure.pop_all()
         with self._hold.switching():  # the old copy closes once the last lookup has left it
             self._arrive(copy, _at(version), extra)
@@ -158,17 +158,17 @@ class Replica:
     def _new_copy(self, layout: Layout, size: int, name: str) -> ArrayCopy | StoreCopy:
         """Arrays, unless they would be mostly rows that do not exist."""
         as_arrays = total_bytes(layout, (table.rows for table in layout.tables))
-        if not self._home and self._cache_bytes is None and as_arrays <= max(2 * size, SMALL_ARRAYS):
+        if not self._directory and self._cache_bytes is None and as_arrays <= max(2 * size, SMALL_ARRAYS):
             return ArrayCopy(layout, read_only=True)
-        path = os.path.join(self._home.path, name) if self._home and self._home.path else None
+        path = os.path.join(self._directory.path, name) if self._directory and self._directory.path else None
         return StoreCopy(layout, schema.resume(path, layout, False)[0], self._cache_bytes)
 
-    def _reopen(self, home: Store) -> None:
+    def _reopen(self, directory: Store) -> None:
         """A copy that is damaged is no loss, as long as the publication can be reached."""
         with suppress(OSError), ExitStack() as on_failure:
-            if not (home.path and _COPY.fullmatch(name := str(home.state["copy"]))):
+            if not (directory.path and _COPY.fullmatch(name := str(directory.state["copy"]))):
                 return
-            store = on_failure.enter_context(Store.open(os.path.join(home.path, name)))
+            store = on_failure.enter_context(Store.open(os.path.join(directory.path, name)))
             extra = store.attachments["extra"]() if store.attachments else None
             copy = StoreCopy(schema.interpret(store).like(self._device), store, self._cache_bytes)
             self._arrive(copy, At(*store.state["at"]), extra)
@@ -178,14 +178,14 @@ class Replica:
         if copy is not getattr(self, "copy", None):
             self._described = schema.describe(copy.layout), copy.layout.seed
         copy.hold, copy.at = self._hold, Position(at.number, lambda: extra)
-        self.copy, self._at, self._is_whole = copy, at, True
+        self.copy, self._at, self._is_complete = copy, at, True
 
     def _sweep(self) -> None:
-        if not (self._home and self._home.path):
+        if not (self._directory and self._directory.path):
             return
-        for name in os.listdir(self._home.path):
-            if _COPY.fullmatch(name) and name != self._home.state.get("copy"):
-                shutil.rmtree(os.path.join(self._home.path, name), ignore_errors=True)
+        for name in os.listdir(self._directory.path):
+            if _COPY.fullmatch(name) and name != self._directory.state.get("copy"):
+                shutil.rmtree(os.path.join(self._directory.path, name), ignore_errors=True)
 
 
 def _newest(site: Site, listed: dict[int, int]) -> Version:
@@ -206,6 +206,6 @@ def _state(version: Version) -> Json:
     return {"steps": [], "seed": version.seed, "at": _at(version)}
 
 
-def _check_home(store: Store) -> None:
+def _check_directory(store: Store) -> None:
     if store.schema != _SCHEMA:
         raise ValueError(f"{store.path} holds tables, and a replica needs a directory of its own")
