@@ -194,7 +194,7 @@ def test_a_malformed_version_with_good_checksums_is_refused(fault, tmp_path):
     emb, place = make("arrays", tmp_path), Folder(str(tmp_path / "place"))
     train(emb, np.random.default_rng(0))
     emb.publish(place.url)
-    version = versions.read(place, 1, versions.listed(place)[1])
+    version = versions.newest(place, versions.listed(place))
     [part] = version.chain[0].parts
     if fault in BLOCKS:
         place.write("parts", part.name, data := BLOCKS[fault])

@@ -43,7 +43,7 @@ def _stored_owners(path: str | None, ranks: int, sharding: str) -> dict[str, int
     """A table stays with its owners, whatever is added later. Version 1 had no additions, and does not list them."""
     if path is None or not os.path.exists(os.path.join(path, MANIFEST)):
         return {}
-    with Store(path, None, read_only=True, indexed=False, at_head=False) as store:
+    with Store.without_rows(path) as store:
         layout = schema.interpret(store)
         return store.schema.get("owners") or _by_name(layout, choose_table_owners(layout, ranks, sharding))
 
@@ -115,7 +115,7 @@ def read_description(path: Path, group: Any) -> tuple[Layout, str]:
     channel = Channel(transports_of(group).caller, 0)
 
     def describe() -> list[Any]:
-        with Store(local_path(path), None, read_only=True, indexed=False) as catalog:
+        with Store.without_rows(local_path(path)) as catalog:
             if "ranks" not in catalog.schema:
                 raise ValueError(f"{path} holds unsharded tables; make sharded ones and call load(path)")
             return [catalog.schema["ranks"], catalog.schema["sharding"]]

@@ -16,39 +16,14 @@ from hotrow.cpu.store.control import Log
 from hotrow.cpu.store.segment import segment_name
 from hotrow.cpu.store.walk import Sealed
 from hotrow.store import lock
-from hotrow.store.manifest import Attachment, Checkpoint, Manifest, SegmentEntry, Snapshot, damage, decode, encode
+from hotrow.store.manifest import Attachment, Checkpoint, Manifest, SegmentEntry, Snapshot, decode, encode
+from hotrow.store.parsing import damage
 
 MANIFEST = "manifest"
 _NEW_MANIFEST = "manifest.new"
 _OUR_FILES = re.compile(r"(?P<segment>[0-9]{8,18})\.rows|[0-9]{8,}-[0-9a-f]{16}\.extra|[0-9a-f]{32}\.data")
 _FILES_OF_A_STORE = 300  # its segments, twice over during a restore
 _OTHER_FILES = 512
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")  # `pathlib` leaves it one slash
-
-
-def local_path(path: str | os.PathLike[str]) -> str:
-    """What a caller means by a path."""
-    if not isinstance(name := os.fspath(path), str):
-        raise TypeError(f"a path must be a string or a pathlib.Path, not {type(name).__name__}")
-    if _URL.match(name):
-        raise ValueError(f"{name!r} is a URL, and this needs a path on a file system; for such a folder write ./{name}")
-    return os.path.expanduser(name)
-
-
-def sync_path(path: Path) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
-
-
-def make_directory(path: Path) -> None:
-    """Like `mkdir -p`, and durable."""
-    if not path.exists():
-        make_directory(path.parent)
-        path.mkdir(exist_ok=True)
-        sync_path(path.parent)
 
 
 def make_room_for_files(stores: int) -> None:

@@ -3,23 +3,19 @@
 Decoding trusts nothing: whatever passes is safe to hand to the row log.
 """
 
-import errno
 import hashlib
 import json
 import operator
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from hotrow.cpu.store.checksum import crc32c
+from hotrow.store.parsing import Json, JsonFormat, integer, matching, typed
 
 VERSION = 2
 LARGEST_RECORD = 1 << 28
-_HEADER = re.compile(rb"hotrow-store ([0-9]{1,9}) (.*)")
+_FORMAT = JsonFormat("the manifest", b"hotrow-store", VERSION)
 _SMALLEST_STORED_ROW = 7  # one byte, its checksum and its key
-
-Json = dict[str, Any]
 
 
 class SegmentEntry(NamedTuple):
@@ -137,40 +133,12 @@ def new_manifest(record_bytes: Sequence[int], schema: Json, state: Json) -> Mani
     return Manifest(checked_sizes(record_bytes), numbers, json.loads(json.dumps(schema)), head)
 
 
-def damage(what: str, path: str) -> OSError:
-    return OSError(errno.EBADMSG, what, path)
-
-
 def encode(manifest: Manifest) -> bytes:
-    fields = {name: value for name, value in vars(manifest).items() if name != "version"}
-    body = json.dumps(fields, default=vars, separators=(",", ":")).encode() + b"\n"
-    return b"hotrow-store %d %08x\n" % (VERSION, crc32c(body)) + body
+    return _FORMAT.encode({name: value for name, value in vars(manifest).items() if name != "version"})
 
 
 def decode(data: bytes, path: str) -> Manifest:
-    first_line, _, body = data.partition(b"\n")
-    header = _HEADER.fullmatch(first_line)
-    if header and int(header[1]) > VERSION:
-        message = f"the store has format version {int(header[1])}, and this release of hotrow reads up to {VERSION}"
-        raise OSError(errno.ENOTSUP, message, path)
-    if not header or header[1] not in (b"1", b"2") or header[2] != b"%08x" % crc32c(body):
-        raise damage("the manifest is damaged", path)
-    try:
-        return _manifest(json.loads(body), int(header[1]))
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
-        raise damage(f"the manifest is malformed ({error!r})", path) from error
-
-
-def typed(value: Any, kind: type) -> Any:
-    if type(value) is not kind:
-        raise TypeError(f"expected {kind.__name__}, not {type(value).__name__}")
-    return value
-
-
-def integer(value: Any, low: int = 0, end: int = 1 << 62) -> int:
-    if not low <= typed(value, int) < end:
-        raise ValueError(f"{value} is out of range")
-    return value
+    return _FORMAT.decode(data, path, _manifest)
 
 
 def _require_ascending(numbers: list[int]) -> None:
@@ -193,9 +161,7 @@ def _snapshot(fields: Json, tables: int, next_segment: int) -> Snapshot:
 
 
 def _attachment(size: Any, digest: Any) -> Attachment:
-    if not re.fullmatch("[0-9a-f]{32}", digest):
-        raise ValueError("an attachment's name is malformed")
-    return Attachment(integer(size), digest)
+    return Attachment(integer(size), matching("[0-9a-f]{32}", digest))
 
 
 def _sizes(sizes: Any) -> tuple[int, ...]:

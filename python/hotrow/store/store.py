@@ -26,18 +26,19 @@ from hotrow.cpu.store.walk import Sealed
 from hotrow.forking import renew_after_fork
 from hotrow.store.ages import Ages
 from hotrow.store.chunks import Chunk, Sealing
-from hotrow.store.directory import Directory, HostMemory, make_directory, make_room_for_files
+from hotrow.store.directory import MANIFEST, Directory, HostMemory, make_room_for_files
 from hotrow.store.manifest import (
     Attachment,
     Checkpoint,
     ExtraEntry,
-    Json,
     Manifest,
     SegmentEntry,
     Snapshot,
     checked_sizes,
     new_manifest,
 )
+from hotrow.store.parsing import Json
+from hotrow.store.paths import make_directory
 from hotrow.store.rows import StoredRows
 
 Result = TypeVar("Result")
@@ -80,7 +81,7 @@ class Store(StoredRows):
     `direct=False` goes through the page cache, as happens anyway on file systems without direct I/O.
 
     `indexed=False` is for copying. Such a store cannot `read`; it may be scanned, or have its rows replaced by distinct
-    ones. With `at_head=False` a reader has no rows until it calls `restore`, and so needs only that checkpoint's files.
+    ones. `at_head=False` is for `without_rows`.
     """
 
     def __init__(
@@ -140,6 +141,15 @@ class Store(StoredRows):
     @classmethod
     def open(cls, path: str | os.PathLike[str], read_only: bool = False) -> "Store":
         return cls(path, None, read_only=read_only)
+
+    @classmethod
+    def without_rows(cls, path: str) -> "Store":
+        """A reader of only the manifest. After a `restore` it can scan that checkpoint, and needs no other's files."""
+        return cls(path, None, read_only=True, indexed=False, at_head=False)
+
+    @property
+    def manifest_path(self) -> str:
+        return os.path.join(self.path or "", MANIFEST)
 
     @property
     def durable(self) -> bool:

@@ -8,7 +8,8 @@ from hotrow.cpu.store.control import Log
 from hotrow.cpu.store.segment import segment_name
 from hotrow.store.chunks import damaged_rows
 from hotrow.store.directory import Directory
-from hotrow.store.manifest import Manifest, SegmentEntry, damage
+from hotrow.store.manifest import Manifest, SegmentEntry
+from hotrow.store.parsing import damage
 
 
 def _check_segment(files: Directory, manifest: Manifest, entry: SegmentEntry) -> None:
@@ -18,6 +19,10 @@ def _check_segment(files: Directory, manifest: Manifest, entry: SegmentEntry) ->
         raise damage(f"{count:,} of the segment's records are damaged", f"{files.path}/{segment_name(entry.number)}")
 
 
+def _read(open_file: Callable[..., Callable[[], bytes]], entry: object) -> None:
+    open_file(entry)()
+
+
 def _checks(files: Directory, manifest: Manifest) -> dict[str, tuple[int, Callable[[], object]]]:
     """By file: its size, and what reads it."""
     checks: dict[str, tuple[int, Callable[[], object]]] = {}
@@ -25,13 +30,10 @@ def _checks(files: Directory, manifest: Manifest) -> dict[str, tuple[int, Callab
         for entry in snapshot.segments:
             checks[segment_name(entry.number)] = entry.size, partial(_check_segment, files, manifest, entry)
         for attachment in snapshot.attachments.values():
-            checks[attachment.name] = attachment.size, partial(lambda each: files.open_attachment(each)(), attachment)
+            checks[attachment.name] = attachment.size, partial(_read, files.open_attachment, attachment)
     for checkpoint in manifest.checkpoints:
         if checkpoint.extra:
-            checks[checkpoint.extra_name] = (
-                checkpoint.extra.size,
-                partial(lambda each: files.open_extra(each)(), checkpoint),
-            )
+            checks[checkpoint.extra_name] = checkpoint.extra.size, partial(_read, files.open_extra, checkpoint)
     return checks
 
 

@@ -5,13 +5,13 @@ The field names are part of the storage format.
 
 import dataclasses
 import errno
-import os
 from contextlib import suppress
 from typing import Any
 
 from hotrow.spec import OPTIMIZERS, Layout, Optimizer, Table, check_setting
-from hotrow.store import MANIFEST, SMALLEST_SEGMENT, Json, Store, damage
+from hotrow.store import SMALLEST_SEGMENT, Json, Store, damage
 from hotrow.store.following import FollowingStore
+from hotrow.store.parsing import parsing
 
 SEGMENTS_PER_COPY = 32
 BY_SCANNING = "For another dtype, fewer rows or a hashed table's seed, copy the rows with scan and write_rows."
@@ -58,7 +58,6 @@ def to_layout(described: Json, seed: int) -> Layout:
 
 def interpret(store: Store, allow_unfinished: bool = False) -> Layout:
     """The tables of a store that has not been redefined. `load` may have brought in another seed than their first."""
-    manifest = os.path.join(store.path or "", MANIFEST)
     schema, state = store.schema, store.state
     if "replica" in schema:
         raise ValueError(f"{store.path} holds a replica; Embeddings.follow(url, path=...) opens it")
@@ -67,14 +66,12 @@ def interpret(store: Store, allow_unfinished: bool = False) -> Layout:
             f"{store.path} holds tables sharded over {schema['ranks']} ranks; load(path) reads them into others"
         )
     if state.get("copy") == "unfinished" and not allow_unfinished:
-        raise damage("these tables were being saved, and the save never finished", manifest)
-    try:
+        raise damage("these tables were being saved, and the save never finished", store.manifest_path)
+    with parsing("the manifest's description of the tables", store.manifest_path):
         layout = to_layout({"settings": state.get("settings")} | schema, state["seed"])  # where version 1 has them
         if layout.record_bytes != store.record_bytes or type(schema["seed"]) is not int:
             raise ValueError("the tables do not fit their records")
         return layout
-    except (ValueError, TypeError, KeyError, OverflowError, AttributeError) as error:
-        raise damage(f"the manifest's description of the tables is malformed ({error!r})", manifest) from error
 
 
 def refuse(path: str | None, differences: list[str], advice: str) -> None:
@@ -124,7 +121,7 @@ def _redefine(store: Store, given: Layout, stored: Layout) -> Layout:
 
 
 def read_layout(path: str) -> Layout:
-    with Store(path, None, read_only=True, indexed=False, at_head=False) as store:
+    with Store.without_rows(path) as store:
         return interpret(store)
 
 

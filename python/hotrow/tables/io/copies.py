@@ -12,7 +12,7 @@ import numpy as np
 from hotrow.arrays import Array
 from hotrow.progress import Progress
 from hotrow.spec import Layout
-from hotrow.store import MANIFEST, UNNAMED, Chunk, Store, damage
+from hotrow.store import UNNAMED, Chunk, Store, damage
 from hotrow.tables import schema
 from hotrow.tables.history import History, from_contents, to_contents
 from hotrow.tables.io.absent import AbsentRows
@@ -77,7 +77,7 @@ def _chunks_for(layout: Layout, saved: Saved, timed: bool) -> Iterator[Chunk]:
     """Optimizer state that the two do not have in common is dropped, or zeros."""
     for theirs, ids, records, times in saved.store.scan(saved.numbers):
         if ids.max() >= layout.tables[table := saved.numbers[theirs]].rows:
-            raise damage("the store has rows that its tables do not", os.path.join(saved.store.path or "", MANIFEST))
+            raise damage("the store has rows that its tables do not", saved.store.manifest_path)
         if saved.layout.state_kinds[theirs] != layout.state_kinds[table]:
             records = np.pad(records[:, : layout.weight_bytes[table]], [(0, 0), (0, layout.state_bytes[table])])
         yield Chunk(table, ids, records, times if timed else None)
@@ -126,7 +126,7 @@ def open_stores(path: str, restore: bool, id: int | None) -> Iterator[tuple[list
         stores, extras = [top], [top.restore(id) if restore else None]
         if "ranks" in top.schema:
             if not (pins := top.state.get("pins")):
-                raise damage("the making of these sharded tables never finished", os.path.join(path, MANIFEST))
+                raise damage("the making of these sharded tables never finished", top.manifest_path)
             stores = [opened(shard_path(path, rank)) for rank in range(len(pins))]
             if not restore and ended_together([store.state.get("ended") for store in stores]):
                 pins = [(UNNAMED, store.origin.fingerprint()) for store in stores]

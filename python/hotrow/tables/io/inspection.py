@@ -42,7 +42,7 @@ def _count(stores: list[Store], layouts: list[Layout], name: str) -> tuple[int, 
 
 
 def describe(path: str) -> Iterator[str]:
-    with Store(path, None, read_only=True, indexed=False, at_head=False) as top:
+    with Store.without_rows(path) as top:
         manifest = top.manifest
     with open_stores(path, False, None) as (stores, _):
         layout = max(layouts := list(map(schema.interpret, stores)), key=extent)
@@ -65,7 +65,7 @@ def describe(path: str) -> Iterator[str]:
 
 def find_damage(path: str) -> tuple[int, list[OSError]]:
     """The number of files read, and what is wrong with them."""
-    with Store(path, None, read_only=True, indexed=False, at_head=False) as top:
+    with Store.without_rows(path) as top:
         shards = [shard_path(path, rank) for rank in range(len(top.state.get("pins", ())))]
     files, errors = 0, []
     with Progress(f"verifying {path}") as progress:

@@ -103,8 +103,9 @@ class Publisher:
         listed, (publication, claimed) = versions.listed(site), self._claims.last_at(site.url)
         if not listed:  # if it was emptied, the numbers go on, so that replicas still follow
             return Plan(publication or os.urandom(16).hex(), claimed + 1, [], None)
+        number = max(listed)
         try:
-            newest = versions.read(site, number := max(listed), listed[number])
+            newest = versions.newest(site, listed)
         except OSError as error:
             if error.errno != errno.EBADMSG or not (take_over or 0 <= claimed - number <= 1):
                 raise
@@ -168,7 +169,7 @@ class Publisher:
         with suppress(FileExistsError):  # which a request that was sent twice may get for its own object
             site.write(VERSIONS, version_name(plan.number), versions.encode(version))
         listed = versions.listed(site)  # not every store can refuse an object that exists
-        if max(listed, default=0) != plan.number or versions.read(site, plan.number, listed[plan.number]) != version:
+        if max(listed, default=0) != plan.number or versions.newest(site, listed) != version:
             _refuse(site)
         try:
             _sweep(site, version, listed, merger)

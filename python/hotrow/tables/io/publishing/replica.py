@@ -51,7 +51,7 @@ class Replica:
         self._closed = False
         self.copy: ArrayCopy | StoreCopy
         if path and not os.path.exists(path):  # a wrong URL should leave no directory behind
-            _newest(site, versions.listed(site))
+            versions.newest(site, versions.listed(site))
         self._directory = None if path is None else Store(path, [1], _SCHEMA, state={}, check=_check_directory)
         try:
             if self._directory and "copy" in self._directory.state:
@@ -94,7 +94,7 @@ class Replica:
 
     def _move(self, listed: dict[int, int], use: Callable[[Storage], None]) -> bool:
         site, at = self._site, self._at
-        number = (version := _newest(site, listed)).number
+        number = (version := versions.newest(site, listed)).number
         if at and at.publication != version.publication:
             raise ValueError(f"{site.url} holds another publication now; follow it anew, without the old copy's path")
         if at and (number < at.number or (self._is_complete and (number, version.tokens[0]) == at[1:])):
@@ -186,12 +186,6 @@ class Replica:
         for name in os.listdir(self._directory.path):
             if _COPY.fullmatch(name) and name != self._directory.state.get("copy"):
                 shutil.rmtree(os.path.join(self._directory.path, name), ignore_errors=True)
-
-
-def _newest(site: Site, listed: dict[int, int]) -> Version:
-    if not listed:
-        raise FileNotFoundError(errno.ENOENT, "nothing is published here", site.url)
-    return versions.read(site, number := max(listed), listed[number])
 
 
 def _fit_in_memory(layers: Iterable[Layer]) -> bool:

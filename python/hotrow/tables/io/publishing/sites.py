@@ -12,8 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from hotrow.store import local_path, sync_path
-from hotrow.store.directory import make_directory
+from hotrow.store import local_path, make_directory, sync_path
 
 VERSIONS, PARTS = "versions", "parts"
 PATIENCE, SLOWEST = 60.0, 256 << 10  # a request to S3 gets so many seconds, and one more for each so many bytes

@@ -4,20 +4,18 @@ Decoding trusts nothing. Whatever passes has names that are safe in a path, and 
 """
 
 import errno
-import json
 import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from hotrow.cpu.store.checksum import crc32c
 from hotrow.spec import Layout
-from hotrow.store import Json, damage
-from hotrow.store.manifest import LARGEST_RECORD, integer, typed
+from hotrow.store.manifest import LARGEST_RECORD
+from hotrow.store.parsing import Json, JsonFormat, damage, integer, matching, parsing, typed
 from hotrow.tables import schema
 from hotrow.tables.io.publishing.sites import VERSIONS, Site
 from hotrow.tables.io.quantize import as_served
 
-FORMAT = 1
+_FORMAT = JsonFormat("the version", b"hotrow-version", 1)
 LARGEST_VERSION, LARGEST_PART, LARGEST_EXTRA = 64 << 20, 2 * LARGEST_RECORD, 1 << 31
 KEPT_TOKENS = 16
 VERSION_NAME, PART_NAME = re.compile("[0-9]{12}"), re.compile("([0-9]{12})-[0-9a-f]{16}")
@@ -49,9 +47,6 @@ class Version:
     chain: tuple[Layer, ...]  # a base, and the layers on top of it
     recent: tuple[Layer, ...]  # those of the last few versions, each by itself
 
-    def layout(self) -> Layout:
-        return schema.to_layout(self.tables, self.seed)
-
     def parts(self) -> set[Part]:
         return {part for layer in self.chain + self.recent for part in layer.parts}.union(filter(None, [self.extra]))
 
@@ -71,19 +66,12 @@ def version_name(number: int) -> str:
 
 
 def encode(version: Version) -> bytes:
-    body = json.dumps(vars(version), separators=(",", ":")).encode() + b"\n"
-    return b"hotrow-version %d %08x\n" % (FORMAT, crc32c(body)) + body
-
-
-def _matching(pattern: str | re.Pattern[str], text: Any) -> str:
-    if not re.fullmatch(pattern, text):
-        raise ValueError("a name is malformed")
-    return text
+    return _FORMAT.encode(vars(version))
 
 
 def _part(fields: Any, largest: int) -> Part:
     name, size, checksum = fields
-    return Part(_matching(PART_NAME, name), integer(size, 0, largest + 1), integer(checksum, 0, 1 << 32))
+    return Part(matching(PART_NAME, name), integer(size, 0, largest + 1), integer(checksum, 0, 1 << 32))
 
 
 def _layers(entries: Any, number: int) -> tuple[Layer, ...]:
@@ -99,9 +87,9 @@ def _layers(entries: Any, number: int) -> tuple[Layer, ...]:
 def _version(fields: Json) -> Version:
     number = integer(fields["number"], 1, 10**12)
     version = Version(
-        _matching("[0-9a-f]{32}", fields["publication"]),
+        matching("[0-9a-f]{32}", fields["publication"]),
         number,
-        tuple(_matching("[0-9a-f]{16}", token) for token in fields["tokens"]),
+        tuple(matching("[0-9a-f]{16}", token) for token in fields["tokens"]),
         fields["tables"],
         typed(fields["seed"], int),
         None if fields["extra"] is None else _part(fields["extra"], LARGEST_EXTRA),
@@ -113,36 +101,21 @@ def _version(fields: Json) -> Version:
     return version
 
 
-def decode(data: bytes, where: str) -> Version:
-    first_line, _, body = data.partition(b"\n")
-    header = re.fullmatch(rb"hotrow-version ([0-9]{1,9}) (.*)", first_line)
-    if header and int(header[1]) > FORMAT:
-        message = f"the publication has format {int(header[1])}, and this release of hotrow reads up to {FORMAT}"
-        raise OSError(errno.ENOTSUP, message, where)
-    if not header or header[1] != b"1" or header[2] != b"%08x" % crc32c(body):
-        raise damage("the version is damaged", where)
-    try:
-        return _version(json.loads(body))
-    except (ValueError, TypeError, LookupError, RecursionError) as error:
-        raise damage(f"the version is malformed ({error!r})", where) from error
+def decode(data: bytes, url: str) -> Version:
+    return _FORMAT.decode(data, url, lambda fields, _: _version(fields))
 
 
 def checked_layout(site: Site, version: Version) -> Layout:
-    """One that trains or removes nothing, and whose records fit a part."""
-    try:
-        layout = version.layout()
-        if (
-            any(table != as_served(table, None) for table in layout.tables)
-            or layout.has_optimizer
-            or any(layout.state_kinds)
-        ):
+    """One that trains or removes nothing."""
+    with parsing("the version's description of the tables", _url(site, version.number)):
+        layout = schema.to_layout(version.tables, version.seed)
+        trains = layout.has_optimizer or any(layout.state_kinds)
+        if trains or any(table != as_served(table, None) for table in layout.tables):
             raise ValueError("its tables are not for serving")
         return layout
-    except (ValueError, TypeError, LookupError, OverflowError, AttributeError) as error:
-        raise damage(f"the version's tables are malformed ({error!r})", where(site, version.number)) from error
 
 
-def where(site: Site, number: int) -> str:
+def _url(site: Site, number: int) -> str:
     return f"{site.url}/{VERSIONS}/{version_name(number)}"
 
 
@@ -151,8 +124,12 @@ def listed(site: Site) -> dict[int, int]:
     return {int(name): size for name, size in site.sizes(VERSIONS).items() if VERSION_NAME.fullmatch(name)}
 
 
-def read(site: Site, number: int, size: int) -> Version:
+def newest(site: Site, sizes: dict[int, int]) -> Version:
+    """Of those that were `listed`."""
+    if not sizes:
+        raise FileNotFoundError(errno.ENOENT, "nothing is published here", site.url)
+    size = sizes[number := max(sizes)]
     data = site.read(VERSIONS, version_name(number), size) if 0 < size <= LARGEST_VERSION else b""
-    if (version := decode(data, where(site, number))).number != number:
-        raise damage("the version is under another's name", where(site, number))
+    if (version := decode(data, _url(site, number))).number != number:
+        raise damage("the version is under another's name", _url(site, number))
     return version
