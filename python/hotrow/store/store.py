@@ -5,6 +5,7 @@ are pinned: compaction may stop using them, but only the sweep after a later com
 holds its segments open, so they outlive even that.
 """
 
+import itertools
 import json
 import operator
 import os
@@ -15,9 +16,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hotrow.cpu.store.checksum import crc32c
 from hotrow.cpu.store.control import Log
@@ -37,7 +39,7 @@ from hotrow.store.manifest import (
     checked_sizes,
     new_manifest,
 )
-from hotrow.store.parsing import Json
+from hotrow.store.parsing import Json, integer
 from hotrow.store.paths import make_directory
 from hotrow.store.rows import StoredRows
 
@@ -182,6 +184,16 @@ class Store(StoredRows):
 
     def by_number(self, values: Sequence[Result]) -> list[Result]:
         return [values[table] for table in np.argsort(self.numbers).tolist()]
+
+    def join_tables(self, arrays: Mapping[int, NDArray[Any]]) -> tuple[list[int], bytes]:
+        """For an attachment: by number, the length of each table's array, and all their bytes."""
+        parts = self.by_number([arrays.get(table, np.empty(0)) for table in range(len(self.numbers))])
+        return list(map(len, parts)), b"".join(part.tobytes() for part in parts)
+
+    def split_tables(self, lengths: Sequence[int], joined: NDArray[Any]) -> dict[int, NDArray[Any]]:
+        """Undoes `join_tables`."""
+        parts = np.split(joined, list(itertools.accumulate(map(integer, lengths)))[:-1])
+        return {table: parts[number] for table, number in enumerate(self.numbers) if number < len(parts)}
 
     def purge(self, before_undoing: Step = _nothing) -> bool:
         """Compacts some of the segments that have dead records or deletions. Returns whether others may be left.

@@ -4,6 +4,7 @@ An update only leaves a reference to its distinct ids here. They are merged once
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -79,13 +80,12 @@ class Changes:
 
 def to_contents(store: Store, changes: Mapping[str, Changes]) -> tuple[Json, dict[str, bytes]]:
     """The state and the attachments to commit, from the changes by publication."""
-    state, attachments, none = {}, {}, np.empty(0, np.int64)
+    state, attachments = {}, {}
     for publication, its in changes.items():
-        ids = its.ids()
+        ids = its.ids()  # which may find them too many, and forget the version
         if its.version is not None:
-            by_number = store.by_number([ids.get(table, none) for table in range(len(store.numbers))])
-            state[publication] = {"version": its.version, "changed": list(map(len, by_number))}
-            attachments[publication] = b"".join(each.tobytes() for each in by_number)
+            counts, attachments[publication] = store.join_tables(ids)
+            state[publication] = {"version": its.version, "changed": counts}
     return {"published": state} if state else {}, attachments
 
 
@@ -93,12 +93,7 @@ def from_contents(store: Store, contents: Contents) -> dict[str, Changes]:
     """What cannot be read is unknown, which only makes the next version a full one."""
     changes = {}
     for publication, its in contents.state.get("published", {}).items():
-        try:
-            by_number = np.split(
-                np.frombuffer(contents.attachments[publication](), np.int64), np.cumsum(its["changed"])
-            )
-        except OSError:
-            continue
-        ids = {table: by_number[number] for table, number in enumerate(store.numbers) if number < len(by_number)}
-        changes[publication] = Changes(its["version"], ids, sum(store.origin.rows))
+        with suppress(OSError):
+            ids = store.split_tables(its["changed"], np.frombuffer(contents.attachments[publication](), np.int64))
+            changes[publication] = Changes(its["version"], ids, sum(store.origin.rows))
     return changes

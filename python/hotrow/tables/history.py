@@ -4,7 +4,6 @@ The field names are part of the storage format.
 """
 
 import math
-import os
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,7 +11,8 @@ import numpy as np
 
 from hotrow.arrays import Array, as_number, as_scalar
 from hotrow.cpu.cache.waiting import AGES, WAITING
-from hotrow.store import MANIFEST, Contents, Json, Store, damage
+from hotrow.store import Contents, Json, Store
+from hotrow.store.parsing import integer, parsing, typed
 
 
 class Clock(NamedTuple):
@@ -50,34 +50,18 @@ def to_contents(store: Store, history: History) -> tuple[Json, dict[str, bytes]]
         state["gained_state"] = store.schema["gained_state"]
     if not any(map(len, history.waiting.values())):
         return state, {}
-    state["waiting"] = store.by_number([len(history.waiting.get(table, ())) for table in range(len(history.steps))])
-    tables = sorted(history.waiting, key=store.numbers.__getitem__)
-    return state, {"waiting": b"".join(history.waiting[table].tobytes() for table in tables)}
-
-
-def _counts(values: Any) -> list[int]:
-    if not all(type(count) is int and 0 <= count < 1 << 63 for count in values):
-        raise ValueError("a count is out of range")
-    return list(values)
+    state["waiting"], entries = store.join_tables(history.waiting)
+    return state, {"waiting": entries}
 
 
 def from_contents(store: Store, contents: Contents, with_waiting: bool = True) -> History:
     state, waiting = contents.state, {}
-    try:
-        if type(state["seed"]) is not int:
-            raise TypeError("the seed is no integer")
+    with parsing("the manifest's description of the tables", store.manifest_path):
         clock = Clock(*map(check_time, state["clock"])) if "clock" in state else None
         if with_waiting and "waiting" in state:
-            entries, ends = (
-                np.frombuffer(contents.attachments["waiting"](), WAITING),
-                np.cumsum(_counts(state["waiting"])),
-            )
-            parts = np.split(check_waiting(entries, 1 << 63), ends[:-1])
-            waiting = {table: parts[number] for table, number in enumerate(store.numbers) if number < len(parts)}
+            entries = check_waiting(np.frombuffer(contents.attachments["waiting"](), WAITING), 1 << 63)
+            waiting = store.split_tables(state["waiting"], entries)
         # Steps from before a table had optimizer state would spoil Adam's correction of the fresh one.
         fresh = set(store.schema.get("gained_state", ())) - set(state.get("gained_state", ()))
-        steps = [0 if number in fresh else count for number, count in enumerate(_counts(state["steps"]))]
-        return History(store.by_position(steps), state["seed"], clock, waiting)
-    except (ValueError, TypeError, KeyError) as error:
-        manifest = os.path.join(store.path or "", MANIFEST)
-        raise damage(f"the manifest's description of the tables is malformed ({error!r})", manifest) from error
+        steps = [0 if number in fresh else integer(count, 0, 1 << 63) for number, count in enumerate(state["steps"])]
+        return History(store.by_position(steps), typed(state["seed"], int), clock, waiting)
