@@ -1,6 +1,5 @@
 """The counts of the ids that await admission to a store's tables."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
@@ -44,13 +43,12 @@ class Admission:
             earlier = max(clock, self._faded_to.get(table, clock))
             if (lifetime := self._tables[table].expire_after) is not None and later > earlier:
                 period = Fraction(lifetime) / (AGES - 1)
-                began, now = (math.floor(Fraction(time) / period) if period else 0 for time in (earlier, later))
-                self.waiting.fade(
-                    table, now - began if period else AGES, partial(self._faded_to.update, {table: later})
-                )
+                generations = Fraction(later) // period - Fraction(earlier) // period if period else AGES
+                self.waiting.fade(table, generations, partial(self._faded_to.update, {table: later}))
 
     def counts(self) -> dict[str, Counter[str]]:
-        both = {self._tables[table].name: self.waiting.counts(table) for table in self._admitting}
-        return {
-            field: Counter({name: both[name][n] for name in both}) for n, field in enumerate(("admitted", "waiting"))
-        }
+        admitted, waiting = Counter[str](), Counter[str]()
+        for table in self._admitting:
+            name = self._tables[table].name
+            admitted[name], waiting[name] = self.waiting.counts(table)
+        return {"admitted": admitted, "waiting": waiting}

@@ -55,8 +55,8 @@ class CachedStorage(LocalStorage):
         return storage
 
     def visit(self, query: Query, access: Access, work: Callable[[Rows], Result], agree: Agree = None) -> Result:
-        changes = access is Access.UPDATE or access is Access.WRITE
-        return self._cache.visit(query, access, partial(self._change, work) if changes else work, agree)
+        writes = access is Access.UPDATE or access is Access.WRITE
+        return self._cache.visit(query, access, partial(self._change, work) if writes else work, agree)
 
     def read_natively(self, work: Callable[..., Array | None]) -> Array | None:
         return self._cache.read_natively(work)
@@ -129,6 +129,7 @@ class CachedStorage(LocalStorage):
         return self._all_rows().scan()
 
     def scan_table(self, table: int) -> Iterator[Chunk]:
+        """By the index, since a scan for each table in turn would read every segment again. Rows have no times."""
         if self._is_outgrown():
             return self.existing(table)
         with suppress(OSError):
@@ -259,7 +260,10 @@ class CachedStorage(LocalStorage):
         changed = {} if self.read_only else changes.from_contents(self._store, contents)
 
         def step() -> None:
-            self._adopt(history) if keeps_cache else self._switch(history, standing)
+            if keeps_cache:
+                self._adopt(history)
+            else:
+                self._switch(history, standing)
             self.changes = changed
 
         return step

@@ -1,6 +1,7 @@
 """A replica's own copy of the rows: plain arrays, or a store in memory or on disk. Only its replica writes to it.
 
-`add` is for a copy that nobody reads yet. `apply` needs `exclusive`, and may be repeated. `keep` runs beside lookups.
+`add` is for a copy that nobody reads yet. `apply` needs `exclusive`, and may be repeated. `persist` runs beside
+lookups.
 """
 
 from collections.abc import Iterable
@@ -25,15 +26,17 @@ class ArrayCopy(ArrayStorage):
         """Nobody else may write to them."""
 
     def add(self, block: Block) -> None:
-        table, ids, records = block
-        self.delete(table, ids) if records is None else self.fill([Chunk(table, ids, records)])
+        if block.records is None:
+            self.delete(block.table, block.ids)
+        else:
+            self.fill([Chunk(block.table, block.ids, block.records)])
 
     def apply(self, blocks: Iterable[Block]) -> None:
         for block in blocks:
             self.add(block)
 
-    def keep(self, state: Json, extra: bytes | None) -> None:
-        """There is nowhere to keep it."""
+    def persist(self, state: Json, extra: bytes | None) -> None:
+        """There is no disk."""
 
     def ruin(self) -> None:
         self._read = _ruined  # type: ignore[method-assign]
@@ -54,8 +57,10 @@ class StoreCopy(CachedStorage):
         return self.at
 
     def add(self, block: Block) -> None:
-        table, ids, records = block
-        self._store.delete(table, ids) if records is None else self._store.append(table, ids, records)
+        if block.records is None:
+            self._store.delete(block.table, block.ids)
+        else:
+            self._store.append(block.table, block.ids, block.records)
 
     def apply(self, blocks: Iterable[Block]) -> None:
         """On disk, an error changes nothing."""
@@ -63,7 +68,7 @@ class StoreCopy(CachedStorage):
             for block in blocks:
                 self._replace_rows(*block)
 
-    def keep(self, state: Json, extra: bytes | None) -> None:
+    def persist(self, state: Json, extra: bytes | None) -> None:
         self._store.log.catch_up()
         if self.path:
             self._store.commit(state, {} if extra is None else {"extra": extra})

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hotrow.cpu.runtime.memory import memory_bytes
 from hotrow.cpu.runtime.pool import require_room
 from hotrow.cpu.store.checksum import crc32c
 from hotrow.spec import Layout
@@ -24,6 +25,11 @@ class Block(NamedTuple):
     table: int
     ids: Ids
     records: Records | None  # None for rows that no longer exist
+
+
+def most_held_bytes() -> int:
+    """Of changed rows, that a trainer or a replica holds in memory at once. Past that, all rows are streamed."""
+    return memory_bytes() // 16
 
 
 def write_part(site: Site, number: int, data: bytes, token: str | None = None) -> Part:

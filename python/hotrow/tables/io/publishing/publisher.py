@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from typing import NamedTuple, NoReturn
 
-from hotrow.cpu.runtime.memory import memory_bytes
 from hotrow.progress import Progress
 from hotrow.spec import Layout
 from hotrow.store import Chunk
@@ -17,7 +16,7 @@ from hotrow.tables.changes import ByTable, Changes, joined
 from hotrow.tables.io.publishing import versions
 from hotrow.tables.io.publishing.claims import Claims
 from hotrow.tables.io.publishing.merging import Chain, Merger, recent_layers
-from hotrow.tables.io.publishing.parts import Block, read_layers, write_layer, write_part
+from hotrow.tables.io.publishing.parts import Block, most_held_bytes, read_layers, write_layer, write_part
 from hotrow.tables.io.publishing.sites import PARTS, VERSIONS, Site
 from hotrow.tables.io.publishing.versions import KEPT_TOKENS, PART_NAME, Layer, Part, Version, version_name
 from hotrow.tables.io.quantize import converted
@@ -35,7 +34,6 @@ class Plan(NamedTuple):
     number: int
     tokens: list[str]  # of the versions before
     parent: str | None  # the encoded version to build on; without one, this is a base
-    erases: bool = False  # whether the caller counts on the older rows being gone
 
 
 def _refuse(site: Site) -> NoReturn:
@@ -87,14 +85,14 @@ class Publisher:
         self, storage: Storage, site: Site, layout: Layout, extra: bytes | None, full: bool, take_over: bool
     ) -> int:
         ranks, local = storage.ranks, storage.local()[0]
-        plan = Plan(*ranks.from_first(_CALL, lambda: self._plan(site, layout, full, take_over)))._replace(erases=full)
+        plan = Plan(*ranks.from_first(_CALL, lambda: self._plan(site, layout, full, take_over)))
         parent = versions.decode(plan.parent.encode(), site.url) if plan.parent else None
         with ranks.failing_together():
             changes, own = self._write_rows(storage, site, layout, plan, parent)
         layers = ranks.gather(_CALL, lambda: own)
         parts = tuple(Part(*part) for *_, its in layers for part in its)
         layer = own._replace(weight=sum(weight for _, _, weight, _ in layers), parts=parts)
-        ranks.from_first(_CALL, lambda: self._write_version(site, layout, plan, parent, layer, extra))
+        ranks.from_first(_CALL, lambda: self._write_version(site, layout, plan, parent, layer, extra, full))
         with local.exclusive():
             changes.published(plan.number)
         return plan.number
@@ -125,22 +123,21 @@ class Publisher:
         self, storage: Storage, site: Site, layout: Layout, plan: Plan, parent: Version | None
     ) -> tuple[Changes, Layer]:
         """The tables stand still only while the changed rows are copied, or a store's last ones are written out."""
-        local, changed = storage.local()[0], None
+        local, undone = storage.local()[0], None
         changes = local.changes.get(plan.publication, Changes(None))
         if parent and changes.version is not None:
-            changed = _changed_since(storage, site, parent, layout, changes.version)
+            undone = _changed_since(storage, site, parent, layout, changes.version)
         with ExitStack() as standing_still, Progress(f"publishing to {site.url}") as progress:
             standing_still.enter_context(local.exclusive(afresh=True))
-            changed = joined(changed, changes.take()) if changed is not None else None
-            known = (
-                changed is not None and changes.version is not None and changes is local.changes.get(plan.publication)
-            )
-            size = sum(len(ids) * layout.record_bytes[table] for table, ids in (changed or {}).items())
-            most = min(max(parent.chain[0].weight if parent else 0, SMALL_LAYER), memory_bytes() // 16)
-            if is_base := not all(storage.ranks.gather(_CALL, lambda: known and size <= most)):
+            changed = {} if undone is None else joined(undone, changes.take())
+            still_tracked = changes.version is not None and changes is local.changes.get(plan.publication)
+            size = sum(len(ids) * layout.record_bytes[table] for table, ids in changed.items())
+            most = min(max(parent.chain[0].weight if parent else 0, SMALL_LAYER), most_held_bytes())
+            can_build = undone is not None and still_tracked and size <= most
+            if is_base := not all(storage.ranks.gather(_CALL, lambda: can_build)):
                 changes, chunks, deleted = local.track_changes(plan.publication), local.existing(None), list[Block]()
             else:
-                read, deleted = _read_changed(local, changed or {})
+                read, deleted = _read_changed(local, changed)
                 chunks = iter(read)
             changes.most = max(local.stats().rows_stored, sum(local.count_rows()) if local.scans_in_place else 0)
             if not (is_base and local.scans_in_place):
@@ -153,7 +150,14 @@ class Publisher:
             return changes, write_layer(site, layout, 0 if is_base else plan.number, plan.number, blocks())
 
     def _write_version(
-        self, site: Site, layout: Layout, plan: Plan, parent: Version | None, layer: Layer, extra: bytes | None
+        self,
+        site: Site,
+        layout: Layout,
+        plan: Plan,
+        parent: Version | None,
+        layer: Layer,
+        extra: bytes | None,
+        full: bool,
     ) -> None:
         merger, chain, recent = self._mergers[site.url], Chain([layer]), Chain()
         if parent and layer.first:
@@ -174,7 +178,7 @@ class Publisher:
         try:
             _sweep(site, version, listed, merger)
         except OSError:  # the version is complete, and the next one tries again
-            if plan.erases:
+            if full:  # but this caller may count on the older rows being gone
                 raise
 
     def _write_extra(self, site: Site, number: int, parent: Version | None, extra: bytes | None) -> Part | None:

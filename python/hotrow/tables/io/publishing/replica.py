@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from typing import NamedTuple, NoReturn
 
-from hotrow.cpu.runtime.memory import memory_bytes
 from hotrow.progress import Progress
 from hotrow.spec import Layout
 from hotrow.store import Json, Store
@@ -23,7 +22,7 @@ from hotrow.tables import schema
 from hotrow.tables.holding import Hold
 from hotrow.tables.io.publishing import versions
 from hotrow.tables.io.publishing.copies import ArrayCopy, StoreCopy
-from hotrow.tables.io.publishing.parts import read_layers, read_part
+from hotrow.tables.io.publishing.parts import most_held_bytes, read_layers, read_part
 from hotrow.tables.io.publishing.sites import PARTS, Site
 from hotrow.tables.io.publishing.versions import Layer, Part, Version
 from hotrow.tables.records import total_bytes
@@ -126,7 +125,7 @@ class Replica:
                     self._is_complete = False
                     copy.ruin()
                 raise
-        copy.keep(_state(version), extra)
+        copy.persist(_state(version), extra)
 
     def _start_again(
         self, version: Version, layout: Layout, extra: bytes | None, use: Callable[[Storage], None]
@@ -135,7 +134,7 @@ class Replica:
         for part in parts:
             if listed.get(part.name) != part.size:
                 read_part(self._site, part)  # which says what is wrong, before anything is allocated for it
-        size = sum({part.name: part.size for part in parts}.values())
+        size = sum(part.size for part in parts)
         name = f"copy-{versions.version_name(version.number)}-{os.urandom(4).hex()}"
         with ExitStack() as on_failure, Progress(f"loading {self._site.url}", size) as progress:
             on_failure.callback(self._sweep)
@@ -146,7 +145,7 @@ class Replica:
             for block in itertools.chain(read_layers(self._site, layout, version.chain[:last]), early):
                 copy.add(block)
                 progress.done += sum(each.nbytes for each in block[1:] if each is not None)
-            copy.keep(_state(version), extra)
+            copy.persist(_state(version), extra)
             if self._directory:
                 self._directory.commit({"copy": name})
             on_failure.pop_all()
@@ -189,7 +188,7 @@ class Replica:
 
 
 def _fit_in_memory(layers: Iterable[Layer]) -> bool:
-    return sum(part.size for layer in layers for part in layer.parts) <= memory_bytes() // 16
+    return sum(part.size for layer in layers for part in layer.parts) <= most_held_bytes()
 
 
 def _at(version: Version) -> At:
