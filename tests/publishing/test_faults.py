@@ -10,6 +10,7 @@ import threading
 import time
 from contextlib import suppress
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -77,6 +78,18 @@ def test_a_replica_on_disk_starts_without_the_place_and_catches_up(tmp_path):
     assert publish(emb, tmp_path) == 3
     assert replica.refresh()
     assert_at(replica, 3)
+
+
+def test_a_restarted_replica_deletes_the_copy_that_it_was_replacing(tmp_path):
+    emb, place, path = make("arrays", tmp_path), tmp_path / "place", tmp_path / "copy"
+    publish(emb, tmp_path)
+    hr.Embeddings.follow(place, path=path).close()
+    publish(emb, tmp_path, full=True)
+    with mock.patch.object(shutil, "rmtree"):  # as if it were killed just before
+        hr.Embeddings.follow(place, path=path).close()
+    with hr.Embeddings.follow(place, path=path) as replica:
+        assert_at(replica, 2)
+    assert [each.name[:17] for each in path.glob("copy-*")] == ["copy-000000000002"]
 
 
 def test_a_publish_that_fails_loses_no_change(tmp_path, monkeypatch):

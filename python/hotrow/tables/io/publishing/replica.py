@@ -55,6 +55,7 @@ class Replica:
         try:
             if self._directory and "copy" in self._directory.state:
                 self._reopen(self._directory)
+            self._sweep()  # what a replica that was killed has left
             try:
                 self.refresh(lambda _: None)
             except OSError as error:
