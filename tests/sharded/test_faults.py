@@ -120,6 +120,8 @@ def different_programs(directory):
         emb.export_weights(rank % 2)
     with pytest.raises(RuntimeError, match=r"import_weights\(0\).*import_weights\(1\)"):
         emb.import_weights(rank % 2, torch.ones(100, 4))
+    with pytest.raises(RuntimeError, match=r"publish\(\) of float16 rows.*publish\(\) of bfloat16 rows"):
+        emb.publish(directory / "place", dtype="bfloat16" if rank else "float16")
 
 
 def test_ranks_that_differ_are_told_so(ranks, tmp_path):

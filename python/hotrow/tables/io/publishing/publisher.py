@@ -85,7 +85,8 @@ class Publisher:
         self, storage: Storage, site: Site, layout: Layout, extra: bytes | None, full: bool, take_over: bool
     ) -> int:
         ranks, local = storage.ranks, storage.local()[0]
-        plan = Plan(*ranks.from_first(_CALL, lambda: self._plan(site, layout, full, take_over)))
+        call = f"publish() of {', '.join(sorted({table.dtype for table in layout.tables}))} rows"  # alike on all ranks
+        plan = Plan(*ranks.from_first(call, lambda: self._plan(site, layout, full, take_over)))
         parent = versions.decode(plan.parent.encode(), site.url) if plan.parent else None
         with ranks.failing_together():
             changes, own = self._write_rows(storage, site, layout, plan, parent)
