@@ -13,12 +13,13 @@ import torch
 from hotrow import torch_compat
 from hotrow.arrays import Array
 from hotrow.devices import as_tensor, note_writable
-from hotrow.nn.embeddings import overriding
+from hotrow.nn.embeddings import dense_form, overriding
 from hotrow.nn.embeddings.anchor_gradient import AnchorGradient
 from hotrow.nn.embeddings.lookup import look_up
 from hotrow.nn.embeddings.other_optimizers import watch_optimizers
 from hotrow.nn.embeddings.overriding import Function, call_plainly
 from hotrow.nn.embeddings.pending import PendingGradient, zero_on
+from hotrow.nn.embeddings.read_only_copy import ReadOnlyCopy, read_only
 from hotrow.nn.embeddings.stepping import in_optimizer_code
 from hotrow.nn.embeddings.whole_table import whole_table
 from hotrow.tables.records import row_ranges
@@ -34,9 +35,9 @@ def _on_weights(_: type, function: Function, types: Any, args: Any = (), kwargs:
         return call_plainly(function, *args, **kwargs)
     if isinstance(first, kinds):
         if overriding.asks_for_shape(function):
-            return function(overriding.shaped_like(first.pending, first.pending.dtype), *args[1:], **kwargs)
+            return function(dense_form.shaped_like(first.pending, first.pending.dtype), *args[1:], **kwargs)
         if overriding.takes_an_example(function):
-            return overriding.make_like(first.pending, first.pending.dtype, function, *args[1:], **kwargs)
+            return dense_form.make_like(first.pending, first.pending.dtype, function, *args[1:], **kwargs)
         if name in ("data", "detach"):
             return Detached.of(first.pending) if (live := _live_weights(first.pending)) is None else live
         if name == "data=":
@@ -67,7 +68,7 @@ def _call_on_values(function: Function, args: Any, kwargs: dict[str, Any]) -> An
             if kwargs.get("max_norm") is not None:  # F.embedding then writes to them, though they have a gradient
                 values = values.clone()
         copies.append((tensor, values, torch_compat.version_of(values)))
-        return values if writes or tracked else overriding.read_only(values)
+        return values if writes or tracked else read_only(values)
 
     result = function(*overriding.replaced(args, kinds, weights), **overriding.replaced(kwargs, kinds, weights))
     if collective and hasattr(result, "wait"):
@@ -107,7 +108,7 @@ class Anchor(torch.nn.Parameter):
         anchor.pending, pending.wanted = pending, True
         watch_optimizers()
         if pending.trains or pending.table is not None:
-            torch_compat.hide_from_compiler(Anchor, Detached, AnchorGradient, overriding.ReadOnlyCopy)
+            torch_compat.hide_from_compiler(Anchor, Detached, AnchorGradient, ReadOnlyCopy)
         withhold = torch.utils.hooks.unserializable_hook(partial(_withhold, made={}))
         call_plainly(torch.Tensor.register_hook, anchor, withhold)
         call_plainly(torch.Tensor.register_post_accumulate_grad_hook, anchor, pending.accumulate)
@@ -230,12 +231,12 @@ def _some_rows(tensor: "Anchor | Detached", ids: torch.Tensor) -> torch.Tensor:
 
 
 def _read(pending: PendingGradient, anchor: Any) -> torch.Tensor:
-    numbers = overriding.table_numbers(pending, "a function of their parameter")
-    return overriding.joined(pending, [whole_table(pending, anchor, number).to(pending.dtype) for number in numbers])
+    numbers = dense_form.table_numbers(pending, "a function of their parameter")
+    return dense_form.joined(pending, [whole_table(pending, anchor, number).to(pending.dtype) for number in numbers])
 
 
 def _store(pending: PendingGradient, values: torch.Tensor) -> None:
-    store_weights(pending.embeddings, overriding.split(pending, values.detach().to(pending.device)))
+    store_weights(pending.embeddings, dense_form.split(pending, values.detach().to(pending.device)))
 
 
 def store_weights(embeddings: Any, weights: dict[int, torch.Tensor]) -> None:

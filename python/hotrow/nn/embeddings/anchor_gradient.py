@@ -12,9 +12,10 @@ import torch
 from hotrow import torch_compat
 from hotrow.cpu.runtime.pool import require_room
 from hotrow.devices import as_tensor
-from hotrow.nn.embeddings import overriding
+from hotrow.nn.embeddings import dense_form, overriding
 from hotrow.nn.embeddings.overriding import Function, call_plainly
 from hotrow.nn.embeddings.pending import PendingGradient, zero_on
+from hotrow.nn.embeddings.read_only_copy import read_only
 
 _WITHHELD = (
     "the tables' gradient is only in their parameter's .grad, after backward(); autograd.grad and tensor hooks cannot "
@@ -88,9 +89,9 @@ class AnchorGradient(torch.Tensor):
             return call_plainly(function, *args, **kwargs)  # autograd's own accumulating, seen under a dispatch mode
         if isinstance(first, cls):
             if overriding.asks_for_shape(function) and first.pending:
-                return function(overriding.shaped_like(first.pending, torch.float32), *args[1:], **kwargs)
+                return function(dense_form.shaped_like(first.pending, torch.float32), *args[1:], **kwargs)
             if overriding.takes_an_example(function) and first.pending:
-                return overriding.make_like(first.pending, torch.float32, function, *args[1:], **kwargs)
+                return dense_form.make_like(first.pending, torch.float32, function, *args[1:], **kwargs)
             if name in ("data", "detach"):
                 return first
             if name in _SPARSE and not any(isinstance(each, torch.Tensor) and each.numel() > 1 for each in args[1:]):
@@ -142,9 +143,9 @@ def _dense(gradient: AnchorGradient) -> torch.Tensor:
     pending = gradient.source()
     if pending.sharded:
         raise RuntimeError("no rank has all of the sharded tables' gradient; take its norm, or leave it out")
-    tables = {n: pending.embeddings.tables[n] for n in overriding.table_numbers(pending, "reading the gradient")}
+    tables = {n: pending.embeddings.tables[n] for n in dense_form.table_numbers(pending, "reading the gradient")}
     require_room(sum(4 * table.rows * table.dim for table in tables.values()), "a dense gradient", "take its norm")
     dense = {n: torch.zeros(table.rows, table.dim, device=pending.device) for n, table in tables.items()}
     for table, ids, values, _ in pending.by_row("reading the gradient"):
         dense[table][as_tensor(ids)] = as_tensor(values)
-    return overriding.read_only(overriding.joined(pending, list(dense.values())))
+    return read_only(dense_form.joined(pending, list(dense.values())))
