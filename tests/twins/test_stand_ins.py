@@ -229,6 +229,7 @@ def test_what_a_user_adds_to_the_module_is_saved_loaded_zeroed_and_converted(mak
     state = saved.state_dict()
     module.load_state_dict(state)
     torch.testing.assert_close(additions(module), additions(saved), rtol=0, atol=0)
+    assert len(hr.nn.table_parameters(module)) == 1
     del state["counts"]
     assert module.load_state_dict(state | {"odd": torch.zeros(1)}, strict=False) == (["counts"], ["odd"])
     module.head(module.gain).backward()
