@@ -93,7 +93,7 @@ class Handle:
             table = [name for name, _, _ in self.tables].index(table if isinstance(table, str) else table.name)
         _, rows, dim = self.tables[table]
         ids = torch.arange(rows) if ids is None else torch.as_tensor(ids)
-        return _rows(self.key, anchor, ids.reshape(-1), table, dim, self.device)[1].view(*ids.shape, dim)
+        return _rows(self.key, anchor, None, ids.reshape(-1), table, dim, self.device, True)[1].view(*ids.shape, dim)
 
 
 def _tables_for(key: Tensor) -> PendingGradient:
@@ -150,14 +150,18 @@ def _(key: Tensor, anchor: Any, weights: Any, indices: Tensor, offsets: Tensor, 
     return results + [offsets.new_empty(count + 1, device=device) for count in bags]
 
 
-@host_operator("rows(Tensor key, Tensor? anchor, Tensor ids, SymInt table, SymInt dim, Device device) -> Tensor[]")
-def _rows(key: Tensor, anchor: Tensor | None, ids: Tensor, table: int, dim: int, device: torch.device) -> list[Tensor]:
+@host_operator(
+    "rows(Tensor key, Tensor? anchor, Tensor? weights, Tensor ids, SymInt table, SymInt dim, Device device, "
+    "bool joined) -> Tensor[]"
+)
+def _rows(key: Tensor, anchor: Any, weights: None, ids: Tensor, table: int, *_: Any) -> list[Tensor]:
     pending = _tables_for(key)
     return _read(pending, anchor, pending.embeddings._resolver.rows_query(table, ids), True)
 
 
 @shapes_of(_rows)
-def _(key: Tensor, anchor: Tensor | None, ids: Tensor, table: int, dim: int, device: torch.device) -> list[Tensor]:
+def _(key: Tensor, anchor: Any, weights: None, ids: Tensor, *described: Any) -> list[Tensor]:
+    _, dim, device, _ = described
     return [key.new_empty(1), ids.new_empty((ids.shape[0], dim), dtype=torch.float32, device=device)]
 
 
@@ -209,11 +213,12 @@ def _(receipt: Tensor, anchor: Tensor | None, weights: Tensor | None, *_: Any) -
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    """The three lookups share a gradient, so each begins with a key, an anchor and weights, and ends with `joined`."""
     ctx.set_materialize_grads(False)
-    weights, ctx.joined = (None, True) if len(inputs) == 6 else (inputs[2], inputs[-1])
+    _, anchor, weights, *_, ctx.joined = inputs
     ctx.outputs = sum(each.is_floating_point() for each in output)
-    ctx.others = [[None] * len(each) if each == [] else None for each in inputs[3:]]
-    ctx.save_for_backward(output[0], inputs[1], weights if weights is not None and weights.requires_grad else None)
+    ctx.others = [[] if each == [] else None for each in inputs[3:]]  # torch takes an empty list for one of tensors
+    ctx.save_for_backward(output[0], anchor, weights if weights is not None and weights.requires_grad else None)
 
 
 def _backward(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:

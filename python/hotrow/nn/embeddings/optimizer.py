@@ -18,7 +18,7 @@ from hotrow.tables.gradient import Gradient
 hooks_for_others: set[int] = set()  # the ids of hotrow's own hooks on every optimizer, which pass this one by
 
 
-class _Handle(torch.Tensor):
+class _GradientHolder(torch.Tensor):
     """A parameter of a `TableOptimizer`. It always has a gradient, since a GradScaler insists on one."""
 
     pending: PendingGradient
@@ -167,7 +167,10 @@ class TableOptimizer(torch.optim.Optimizer):
                 raise
             for pending in parts:
                 pending.applied = keep
-                pending.passed_by.clear() if keep else pending.clear()
+                if keep:
+                    pending.passed_by.clear()
+                else:
+                    pending.clear()
         if passed_by and not gradient:
             raise RuntimeError(
                 "zero_grad() on the model or another optimizer cleared the tables' gradient before this step; "
@@ -175,9 +178,9 @@ class TableOptimizer(torch.optim.Optimizer):
             )
 
     def _adopt(self, pending: PendingGradient) -> torch.Tensor:
-        handle = torch.zeros(1, device="cpu").as_subclass(_Handle)
-        handle.pending, pending.optimizer, pending.lock = pending, weakref.ref(self), self._pending.lock
-        return handle
+        holder = torch.zeros(1, device="cpu").as_subclass(_GradientHolder)
+        holder.pending, pending.optimizer, pending.lock = pending, weakref.ref(self), self._pending.lock
+        return holder
 
     def __getstate__(self) -> dict[str, Any]:
         groups: list[dict[str, Any]] = [group | {"params": []} for group in self.param_groups]

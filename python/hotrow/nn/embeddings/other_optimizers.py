@@ -60,12 +60,12 @@ def _step_attached(optimizer: Any, step: Step) -> None:
         step.has_zeroed = _watch_for_zeroing(optimizer)
 
 
-def _watch_for_zeroing(optimizer: Optimizer) -> Callable[[], bool]:
+def _watch_for_zeroing(optimizer: Optimizer) -> Callable[[], bool] | None:
     """An optimizer that zeroes the gradients by hand passes the tables' by, so one of the others has to tell."""
     for parameter in _parameters(optimizer, attached=False):
         if type(grad := parameter.grad) is torch.Tensor and grad.layout is torch.strided:
             return partial(_was_zeroed, weakref.ref(parameter), version_of(grad))
-    return bool
+    return None
 
 
 def _was_zeroed(reference: Any, version: int | None) -> bool:
@@ -84,10 +84,10 @@ def _notice_lost_gradient(optimizer: Optimizer, own: TableOptimizer, parts: list
 
 def _notice_passing_by(optimizer: Optimizer, pending: PendingGradient, has_anchor: bool) -> None:
     with pending.lock:
-        steps = pending.passed_by.setdefault(id(optimizer), [])
-        steps[2:] = [pending.backwards]
+        backwards, steps = pending.passed_by.get(id(optimizer), (pending.backwards, 0))
+        pending.passed_by[id(optimizer)] = backwards, steps + 1
         # Without a new backward, only an optimizer of this very model says anything about these tables.
-        if steps[0] == pending.backwards and not (len(steps) > 2 and has_anchor):
+        if backwards == pending.backwards and not (steps >= 2 and has_anchor):
             return
         pending.passed_by.clear()
     raise RuntimeError(
@@ -143,7 +143,7 @@ def _first_after_step(optimizer: Optimizer, *_: Any) -> None:
         step.in_own_code = False
         if step.awaits_closure:  # in vain
             _step_attached(optimizer, step)
-        for _own, parts in follow_groups(optimizer) if step.has_zeroed() else ():
+        for _own, parts in follow_groups(optimizer) if step.has_zeroed and step.has_zeroed() else ():
             for pending in parts:
                 pending.clear()
 

@@ -97,7 +97,8 @@ class PendingGradient:
         self.backwards = 0
         self.generation = 0  # how often it was set to None
         self.lock = threading.RLock()
-        self.passed_by: dict[int, list[int]] = {}  # for each other optimizer, `backwards` at each of its steps
+        # For each other optimizer that has stepped since: `backwards` at its first step, and its number of steps.
+        self.passed_by: dict[int, tuple[int, int]] = {}
         self.optimizer: Any = None  # a weak reference to the tables' own
         self.trains = any(embeddings._layout.trains) and not embeddings.read_only
         self.zero = zero_on(self.device)  # what autograd is given for the anchor

@@ -30,7 +30,7 @@ class Step:
         self.outer, self.frame_id = _thread.step, _running_steps()[0]
         self.applied: set[int] = set()  # the tables' own optimizers that it has stepped
         self.in_own_code = self.awaits_closure = False
-        self.has_zeroed: Callable[[], bool] = bool  # the dense gradients, since the tables' update
+        self.has_zeroed: Callable[[], bool] | None = None  # the dense gradients, since the tables' update
         _thread.step = self
 
     def and_outer(self) -> Iterator["Step"]:
