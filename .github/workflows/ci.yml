@@ -14,7 +14,7 @@ jobs:
     timeout-minutes: 30
     strategy:
       matrix:
-        python: ["3.10", "3.13"]
+        python: ["3.11", "3.13"]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -23,4 +23,26 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
-      - run: .ci/run test lint ${{ matrix.python != '3.10' && 'docs' || '' }}  # the site's tools need 3.11
+      # One Python is enough for these, and what mypy says depends on the NumPy that each gets.
+      - run: .ci/run test ${{ matrix.python == '3.11' && 'lint docs' || '' }}
+
+  # hotrow relies on private names of torch, so it is also installed as a user would, beside the oldest and the newest.
+  installed:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - python: "3.10"
+            pins: torch==2.11.0 numpy==1.26.0 pyarrow==18.0.0 duckdb==1.3.2
+          - python: "3.15"
+            pins: ""
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: pip install ".[examples]" ${{ matrix.pins }} hypothesis ml_dtypes pandas polars pytest
+      - run: python -m hotrow.examples.ranking
+      - run: python -m pytest -q tests/integration tests/twins tests/store/test_releases.py tests/store/test_old_pickles.py
