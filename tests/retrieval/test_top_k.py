@@ -68,6 +68,25 @@ def test_items_in_an_unlucky_order(order, count):
     assert_same_bits(hr.top_k(torch.ones(count, 1), items, 300), best_of(items.T.expand(count, -1), 300))
 
 
+@pytest.mark.parametrize("count", [1, 20, 130])
+@pytest.mark.parametrize("spread", ["normal", "heavy tails", "subnormal", "half equal", "infinite"])
+def test_scores_of_any_spread(spread, count):
+    """With one feature and queries of 1 and -1, the scores are exact."""
+    random = np.random.default_rng(count)
+    items = draw(random, 3001, 1)
+    items = {
+        "normal": items,
+        "heavy tails": (items * 25).clamp(max=88.5).exp() * draw(random, 3001, 1).sign(),
+        "subnormal": items * 1e-43,
+        "half equal": items.clamp(max=0),
+        "infinite": items.where(items.abs() < 2.5, items * math.inf),
+    }[spread]
+    queries = draw(random, count, 1).sign()
+    exclude = exclusions(random, scores := queries * items.T)
+    for k in 1, 17, 100, 700:
+        assert all(map(torch.equal, hr.top_k(queries, items, k, exclude=exclude), best_of(scores, k, exclude)))
+
+
 @pytest.mark.parametrize("count", [1, 20])
 def test_nan_is_never_chosen_but_infinities_are(count):
     items = torch.tensor([[math.nan], [-math.inf], [1], [math.inf], [math.nan], [-math.inf]])

@@ -1,11 +1,10 @@
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t
 
 from hotrow.cpu.runtime.views cimport Matrix
 
 
 cdef enum:
     LOGIT_COLS = 64  # the row stride of a tile of logits: whole register tiles in every instruction set
-    SEARCH_GROUP = 64  # scores that share one word of bits
 
 cdef struct Logits:
     # A tile of products, each of which becomes the logit `scale * product + bias`. `cols` is a multiple of the lanes.
@@ -33,11 +32,3 @@ cdef struct RetrievalKernels:
     # sums += weights[i] * source[ids[i]], where `sums` has room for whole vectors.
     void (*add_rows)(float* sums, const Matrix* source, const int64_t* ids, const float* weights,
                      int64_t count) noexcept nogil
-
-    # The first group from `start` on in which a score is at least `floor`, with a bit for each such score; or a
-    # position from `count` on. It reads whole groups.
-    int64_t (*find_group)(const float* scores, int64_t start, int64_t count, float floor,
-                          uint64_t* bits) noexcept nogil
-    # The same where score i has the floor floors[i % period]. `floors` repeats itself for one group past `period`.
-    int64_t (*find_group_by_column)(const float* scores, int64_t start, int64_t count, const float* floors,
-                                    int64_t period, uint64_t* bits) noexcept nogil

@@ -1,20 +1,17 @@
-"""What the softmax loss and `top_k` do to a tile of scores while it is in cache, and products with gathered rows."""
+"""What the softmax loss does to a tile of scores while it is in cache, and products with gathered rows."""
 
 from cpython.pycapsule cimport PyCapsule_New
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t
 
 from hotrow.cpu.kernels.simd cimport (
     LANES, prefetch_l1, vadd, vec, vfma, vload, vload_as, vload_part_as, vmax, vmul, vsplat, vstore, vstore_up_to, vsub,
     vzero,
 )
 from hotrow.cpu.kernels.simd_lanes cimport vfold_rows
+from hotrow.cpu.kernels.simd_masks cimport at_least_bits
 from hotrow.cpu.kernels.vmath cimport vexp
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.views cimport Matrix
-
-
-cdef extern from "hotrow/cpu/kernels/simd_masks.h" nogil:
-    uint64_t at_least_bits(vec a, vec b)
 
 
 cdef enum:
@@ -164,38 +161,7 @@ cdef void add_rows(float* sums, const Matrix* given, const int64_t* ids, const f
         _add_group(sums, rows + i, factors + i, 1, source.cols, source.dtype)
 
 
-cdef inline uint64_t _group_bits(const float* scores, const float* floors, bint one_floor) noexcept nogil:
-    cdef uint64_t bits = 0
-    cdef vec floor
-    cdef int vector
-    for vector in range(<int>SEARCH_GROUP // LANES):
-        floor = vsplat(floors[0]) if one_floor else vload(floors + vector * LANES)
-        bits |= at_least_bits(vload(scores + vector * LANES), floor) << (vector * LANES)
-    return bits
-
-
-cdef int64_t find_group(const float* scores, int64_t start, int64_t count, float floor, uint64_t* bits) noexcept nogil:
-    while start < count:
-        bits[0] = _group_bits(scores + start, &floor, True)
-        if bits[0]:
-            break
-        start += SEARCH_GROUP
-    return start
-
-
-cdef int64_t find_group_by_column(const float* scores, int64_t start, int64_t count, const float* floors,
-                                  int64_t period, uint64_t* bits) noexcept nogil:
-    cdef int64_t column = start % period, step = SEARCH_GROUP % period
-    while start < count:
-        bits[0] = _group_bits(scores + start, floors + column, False)
-        if bits[0]:
-            break
-        start += SEARCH_GROUP
-        column += step - period if column + step >= period else step
-    return start
-
-
 cdef RetrievalKernels kernels = RetrievalKernels(
-    make_logits, exponentiate, weigh_logits, scale_columns, dot_rows, add_rows, find_group, find_group_by_column
+    make_logits, exponentiate, weigh_logits, scale_columns, dot_rows, add_rows
 )
 table = PyCapsule_New(&kernels, NULL, NULL)
