@@ -15,7 +15,9 @@ from tests.support import FLOAT_DTYPES, assert_same_bits, assert_same_bits_on_an
 # One sequence long enough to be cut, among many short ones.
 LENGTHS = [*np.random.default_rng(0).integers(0, 30, 150), 1201, 0, 3]
 OFFSETS, TOTAL, COUNT = offsets_of(LENGTHS), int(sum(LENGTHS)), len(LENGTHS)
+QUERIES = offsets_of([length * 2 // 3 for length in LENGTHS])
 CHOSEN = torch.arange(400) * 75 % COUNT
+SHORT_BAGS = torch.arange(41) * 10  # of CHOSEN
 
 
 def layers(dtype):
@@ -28,6 +30,16 @@ def scores(dtype, samples):
     batch = hr.Batch(np.arange(samples * 30) % 1009, np.arange(samples * 6 + 1) * 5)
     top = layers(dtype)(normal(523, 37), normal(259, 523))
     return hr.PackedDLRM(tables, bottom, top)(normal(samples, 13).numpy(), batch)
+
+
+def with_biases_and_dropout(q, k, v, position_bias, time_bias):
+    times = torch.arange(TOTAL) ** 2 // 50
+    biases = {"position_bias": position_bias, "time_bias": time_bias, "query_times": times, "key_times": times}
+    return hr.jagged_attention(q, k, v, OFFSETS, causal=True, dropout=0.3, seed=1, **biases)
+
+
+def with_masks(q, k, v):
+    return hr.jagged_attention(q, k, v, QUERIES, kv_offsets=OFFSETS, window=300, num_targets=OFFSETS.diff() // 3)
 
 
 # A function, and the shapes of its floating arguments.
@@ -51,6 +63,7 @@ TRAINED = {
     "gather_dot": (lambda x, w: hr.gather_dot(x, w, CHOSEN.repeat(40).view(500, 32)), [(500, 67), (COUNT, 67)]),
     "top_k": (lambda x, w: hr.top_k(x, w, 20)[0], [(400, 35), (1501, 35)]),
     "top_k, few queries": (lambda x, w: hr.top_k(x, w, 20)[0], [(2, 35), (20011, 35)]),
+    "top_k, some queries": (lambda x, w: hr.top_k(x, w, 20, exclude=(CHOSEN, SHORT_BAGS))[0], [(40, 35), (6007, 35)]),
     "layer_norm": (hr.layer_norm, [(2003, 259), (259,), (259,)]),
     "layer_norm, long rows": (hr.layer_norm, [(3, 150001), (150001,), (150001,)]),
     "rms_norm": (hr.rms_norm, [(30011, 17), (17,)]),
@@ -72,11 +85,14 @@ TRAINED = {
         lambda *qkv: hr.jagged_attention(*qkv, OFFSETS, causal=True, activation="silu"),
         [(TOTAL, 2, 11)] * 3,
     ),
+    "jagged_attention, biases and dropout": (with_biases_and_dropout, [*[(TOTAL, 1, 11)] * 3, (1, 41), (29,)]),
+    "jagged_attention, masks": (with_masks, [(int(QUERIES[-1]), 1, 11), (TOTAL, 1, 11), (TOTAL, 1, 11)]),
 }
 SERVED = {
     "lengths_to_offsets": lambda dtype: hr.lengths_to_offsets(np.arange(1_000_003) % 7),
     "jagged_positions": lambda dtype: hr.jagged_positions(OFFSETS * 50),
     "pack_weight": lambda dtype: hr.linear(normal(3, 1031), hr.pack_weight(normal(1033, 1031), dtype)),
+    "top_k": lambda dtype: hr.top_k(normal(9, 35), hr.pack_weight(normal(20011, 35), dtype), 20),
     "PackedLayers": lambda dtype: layers(dtype)(normal(523, 259), normal(131, 523))(normal(2, 259)),
     "PackedLayers.__call__": lambda dtype: layers(dtype)(normal(523, 259), normal(131, 523))(normal(401, 259)),
     "PackedLayers.after_interaction": lambda dtype: layers(dtype)(normal(259, 367), normal(1, 259)).after_interaction(
@@ -120,9 +136,11 @@ TABLES = [
     hr.Table("skewed", 5, 67, features=["x", "y"]),
     hr.Table("mean", 20011, 19, "mean", dtype="bfloat16"),
     hr.Table("unpooled", 3001, 9, None, dtype="float16"),
+    hr.Table("max", 1009, 21, "max", optimizer=hr.Ftrl(0.1, l1=0.01)),
     hr.Table("frozen", 1009, 4, trainable=False),
 ]
 FEATURES = [random_features(np.random.default_rng(n), TABLES, 2003, 8, weighted=n == 1) for n in range(2)]
+FEATURES[1]["max"] = FEATURES[1]["max"][:2]  # which takes no weights
 
 
 def grads_for(outputs):
@@ -136,6 +154,8 @@ def trained(emb):
         emb.update(batch, grads_for(outputs))
     emb.write_rows("mean", np.arange(9001) % 4001, normal(9001, 19))
     emb.restore(emb.checkpoint())
+    emb.delete_rows("mean", np.arange(0, 20011, 3))
+    seen += [emb.contains("mean", np.arange(20011)), *emb.top_k("mean", normal(9, 19), 20)]
     return [*seen, *all_rows(emb)]
 
 
