@@ -13,24 +13,29 @@ from torch import nn, randn
 
 import hotrow as hr
 from bench.suites.dense import torch_interaction
+from tests.attention import reference as attention_reference
+from tests.dense.dropout_reference import kept
 
 fbgemm = torch.ops.fbgemm
 Function = Callable[..., Any]
+Shapes = Sequence[tuple[int, ...]]
 
 
 @dataclass(frozen=True)
 class Operation:
     """`operands(*shape)` are the arguments of `ours` and of each peer. Where one is a module, we get its `swap`."""
 
-    shapes: Sequence[tuple[int, ...]]  # the first is tiny, and the second odd
+    shapes: Shapes  # the first is tiny, and the second odd
     operands: Callable[..., Sequence[Any]]
     ours: Function
     peers: Mapping[str, Function]
     numpy: Function | None = None
     takes_numpy: bool = True
     differentiable: bool = True
+    compiled: bool = True  # compiling a peer takes seconds, so of several like operations one stands for all
     swap: Callable[[nn.Module], nn.Module] = hr.optimize
     narrow_tolerance: float = 0.03
+    reference: Function | None = None  # where the first peer's result may rightly differ from ours
 
 
 # M, N, K
@@ -42,6 +47,12 @@ MATMUL += [(509, 1, 61, 67), (509, 61, 1, 67), (1009, 8, 8, 8), (251, 37, 41, 1)
 ROWS = [(1, 64), (1009, 131), (256, 64), (100_003, 1), (1, 2000), (251, 2000), (3, 100_003), (20011, 9), (2, 1_000_000)]
 # Sequences, longest, dim
 JAGGED = [(2, 3, 4), (101, 67, 37), (1, 10_007, 1), (10_007, 3, 1), (7, 13, 2000), (5, 10_007, 7), (5003, 2, 17)]
+# Sequences, longest, heads, dim
+ATTENTION = [(2, 3, 1, 4), (13, 67, 3, 19), (1009, 5, 1, 1), (3, 37, 1, 2000)]
+OPTIONS = [*ATTENTION[:2], (211, 5, 1, 1)]
+# Rows, items, dim, and the ids of a row or k
+CATALOGUES = [(1, 7, 4, 2), (61, 2503, 37, 19), (3, 100_003, 9, 101), (5003, 13, 3, 5), (7, 211, 2000, 211)]
+P = 0.3  # of dropout
 
 
 def _layer(m: int, n: int, k: int) -> Any:
@@ -68,28 +79,103 @@ _VALUES = _jagged(lambda offsets, total, b, n, d: (randn(total, d), offsets, n))
 _WITH_DENSE = _jagged(lambda offsets, total, b, n, d: (randn(total, d), offsets, randn(b, n, d)))
 
 
-def _padded_attention(
-    activation: str, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, offsets: torch.Tensor, longest: int
-) -> torch.Tensor:
-    total, heads, dim = q.shape
-    q, k, v = (
-        fbgemm.jagged_to_padded_dense(x.flatten(1), [offsets], [longest]).unflatten(2, (heads, dim)).transpose(1, 2)
-        for x in (q, k, v)
-    )
-    if activation == "softmax":
-        out = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-    else:
-        out = F.silu(q * dim**-0.5 @ k.mT).tril() @ v
-    return fbgemm.dense_to_jagged(out.transpose(1, 2).flatten(2), [offsets], total)[0].view(total, heads, dim)
+def _pad_heads(x: torch.Tensor, offsets: torch.Tensor, longest: int) -> torch.Tensor:
+    return fbgemm.jagged_to_padded_dense(x.flatten(1), [offsets], [longest]).unflatten(2, x.shape[1:]).transpose(1, 2)
 
 
-def _attention(activation: str) -> Operation:
+def _unpad_heads(padded: torch.Tensor, offsets: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    return fbgemm.dense_to_jagged(padded.transpose(1, 2).flatten(2), [offsets], len(like))[0].view(like.shape)
+
+
+def _silu_attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
+    scores = q * q.shape[-1] ** -0.5 @ k.mT
+    return F.silu(scores if bias is None else scores + bias).tril() @ v
+
+
+def _causal_attention(shapes: Shapes, padded: Function, **options: Any) -> Operation:
+    def peer(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, offsets: torch.Tensor, longest: int) -> torch.Tensor:
+        return _unpad_heads(padded(*(_pad_heads(x, offsets, longest) for x in (q, k, v))), offsets, q)
+
+    def with_options(function: Function) -> Function:
+        return lambda q, k, v, offsets, _: function(q, k, v, offsets, causal=True, **options)
+
     return Operation(
-        [(2, 3, 1, 4), (13, 67, 3, 19), (1009, 5, 1, 1), (3, 37, 1, 2000)],
+        shapes,
         _jagged(lambda offsets, total, b, n, h, d: (*(randn(total, h, d) for _ in "qkv"), offsets, n)),
-        lambda q, k, v, offsets, _: hr.jagged_attention(q, k, v, offsets, causal=True, activation=activation),
-        {"padded": partial(_padded_attention, activation)},
+        with_options(hr.jagged_attention),
+        {"padded": peer},
+        reference=with_options(attention_reference.attention) if "seed" in options else None,
+        compiled="seed" not in options,
     )
+
+
+def _masked_attention(separate_keys: bool, window: int | None) -> Operation:
+    """Either a few queries for each sequence, or a window and targets. The peer's mask is ready made."""
+
+    def operands(count: int, longest: int, heads: int, dim: int) -> Any:
+        keys = _offsets(count, longest)
+        queries = _offsets(count, longest // 8 + 1) if separate_keys else keys
+        targets = keys.diff() // 4 * (not separate_keys)
+        mask = torch.zeros(count, 1, int(queries[1]), longest, dtype=torch.bool)
+        for its, m, n, t in zip(mask, queries.diff().tolist(), keys.diff().tolist(), targets.tolist(), strict=True):
+            its[0, :m, :n] = ~attention_reference.mask_and_distances(m, n, t, window=window)[0]
+        return *(randn(int(each[-1]), heads, dim) for each in (queries, keys, keys)), queries, keys, targets, mask
+
+    def ours(q: Any, k: Any, v: Any, queries: Any, keys: Any, targets: Any, _mask: Any) -> Any:
+        options = {"kv_offsets": keys} if separate_keys else {"num_targets": targets}
+        return hr.jagged_attention(q, k, v, queries, window=window, **options)
+
+    def peer(q: Any, k: Any, v: Any, queries: Any, keys: Any, _targets: Any, mask: Any) -> Any:
+        padded = _pad_heads(q, queries, mask.shape[2]), *(_pad_heads(x, keys, mask.shape[3]) for x in (k, v))
+        return _unpad_heads(F.scaled_dot_product_attention(*padded, mask), queries, q)
+
+    return Operation(OPTIONS, operands, ours, {"padded": peer}, compiled=False)
+
+
+def _biased_attention() -> Operation:
+    """HSTU's. The peer is told which entry of each bias each score reads."""
+
+    def operands(offsets: torch.Tensor, total: int, _count: int, longest: int, heads: int, dim: int) -> Any:
+        times = torch.randint(1000, (total,)).cumsum(0)
+        padded = hr.jagged_to_padded_dense(times, offsets, longest)
+        buckets = torch.stack([attention_reference.time_buckets(each, each) for each in padded])[:, None]
+        distances = attention_reference.mask_and_distances(longest, longest)[1] + longest
+        arrays = *(randn(total, heads, dim) for _ in "qkv"), randn(2 * longest + 1), randn(129)
+        return *arrays, offsets, times, distances, buckets
+
+    def ours(q: Any, k: Any, v: Any, by_position: Any, by_time: Any, offsets: Any, times: Any, *_: Any) -> Any:
+        biases = {"position_bias": by_position, "time_bias": by_time, "query_times": times, "key_times": times}
+        return hr.jagged_attention(q, k, v, offsets, causal=True, activation="silu", **biases)
+
+    def peer(q: Any, k: Any, v: Any, by_position: Any, by_time: Any, offsets: Any, _: Any, *entries: Any) -> Any:
+        padded = (_pad_heads(x, offsets, len(entries[0])) for x in (q, k, v))
+        return _unpad_heads(_silu_attention(*padded, by_position[entries[0]] + by_time[entries[1]]), offsets, q)
+
+    return Operation(OPTIONS, _jagged(operands), ours, {"padded": peer})
+
+
+def _reduction(mode: str) -> Operation:
+    """The values are positive, so torch's initial 0 changes only what an empty sequence gives."""
+
+    def peer(values: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+        return torch.segment_reduce(values, mode, offsets=offsets, initial=0, unsafe=True)
+
+    def first_maximum(values: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+        """The peer divides the gradient among equal maxima."""
+        return fbgemm.jagged_to_padded_dense(values.float(), [offsets], [int(offsets[1])]).max(1).values
+
+    return Operation(
+        JAGGED,
+        _jagged(lambda offsets, total, b, n, d: (torch.rand(total, d) + 1, offsets)),
+        lambda values, offsets: hr.jagged_reduce(values, offsets, mode),
+        {"torch": peer},
+        reference=first_maximum if mode == "max" else None,
+        compiled=mode != "max",
+    )
+
+
+def _positions(offsets: torch.Tensor, total: int) -> torch.Tensor:
+    return torch.arange(total) - offsets[:-1].repeat_interleave(offsets.diff(), output_size=total)
 
 
 def _numpy_softmax(x: np.ndarray) -> np.ndarray:
@@ -101,7 +187,7 @@ def _call(module: nn.Module, x: torch.Tensor) -> torch.Tensor:
     return module(x)
 
 
-def _module(shapes: Sequence[tuple[int, ...]], make: Callable[..., nn.Module], **options: Any) -> Operation:
+def _module(shapes: Shapes, make: Callable[..., nn.Module], **options: Any) -> Operation:
     """A shape is the batch and then the arguments of `make`, of which the first is the input's width."""
     return Operation(
         shapes, lambda m, *sizes: (make(*sizes), randn(m, sizes[0])), _call, {"torch": _call}, None, False, **options
@@ -114,6 +200,7 @@ def _mlp(*sizes: int) -> nn.Module:
 
 
 MLP = [(1, 13, 64, 1), (211, 101, 307, 53), (8, 256, 256, 256), (2003, 7, 2000, 1)]
+_CAUSAL_SDPA = partial(F.scaled_dot_product_attention, is_causal=True)
 PRODUCTS = [(2, 3, 4, 4), (13, 67, 19, 23), (1009, 5, 1, 1), (3, 37, 2000, 3)]
 
 OPERATIONS = {
@@ -212,8 +299,52 @@ OPERATIONS = {
         lambda x, y, offsets, _: hr.jagged_jagged_bmm(x, y, offsets),
         {"FBGEMM": lambda *operands: fbgemm.jagged_jagged_bmm(*operands)},
     ),
-    "softmax attention": _attention("softmax"),
-    "silu attention": _attention("silu"),
+    "jagged_reduce, sum": _reduction("sum"),
+    "jagged_reduce, max": _reduction("max"),
+    "jagged_repeat": Operation(
+        JAGGED,
+        _jagged(lambda offsets, total, b, n, d: (randn(b, d), offsets, offsets.diff(), total)),
+        lambda rows, offsets, _, total: hr.jagged_repeat(rows, offsets, total=total),
+        {"torch": lambda rows, _, lengths, total: rows.repeat_interleave(lengths, 0, output_size=total)},
+    ),
+    "jagged_positions": Operation(
+        [shape[:2] for shape in JAGGED[:4]],
+        _jagged(lambda offsets, total, b, n: (offsets, total)),
+        lambda offsets, total: hr.jagged_positions(offsets, total=total),
+        {"torch": _positions},
+        differentiable=False,
+    ),
+    "softmax attention": _causal_attention(ATTENTION, _CAUSAL_SDPA),
+    "silu attention": _causal_attention(ATTENTION, _silu_attention, activation="silu"),
+    "attention with dropout": _causal_attention(OPTIONS, partial(_CAUSAL_SDPA, dropout_p=P), dropout=P, seed=1),
+    "attention to separate keys": _masked_attention(True, None),
+    "attention with a window and targets": _masked_attention(False, 9),
+    "attention with biases": _biased_attention(),
+    "dropout": Operation(
+        [(1, 64), (1009, 131), (3, 100_003)],
+        lambda *shape: [randn(shape)],
+        lambda x: hr.dropout(x, P, seed=1),
+        {"torch": lambda x: F.dropout(x, P)},
+        reference=lambda x: x * kept(x.shape, P, 1) / (1 - P),
+    ),
+    "linear_cross_entropy": Operation(
+        [shape[:3] for shape in CATALOGUES],
+        lambda *shape: (*_layer(*shape)[:2], torch.randint(shape[1], shape[:1])),
+        hr.linear_cross_entropy,
+        {"torch": lambda x, weight, targets: F.cross_entropy(x @ weight.T, targets)},
+    ),
+    "gather_dot": Operation(
+        CATALOGUES,
+        lambda n, v, d, k: (*_layer(n, v, d)[:2], torch.randint(v, (n, k))),
+        hr.gather_dot,
+        {"torch": lambda x, weight, ids: torch.bmm(F.embedding(ids, weight), x[..., None])[..., 0]},
+    ),
+    "top_k": Operation(
+        CATALOGUES,
+        lambda n, v, d, k: (*_layer(n, v, d)[:2], k),
+        lambda queries, items, k: hr.top_k(queries, items, k)[0],
+        {"torch": lambda queries, items, k: (queries @ items.T).topk(k).values},
+    ),
     "nn.Linear": _module([(1, 64, 64), (211, 401, 307)], nn.Linear),
     "nn.LayerNorm": _module(ROWS[:2], nn.LayerNorm),
     "nn.RMSNorm": _module(ROWS[:2], nn.RMSNorm),

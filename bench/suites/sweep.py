@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+import hotrow as hr
 from bench.harness import Case, Comparison
 from bench.suites import attention, dense
-from bench.sweep_operations import OPERATIONS, Operation
+from bench.sweep_operations import CATALOGUES, OPERATIONS, Operation
 
 TIME_FRACTION = 0.16
 
@@ -85,7 +86,7 @@ def case(operation: Operation, shape: tuple[int, ...], way: Way) -> Case:
 
     function, peers, given, theirs = operation.ours, dict(operation.peers), operands(True), operands(False)
     widest = torch.float64 if "torch" in peers else torch.float32  # FBGEMM has no float64
-    reference, exact = next(iter(peers.values())), operands(False, widest)
+    reference, exact = operation.reference or next(iter(peers.values())), operands(False, widest)
     grad = torch.randn_like(reference(*exact)).to(way.dtype) if way.backward else None
     if way.from_numpy:
         given = theirs = [each.numpy() if isinstance(each, torch.Tensor) else each for each in given]
@@ -106,6 +107,13 @@ def case(operation: Operation, shape: tuple[int, ...], way: Way) -> Case:
     return Case([0], ours, {name: _contender(peer, theirs, grad) for name, peer in peers.items()}, check=check)
 
 
+def packed_top_k(dtype: str, queries: int, count: int, dim: int, k: int) -> Case:
+    items = torch.randn(count, dim)
+    packed, peers = hr.pack_weight(items, dtype), {"torch": lambda x: (x @ items.T).topk(k).values}
+    tolerance = 1e-5 if dtype == "float32" else 0.03
+    return Case([torch.randn(queries, dim)], lambda x: hr.top_k(x, packed, k)[0], peers, tolerance)
+
+
 def _label(name: str, shape: Sequence[Any]) -> str:
     return f"{name} {'x'.join(map(str, shape))}"
 
@@ -119,6 +127,7 @@ def _cases(way: Way) -> dict[str, Callable[[], Case]]:
         _label(name, shape): partial(case, operation, shape, way)
         for name, operation in OPERATIONS.items()
         if (operation.takes_numpy or not way.from_numpy) and (operation.differentiable or not way.backward)
+        if operation.compiled or not way.compiled
         if way.dtype != torch.bfloat16 or not way.backward or name != "jagged_dense_mul"  # which FBGEMM lacks
         for shape in operation.shapes[way.shapes]
     }
@@ -142,6 +151,10 @@ COMPARISONS = [
     _comparison(
         "packed linear",
         {_label(name, shape): partial(build, *shape) for name, build in PACKED.items() for shape in PACKED_SHAPES},
+    ),
+    _comparison(
+        "packed top_k",
+        {_label(name, shape): partial(packed_top_k, name, *shape) for name in PACKED for shape in CATALOGUES},
     ),
     _comparison(
         "against inputs padded for nothing",

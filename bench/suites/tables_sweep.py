@@ -3,20 +3,41 @@
 Each case starts from raw ids, so hotrow's times include making the `Batch`. A peer that lacks a form sits it out.
 """
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import accumulate, chain
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
 import hotrow as hr
-from bench.harness import Case, Comparison, assert_close, rotation
+from bench.harness import Case, Comparison, Contender, assert_close, rotation
 from bench.suites import embeddings
 from bench.suites.embeddings import HAS_FBGEMM, LR, Ids, Shape, fbgemm_tables, table_by_table, weights_of
+
+
+class TorchFtrl(torch.optim.Optimizer):
+    """`hr.Ftrl` with its default settings, for sparse gradients. Neither torch nor FBGEMM has one."""
+
+    def __init__(self, weights: list[torch.Tensor], lr: float) -> None:
+        super().__init__(weights, {"lr": lr})
+        self.sums = {weight: torch.zeros(2, *weight.shape) for weight in weights}
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for weight, sums in self.sums.items():
+            grad, lr = cast(torch.Tensor, weight.grad).coalesce(), self.defaults["lr"]
+            ids, values = grad.indices()[0], grad.values()
+            z, n = touched = sums.index_select(1, ids)
+            before, after = n.sqrt(), n.addcmul_(values, values).sqrt()
+            z += values - (after - before) / lr * weight.index_select(0, ids)
+            sums.index_copy_(1, ids, touched)
+            weight.index_copy_(0, ids, -lr * z / (1 + after))
+
 
 # FBGEMM's name for each rule, where its CPU kernels have it, and torch's optimizer.
 RULES = {
@@ -24,6 +45,7 @@ RULES = {
     "Adagrad": ("exact_adagrad", partial(torch.optim.Adagrad, eps=1e-8)),
     "RowwiseAdagrad": ("exact_row_wise_adagrad", None),
     "Adam": (None, torch.optim.SparseAdam),
+    "Ftrl": (None, TorchFtrl),
 }
 
 torch.sparse.check_sparse_tensor_invariants.disable()  # the default, of which torch warns until it is chosen
@@ -74,7 +96,7 @@ class Form:
 
 FORMS = [
     *(Form(dtype=dtype) for dtype in ("bfloat16", "float16")),
-    *(Form(pooling=pooling) for pooling in ("mean", None)),
+    *(Form(pooling=pooling) for pooling in ("mean", "max", None)),
     Form(weighted=True),
     *(Form(ids=ids) for ids in ("int32", "strided")),
     *(Form(call=call) for call in ("numpy", "tensors", "features", "compiled")),
@@ -83,7 +105,7 @@ FORMS = [
 
 
 def _fbgemm_takes(shape: Shape, form: Form) -> bool:
-    return bool(HAS_FBGEMM and RULES[form.rule][0] and form.pooling) and shape.dim % 4 == 0
+    return bool(HAS_FBGEMM and RULES[form.rule][0]) and form.pooling in ("sum", "mean") and shape.dim % 4 == 0
 
 
 def _inputs(shape: Shape, form: Form) -> list[Ids]:
@@ -125,13 +147,13 @@ def _compiled(function: Callable[..., Any], form: Form) -> Callable[..., Any]:
     return torch.compile(function, fullgraph=True, dynamic=True) if form.call == "compiled" else function
 
 
-def _stepping(look_up: Callable[[Ids], Any], optimizer: Any) -> Callable[..., Any]:
+def _stepping(look_up: Callable[[Ids], Any], *optimizers: Any) -> Callable[..., Any]:
     def run(ids: Ids, grad: Any = None) -> Any:
         output = look_up(ids)
         if grad is None:
             return output
         output.backward(grad)
-        if optimizer:
+        for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
 
@@ -146,8 +168,9 @@ def _peers(shape: Shape, form: Form, inputs: list[Ids], module: Any, scales: Any
         if form.pooling is None:
             return F.embedding(indices, weight, sparse=True)
         options = {"per_sample_weights": scales[: len(indices)]} if form.weighted else {}
+        sparse = form.pooling != "max"  # for which torch has only a dense gradient
         return F.embedding_bag(
-            indices, weight, offsets, mode=form.pooling, sparse=True, include_last_offset=True, **options
+            indices, weight, offsets, mode=form.pooling, sparse=sparse, include_last_offset=True, **options
         )
 
     peers = {}
@@ -155,14 +178,14 @@ def _peers(shape: Shape, form: Form, inputs: list[Ids], module: Any, scales: Any
         function = one_table if trains else _compiled(one_table, form)  # sparse gradients do not compile
         axis = 1 if form.pooling else 0
         look_up = table_by_table(shape, inputs, lambda table, *its: function(weights[table], *its), axis)
-        peers["torch"] = _stepping(look_up, torch_optimizer(weights, LR) if trains else None)
+        peers["torch"] = _stepping(look_up, torch_optimizer(weights, LR)) if trains else look_up
     if _fbgemm_takes(shape, form) and (trains or form.call != "compiled"):
         tables = fbgemm_tables(shape, module, fbgemm_rule)  # float16 stands in for bfloat16
 
         def all_tables(ids: Ids) -> torch.Tensor:
             return tables(ids[0].contiguous(), ids[1], scales[: len(ids[0])] if form.weighted else None)
 
-        peers["FBGEMM"] = _stepping(all_tables if trains else torch.no_grad()(all_tables), None)
+        peers["FBGEMM"] = _stepping(all_tables if trains else torch.no_grad()(all_tables))
     return peers
 
 
@@ -177,9 +200,14 @@ def lookup_or_step(shape: Shape, form: Form, trains: bool) -> Case:
     tolerance = 1e-3 if form.dtype == "float32" else 3e-2
     if not trains:
         return Case(inputs, ours, peers, tolerance)
+    return _steps(shape, form.pooling, inputs, ours, peers, tolerance)
+
+
+def _steps(shape: Shape, pooling: str | None, inputs: list[Ids], ours: Any, peers: Any, tolerance: float) -> Case:
+    most = max(len(indices) for indices, _ in inputs)
     # Positive, so that no row's gradients cancel, which would leave Adagrad to magnify their rounding.
-    whole = torch.rand((shape.batch, shape.tables * shape.dim) if form.pooling else (len(scales), shape.dim)) + 0.5
-    pairs = [(ids, whole if form.pooling else whole[: len(ids[0])]) for ids in inputs]
+    whole = torch.rand((shape.batch, shape.tables * shape.dim) if pooling else (most, shape.dim)) + 0.5
+    pairs = [(ids, whole if pooling else whole[: len(ids[0])]) for ids in inputs]
 
     def check() -> None:
         for contender in ours, *peers.values():
@@ -189,6 +217,93 @@ def lookup_or_step(shape: Shape, form: Form, trains: bool) -> Case:
 
     steps = {name: lambda pair, peer=peer: peer(*pair) for name, peer in peers.items()}
     return Case(pairs, lambda pair: ours(*pair), steps, check=check)
+
+
+def own_optimizers(shape: Shape) -> Case:
+    """The tables take turns at three rules."""
+    rules = [("SGD", "Adagrad", "Adam")[table % 3] for table in range(shape.tables)]
+    module = hr.nn.Embeddings(
+        [hr.Table(f"t{t}", shape.rows, shape.dim, optimizer=getattr(hr, rule)(LR)) for t, rule in enumerate(rules)]
+    )
+    inputs, weights = _inputs(shape, Form()), [weight.clone().requires_grad_() for weight in weights_of(module)]
+    optimizers = [RULES[rule][1]([weight], LR) for rule, weight in zip(rules, weights, strict=True)]
+
+    def one_table(table: int, indices: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+        return F.embedding_bag(indices, weights[table], offsets, mode="sum", sparse=True, include_last_offset=True)
+
+    ours = _stepping(lambda ids: module(hr.Batch(*ids)), module.optimizer)
+    peers = {"torch": _stepping(table_by_table(shape, inputs, one_table), *optimizers)}
+    return _steps(shape, "sum", inputs, ours, peers, 1e-3)
+
+
+def stand_ins(shape: Shape, pooling: str | None, trains: bool) -> Case:
+    """A model of torch's embeddings, before and after `hr.optimize`."""
+    bag = partial(torch.nn.EmbeddingBag, mode=pooling, include_last_offset=True)
+    make: Any = bag if pooling else torch.nn.Embedding
+    model = torch.nn.ModuleList(make(shape.rows, shape.dim, sparse=True) for _ in range(shape.tables))
+    swapped, inputs = hr.optimize(copy.deepcopy(model), tables=hr.SGD(LR)), _inputs(shape, Form())
+
+    def contender(layers: Any, optimizer: Any) -> Callable[..., Any]:
+        def one_table(table: int, indices: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+            return layers[table](indices, offsets) if pooling else layers[table](indices)
+
+        look_up = table_by_table(shape, inputs, one_table, 1 if pooling else 0)
+        return _stepping(look_up, optimizer) if trains else torch.no_grad()(look_up)
+
+    ours = contender(swapped, hr.nn.attach_tables(torch.optim.SGD(swapped.parameters(), LR), swapped))
+    peers = {"torch": contender(model, torch.optim.SGD(model.parameters(), LR))}
+    return _steps(shape, pooling, inputs, ours, peers, 1e-3) if trains else Case(inputs, ours, peers)
+
+
+def _written(count: int, dim: int, cached: bool) -> tuple[Any, torch.Tensor, torch.Tensor]:
+    """A table in which every other row exists, with the ids and values of those."""
+    tables = hr.Embeddings([hr.Table("t", 2 * count, dim)], cache_bytes=1 << 28 if cached else None)
+    ids, values = torch.arange(count) * 2, torch.randn(count, dim)
+    tables.write_rows("t", ids, values)
+    return tables, ids, values
+
+
+def search(count: int, dim: int, queries: int, k: int, cached: bool) -> Case:
+    tables, _, values = _written(count, dim, cached)
+    peers = {"torch": lambda x: (x @ values.T).topk(k).values}
+    return Case([torch.randn(queries, dim)], lambda x: tables.top_k("t", x, k)[0], peers)
+
+
+def existing_rows(call: str, count: int, dim: int, cached: bool) -> Case:
+    """Against a dict of rows, which is what holds a changing set of ids in plain Python."""
+    tables, ids, values = _written(count, dim, cached)
+    by_id = dict(zip(ids.tolist(), values.numpy(), strict=True))
+    asked = np.random.permutation(2 * count)[: count // 4 + 1]
+    new_rows = np.ones((len(asked), dim), np.float32)
+
+    def scan(_: Any) -> Any:
+        return np.concatenate([rows for _, rows in tables.scan("t")]).sum(0)
+
+    def write_and_delete(ids: np.ndarray) -> Any:
+        tables.write_rows("t", ids, new_rows)
+        tables.delete_rows("t", ids)
+        return tables.contains("t", ids[:9])
+
+    def in_dict(ids: np.ndarray) -> Any:
+        return np.fromiter(map(by_id.__contains__, ids.tolist()), bool, len(ids))
+
+    def write_and_delete_in_dict(ids: np.ndarray) -> Any:
+        by_id.update(zip(keys := ids.tolist(), new_rows.copy(), strict=True))
+        for key in keys:
+            del by_id[key]
+        return in_dict(ids[:9])
+
+    contenders: dict[str, tuple[Contender, Contender]] = {
+        "contains": (partial(tables.contains, "t"), in_dict),
+        "scan": (scan, lambda _: np.array(list(by_id.values())).sum(0)),
+        "write_rows and delete_rows": (write_and_delete, write_and_delete_in_dict),
+    }
+    ours, theirs = contenders[call]
+
+    def check() -> None:
+        np.testing.assert_allclose(ours(asked), theirs(asked), atol=0.05)  # the sums are in different orders
+
+    return Case([asked], ours, {"dict": theirs}, check=check)
 
 
 def rows(count: int, dim: int, dtype: str, writes: bool) -> Case:
@@ -256,9 +371,19 @@ def _sweep(title: str, build: Callable[..., Case], label: str, cases: list[tuple
 CALLS = [(shape, Form()) for shape in SHAPES] + [(shape, form) for shape in (SMALL, USUAL) for form in FORMS]
 CALLS += [(TINY, Form(call=call)) for call in ("numpy", "tensors")]
 STEPS = [(shape, form if _fbgemm_takes(shape, form) else replace(form, rule="SGD")) for shape, form in CALLS]
-STEPS += [(shape, Form(rule)) for shape in (SMALL, USUAL, WIDE) for rule in ("SGD", "Adagrad", "Adam")]
+STEPS += [(shape, Form(rule)) for shape in (SMALL, USUAL, WIDE) for rule in ("SGD", "Adagrad", "Adam", "Ftrl")]
 ROWS = [(1, 8, "float32"), (1009, 19, "float32"), (100_003, 1, "float32"), (50_021, 64, "float32")]
 ROWS += [(50_021, 36, "bfloat16"), (509, 2000, "float32")]
+STAND_INS = [(shape, pooling) for shape in (TINY, SMALL, USUAL) for pooling in ("sum", None)]
+SEARCHES = [
+    (*shape, cached) for shape in [(7, 4, 1, 2), (2503, 37, 61, 19), (100_003, 32, 3, 101)] for cached in (False, True)
+]
+EXISTING = [
+    (call, *size, cached)
+    for call in ("contains", "scan", "write_rows and delete_rows")
+    for size in ((1009, 19), (50_021, 36))
+    for cached in (False, True)
+]
 
 COMPARISONS = [
     _sweep("Any lookup", partial(lookup_or_step, trains=False), "{}{}", CALLS),
@@ -269,6 +394,11 @@ COMPARISONS = [
         "{}, int{}",
         [(shape, bits) for shape in (TINY, *SHAPES[7:9], WIDE, MANY, LONG) for bits in (8, 4)],
     ),
+    _sweep("A step with an optimizer for each table", own_optimizers, "{}", [(SMALL,), (USUAL,)]),
+    _sweep("A lookup in stand-ins", partial(stand_ins, trains=False), "{}, {}", STAND_INS),
+    _sweep("A step of stand-ins", partial(stand_ins, trains=True), "{}, {}", STAND_INS),
+    _sweep("emb.top_k", search, "{}x{}, {} queries, k {}, cached {}", SEARCHES),
+    _sweep("Existing rows", existing_rows, "{}, {}x{}, cached {}", EXISTING),
     _sweep("read_rows", partial(rows, writes=False), "{}x{} {}", ROWS),
     _sweep("write_rows", partial(rows, writes=True), "{}x{} {}", ROWS),
     _sweep(
