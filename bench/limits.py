@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import hotrow as hr
 from hotrow.cpu.runtime.machine import instruction_sets
 
 STREAMED_BYTES = 512 << 20
+ROWS_AHEAD = (32, 96, 256)  # the distances at which the loop of random accesses tries to prefetch
 
 
 @dataclass(frozen=True)
@@ -61,12 +62,12 @@ def random_access(rows: int, row_bytes: int, batches: Sequence[np.ndarray], with
             distinct = ids[np.sort(np.unique(ids, return_index=True)[1])]
             passes.insert(2 * number + 1, (distinct * row_bytes, True))
 
-        def probe(threads: int) -> float:
+        def probe(ahead: int, threads: int) -> float:
             for starts, writes in passes:
-                _probes().visit_rows(memory, starts, row_bytes, writes, threads)
+                _probes().visit_rows(memory, starts, row_bytes, writes, ahead, threads)
             return len(batches)
 
-        return _best_rate(probe, 3)
+        return max(_best_rate(partial(probe, ahead), 2) for ahead in ROWS_AHEAD)
 
     return Limit("random access", rate)
 

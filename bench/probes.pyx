@@ -13,7 +13,6 @@ cdef enum:
     CHAINS = 14  # more than the latency times the number of pipes
     STEPS = 2_000_000
     STREAMS = 4
-    BYTES_AHEAD = 4096
 
 cdef float sink = 0
 
@@ -80,27 +79,39 @@ def copy(float[::1] memory, int threads):
     return 8.0 * portion * threads
 
 
-cdef float _visit_rows(char* memory, const int64_t* starts, int64_t count, int64_t size, bint writes) noexcept nogil:
-    cdef int64_t row, offset, ahead = BYTES_AHEAD // size + 8
-    cdef int64_t total = 0
-    for row in range(count):
+cdef inline char _touch(char* byte, bint writes) noexcept nogil:
+    if writes:
+        byte[0] += 1
+    return byte[0]
+
+
+cdef float _visit_rows(char* memory, const int64_t* starts, int64_t count, int64_t size, bint writes,
+                       int64_t ahead) noexcept nogil:
+    """Every row takes the same branches, wherever it begins."""
+    cdef int64_t row, line, total = 0, lines = (size + 63) // 64
+    cdef bint may_straddle = size & 63 and 64 % size
+    cdef char* start
+    for row in range(-ahead, count):
         if row + ahead < count:
-            for offset in range(starts[row + ahead] & -64, starts[row + ahead] + size, 64):
-                prefetch_l1(memory + offset)
-        for offset in range(starts[row] & -64, starts[row] + size, 64):
-            if writes:
-                memory[offset] += 1
-            else:
-                total += memory[offset]
+            start = memory + starts[row + ahead]
+            for line in range(lines):
+                prefetch_l1(start + 64 * line)
+            if may_straddle:
+                prefetch_l1(start + size - 1)
+        if row >= 0:
+            start = memory + starts[row]
+            for line in range(lines):
+                total += _touch(start + 64 * line, writes)
+            total += _touch(start + size - 1, writes)
     return total
 
 
-def visit_rows(char[::1] memory, const int64_t[::1] starts, int64_t size, bint writes, int threads):
-    """Reads, or changes, one byte in each CPU cache line of the rows that begin at `starts`."""
+def visit_rows(char[::1] memory, const int64_t[::1] starts, int64_t size, bint writes, int64_t ahead, int threads):
+    """Reads, or changes, a byte in each CPU cache line of the rows that begin at `starts`."""
     global sink
     cdef int64_t portion = starts.shape[0] // threads
     cdef int thread
     cdef float total = 0
     for thread in prange(threads, num_threads=threads, nogil=True):
-        total += _visit_rows(&memory[0], &starts[thread * portion], portion, size, writes)
+        total += _visit_rows(&memory[0], &starts[thread * portion], portion, size, writes, ahead)
     sink = total
