@@ -1,7 +1,7 @@
 """Points each id of a query at its bag's gradient.
 
 A gradient is used where it lies, unless it needs converting or dividing for a mean, or will be read many times: one
-feature's columns of a wide matrix fall into few cache sets, while a packed copy stays in L2.
+feature's columns of a wide matrix may fall into few cache sets, while a packed copy stays in L2.
 
 The same pass screens the gradients for large values. It reads a joined one in the order of its memory, which is several
 times as fast as feature by feature.
@@ -28,6 +28,7 @@ cdef extern from * nogil:
 
 cdef enum:
     READS_WORTH_PACKING = 4
+    CROWDING_WORTH_PACKING = 16  # a feature's columns fall into no more than one cache set in so many
     ROWS_AHEAD = 8
     AT_ONCE = 8
 
@@ -124,8 +125,9 @@ cdef Window _window(object gradient, list held) except *:
 
 cdef int64_t _packed_floats(const QueryView* query, int64_t feature, Window window) noexcept:
     cdef int64_t count = output_rows(query, feature), dim = spec_of(query, feature).dim
-    cdef bint reread = window.stride > dim and id_count(query, feature) >= READS_WORTH_PACKING * count
-    if reread or window.dtype != FLOAT32 or query.features[feature].pooling == POOL_MEAN:
+    cdef bint reread = id_count(query, feature) >= READS_WORTH_PACKING * count
+    cdef bint crowded = window.stride & -window.stride >= CROWDING_WORTH_PACKING * dim
+    if reread and crowded or window.dtype != FLOAT32 or query.features[feature].pooling == POOL_MEAN:
         return round_up(count * dim, 16)
     return 0
 

@@ -25,6 +25,8 @@ cdef enum:
     SMALLEST_CUT = 8192  # a table with fewer ids is not cut into parts, and one with more than LARGEST_PART always is
     LARGEST_PART = 65536
     LARGEST_SERIAL_PART = 262144  # in its place for one thread, to which scattering costs more than outgrowing L2
+    # Of a thread, in one table. Scattering costs as much as grouping, and parts rows from the core that looked them up.
+    PORTIONS_WORTH_CUTTING = 3
     MOST_PARTS = 256
     FEWEST_ROWS_BY_CPU_LINE = 2048
     CHUNK = 8192
@@ -368,7 +370,9 @@ def group_by_row(query, bint background):
     if seen.size > INT32_MAX:
         raise ValueError(f"a batch may hold at most {INT32_MAX:,} ids, not {seen.size:,}")
     cdef int team = 1 if background else team_size(seen.size, IDS_PER_THREAD)
-    cdef int64_t largest = LARGEST_SERIAL_PART if team == 1 else clamp(seen.size // team, SMALLEST_CUT, LARGEST_PART)
+    cdef int64_t largest = LARGEST_SERIAL_PART
+    if team > 1:
+        largest = clamp(PORTIONS_WORTH_CUTTING * seen.size // team, SMALLEST_CUT, LARGEST_PART)
     cdef Block cut_memory = new_block(seen.feature_count * sizeof(TableCut))
     cdef TableCut* cuts = <TableCut*>cut_memory.data
     cdef int64_t feature = 0, count = 0, parts = 0, chunks = 0, cursors = 0

@@ -20,6 +20,7 @@ from hotrow.cpu.runtime.pool cimport Block, new_block
 
 cdef enum:
     SLICES_ANNOUNCED = 32
+    IDS_ANNOUNCED = 256  # the rows of more would leave L1 before their turn
     BRIEF_COST = 400 << 10  # takes less time than handing the GIL to another thread and back
 
 cdef const LookupKernels* kernels = <const LookupKernels*>load_kernels("lookup")
@@ -49,12 +50,14 @@ cdef void _run_task(void* given, int64_t task, int worker) noexcept nogil:
     """Announces several slices before it reads any, so that the rows of small ones are fetched together."""
     cdef const Lookup* job = <const Lookup*>given
     cdef Bags bags[SLICES_ANNOUNCED]
-    cdef int64_t number, count, first = job.cut.task_starts[task]
+    cdef int64_t number, count, ids, first = job.cut.task_starts[task]
     while first < job.cut.task_starts[task + 1]:
-        count = min(job.cut.task_starts[task + 1] - first, <int64_t>SLICES_ANNOUNCED)
-        for number in range(count):
-            bags[number] = _bags(job, job.cut.slices + first + number)
-            kernels.announce(bags + number)
+        count = ids = 0
+        while count < min(job.cut.task_starts[task + 1] - first, <int64_t>SLICES_ANNOUNCED) and ids < IDS_ANNOUNCED:
+            bags[count] = _bags(job, job.cut.slices + first + count)
+            kernels.announce(bags + count)
+            ids += bags[count].end - bags[count].begin
+            count += 1
         for number in range(count):
             if job.windows:
                 _pool(job.query, job.cut.slices[first + number].feature, bags + number)

@@ -22,8 +22,8 @@ cnp.import_array()
 cdef enum:
     # Costs are in bytes moved, where a row counts at least a CPU cache line.
     COST_PER_THREAD = 48 << 10
-    MOST_COST_PER_TASK = 1 << 20
-    TASKS_PER_THREAD = 4
+    MOST_COST_PER_TASK = 2 << 20
+    TASKS_PER_THREAD = 3
     FLOATS_APART = 64
     UNALIGNED_FLOATS_APART = 320
     FEWEST_SAMPLES = 16

@@ -9,9 +9,9 @@ from cpython.pycapsule cimport PyCapsule_New
 from libc.stdint cimport int32_t, int64_t, uintptr_t
 
 from hotrow.cpu.kernels.simd cimport (
-    LANES, REGISTERS, isplat, ivec, prefetch_l1, vadd, vec, vfma, vless, vmax, vmul, vselect, vsplat, vsum, vzero,
+    LANES, REGISTERS, isplat, ivec, vadd, vec, vfma, vless, vmax, vmul, vselect, vsplat, vsum, vzero,
 )
-from hotrow.cpu.kernels.simd_rows cimport prefetch_bytes, rarely, vload_row, vstore_row
+from hotrow.cpu.kernels.simd_rows cimport prefetch_bytes, prefetch_cpu_line, rarely, vload_row, vstore_row
 
 from hotrow.cpu.embeddings.specs cimport (
     ROW_BFLOAT16, ROW_FLOAT16, ROW_FLOAT32, ROW_INT4, ROW_INT8, Addressing, state_at, weights_at,
@@ -24,7 +24,9 @@ cdef enum:
     MAX_GROUP = 4  # vectors of a max, each with its winners
     BYTES_AHEAD = 16384  # twice what a core has in flight from memory, since popular rows are in a cache already
     FEWEST_ROWS_AHEAD = 16  # a pass over wide rows asks for only a part of each
-    MOST_ROWS_AHEAD = 128
+    USUAL_ROWS_AHEAD = 128
+    MOST_ROWS_AHEAD = 256
+    QUANTIZED_STATE_BYTES = 8  # the scale and the bias, which on the CPU always follow the codes
     IDS_PER_PASS = 8
     BAGS_AHEAD = 8  # for the output, whose rows are too far apart for the hardware to follow
 
@@ -32,19 +34,20 @@ cdef float ONE = 1
 
 
 cdef inline int64_t _rows_ahead(const Bags* bags) noexcept nogil:
-    return clamp(BYTES_AHEAD // bags.spec.weight_bytes + 1, FEWEST_ROWS_AHEAD, MOST_ROWS_AHEAD)
+    """Memory idles while the last of those rows are pooled, so they are a small part of all."""
+    cdef int64_t most = clamp((bags.end - bags.begin) // 16, USUAL_ROWS_AHEAD, MOST_ROWS_AHEAD)
+    return clamp(BYTES_AHEAD // bags.spec.weight_bytes + 1, FEWEST_ROWS_AHEAD, most)
 
 
-cdef inline void _prefetch(const Addressing* table, int64_t place, int64_t size, bint quantized) noexcept nogil:
-    prefetch_bytes(weights_at(table, place), size, size)
-    if quantized:
-        prefetch_l1(state_at(table, place))
+cdef inline void _prefetch_row(const Bags* bags, int64_t position) noexcept nogil:
+    cdef int64_t size = bags.spec.weight_bytes + QUANTIZED_STATE_BYTES * (bags.spec.format >= ROW_INT8)
+    prefetch_bytes(weights_at(bags.addressing, bags.places[position]), size, size, True, False)
 
 
 cdef void announce(const Bags* bags) noexcept nogil:
     cdef int64_t position
     for position in range(bags.begin, min(bags.end, bags.begin + _rows_ahead(bags))):
-        _prefetch(bags.addressing, bags.places[position], bags.spec.weight_bytes, bags.spec.format >= ROW_INT8)
+        _prefetch_row(bags, position)
 
 
 cdef inline int64_t _start(const Bags* bags, int64_t bag) noexcept nogil:
@@ -54,21 +57,6 @@ cdef inline int64_t _start(const Bags* bags, int64_t bag) noexcept nogil:
 cdef inline int64_t _bytes_of(int64_t columns, int format) noexcept nogil:
     cdef int bits = 32 if format == ROW_FLOAT32 else 8 if format == ROW_INT8 else 4 if format == ROW_INT4 else 16
     return columns * bits >> 3
-
-
-cdef inline void _prefetch_at(const char* start, int64_t offset) noexcept nogil:
-    """The address of "no row" may wrap around, which a pointer must not."""
-    prefetch_l1(<const void*>(<uintptr_t>start + offset))
-
-
-cdef inline void _prefetch_span(const char* start, int64_t size, int64_t most, bint straddles) noexcept nogil:
-    """`most` is a constant at or just above `size`. Whether the end lies in one more CPU cache line must be
-    predictable."""
-    cdef int64_t cpu_line
-    for cpu_line in range((most + 63) // 64):
-        _prefetch_at(start, 64 * cpu_line)
-    if straddles:
-        _prefetch_at(start, size - 1)
 
 
 cdef inline void _add_group(vec* sums, int first, int vectors, int tail, vec scale, const char* row,
@@ -82,7 +70,7 @@ cdef inline void _add_group(vec* sums, int first, int vectors, int tail, vec sca
         column = (first + v) * LANES
         sums[v] = vfma(scale, vload_row(row, column, LANES if first + v < vectors - 1 else tail, format), sums[v])
         if vectors > GROUP and _bytes_of(column, format) % 64 == 0:
-            _prefetch_at(later_row, _bytes_of(column, format))
+            prefetch_cpu_line(<uintptr_t>later_row + _bytes_of(column, format), False)
 
 
 cdef inline void _store_group(vec* sums, int first, int vectors, int tail, vec bias, int64_t divisor, char* out,
@@ -110,8 +98,12 @@ cdef inline void _pool_columns(const Bags* given, int64_t first, int64_t last, i
     cdef const int64_t* places_ahead = bags.places + ahead
     cdef const float* weights = bags.weights if bags.weights else &ONE
     cdef int64_t bag, stop, place, items, position = _start(&bags, first)
-    cdef int64_t weight_mask = -1 if bags.weights else 0
+    cdef int64_t weight_mask = -1 if bags.weights else 0, out_ahead = BAGS_AHEAD * 4 * bags.out_stride
     cdef bint straddles = not plain or table.weight_stride & 63
+    cdef int64_t to_state = bags.spec.weight_bytes - _bytes_of(column, format)
+    # One span has the state too: with two more requests for each row, narrow ones take up to twice as long.
+    cdef int64_t reach = to_state + QUANTIZED_STATE_BYTES if format >= ROW_INT8 else size
+    cdef int64_t unrolled = _bytes_of(vectors * LANES, format) * (vectors <= GROUP)
     cdef vec low[GROUP]  # the compiler would keep one longer array in memory
     cdef vec middle[GROUP]
     cdef vec high[GROUP]
@@ -126,24 +118,22 @@ cdef inline void _pool_columns(const Bags* given, int64_t first, int64_t last, i
         stop = _start(&bags, bag + 1)
         items, bias = stop - position, vzero()
         if vectors <= GROUP:
-            _prefetch_span(out + BAGS_AHEAD * 4 * bags.out_stride, 4 * width, 4 * vectors * LANES, lanes == LANES)
+            prefetch_bytes(out + out_ahead, 4 * width, 4 * vectors * LANES, lanes == LANES, False)
         while position < stop:
             place = bags.places[position]
             row = later_row = weights_at(&table, place)
             if not rarely(position >= prefetch_end):
                 later_row = weights_at(&table, places_ahead[position])
-                _prefetch_span(later_row, size, _bytes_of(vectors * LANES, format) * (vectors <= GROUP), straddles)
-                if format >= ROW_INT8:
-                    prefetch_l1(state_at(&table, places_ahead[position]))
+                prefetch_bytes(later_row, reach, unrolled, straddles, False)
             scale = vsplat(1 if plain else weights[position & weight_mask])
             position += 1
             if rarely(place < 0):
-                _prefetch_span(later_row, size, size * (vectors > GROUP), False)
+                prefetch_bytes(later_row, size, size * (vectors > GROUP), False, False)
                 items -= 1
                 continue
             if format >= ROW_INT8:
-                bias = vfma(scale, vsplat(state_at(&table, place)[1]), bias)
-                scale = vmul(scale, vsplat(state_at(&table, place)[0]))
+                bias = vfma(scale, vsplat((<const float*>(row + to_state))[1]), bias)
+                scale = vmul(scale, vsplat((<const float*>(row + to_state))[0]))
             _add_group(low, 0, vectors, tail, scale, row, later_row, format)
             _add_group(middle, GROUP, vectors, tail, scale, row, later_row, format)
             _add_group(high, 2 * GROUP, vectors, tail, scale, row, later_row, format)
@@ -226,7 +216,7 @@ cdef inline void _max_columns(const Bags* bags, int64_t bag, int64_t column, int
         best[v] = winners[v] = vzero()
     for position in range(bags.offsets[bag], bags.offsets[bag + 1]):
         if column == 0 and position + ahead < bags.end:
-            _prefetch(&table, bags.places[position + ahead], bags.spec.weight_bytes, format >= ROW_INT8)
+            _prefetch_row(bags, position + ahead)
         place = bags.places[position]
         if rarely(place < 0):
             continue
@@ -277,7 +267,7 @@ cdef void dot(const Bags* bags, const float** sources, float* out) noexcept nogi
     cdef vec total, values
     for position in range(bags.begin, bags.end):
         if position + ahead < bags.end:
-            _prefetch(bags.addressing, bags.places[position + ahead], bags.spec.weight_bytes, format >= ROW_INT8)
+            _prefetch_row(bags, position + ahead)
         place = bags.places[position]
         total = vzero()
         column = 0

@@ -27,11 +27,22 @@ PRIMITIVE vec vmax_magnitude(vec most, vec a) {
 #endif
 }
 
-/* Asks for the bytes' CPU cache lines. `most` is a constant at or just above `bytes`, to unroll the loop. */
-PRIMITIVE void prefetch_bytes(const char *p, int64_t bytes, int64_t most) {
-    uintptr_t start = (uintptr_t)p; /* that of "no row" may wrap around, which a pointer must not */
-    for (int64_t done = 0; done < most; done += 64) prefetch_l1((const void *)(start + done));
-    if (bytes & 63 || start & 63) prefetch_l1((const void *)(start + bytes - 1));
+/* A line that will be written is asked for exclusively, which saves a second trip when another core has read it. */
+PRIMITIVE void prefetch_cpu_line(uintptr_t address, int writes) {
+#if LANES > 4 /* the compiler's own form needs a flag, though every such CPU takes the instruction */
+    if (writes) __asm__("prefetchw %a0" : : "p"(address));
+#else
+    if (writes) __builtin_prefetch((const void *)address, 1, 3);
+#endif
+    else prefetch_l1((const void *)address);
+}
+
+/* Asks for the bytes' CPU cache lines. `most` is at or just above `bytes`, and as a constant unrolls the loop. Whether
+   the end `may_straddle` into one more line must be predictable. The address of "no row" may wrap around, which a
+   pointer must not. */
+PRIMITIVE void prefetch_bytes(const void *p, int64_t bytes, int64_t most, int may_straddle, int writes) {
+    for (int64_t done = 0; done < most; done += 64) prefetch_cpu_line((uintptr_t)p + done, writes);
+    if (may_straddle) prefetch_cpu_line((uintptr_t)p + bytes - 1, writes);
 }
 
 /* The first `count` codes at p, as floats. Rows are padded to four bytes, and whole words of them may be read. */

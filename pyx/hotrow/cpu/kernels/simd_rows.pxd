@@ -1,6 +1,6 @@
 """The primitives of simd_rows.h, and the formulas of rules.h over vectors."""
 
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t, uint64_t, uintptr_t
 
 from hotrow.cpu.kernels.simd cimport vec
 
@@ -12,7 +12,8 @@ cdef extern from "hotrow/cpu/kernels/simd_rows.h" nogil:
     bint rarely(bint condition)
     uvec columns_from(int64_t first)
     vec vmax_magnitude(vec most, vec a)
-    void prefetch_bytes(const char* p, int64_t size, int64_t most)
+    void prefetch_cpu_line(uintptr_t address, bint writes)
+    void prefetch_bytes(const void* p, int64_t size, int64_t most, bint may_straddle, bint writes)
     vec vload_row(const char* row, int64_t column, int count, int format)
     void vstore_row(char* row, int64_t column, vec a, int count, int format)
 

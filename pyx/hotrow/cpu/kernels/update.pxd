@@ -3,6 +3,9 @@ from libc.stdint cimport int32_t, int64_t
 from hotrow.cpu.embeddings.specs cimport Addressing, StepSpec, TableSpec
 
 
+cdef enum:
+    LEAST_SCRATCH = 2048  # floats
+
 cdef struct Terms:
     # Entry k of a gradient is scales[positions[k]] * sources[positions[k]].
     const int32_t* positions
@@ -26,7 +29,7 @@ cdef struct UpdateKernels:
     # Whether every magnitude in a matrix of any floating dtype is below `limit`, which a NaN's is not.
     bint (*all_below)(const char* data, int dtype, int64_t rows, int64_t columns, int64_t stride,
                       float limit) noexcept nogil
-    # Steps each row. `scratch` holds a row of floats.
+    # Steps each row. `scratch` holds a row of floats, and at least LEAST_SCRATCH.
     void (*apply)(const RowRun* run, const Terms* terms, const StepSpec* step, float* scratch) noexcept nogil
     # out = scale * row, from any floating dtype.
     void (*rescale)(const char* row, int dtype, int64_t dim, float scale, float* out) noexcept nogil

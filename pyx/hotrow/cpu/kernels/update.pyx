@@ -2,6 +2,9 @@
 
 A step sums a row's gradient into a buffer that stays in L1, or uses a lone entry where it lies, and then passes over
 the row and its state once. Rows and gradients are prefetched some way ahead.
+
+A row-wise rate ends a long chain: a sum across lanes, a root and a division. So each turn of the loop sums one row,
+finds the rate of the row LAG turns older, and steps a row that is as much older again.
 """
 
 from cpython.pycapsule cimport PyCapsule_New
@@ -22,13 +25,16 @@ from hotrow.cpu.embeddings.specs cimport (
     NO_STATE, ONE_PER_ROW, ONE_PER_WEIGHT, ROW_BFLOAT16, ROW_FLOAT16, ROW_FLOAT32, ROW_INT8, TWO_PER_WEIGHT,
     Addressing, StepSpec, TableSpec, state_at, weights_at,
 )
+from hotrow.cpu.runtime.rounding cimport ceil_div
 
 
 cdef enum:
     WIDEST = 8
     BYTES_AHEAD = 6144
-    MOST_ROWS_AHEAD = 48
+    MOST_ROWS_AHEAD = 64
     ENTRIES_AHEAD = 16
+    LAG = 3
+    ROWS_IN_FLIGHT = 8  # a power of two above 2 * LAG
 
 
 cdef inline vec _load(const float* row, int64_t column, int count) noexcept nogil:
@@ -46,7 +52,7 @@ cdef inline void _prefetch_entry(const Terms* terms, int64_t entry, int64_t end,
         prefetch_l1(terms.sources + terms.positions[entry + 3 * ENTRIES_AHEAD])
     if entry + ENTRIES_AHEAD < end:
         prefetch_bytes(
-            <const char*>(terms.sources[terms.positions[entry + ENTRIES_AHEAD]] + column), 4 * columns, 4 * most_columns
+            terms.sources[terms.positions[entry + ENTRIES_AHEAD]] + column, 4 * columns, 4 * most_columns, True, False
         )
 
 
@@ -170,83 +176,110 @@ cdef bint all_below(const char* data, int dtype, int64_t rows, int64_t columns, 
     return below
 
 
-cdef inline void _prefetch_row(const Addressing* table, const TableSpec* spec, int64_t place,
-                               int shape) noexcept nogil:
-    prefetch_bytes(weights_at(table, place), spec.weight_bytes, spec.weight_bytes)
+cdef inline void _prefetch_row(const Addressing* table, const TableSpec* spec, int64_t place, int shape,
+                               int vectors) noexcept nogil:
+    cdef int64_t most = 4 * LANES * vectors or spec.weight_bytes
+    prefetch_bytes(weights_at(table, place), spec.weight_bytes, most, table.weight_stride & 63, True)
     if shape == ONE_PER_ROW:
-        prefetch_l1(state_at(table, place))
+        prefetch_bytes(state_at(table, place), 4, 4, False, True)
     elif shape != NO_STATE:
-        prefetch_bytes(<const char*>state_at(table, place), spec.state_bytes, spec.state_bytes)
+        prefetch_bytes(state_at(table, place), spec.state_bytes, spec.state_bytes, table.state_stride & 63, True)
+
+
+cdef inline bint _has_place(const RowRun* run, int64_t row) noexcept nogil:
+    """Whether the run has such a row, and it does not await admission."""
+    return not rarely(<uint64_t>row >= <uint64_t>run.count or run.places[row] < 0)
 
 
 cdef inline void _apply_as(const RowRun* given_run, const Terms* given_terms, const StepSpec* given_step,
-                           float* scratch, int shape, int format, int fixed_dim) noexcept nogil:
-    """`fixed_dim` is the dim of float32 rows as a constant, which unrolls every loop over a row, or else 0."""
+                           float* scratch, int shape, int format, int vectors, int fixed_tail) noexcept nogil:
+    """A float32 row has so many `vectors`, the last of `fixed_tail` columns: constants that unroll its loops, or 0."""
     cdef RowRun run = given_run[0]  # copies, which stores cannot alias
     cdef StepSpec step = given_step[0]
     cdef TableSpec spec = run.spec[0]
     cdef Addressing table = run.addressing[0]
     cdef Terms terms = given_terms[0]
-    if fixed_dim:
-        spec.dim, spec.weight_bytes = fixed_dim, 4 * fixed_dim
-    cdef int tail = spec.dim % LANES
-    cdef int64_t row, column, entry, whole = spec.dim - tail, end = run.starts[run.count]
+    cdef int64_t whole = (vectors - 1 if vectors else (spec.dim - 1) // LANES) * LANES, width = whole + LANES
+    cdef int tail = fixed_tail or spec.dim - whole
+    if fixed_tail:
+        spec.dim, spec.weight_bytes = whole + tail, 4 * (whole + tail)
+    cdef int64_t turn, row, column, entry, end = run.starts[run.count]
     cdef int64_t ahead = min(BYTES_AHEAD // (spec.weight_bytes + spec.state_bytes) + 2, <int64_t>MOST_ROWS_AHEAD)
-    cdef float rate = step.rate, per_column = <float>1 / <float>spec.dim
+    cdef int lag = LAG if shape == ONE_PER_ROW and ROWS_IN_FLIGHT * width <= LEAST_SCRATCH else 0
+    cdef int slot, last_slot = ROWS_IN_FLIGHT - 1 if lag else 0
+    cdef float rate, per_column = <float>1 / <float>spec.dim
     cdef uint64_t noise = 0, noise_key = step_key(spec.key, step.number)
+    cdef const float* gradients[ROWS_IN_FLIGHT]
+    cdef float mean_squares[ROWS_IN_FLIGHT]
+    cdef float rates[ROWS_IN_FLIGHT]
     cdef const float* gradient
     cdef char* weights
     cdef float* state
     for row in range(min(ahead, run.count)):
-        _prefetch_row(&table, &spec, run.places[row], shape)
-    for row in range(run.count):
-        if row + ahead < run.count:
-            _prefetch_row(&table, &spec, run.places[row + ahead], shape)
-        if rarely(run.places[row] < 0):  # it awaits admission
+        _prefetch_row(&table, &spec, run.places[row], shape, vectors)
+    for turn in range(run.count + 2 * lag):
+        if not rarely(turn + ahead >= run.count):
+            _prefetch_row(&table, &spec, run.places[turn + ahead], shape, vectors)
+        if not rarely(turn >= run.count):
+            slot, entry = turn & last_slot, run.starts[turn]
+            gradient = scratch + slot * width
+            if run.starts[turn + 1] == entry + 1 and not terms.scales:
+                _prefetch_entry(&terms, entry, end, 0, spec.dim, width)
+                gradient = terms.sources[terms.positions[entry]]
+            elif vectors:
+                _sum_columns(&terms, entry, run.starts[turn + 1], end, spec.dim, 0, <float*>gradient, vectors)
+            else:
+                _sum(given_terms, entry, run.starts[turn + 1], end, spec.dim, <float*>gradient)
+            gradients[slot] = gradient
+            if shape == ONE_PER_ROW:
+                mean_squares[slot] = _sum_of_squares(gradient, step.gradient_scale, whole, tail) * per_column
+        row = turn - lag
+        if shape == ONE_PER_ROW and _has_place(&run, row):
+            slot = row & last_slot
+            rates[slot] = rowwise_rate(&step, mean_squares[slot], state_at(&table, run.places[row]))
+        row -= lag
+        if not _has_place(&run, row):
             continue
-        entry = run.starts[row]
-        if run.starts[row + 1] == entry + 1 and not terms.scales:
-            _prefetch_entry(&terms, entry, end, 0, spec.dim, spec.dim)
-            gradient = terms.sources[terms.positions[entry]]
-        elif fixed_dim:
-            _sum_inline(&terms, entry, run.starts[row + 1], end, fixed_dim, scratch)
-            gradient = scratch
-        else:
-            _sum(given_terms, entry, run.starts[row + 1], end, spec.dim, scratch)
-            gradient = scratch
         weights, state = weights_at(&table, run.places[row]), state_at(&table, run.places[row])
-        if shape == ONE_PER_ROW:
-            rate = rowwise_rate(&step, _sum_of_squares(gradient, step.gradient_scale, whole, tail) * per_column, state)
+        gradient, rate = gradients[row & last_slot], rates[row & last_slot] if shape == ONE_PER_ROW else step.rate
         if format != ROW_FLOAT32:
             noise = row_key(noise_key, run.ids[row])
         column = 0
         while column < whole:
             _step_vector(&step, rate, gradient, weights, state, spec.dim, noise, column, LANES, shape, format)
             column += LANES
-        if tail:
-            _step_vector(&step, rate, gradient, weights, state, spec.dim, noise, whole, tail, shape, format)
+        _step_vector(&step, rate, gradient, weights, state, spec.dim, noise, whole, tail, shape, format)
 
 
 cdef inline void _apply_shape(const RowRun* run, const Terms* terms, const StepSpec* step, float* scratch,
                               int shape) noexcept nogil:
+    cdef int64_t vectors = ceil_div(run.spec.dim, LANES)
     if run.spec.format == ROW_BFLOAT16:
-        _apply_as(run, terms, step, scratch, shape, ROW_BFLOAT16, 0)
+        _apply_as(run, terms, step, scratch, shape, ROW_BFLOAT16, 0, 0)
     elif run.spec.format == ROW_FLOAT16:
-        _apply_as(run, terms, step, scratch, shape, ROW_FLOAT16, 0)
+        _apply_as(run, terms, step, scratch, shape, ROW_FLOAT16, 0, 0)
     elif LANES > 4 and run.spec.dim == 4:
-        _apply_as(run, terms, step, scratch, shape, ROW_FLOAT32, 4)
+        _apply_as(run, terms, step, scratch, shape, ROW_FLOAT32, 1, 4)
     elif LANES > 8 and run.spec.dim == 8:
-        _apply_as(run, terms, step, scratch, shape, ROW_FLOAT32, 8)
+        _apply_as(run, terms, step, scratch, shape, ROW_FLOAT32, 1, 8)
     elif run.spec.dim == LANES:
-        _apply_as(run, terms, step, scratch, shape, ROW_FLOAT32, LANES)
-    elif run.spec.dim == 2 * LANES:
-        _apply_as(run, terms, step, scratch, shape, ROW_FLOAT32, 2 * LANES)
-    elif run.spec.dim == 4 * LANES:
-        _apply_as(run, terms, step, scratch, shape, ROW_FLOAT32, 4 * LANES)
-    elif run.spec.dim == 8 * LANES:
-        _apply_as(run, terms, step, scratch, shape, ROW_FLOAT32, 8 * LANES)
+        _apply_as(run, terms, step, scratch, shape, ROW_FLOAT32, 1, LANES)
+    elif vectors == 1:
+        _apply_as(run, terms, step, scratch, shape, ROW_FLOAT32, 1, 0)
+    elif vectors == 2:
+        _apply_as(run, terms, step, scratch, shape, ROW_FLOAT32, 2, 0)
+    elif vectors == 3:
+        _apply_as(run, terms, step, scratch, shape, ROW_FLOAT32, 3, 0)
+    elif vectors == 4:
+        _apply_as(run, terms, step, scratch, shape, ROW_FLOAT32, 4, 0)
+    elif vectors == 5:
+        _apply_as(run, terms, step, scratch, shape, ROW_FLOAT32, 5, 0)
+    elif vectors == 6:
+        _apply_as(run, terms, step, scratch, shape, ROW_FLOAT32, 6, 0)
+    elif vectors == 8:
+        _apply_as(run, terms, step, scratch, shape, ROW_FLOAT32, 8, 0)
     else:
-        _apply_as(run, terms, step, scratch, shape, ROW_FLOAT32, 0)
+        _apply_as(run, terms, step, scratch, shape, ROW_FLOAT32, 0, 0)
 
 
 cdef void apply(const RowRun* run, const Terms* terms, const StepSpec* step, float* scratch) noexcept nogil:
