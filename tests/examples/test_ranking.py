@@ -112,6 +112,18 @@ def test_scoring_needs_no_torch(run, files, tmp_path):
     assert len(scores) == 800 and ((scores > 0) & (scores < 1)).all()
 
 
+def test_a_row_of_empty_cells_gets_a_score(run, files, tmp_path):
+    """Or every later score would stand beside the wrong row."""
+    run(ranking, files[0], "--dense", "price", "--batch-size", 4096, "--export", tmp_path / "model")
+    (tmp_path / "with_ids.csv").write_text("id,price,item,tags\n1,2,i1,0\n2,,,\n3,4,i2,1|2\n")
+    (tmp_path / "bare.csv").write_text("price,item,tags\n2,i1,0\n,,\n\n4,i2,1|2\n")
+    connect(1).read_csv(str(tmp_path / "bare.csv")).write_parquet(str(tmp_path / "bare.parquet"))
+    expected = run(score, tmp_path / "model", tmp_path / "with_ids.csv")
+    assert len(set(expected)) == 3
+    for name in "bare.csv", "bare.parquet":
+        assert run(score, tmp_path / "model", tmp_path / name) == expected
+
+
 def test_weights_from_elsewhere_are_refused(run, files, tmp_path):
     safetensors.numpy.save_file({"weight": np.ones(1)}, tmp_path / "dense.safetensors")
     with pytest.raises(SystemExit, match="not written by the ranking example"):

@@ -24,7 +24,7 @@ def _open(database: duckdb.DuckDBPyConnection, path: Path, needed: Collection[st
 
 
 class Columns:
-    """Blank rows are left out. Nothing is kept but a few facts about each file."""
+    """Blank rows are left out if a label, a name or a time is read. Only a few facts about each file are kept."""
 
     def __init__(self, path: Path, kinds: Mapping[str, Kind], format: Format, others: bool = False) -> None:
         """With `others`, the other columns are bags, unless they have no name or are wholly empty."""
@@ -69,8 +69,7 @@ class Columns:
                 continue
             file = self.files[number]
             values = [file.cells[name].read_as(kind, self.decimal) for name, kind in self.kinds.items()]
-            where = _is_not_blank(file) if number in self._survey.with_blank_rows else "true"
-            for block in file.select(values, where, begin, end):
+            for block in file.select(values, self._survey.condition(number, file), begin, end):
                 begin += len(block)
                 yield block.rename_columns(list(self.kinds))
             if begin < end:
@@ -82,16 +81,16 @@ class Columns:
         if not decimal and survey.doubtful:
             other = self._take_survey(",")
             if not (survey.bad or other.bad):
-                raise self._refusal(survey.doubtful, "which is ambiguous; name the decimal mark with --decimal")
+                raise self._refusal(survey, survey.doubtful, "which is ambiguous; name the decimal mark with --decimal")
             if survey.bad and (not other.bad or other.bad > survey.bad):
                 survey = other
         if survey.bad:
             kind = self.kinds[survey.bad.column]
             expected = kind.value.replace("1234.5", f"1234{survey.decimal}5")
-            raise self._refusal(survey.bad, f"but must be {expected}")
+            raise self._refusal(survey, survey.bad, f"but must be {expected}")
         if {-1, 0} <= survey.first_of_label.keys():
             later = max(survey.first_of_label[-1], survey.first_of_label[0])
-            raise self._refusal(later, "but the labels must be 0 and 1, or -1 and 1, and not a mixture")
+            raise self._refusal(survey, later, "but the labels must be 0 and 1, or -1 and 1, and not a mixture")
         return survey
 
     def _take_survey(self, decimal: str) -> Survey:
@@ -103,12 +102,8 @@ class Columns:
                     survey.add_file(file, checked, progress.update)
         return survey
 
-    def _refusal(self, position: Position, reason: str) -> BadInput:
+    def _refusal(self, survey: Survey, position: Position, reason: str) -> BadInput:
         file, row, name = self.files[position.file], position.row, position.column
-        (block,) = file.select([file.cells[name].plain], _is_not_blank(file), row, row + 1)
+        (block,) = file.select([file.cells[name].plain], survey.condition(position.file, file), row, row + 1)
         value = "is empty" if (text := block[0][0].as_py()) is None else f"holds {text!r}"
         return BadInput(f"{file.path}, data row {row + 1}: column {name!r} {value}, {reason}")
-
-
-def _is_not_blank(file: File) -> str:
-    return " OR ".join(cell.filled for cell in file.cells.values())

@@ -45,6 +45,8 @@ class Survey:
             {name: f"coalesce({cell.read_as(kinds[name], self.decimal)}, 'inf')" for name, cell in numeric.items()},
             {name: cell.has_any(marks) for name, cell in numeric.items() if cell.type == "varchar"},
         ]
+        # Where no cell must be filled in, a row of empty ones is a sample, or later scores would be beside other rows.
+        may_be_empty = all(kind is Kind.NUMBER for kind in kinds.values())
         rows_before = sum(self.rows)
         self.rows.append(0)
         for block in file.scan([expression for group in groups for expression in group.values()]):
@@ -52,7 +54,7 @@ class Survey:
             columns = (column.to_numpy(zero_copy_only=False) for column in block.columns)
             filled, values, doubtful = ({name: next(columns) for name in group} for group in groups)
             self.filled.update(name for name, flags in filled.items() if flags.any())
-            if not (kept := np.logical_or.reduce(list(filled.values()))).all():
+            if not (kept := np.logical_or.reduce(list(filled.values())) | may_be_empty).all():
                 self.with_blank_rows.add(len(self.rows) - 1)
                 filled, values, doubtful = (
                     {name: its[name][kept] for name in its} for its in (filled, values, doubtful)
@@ -64,6 +66,10 @@ class Survey:
             for name in (name for name, kind in kinds.items() if kind is Kind.LABEL):
                 self._note_labels(name, values[name], rows_before + self.rows[-1])
             self.rows[-1] += int(np.count_nonzero(kept))
+
+    def condition(self, number: int, file: File) -> str:
+        """In SQL, what the rows of that file meet unless they are blank."""
+        return " OR ".join(cell.filled for cell in file.cells.values()) if number in self.with_blank_rows else "true"
 
     def _first(self, flags: Mapping[str, np.ndarray]) -> Position | None:
         """The first cell of the current block that is flagged."""
