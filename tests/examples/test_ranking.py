@@ -103,6 +103,25 @@ def test_an_export_scores_as_the_model_did(run, files, tmp_path, dtype, loss):
     assert auc_in(run(score, tmp_path / "model", files[1], "--label", "label")) == pytest.approx(trained, abs=loss)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_an_export_that_would_fail_does_so_before_the_training(run, files, tmp_path, monkeypatch, dtype):
+    """Without --path, the trained model would be lost."""
+    arguments = ranking, files[1], "--batch-size", 4096, "--admit-after", 1, "--export-dtype", dtype, "--export"
+    assert run(*arguments, tmp_path / "model") == run(*arguments, tmp_path / "model")
+    monkeypatch.delattr(ranking, "train")
+    for change in ("--dim", 8), ("--seed", 1), ("--export-dtype", "int4"), ("--dense", "price"):
+        with pytest.raises(SystemExit, match="holds the export of another model"):
+            run(*arguments, tmp_path / "model", *change)
+    with pytest.raises(SystemExit, match="File exists"):
+        run(*arguments, files[0])
+
+
+def test_a_device_that_cannot_be_used_is_refused(run, capsys):
+    with pytest.raises(SystemExit):
+        run(ranking, "--device", "gpu")
+    assert "--device: hotrow has no back end for the device 'gpu'" in capsys.readouterr().err
+
+
 def test_scoring_needs_no_torch(run, files, tmp_path):
     run(ranking, files[0], "--dense", "price", "--batch-size", 4096, "--export", tmp_path / "model")
     code = (

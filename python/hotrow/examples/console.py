@@ -8,6 +8,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from hotrow.backend import device_name
+
 INTERRUPTED = 130  # the shell's status after Ctrl-C
 
 
@@ -51,6 +53,14 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def device(text: str) -> str:
+    try:
+        device_name(text)
+    except (ValueError, RuntimeError) as error:
+        raise argparse.ArgumentTypeError(error) from None
+    return text
+
+
 def add_training_options(parser: argparse.ArgumentParser, **counts: tuple[int | str, str]) -> None:
     """--seed, --device, and an option for each count, given as its default and its meaning.
 
@@ -60,7 +70,7 @@ def add_training_options(parser: argparse.ArgumentParser, **counts: tuple[int | 
         flag, value = "--" + name.replace("_", "-"), None if isinstance(default, str) else default
         parser.add_argument(flag, type=positive, default=value, metavar="N", help=f"{meaning} (default: {default})")
     parser.add_argument("--seed", type=int, default=0, metavar="N")
-    parser.add_argument("--device", default="cpu", help="cpu or cuda (default: cpu)")
+    parser.add_argument("--device", type=device, default="cpu", help="cpu or cuda (default: cpu)")
 
 
 def run(main: Callable[[], None]) -> None:

@@ -14,7 +14,7 @@ import hotrow as hr
 from hotrow.examples import click_log, console, files, ranks
 from hotrow.examples.click_log import ClickLog, Samples
 from hotrow.examples.metrics import Auc
-from hotrow.examples.saving import Checkpoints, export, publish
+from hotrow.examples.saving import Checkpoints, check_export, export, publish
 from hotrow.examples.streaming import Order, read_ahead
 
 TICKS_PER_LIFETIME = 10  # of the tables' clock, which counts samples
@@ -182,6 +182,8 @@ def main() -> None:
             device=device,
         ) as tables,
     ):
+        if options.export:
+            check_export(options.export, tables, options.export_dtype, options.seed)
         if ranks.rank() == 0:  # a column left out of --dense is easy to miss
             print(f"numeric: {log.numeric}, categorical: {log.categorical}", file=sys.stderr)
         model = DLRM(len(log.numeric), len(log.categorical), options.dim).to(device)

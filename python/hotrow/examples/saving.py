@@ -1,6 +1,7 @@
 """Checkpoints, exports and publishes a ranking model: the tables through hotrow, the dense layers as safetensors."""
 
 import json
+import tempfile
 import time
 import zlib
 from dataclasses import replace
@@ -74,6 +75,22 @@ def _dense_layers(model: torch.nn.Module, dense_names: list[str], dtype: str) ->
     weight_dtype = "int8" if dtype == "int4" else dtype
     metadata = {"dense": json.dumps(dense_names), "weight_dtype": weight_dtype, "saved_at": str(time.time())}
     return safetensors.torch.save(model.state_dict(), metadata)
+
+
+def check_export(directory: Path, tables: hr.nn.Embeddings, dtype: str, seed: int) -> None:
+    """So that `export` does not fail after the training, when the tables may be only in a temporary folder."""
+    directory.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=directory).close()
+    if not ((directory / "dense.safetensors").exists() and (directory / "tables").exists()):
+        return
+    exported = []
+    for table in tables.tables:
+        init_range = table.init_range if dtype == "float32" else table.absent_range  # as `quantize` has it
+        exported.append(hr.Table(table.name, table.rows, table.dim, dtype=dtype, init_range=init_range))
+    try:
+        hr.Embeddings(exported, path=directory / "tables", read_only=True, seed=seed, cache_bytes=1 << 20).close()
+    except ValueError:
+        raise BadInput(f"{directory} holds the export of another model; remove it, or export elsewhere") from None
 
 
 def export(
