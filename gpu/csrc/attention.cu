@@ -16,7 +16,8 @@ constexpr int LANES_TO_A_ROW = 4;
 constexpr int LONG_SEQUENCE = 512;  // from here on a block that only looks and leaves costs next to nothing
 
 template <typename T>
-__global__ void terms_kernel(Matrix grad, Matrix out, const float* statistics, int heads, int total, Terms* terms) {
+__global__ void terms_kernel(Matrix grad, Matrix out, const float* statistics, int heads, int total,
+                             QueryTerms* terms) {
     const int64_t item = thread_in_grid() / LANES_TO_A_ROW, count = int64_t(heads) * total;
     const int64_t row = quotient(item, heads), head = item - row * heads;
     float dot = 0;
@@ -136,7 +137,7 @@ ExactSums sums_for(Array gradient, Array words) {
 
 // `terms` is room for a softmax's, or null for SiLU. Each bias's gradient, if it is wanted, comes with zeroed words.
 void attend_backward(cudaStream_t stream, Strided q, Strided k, Strided v, Strided grad, Strided out,
-                     const float* statistics, Terms* terms, Strided grad_q, Strided grad_k, Strided grad_v,
+                     const float* statistics, QueryTerms* terms, Strided grad_q, Strided grad_k, Strided grad_v,
                      Array by_position, Array by_time, Array position_words, Array time_words, Indices offsets,
                      bool causal, float scale, Indices kv_offsets, Indices targets, Strided position_bias,
                      Strided time_bias, const int64_t* query_times, const int64_t* key_times, const uint64_t* seed,

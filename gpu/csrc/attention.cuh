@@ -47,7 +47,6 @@ struct Block {
     bool early;
     int low[2], high[2];  // without options, the other rows that each of the lane's two rows sees
 
-    __device__ static int warp_top() { return threadIdx.x / WARP * SQUARE; }
     __device__ int row(int half) const { return top + warp_top() + square_row(2 * half); }
     __device__ int total() const { return int(job.sequences.total); }
     __device__ bool is_wide() const { return FORM == WIDE || (OPTIONS && IS_WIDEST && job.chunks > 1); }
@@ -68,8 +67,8 @@ struct Block {
         return OtherTile(shared_memory() + OWN_TILES * OwnTile::BYTES + (2 * stage + i) * OtherTile::BYTES);
     }
     // A query's terms ride in the padding of its row.
-    __device__ static Terms* terms_of(int stage, int row) {
-        return reinterpret_cast<Terms*>(other_tile(stage, 0).at(row, DIM));
+    __device__ static QueryTerms* terms_of(int stage, int row) {
+        return reinterpret_cast<QueryTerms*>(other_tile(stage, 0).at(row, DIM));
     }
 
     // The longest jobs should start first. So causal queries go last to first; and where sequences are long, the grid
@@ -93,7 +92,7 @@ struct Block {
         UNROLLED(i, 2) other_tile(stage, i).template fill<THREADS>({job.other[i], head, at, end, first_col});
         if (ROLE == KEYS && is_softmax() && threadIdx.x < OTHER) {
             const int other = at + threadIdx.x;
-            const Terms* terms = job.terms + int64_t(head) * total_of_others();
+            const QueryTerms* terms = job.terms + int64_t(head) * total_of_others();
             start_copy<16>(terms_of(stage, threadIdx.x), terms + other, other < end);
         }
         end_copy_group();
@@ -125,8 +124,8 @@ struct Block {
                 if (depth == DIM / 2 && fills_half(job.own[I], col)) break;
                 const Operand left = own_tile(I).template along<LEFT>(warp_top(), depth);
                 UNROLLED(n, OTHER / SQUARE)
-                multiply_add<T, ROLE == KEYS ? Parts::right_first : Parts::left_first>(
-                    scores[n], left, other.template along<RIGHT>(n * SQUARE, depth));
+                    multiply_add<T, ROLE == KEYS ? Parts::right_first : Parts::left_first>(
+                        scores[n], left, other.template along<RIGHT>(n * SQUARE, depth));
             }
         }
     }
@@ -176,16 +175,16 @@ struct Block {
             largest[half] = most[half], weight[half] *= fading[half];
         }
         UNROLLED(n, OTHER / SQUARE) UNROLLED(i, 8)
-        weight[i / 2 % 2] += scores[n][i] = exponential(scores[n][i] - shift[i / 2 % 2]);
+            weight[i / 2 % 2] += scores[n][i] = exponential(scores[n][i] - shift[i / 2 % 2]);
         UNROLLED(n, DIM / SQUARE) UNROLLED(i, 8) sums[n][i] *= fading[i / 2 % 2];
     }
 
     // Turns scaled scores into weights, and the weights' gradient into that of the scaled scores.
     __device__ __forceinline__ void differentiate(Scores& scores, Scores& slopes, int stage,
-                                                  const Terms (&own)[2]) const {
+                                                  const QueryTerms (&own)[2]) const {
         if (is_softmax()) {
             UNROLLED(n, OTHER / SQUARE) UNROLLED(i, 8) {
-                const Terms terms = ROLE == KEYS ? *terms_of(stage, n * SQUARE + square_col(i)) : own[i / 2 % 2];
+                const QueryTerms terms = ROLE == KEYS ? *terms_of(stage, n * SQUARE + square_col(i)) : own[i / 2 % 2];
                 scores[n][i] = exponential(scores[n][i] - terms.shift) * terms.inverse_sum;
                 slopes[n][i] = (slopes[n][i] - terms.mean_slope) * scores[n][i];
             }
@@ -202,7 +201,7 @@ struct Block {
     __device__ __forceinline__ bool attend(int first, int last, Step all) const {
         Sums sums[2] = {};
         float largest[2] = {-INFINITY, -INFINITY}, weight[2] = {};
-        Terms terms[2] = {};
+        QueryTerms terms[2] = {};
         if (ROLE == QUERIES && is_softmax())
             UNROLLED(half, 2) terms[half] = job.terms[int64_t(head) * total() + min(row(half), bottom - 1)];
         [[maybe_unused]] auto options = this->options();

@@ -12,11 +12,14 @@ enum Role { FORWARD, QUERIES, KEYS };
 
 constexpr int THREADS = 128, OWN = THREADS / WARP * SQUARE;
 
+// The first of the block's own rows that this warp takes.
+__device__ inline int warp_top() { return threadIdx.x / WARP * SQUARE; }
+
 // The columns that one block takes. Options need some of the shared memory for themselves.
 constexpr int widest_head(int element_size, bool with_options) { return with_options ? 256 / element_size : 128; }
 
 // What the backward pass of a softmax needs of one query.
-struct alignas(16) Terms {
+struct alignas(16) QueryTerms {
     float shift, inverse_sum, mean_slope, unused;  // W = exp(S - shift) * inverse_sum; mean_slope = sum(grad * out)
 };
 
@@ -24,7 +27,7 @@ struct Job {
     Sequences sequences;                  // of the own rows
     Matrix own[2], other[2], results[2];  // results[i] are weighted sums of other[i]
     float* statistics;                    // [2, heads, queries], or null for SiLU
-    const Terms* terms;                   // [heads, queries], or null for SiLU
+    const QueryTerms* terms;              // [heads, queries], or null for SiLU
     int heads, chunks;                    // chunks: the blocks that share a wide head
     int long_job;                         // 0, or the other rows from which a block counts as long
     float scale;

@@ -72,8 +72,8 @@ public:
         return step_from(0, __reduce_max_sync(ALL_LANES, end), -1);
     }
 
-    // Skips what no row sees. If only the row `alone` of the block sees anything, the step holds nothing else either.
-    __device__ __forceinline__ Step step_from(int from, int end, int alone) const {
+    // Skips what no row sees. If `only_row` is the one row that sees anything, the step holds nothing else either.
+    __device__ __forceinline__ Step step_from(int from, int end, int only_row) const {
         int at = end;
         UNROLLED(half, OWN / WARP) {
             const OwnRow& row = shared.rows[half * WARP + lane_in_warp()];
@@ -81,7 +81,7 @@ public:
             if (row.itself >= from) at = min(at, row.itself);
         }
         at = __reduce_min_sync(ALL_LANES, at);
-        return {at, alone < 0 ? end : min(max(shared.rows[alone].high, at + 1), end)};
+        return {at, only_row < 0 ? end : min(max(shared.rows[only_row].high, at + 1), end)};
     }
 
     // A bit for each of the step's rows.
@@ -167,7 +167,6 @@ private:
     int head;
     Subtotal along_diagonal = {}, down_column = {};
 
-    __device__ static int warp_top() { return threadIdx.x / WARP * SQUARE; }
     __device__ const OwnRow& lanes_row(int half) const { return shared.rows[warp_top() + square_row(2 * half)]; }
     __device__ const int64_t* times(bool of_keys) const {
         return of_keys ? job.options.key_times : job.options.query_times;

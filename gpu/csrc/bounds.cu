@@ -30,11 +30,8 @@ __device__ void check_tile(Id* ids, int64_t begin, int count, int64_t rows, Coun
 #pragma unroll 1
     for (int base = threadIdx.x; base < count; base += IN_FLIGHT * TABLE_THREADS) {
         Id values[IN_FLIGHT];
-#pragma unroll
-        for (int k = 0; k < IN_FLIGHT; ++k)
-            values[k] = base + k * TABLE_THREADS < count ? tile[base + k * TABLE_THREADS] : -1;
-#pragma unroll
-        for (int k = 0; k < IN_FLIGHT; ++k) {
+        UNROLLED(k, IN_FLIGHT) values[k] = base + k * TABLE_THREADS < count ? tile[base + k * TABLE_THREADS] : -1;
+        UNROLLED(k, IN_FLIGHT) {
             if (uint64_t(int64_t(values[k])) + 1 <= uint64_t(rows)) continue;
             if (MODE <= Mode::find) ++faults, first = min(first, base + k * TABLE_THREADS);
             else tile[base + k * TABLE_THREADS] = MODE == Mode::repair ? 0 : -1;
@@ -100,7 +97,7 @@ void check_ids(cudaStream_t stream, Indices rows, Indices ids, Indices offsets, 
 }
 HOTROW_EXPORT(check_ids);
 
-struct Checked {
+struct CheckedFeature {
     int64_t number, rows, table, pooling, first_bag, bags;
 };
 
@@ -112,11 +109,11 @@ struct Notice : Verdict {
 // The offsets of a query are known to be good. With `only_rows`, -1 is noticed too.
 template <Mode MODE>
 __global__ void __launch_bounds__(TABLE_THREADS, 8)
-    bounds_query_kernel(const __grid_constant__ Jobs<Checked> jobs, int64_t* ids, const int64_t* offsets,
+    bounds_query_kernel(const __grid_constant__ Jobs<CheckedFeature> jobs, int64_t* ids, const int64_t* offsets,
                         bool only_rows, Notice* verdict) {
     constexpr int SMALL_TILE = TILE / 8;
     const Worker worker = jobs.worker();
-    const Checked& job = jobs.at[worker.job];
+    const CheckedFeature& job = jobs.at[worker.job];
     offsets += job.first_bag;
     const int64_t begin = offsets[0], end = offsets[job.bags];
     if (MODE == Mode::notice) {
@@ -141,7 +138,7 @@ __global__ void __launch_bounds__(TABLE_THREADS, 8)
 void check_query(cudaStream_t stream, HostBytes specs, HostBytes features, Array ids, const int64_t* offsets, Mode mode,
                  bool only_rows, Notice* verdict) {
     const HostRows<const int64_t[4]> given(features);
-    JobList<Checked> jobs;
+    JobList<CheckedFeature> jobs;
     for (int64_t i = 0; i < given.size; ++i) {
         const auto [table, pooling, first_bag, bags] = given[i];
         jobs.add({i, HostRows<const TableSpec>(specs)[table].rows, table, pooling, first_bag, bags},

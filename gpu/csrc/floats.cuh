@@ -1,4 +1,5 @@
-// The three floating types, and packs of them that move in one instruction. Arithmetic is always on float.
+// The three floating types, the functions of them that several kernels need, and packs that move in one instruction.
+// Arithmetic is always on float.
 #pragma once
 
 #include "instructions.cuh"
@@ -16,6 +17,16 @@ __device__ T narrow(float x) {
     else if constexpr (std::is_same_v<T, __nv_bfloat16>) return __float2bfloat16_rn(x);
     else return x;
 }
+
+// What a softmax subtracts. While everything seen is -inf that is 0, so that each term is 0 rather than NaN.
+__device__ inline float softmax_shift(float largest) { return largest == -INFINITY ? 0.0f : largest; }
+
+// A fifth of the instructions of expf, which would hold 16-bit rows below the memory's speed. The error is |x| / 2^24
+// or so.
+__device__ inline float exponential(float x) { return power_of_two(x * 1.44269504f); }
+
+__device__ inline float sigmoid(float x) { return reciprocal(1 + exponential(-x)); }
+__device__ inline float silu_slope(float x, float gate) { return fmaf(x * gate, 1 - gate, gate); }  // gate = sigmoid(x)
 
 template <typename T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {

@@ -55,10 +55,8 @@ __global__ void __launch_bounds__(THREADS, 3)
     // Rows past the end read as what adds nothing to a sum.
     const auto fetch = [&](int64_t at) {
         P nothing;
-#pragma unroll
-        for (int j = 0; j < N; ++j) nothing.at[j] = narrow<T>(BACKWARD ? 0.0f : -INFINITY);
-#pragma unroll
-        for (int i = 0; i < AT_ONCE; ++i) {
+        UNROLLED(j, N) nothing.at[j] = narrow<T>(BACKWARD ? 0.0f : -INFINITY);
+        UNROLLED(i, AT_ONCE) {
             xs[i] = at + i * step < end ? load(x + at + i * step) : nothing;
             if (BACKWARD) grads[i] = at + i * step < end ? load(grad + at + i * step) : nothing;
         }
@@ -68,21 +66,17 @@ __global__ void __launch_bounds__(THREADS, 3)
         sum[j] *= exponential(largest[j] - softmax_shift(value));
         largest[j] = value;
     };
-#pragma unroll
-    for (int j = 0; j < N; ++j) largest[j] = BACKWARD ? 0.0f : -INFINITY;
+    UNROLLED(j, N) largest[j] = BACKWARD ? 0.0f : -INFINITY;
 
     if (strips.pass != Pass::finish) {
 #pragma unroll 1
         for (int64_t at = first; at < end; at += AT_ONCE * step) {
             fetch(at);
-#pragma unroll
-            for (int j = 0; j < N; ++j) {
+            UNROLLED(j, N) {
                 float most = largest[j], terms = 0;
-#pragma unroll
-                for (int i = 0; i < AT_ONCE; ++i) most = fmaxf(most, widen(xs[i].at[j]));
+                UNROLLED(i, AT_ONCE) most = fmaxf(most, widen(xs[i].at[j]));
                 if (!BACKWARD) raise_to(j, most);
-#pragma unroll
-                for (int i = 0; i < AT_ONCE; ++i) {
+                UNROLLED(i, AT_ONCE) {
                     if (BACKWARD) terms = fmaf(widen(grads[i].at[j]), widen(xs[i].at[j]), terms);
                     else terms += exponential(widen(xs[i].at[j]) - softmax_shift(most));
                 }
@@ -94,8 +88,7 @@ __global__ void __launch_bounds__(THREADS, 3)
         for (int64_t slice = rows.sequence_begin / strips.slice_rows + first_row;
              slice * strips.slice_rows < rows.sequence_end; slice += down) {
             const int64_t piece = 2 * slice + (rows.sequence_begin > slice * strips.slice_rows);
-#pragma unroll
-            for (int j = 0; j < N; ++j) {
+            UNROLLED(j, N) {
                 const float2 part = strips.statistics[(piece * strips.row_packs + col) * N + j];
                 if (!BACKWARD) raise_to(j, fmaxf(largest[j], part.x));
                 sum[j] += BACKWARD ? part.y : part.y * exponential(part.x - softmax_shift(largest[j]));
@@ -105,31 +98,24 @@ __global__ void __launch_bounds__(THREADS, 3)
 
     if (!BACKWARD) {
         float most[N];
-#pragma unroll
-        for (int j = 0; j < N; ++j) most[j] = largest[j];
+        UNROLLED(j, N) most[j] = largest[j];
         reduce<THREADS, N == 1 ? WARP : 8>(most, Max{}, strips.lanes);
-#pragma unroll
-        for (int j = 0; j < N; ++j) raise_to(j, most[j]);
+        UNROLLED(j, N) raise_to(j, most[j]);
     }
     reduce<THREADS, N == 1 ? WARP : 8>(sum, Sum{}, strips.lanes);
 
     if (strips.pass == Pass::gather) {
-#pragma unroll
-        for (int j = 0; j < N; ++j)
+        UNROLLED(j, N)
             if (active && !first_row) strips.statistics[(item * strips.row_packs + col) * N + j] = {largest[j], sum[j]};
         return;
     }
-#pragma unroll
-    for (int j = 0; j < N; ++j)
-        if (!BACKWARD) largest[j] = softmax_shift(largest[j]), sum[j] = 1 / sum[j];
+    UNROLLED(j, N) if (!BACKWARD) largest[j] = softmax_shift(largest[j]), sum[j] = 1 / sum[j];
 #pragma unroll 1
     for (int64_t at = first; at < end; at += AT_ONCE * step) {
         fetch(at);
-#pragma unroll
-        for (int i = 0; i < AT_ONCE; ++i) {
+        UNROLLED(i, AT_ONCE) {
             P pack;
-#pragma unroll
-            for (int j = 0; j < N; ++j) {
+            UNROLLED(j, N) {
                 const float value = widen(xs[i].at[j]);
                 pack.at[j] = narrow<T>(BACKWARD ? (widen(grads[i].at[j]) - sum[j]) * value
                                                 : exponential(value - largest[j]) * sum[j]);

@@ -45,12 +45,12 @@ const char* run(const Entry* entry, const Argument* arguments, int device, void*
 int64_t count_multiprocessors(cudaStream_t, const void*) { return device_attribute(cudaDevAttrMultiProcessorCount); }
 HOTROW_EXPORT(count_multiprocessors);
 
-__global__ void empty_kernel() {}
+__global__ void idle_kernel() {}
 
 // On the device that the array is on. A GPU that has clusters may still be running code from older PTX.
 int64_t count_cluster_blocks(cudaStream_t, const void*) {
     cudaFuncAttributes attributes;
-    check(cudaFuncGetAttributes(&attributes, empty_kernel));
+    check(cudaFuncGetAttributes(&attributes, idle_kernel));
     return attributes.ptxVersion >= 90 && device_attribute(cudaDevAttrClusterLaunch) ? MOST_CLUSTER_BLOCKS : 1;
 }
 HOTROW_EXPORT(count_cluster_blocks);

@@ -48,34 +48,34 @@ __device__ __forceinline__ void center(const S& portion, Pass pass, float origin
 }
 
 // Each slice's sums are about its own mean, and move to the row's as in Chan's formula.
-template <typename Team>
+template <typename Merging>
 __device__ __forceinline__ Moments merged(const RowPlan& plan, const Moments* slices) {
     const unsigned count = plan.grid_x;
     const float full = int(plan.slice_cols()), last = int(plan.cols - (count - 1) * plan.slice_cols());
     float mean[1] = {}, sums[3] = {};
 #pragma unroll 1
-    for (unsigned i = Team::member(); i < count; i += Team::size())
+    for (unsigned i = Merging::member(); i < count; i += Merging::size())
         mean[0] = fmaf(slices[i].mean, i + 1 < count ? full : last, mean[0]);
-    Team::combine(mean, Sum{});
+    Merging::combine(mean, Sum{});
     mean[0] /= plan.cols;
 #pragma unroll 1
-    for (unsigned i = Team::member(); i < count; i += Team::size()) {
+    for (unsigned i = Merging::member(); i < count; i += Merging::size()) {
         const Moments slice = slices[i];
         const float away = slice.mean - mean[0];
         sums[0] += fmaf(away * away, i + 1 < count ? full : last, slice.squares);
         sums[1] += slice.grad_sum;
         sums[2] += fmaf(away, slice.grad_sum, slice.grad_dot);
     }
-    Team::combine(sums, Sum{});
+    Merging::combine(sums, Sum{});
     return {mean[0], sums[0], sums[1], sums[2]};
 }
 
 // Moves `moments` and the centered `values` from the slice to the whole row, which the cluster holds.
 template <typename S, int HELD>
-__device__ __forceinline__ void join_slices(const S& portion, const RowPlan& plan, unsigned turn, float (&values)[HELD],
-                                            Moments& moments) {
+__device__ __forceinline__ void join_slices(const S& portion, const RowPlan& plan, unsigned round,
+                                            float (&values)[HELD], Moments& moments) {
     const float own_mean = moments.mean;
-    moments = merged<MergingLanes>(plan, portion.exchange(moments, turn));
+    moments = merged<MergingLanes>(plan, portion.exchange(moments, round));
     UNROLLED(i, HELD) values[i] -= moments.mean - own_mean;
 }
 
@@ -112,8 +112,7 @@ __device__ __forceinline__ void store_column_sums(const S& portion, const RowPla
                                                   const float (&sums)[BACKWARD_HELD], float* out) {
     __shared__ float of_threads[BACKWARD_HELD][BACKWARD_THREADS];
     const int thread = threadIdx.y * blockDim.x + threadIdx.x;
-#pragma unroll
-    for (int i = 0; i < BACKWARD_HELD; ++i) of_threads[i][thread] = sums[i];
+    UNROLLED(i, BACKWARD_HELD) of_threads[i][thread] = sums[i];
     __syncthreads();
 #pragma unroll 1
     for (int i = threadIdx.y; i < plan.batch * S::N; i += blockDim.y) {
@@ -139,7 +138,7 @@ __global__ void __launch_bounds__(BACKWARD_THREADS, 1)
         const auto values = parameter(portion, norm, norm.weight, group * portion.GROUP, 1);
         UNROLLED(j, portion.GROUP) weight[group * portion.GROUP + j] = values.at[j];
     }
-    unsigned turn = 0;
+    unsigned round = 0;
     for (int64_t block = portion.row_block; block * blockDim.y < norm.plan.rows; block += norm.plan.grid_y) {
         const int64_t at = portion.move_to(norm.plan, block);
         typename decltype(portion)::Raw raw_g, raw_x;
@@ -165,7 +164,7 @@ __global__ void __launch_bounds__(BACKWARD_THREADS, 1)
             portion.report(statistics, moments);
             continue;
         }
-        if (portion.in_cluster(pass)) join_slices(portion, norm.plan, turn++, c, moments);
+        if (portion.in_cluster(pass)) join_slices(portion, norm.plan, round++, c, moments);
         const float r = norm.inverse_spread(moments.squares);
         const float mean_h = norm.centered ? moments.grad_sum * norm.inverse_cols : 0;
         const float along_row = moments.grad_dot * norm.inverse_cols * r;

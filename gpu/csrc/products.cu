@@ -145,20 +145,20 @@ void launch_tiles(cudaStream_t stream, Product job, bool small, bool large) {
 // `right` is read through any strides, which are in elements.
 template <typename T>
 __global__ void __launch_bounds__(THIN_THREADS)
-    thin_dense_kernel(const __grid_constant__ Product job, int turns, int depth_stride, int col_stride) {
-    for_places<2>(job.sequences, job.n, turns, [&](const Place (&places)[2]) {
+    thin_dense_kernel(const __grid_constant__ Product job, int rounds, int depth_stride, int col_stride) {
+    for_points<2>(job.sequences, job.n, rounds, [&](const Point (&points)[2]) {
         const T *left[2], *right[2];
         UNROLLED(i, 2) {
-            const int64_t position = places[i].exists ? places[i].position : 0;
+            const int64_t position = points[i].exists ? points[i].position : 0;
             const int64_t row = quotient(position, job.n);
             left[i] = job.left.at<T>(0, row, 0);
-            right[i] = job.right.at<T>(places[i].sequence, 0, (position - row * job.n) * col_stride);
+            right[i] = job.right.at<T>(points[i].sequence, 0, (position - row * job.n) * col_stride);
         }
         float sums[2] = {};
 #pragma unroll 4
         for (int k = 0; k < job.depth; ++k)
             UNROLLED(i, 2) sums[i] = fmaf(widen(left[i][k]), widen(right[i][int64_t(k) * depth_stride]), sums[i]);
-        UNROLLED(i, 2) if (places[i].exists) *job.out.at<T>(0, 0, places[i].position) = narrow<T>(sums[i]);
+        UNROLLED(i, 2) if (points[i].exists) *job.out.at<T>(0, 0, points[i].position) = narrow<T>(sums[i]);
     });
 }
 
@@ -177,7 +177,7 @@ void jagged_dense(cudaStream_t stream, Strided values, Indices offsets, Strided 
         using T = decltype(one);
         if (depth * n <= THIN_ELEMENTS && (dense.strides[1] | dense.strides[2]) <= INT32_MAX) {
             const Spans spans(total * n, 2, THIN_THREADS);
-            return launch(thin_dense_kernel<T>, {spans.grid, THIN_THREADS, stream}, job, spans.turns,
+            return launch(thin_dense_kernel<T>, {spans.grid, THIN_THREADS, stream}, job, spans.rounds,
                           int(dense.strides[1]), int(dense.strides[2]));
         }
         const bool large = n > 96 && depth > 64 && total > 96 * job.sequences.count();

@@ -18,26 +18,18 @@ template <int MOST_THREADS, int MOST_STRIDE = 1, int COUNT, typename Combine>
 __device__ __forceinline__ void reduce(float (&values)[COUNT], Combine combine, int stride = 1) {
     const int group = blockDim.x;
 #pragma unroll 1
-    for (int distance = stride; distance < group && distance < WARP; distance *= 2) {
-#pragma unroll
-        for (int i = 0; i < COUNT; ++i) values[i] = combine(values[i], __shfl_xor_sync(ALL_LANES, values[i], distance));
-    }
+    for (int distance = stride; distance < group && distance < WARP; distance *= 2)
+        UNROLLED(i, COUNT) values[i] = combine(values[i], __shfl_xor_sync(ALL_LANES, values[i], distance));
     if (group <= WARP) return;
     __shared__ float of_warps[MOST_THREADS / WARP][COUNT][MOST_STRIDE];
-    const int thread = threadIdx.y * blockDim.x + threadIdx.x, place = thread & (stride - 1);
-    if (thread % WARP < stride) {
-#pragma unroll
-        for (int i = 0; i < COUNT; ++i) of_warps[thread / WARP][i][place] = values[i];
-    }
+    const int thread = threadIdx.y * blockDim.x + threadIdx.x, column = thread & (stride - 1);
+    if (thread % WARP < stride) UNROLLED(i, COUNT) of_warps[thread / WARP][i][column] = values[i];
     __syncthreads();
     const int warps = group / WARP, first = threadIdx.y * warps;
-#pragma unroll
-    for (int i = 0; i < COUNT; ++i) values[i] = of_warps[first][i][place];
+    UNROLLED(i, COUNT) values[i] = of_warps[first][i][column];
 #pragma unroll 1
-    for (int warp = first + 1; warp < first + warps; ++warp) {
-#pragma unroll
-        for (int i = 0; i < COUNT; ++i) values[i] = combine(values[i], of_warps[warp][i][place]);
-    }
+    for (int warp = first + 1; warp < first + warps; ++warp)
+        UNROLLED(i, COUNT) values[i] = combine(values[i], of_warps[warp][i][column]);
     __syncthreads();
 }
 
@@ -48,16 +40,6 @@ __device__ __forceinline__ float reduce_along_x(float value, Combine combine) {
     reduce<1024>(values, combine);
     return values[0];
 }
-
-// What a softmax subtracts. While everything seen is -inf that is 0, so that each term is 0 rather than NaN.
-__device__ inline float softmax_shift(float largest) { return largest == -INFINITY ? 0.0f : largest; }
-
-// A fifth of the instructions of expf, which would hold 16-bit rows below the memory's speed. The error is |x| / 2^24
-// or so.
-__device__ inline float exponential(float x) { return power_of_two(x * 1.44269504f); }
-
-__device__ inline float sigmoid(float x) { return reciprocal(1 + exponential(-x)); }
-__device__ inline float silu_slope(float x, float gate) { return fmaf(x * gate, 1 - gate, gate); }  // gate = sigmoid(x)
 
 // A reduction that is cut into slices takes one launch to gather each slice's statistics, and one to finish; or only
 // one, if the slices' blocks are a cluster.

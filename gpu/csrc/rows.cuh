@@ -181,8 +181,7 @@ struct RowPortion {
     }
 
     __device__ __forceinline__ static void unpack(const Raw& raw, float (&values)[HELD]) {
-#pragma unroll
-        for (int i = 0; i < HELD; ++i) values[i] = widen(raw[i / N].at[i % N]);
+        UNROLLED(i, HELD) values[i] = widen(raw[i / N].at[i % N]);
     }
 
     // Stores `value(j)` for the element `i + j` of a group, where that exists.
@@ -201,10 +200,10 @@ struct RowPortion {
     // Gives every block of the cluster this slice's statistic, and returns those of all slices. Two places alternate,
     // so that no block overwrites what a slower one has yet to read.
     template <typename Statistic>
-    __device__ __forceinline__ const Statistic* exchange(Statistic value, unsigned turn = 0) const {
+    __device__ __forceinline__ const Statistic* exchange(Statistic value, unsigned round = 0) const {
         static_assert(2 * MOST_CLUSTER_BLOCKS * sizeof(Statistic) <= EXCHANGE_BYTES);
-        Statistic* all = reinterpret_cast<Statistic*>(shared_memory()) + turn % 2 * MOST_CLUSTER_BLOCKS;
-        if (turn == 0) meet_cluster<false>();  // they must all have started
+        Statistic* all = reinterpret_cast<Statistic*>(shared_memory()) + round % 2 * MOST_CLUSTER_BLOCKS;
+        if (round == 0) meet_cluster<false>();  // they must all have started
         if (threadIdx.x < slices) *in_block(all + slice, threadIdx.x) = value;
         meet_cluster<true>();
         return all;

@@ -23,7 +23,7 @@ struct Sequences {
         return low;
     }
 
-    // The same over all sequences, by a whole warp, whose lanes probe 32 places at once.
+    // The same over all sequences, by a whole warp, whose lanes probe 32 of them at once.
     __device__ int64_t find_together(int64_t position, int64_t scale) const {
         return last_where(count(), [&](int64_t sequence) { return start(sequence) * scale <= position; });
     }
@@ -41,28 +41,28 @@ struct Sequences {
 };
 
 // A position among the rows of all sequences, each row taking `scale` positions.
-struct Place {
+struct Point {
     int64_t position, sequence, within;  // `within`: how far from the sequence's first position
     bool exists;
 };
 
-// The launch of a kernel that calls `for_places`. A warp takes several turns after its search, if enough warps remain.
+// The launch of a kernel that calls `for_points`. A warp takes several rounds after its search, if enough warps remain.
 struct Spans {
-    int turns;
+    int rounds;
     unsigned grid;
 
     Spans(int64_t positions, int count, int threads) {
         const int64_t blocks = ceil_div(positions, count * threads);
-        turns = int(clamp(blocks / grid_for(INT32_MAX, 1, threads, 2), 1, 8));
-        grid = checked_grid(ceil_div(blocks, turns));
+        rounds = int(clamp(blocks / grid_for(INT32_MAX, 1, threads, 2), 1, 8));
+        grid = checked_grid(ceil_div(blocks, rounds));
     }
 };
 
-// Calls `body(Place (&)[COUNT])` until the grid has seen every position, however long or short the sequences are.
+// Calls `body(Point (&)[COUNT])` until the grid has seen every position, however long or short the sequences are.
 // A warp holds the ends of 32 sequences, one to a lane, and a lane finds its own among them by shuffles.
 template <int COUNT, typename Body>
-__device__ __forceinline__ void for_places(const Sequences& sequences, int64_t scale, int turns, Body body) {
-    const int lane = threadIdx.x % WARP, span = turns * COUNT * WARP;
+__device__ __forceinline__ void for_points(const Sequences& sequences, int64_t scale, int rounds, Body body) {
+    const int lane = threadIdx.x % WARP, span = rounds * COUNT * WARP;
     const int64_t origin = thread_in_grid() / WARP * span;
     const int size = int(clamp(sequences.total * scale - origin, 0, span));
     if (!size) return;
@@ -75,9 +75,8 @@ __device__ __forceinline__ void for_places(const Sequences& sequences, int64_t s
         const int64_t first_begin = __shfl_sync(ALL_LANES, begin, 0);
 #pragma unroll 1
         for (; done < limit; done += COUNT * WARP) {
-            Place places[COUNT];
-#pragma unroll
-            for (int i = 0; i < COUNT; ++i) {
+            Point points[COUNT];
+            UNROLLED(i, COUNT) {
                 const int at = done + i * WARP + lane;
                 int passed = 0, last_end = 0;
                 if (done + (i + 1) * WARP > first_end) {
@@ -88,9 +87,9 @@ __device__ __forceinline__ void for_places(const Sequences& sequences, int64_t s
                     }
                 }
                 const int64_t sequence = lesser(first + passed, sequences.count() - 1);
-                places[i] = {origin + at, sequence, passed ? at - last_end : at - first_begin, at < limit};
+                points[i] = {origin + at, sequence, passed ? at - last_end : at - first_begin, at < limit};
             }
-            body(places);
+            body(points);
         }
         done = limit;
     }

@@ -137,7 +137,7 @@ void sort_ids(cudaStream_t stream, HostBytes specs, HostBytes features, const in
 HOTROW_EXPORT(sort_ids);
 
 void spread_places(cudaStream_t stream, Array order, const int64_t* places, int64_t* id_places) {
-    const int64_t entries = order.size / 4;
+    const int64_t entries = Sorted::entries(order);
     launch(spread_kernel, {grid_for(entries, 256), 256, stream}, Sorted(order), entries, places, id_places);
 }
 HOTROW_EXPORT(spread_places);

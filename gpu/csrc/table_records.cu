@@ -74,7 +74,8 @@ __global__ void write_kernel(Table table, Sorted sorted, int entries, const int6
 void write_rows(cudaStream_t stream, HostBytes spec, HostBytes addressing, Array order, const int64_t* places,
                 Array given) {
     const Table table(spec, addressing);
-    launch(write_kernel, table.shape(order.size / 4, stream), table, Sorted(order), int(order.size / 4), places, given);
+    const int entries = int(Sorted::entries(order));
+    launch(write_kernel, table.shape(entries, stream), table, Sorted(order), entries, places, given);
 }
 HOTROW_EXPORT(write_rows);
 

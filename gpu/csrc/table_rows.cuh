@@ -36,9 +36,7 @@ __device__ void store_words(void* to, Pack<uint32_t, N> words, int count) {
         *static_cast<Pack<uint32_t, N>*>(to) = words;
         return;
     }
-#pragma unroll
-    for (int i = 0; i < N; ++i)
-        if (i < count) static_cast<uint32_t*>(to)[i] = words.at[i];
+    UNROLLED(i, N) if (i < count) static_cast<uint32_t*>(to)[i] = words.at[i];
 }
 
 // A quad, or two, as stored. Loading and decoding are apart so that several loads can be in flight.

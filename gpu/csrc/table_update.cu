@@ -4,8 +4,8 @@
 // first summed by warps of their own, and then added up in a tree of the same fan-in. The order of every sum follows
 // from the row's own entries, so the bits are the same in every run and for every placement.
 //
-// Among any PIECE entries, at most one heavy row begins, and at most one later piece. So two slots for each such window
-// hold all the partial sums, and a lane finds the piece of its slot without any list having been made.
+// Among any PIECE entries, at most one heavy row begins, and at most one later piece. So two slots for each such
+// stretch hold all the partial sums, and a lane finds the piece of its slot without any list having been made.
 #include "table_rows.cuh"
 
 namespace hotrow {
@@ -40,7 +40,8 @@ struct Update {
 // It gets enough rounds to share the wait for the rows' descriptions, unless that would leave the device half empty.
 void add_job(JobList<Update>& jobs, Update job, int64_t most_rows, Array order) {
     const int lanes = job.table.team().size;
-    job.rounds = int(clamp(order.size / 4 * lanes / TABLE_THREADS / jobs.most_blocks * 2, 1, lesser(lanes, 8)));
+    const int64_t blocks = Sorted::entries(order) * lanes / TABLE_THREADS;
+    job.rounds = int(clamp(blocks / jobs.most_blocks * 2, 1, lesser(lanes, 8)));
     jobs.add(job, ceil_div(lesser(job.table.count, most_rows), job.rounds) * lanes);
 }
 
@@ -82,12 +83,12 @@ struct Piece {
 
 __device__ Piece piece_in(const Summed& table, const Sorted& sorted, int64_t slot) {
     const bool first = slot % 2;
-    const int64_t window = table.begin + slot / 2 * PIECE, probe = first ? window + PIECE - 1 : window;
+    const int64_t stretch = table.begin + slot / 2 * PIECE, probe = first ? stretch + PIECE - 1 : stretch;
     const int row = probe < table.begin + table.count ? sorted.rows_so_far[probe] - 1 : -1;
     if (row < 0) return {};
     const int start = sorted.starts[row], end = sorted.ends[row];
-    if (end - start <= PIECE || first != (start >= window)) return {};
-    return {start, int(first ? start : lesser(start + ceil_div(window - start, PIECE) * PIECE, end)), end};
+    if (end - start <= PIECE || first != (start >= stretch)) return {};
+    return {start, int(first ? start : lesser(start + ceil_div(stretch - start, PIECE) * PIECE, end)), end};
 }
 
 // By a whole warp, whose teams each take a portion of the terms.
@@ -323,7 +324,7 @@ void prepare_update(cudaStream_t stream, HostBytes specs, HostBytes features, Ar
 HOTROW_EXPORT(prepare_update);
 
 void sum_heavy_rows(cudaStream_t stream, HostBytes specs, HostBytes features, const Workspace& work) {
-    const int64_t entries = work.order.size / 4;
+    const int64_t entries = Sorted::entries(work.order);
     for (int64_t apart = 1; apart * PIECE < entries; apart *= PIECE) {
         JobList<Summed> jobs;
         // Nearly all slots are empty above the first level.
