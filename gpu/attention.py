@@ -7,10 +7,11 @@ from torch import Tensor
 
 from hotrow import cpu
 from hotrow.arrays import check_float, check_index_dtype, check_ndim, check_probability
+from hotrow.devices import to_host
 from hotrow.gpu.checks import Checked
-from hotrow.gpu.device import by_rows, check_like, empty, plain
 from hotrow.gpu.loader import kernels
-from hotrow.gpu.offsets import checked_offsets, dividing, on_host
+from hotrow.gpu.offsets import checked_offsets, dividing
+from hotrow.gpu.tensors import by_rows, check_like, empty, plain
 from hotrow.spec.attention import AttentionOptions
 
 __all__ = [
@@ -20,7 +21,7 @@ __all__ = [
     "jagged_attention_with_options_backward",
 ]
 
-_TERMS = 4  # floats in a `Terms` of attention_job.cuh
+_QUERY_FLOATS = 4  # in a `QueryTerms` of attention_job.cuh
 _SUM_WORDS = 33  # in one of the `ExactSums`
 _ENOUGH_SUMS, _MOST_COPIES = 4096, 32  # a short bias's sums get copies, so that blocks do not queue for them
 _NO_OPTIONS = AttentionOptions(None, None, None, None, None, None, None, -1, 0.0)
@@ -84,7 +85,7 @@ def _prepare(q: Tensor, k: Tensor, offsets: Tensor, options: tuple[Any, ...]) ->
     def explain() -> None:
         """Operands without heads cost the CPU nothing."""
         q, k = (torch.empty((rows, 0, 0), device="cpu").numpy() for rows in (queries, keys))
-        given = [None if each is None else on_host(each) for each in (offsets, kv_offsets, targets)]
+        given = [None if each is None else to_host(each) for each in (offsets, kv_offsets, targets)]
         cpu.jagged_attention_with_options(q, k, k, given[0], False, "silu", 1.0, *given[1:], *[None] * 6, 0.0)
 
     ready = AttentionOptions(kv_offsets, targets, *biases, *times, seed if dropout else None, *numbers)
@@ -134,7 +135,7 @@ def jagged_attention_with_options_backward(
     (total, heads, _), offsets, terms = q.shape, plain(offsets), None
     if softmax:
         check_like(statistics, (2, heads, total), torch.float32)
-        statistics, terms = plain(statistics), statistics.new_empty(size=(heads, total, _TERMS))
+        statistics, terms = plain(statistics), statistics.new_empty(size=(heads, total, _QUERY_FLOATS))
     grads: list[Any] = [empty(q, q.shape), empty(k, k.shape), empty(v, v.shape), None, None]
     sums: list[Any] = [None, None]
     ready, checked = _prepare(q, k, offsets, options)

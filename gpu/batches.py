@@ -10,10 +10,10 @@ from torch import Tensor
 from hotrow.arrays import Array
 from hotrow.gpu.bounds import refuse_arguments
 from hotrow.gpu.checks import raise_for_earlier_calls
-from hotrow.gpu.device import Report, plain
+from hotrow.gpu.device import Report
 from hotrow.gpu.loader import kernels
-from hotrow.gpu.offsets import LARGEST
 from hotrow.gpu.table_streams import refuse_capture, upload
+from hotrow.gpu.tensors import LARGEST_INDEX, plain
 
 __all__ = ["join_features", "snapshot_ids"]
 
@@ -57,7 +57,7 @@ def _is_ready(array: Any, device: torch.device, most_axes: int) -> bool:
     return (
         type(array) is Tensor
         and array.device == device
-        and array.dtype in LARGEST
+        and array.dtype in LARGEST_INDEX
         and array.layout is torch.strided
         and 0 < array.ndim <= most_axes
         and not array.is_neg()

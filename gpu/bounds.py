@@ -11,11 +11,12 @@ from torch import Tensor
 
 from hotrow.arrays import Array
 from hotrow.cpu.embeddings import bounds as on_cpu
-from hotrow.gpu.device import Report, plain
+from hotrow.devices import to_host
+from hotrow.gpu.device import Report
 from hotrow.gpu.loader import kernels
-from hotrow.gpu.offsets import LARGEST, on_host
 from hotrow.gpu.queries import DROP, FIND, NOTICE, REPAIR, inspect
 from hotrow.gpu.table_streams import upload
+from hotrow.gpu.tensors import LARGEST_INDEX, plain
 from hotrow.spec import Query
 
 __all__ = ["check_bounds", "find_bad_ids", "has_only_rows"]
@@ -31,7 +32,7 @@ def _new_verdict(beside: Tensor) -> Tensor:
 
 def refuse_arguments(rows: Array, total: int, offsets: Tensor, repair: bool) -> NoReturn:
     """The CPU's check stops at the rows or the offsets, so these ids are never read, and take no memory."""
-    on_cpu.check_bounds(rows, np.zeros(total, np.int32), on_host(offsets).copy(), repair)
+    on_cpu.check_bounds(rows, np.zeros(total, np.int32), to_host(offsets).copy(), repair)
     raise ValueError("the offsets changed during the call")
 
 
@@ -79,15 +80,15 @@ def check_bounds(
         return 0, 0, 0, 0, 0
     bad_offsets = 0
     if bad_arguments:
-        mendable = (len(offsets) > 1 or not total) and total <= LARGEST[offsets.dtype]
+        mendable = (len(offsets) > 1 or not total) and total <= LARGEST_INDEX[offsets.dtype]
         if not (repair and mendable) or bool((rows < 0).any()):
-            refuse_arguments(on_host(rows), total, offsets, repair)
+            refuse_arguments(to_host(rows), total, offsets, repair)
         bad_offsets = _repair_offsets(offsets, total)
     kernels.check_ids(rows, ids, plain(offsets), FIND, verdict := _new_verdict(ids))
     _, bad_ids, first = verdict.tolist()
     if not bad_ids:
         return bad_offsets, 0, 0, 0, 0
-    position, table_ends = ~first, on_host(offsets[:: (len(offsets) - 1) // len(rows)])[1:]
+    position, table_ends = ~first, to_host(offsets[:: (len(offsets) - 1) // len(rows)])[1:]
     value = int(ids[position])
     if repair:
         kernels.check_ids(rows, ids, plain(offsets), REPAIR, None)

@@ -14,11 +14,12 @@ from torch import Tensor
 from hotrow.arrays import Array
 from hotrow.cpu.cache.device_cache import DIRTY, DeviceCache, DeviceLease
 from hotrow.cpu.store.control import Log
-from hotrow.gpu.device import current_stream, pinned, plain
+from hotrow.devices import to_host
+from hotrow.gpu.device import current_stream, pinned
 from hotrow.gpu.loader import kernels
-from hotrow.gpu.offsets import on_host
 from hotrow.gpu.queries import arrays_of
 from hotrow.gpu.table_streams import TableStreams, announce, streams_of, upload, wait_for
+from hotrow.gpu.tensors import plain
 from hotrow.spec import BankPlan, CachePlan, Layout, Query, Rows
 
 __all__ = ["locate_rows", "row_cache"]
@@ -85,7 +86,7 @@ class Lines:
             part = slice(start, start + step)
             records = places.new_empty((len(places[part]), line_bytes), dtype=torch.uint8)
             kernels.gather_lines(places[part], line_bytes, records)
-            yield part, on_host(records)
+            yield part, to_host(records)
 
     def dirty_rows(self, cleans: bool) -> Iterator[tuple[int, Array, Array]]:
         """Tables' numbers, ids and records. With `cleans`, lines become clean once the caller has had their rows."""
@@ -94,7 +95,7 @@ class Lines:
             for start in range(0, len(bank.slots), SLOTS_LISTED_AT_ONCE):
                 slots = bank.slots[start : start + SLOTS_LISTED_AT_ONCE]
                 dirty = (slots[:, 1] & DIRTY).nonzero()[:, 0]
-                keys = on_host(slots[dirty, 0]).view(np.uint64)
+                keys = to_host(slots[dirty, 0]).view(np.uint64)
                 rising = np.argsort(keys)
                 places = bank.lines.data_ptr() + (dirty[self.upload(rising)] + start) * bank.plan.line_bytes
                 for part, records in self.download(places, bank.plan.line_bytes):

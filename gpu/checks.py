@@ -31,8 +31,9 @@ Condition = tuple[Callable[..., object], tuple[Tensor, ...], tuple[int, ...]]
 
 def _state(condition: Condition) -> object:
     """What a condition's outcome depends on, or None if torch does not count the changes."""
-    state: object = condition[::2]
-    for tensor in condition[1]:
+    check, tensors, numbers = condition
+    state: object = check, numbers
+    for tensor in tensors:
         if (version := version_of(tensor)) is None:
             return None
         state = state, version, tensor.data_ptr(), tensor.numel()

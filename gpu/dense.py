@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hotrow.arrays import check_float, check_ndim, check_probability, check_same_dtype, flatten_rows
-from hotrow.gpu.device import by_rows, check_like, check_size, empty, plain
 from hotrow.gpu.loader import kernels
+from hotrow.gpu.tensors import by_rows, check_like, check_size, empty, plain
 
 __all__ = [
     "activation_backward",

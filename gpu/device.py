@@ -1,7 +1,6 @@
 """Devices, events and pinned memory. All of it goes by `kernels.device_type`, so it holds under emulation too."""
 
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +8,8 @@ from typing import Any
 import torch
 
 from hotrow.gpu.loader import kernels
+
+WARP = 32
 
 # Making any of these takes longer than launching a kernel.
 _streams: dict[tuple[int | None, int], Any] = {}
@@ -46,46 +47,6 @@ def pinned(size: int | Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=kernels.device_type == "cuda")
 
 
-def plain(tensor: torch.Tensor) -> torch.Tensor:
-    """The same values, laid out as a kernel's `Array`."""
-    return (tensor.resolve_conj().resolve_neg() if tensor.is_neg() or tensor.is_conj() else tensor).contiguous()
-
-
-def by_rows(tensor: torch.Tensor) -> torch.Tensor:
-    """The same values with a contiguous last axis, which a kernel's `Matrix` needs."""
-    return tensor if tensor.stride()[-1] == 1 and not tensor.is_neg() else plain(tensor)
-
-
-def aligned(*tensors: torch.Tensor | None) -> bool:
-    """Whether all can be read 16 bytes at a time."""
-    bits = 0
-    for tensor in tensors:
-        bits |= 0 if tensor is None else tensor.data_ptr()
-    return bits % 16 == 0
-
-
-def check_like(tensor: torch.Tensor | None, shape: Sequence[int], dtype: torch.dtype | None = None) -> None:
-    """A traced graph calls the back end without the facade's checks, and a stray access would end the context."""
-    if tensor is None:
-        return
-    if dtype is not None and tensor.dtype is not dtype:
-        raise TypeError(f"an operand is {tensor.dtype}, but must be {dtype} to match the others")
-    if tensor.shape != tuple(shape):
-        raise ValueError(f"an operand has the shape {list(tensor.shape)}, but needs {list(shape)} to match the others")
-
-
-def check_size(shape: Sequence[int]) -> None:
-    """An array that no device could hold is refused as on the CPU."""
-    if math.prod(shape) > 2**46:
-        raise MemoryError(f"cannot allocate an array of the shape {list(shape)}")
-
-
-def empty(like: torch.Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
-    """For a result whose size the caller chose."""
-    check_size(shape)
-    return like.new_empty(size=shape, dtype=dtype)  # by keyword it takes a third less time
-
-
 class Report:
     """A few integers, at first zero, that kernels store straight into host memory, from `address` on.
 
@@ -93,17 +54,17 @@ class Report:
     only for the first kernels, and the device has work in the meantime.
     """
 
-    __slots__ = ("_device", "_event", "_parts", "_size", "_spares", "_words", "address")
+    __slots__ = ("_buffer", "_device", "_event", "_size", "_spares", "_words", "address")
 
     def __init__(self, size: int, device: torch.device) -> None:
         self._size, self._device = 8 * size, device
         self._spares = _spare_reports[device, size.bit_length()]
         try:
-            self._parts = self._spares.pop()
+            self._buffer = self._spares.pop()
         except IndexError:
             _report_memory.append(words := pinned(1 << size.bit_length(), torch.int64).zero_())
-            self._parts = words.numpy().data.cast("B"), words.data_ptr(), runtime().Event()
-        self._words, self.address, self._event = self._parts
+            self._buffer = words.numpy().data.cast("B"), words.data_ptr(), runtime().Event()
+        self._words, self.address, self._event = self._buffer
 
     def seal(self, stream: Any = None) -> "Report":
         """`stream` is the current one, if the caller has it at hand."""
@@ -117,5 +78,5 @@ class Report:
         self._event.synchronize()
         words = self._words[: self._size]
         found, words[:] = bytes(words), bytes(self._size)
-        self._spares.append(self._parts)
+        self._spares.append(self._buffer)
         return found

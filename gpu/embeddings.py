@@ -13,11 +13,12 @@ from torch import Tensor
 
 from hotrow.arrays import Array
 from hotrow.cpu.embeddings.update import not_finite_error
-from hotrow.gpu.device import Report, by_rows, plain, resolve
+from hotrow.devices import to_host
+from hotrow.gpu.device import Report, resolve
 from hotrow.gpu.loader import kernels
-from hotrow.gpu.offsets import on_host
 from hotrow.gpu.queries import arrays_of, check_sortable, group_by_row
 from hotrow.gpu.table_streams import announce, streams_of, upload
+from hotrow.gpu.tensors import by_rows, plain
 from hotrow.spec import UNPOOLED, Groups, Layout, Query, Rows
 
 __all__ = [
@@ -60,7 +61,7 @@ def initialize_tables(layout: Layout, addressing: Array) -> None:
 
 
 def _delivered(tensor: Tensor, like: Array) -> Array:
-    return on_host(tensor) if isinstance(like, np.ndarray) else tensor
+    return to_host(tensor) if isinstance(like, np.ndarray) else tensor
 
 
 def _id_places(ids: Tensor, rows: Rows, stream: Any) -> Tensor:
@@ -118,7 +119,7 @@ def _readable(gradient: Array, device: torch.device, stream: Any) -> Tensor:
     return by_rows(upload(gradient, torch.float32, device))
 
 
-class _Sums:
+class _RowSums:
     """A query's gradient on its way to being summed by row. It holds what the kernels reach by address."""
 
     __slots__ = ("_gradients", "_query", "_stream", "_windows", "ids", "offsets", "on_device", "weights", "workspace")
@@ -165,7 +166,7 @@ class _Sums:
 
 def weight_gradients(query: Query, like: Array, gradients: Array, rows: Rows) -> Array:
     with streams_of(query.layout) as stream:
-        terms = (sums := _Sums(query, gradients, stream)).terms()
+        terms = (sums := _RowSums(query, gradients, stream)).terms()
         dots, places = terms.new_zeros(len(terms), dtype=torch.float32), _id_places(sums.ids, rows, stream)
         kernels.weight_gradients(query.layout.specs, rows.addressing, sums.on_device.features, places, terms, dots)
     return _delivered(dots, like)
@@ -173,7 +174,7 @@ def weight_gradients(query: Query, like: Array, gradients: Array, rows: Rows) ->
 
 def check_gradient(query: Query, gradients: Array, scale: float) -> None:
     with streams_of(query.layout) as stream:
-        if any((sums := _Sums(query, gradients, stream)).screen(scale).read_bytes()):
+        if any((sums := _RowSums(query, gradients, stream)).screen(scale).read_bytes()):
             sums.prepare(None, query.layout.specs)
             sums.check_rows(scale)
 
@@ -182,7 +183,7 @@ def update_rows(
     query: Query, gradients: Array, scale: float, rules: Array, steps: Array, checked: bool, rows: Rows
 ) -> None:
     with streams_of(query.layout) as stream:
-        sums = _Sums(query, gradients, stream)
+        sums = _RowSums(query, gradients, stream)
         suspect = None if checked else sums.screen(scale)
         sums.prepare(query.groups, query.layout.specs)  # the device sorts while the host waits
         if suspect is not None and any(suspect.read_bytes()):
@@ -196,7 +197,7 @@ def update_rows(
 def sum_by_row(query: Query, groups: Groups, gradients: Array) -> dict[int, Tensor]:
     layout, starts = query.layout, groups.table_starts.tolist()
     with streams_of(layout) as stream:
-        (sums := _Sums(query, gradients, stream)).prepare(groups, layout.specs)
+        (sums := _RowSums(query, gradients, stream)).prepare(groups, layout.specs)
         by_table = {
             n: sums.ids.new_empty((starts[n + 1] - starts[n], layout.tables[n].dim), dtype=torch.float32)
             for n in dict.fromkeys(query.features[:, 0].tolist())
@@ -213,7 +214,7 @@ def sum_at_ids(query: Query, gradients: Array, scale: float, out: Tensor) -> Non
     specs = query.layout.specs.copy()
     specs[:, 0] = out.numel()  # the sort looks only at the bits that ids can have
     with streams_of(query.layout) as stream:
-        (sums := _Sums(query, gradients, stream)).prepare(None, specs)
+        (sums := _RowSums(query, gradients, stream)).prepare(None, specs)
         kernels.sum_rows(*sums.workspace, np.full(len(specs), out.data_ptr()), AT_IDS, scale)
 
 
@@ -223,7 +224,7 @@ def read_records(query: Query, rows: Rows) -> Array:
         places = _id_places(arrays_of(query, stream)[1], rows, stream)
         records = places.new_empty((len(places), layout.record_bytes[table]), dtype=torch.uint8)
         kernels.read_records(layout.specs[table], rows.addressing[table], places, records)
-    return on_host(records)
+    return to_host(records)
 
 
 def write_rows(query: Query, values: Array, rows: Rows) -> None:

@@ -1,4 +1,4 @@
-"""The jagged operators. Nested levels are first resolved into the innermost sequence of each padded slot."""
+"""The jagged operators. A *cell* is the room in a padded array for one innermost sequence."""
 
 import math
 import struct
@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotrow.gpu.device import aligned, check_like, empty, plain
+from hotrow.gpu.device import WARP
 from hotrow.gpu.loader import kernels
 from hotrow.gpu.offsets import Selection, checked_levels, checked_offsets, lengths_to_offsets, total_of
+from hotrow.gpu.tensors import aligned, check_like, empty, plain
 from hotrow.launch.launch_plans import plan_strips
 
 __all__ = [
@@ -26,8 +27,7 @@ __all__ = [
     "lengths_to_offsets",
 ]
 
-BLOCK_THREADS = 256  # of the dense-output kernel
-_WARP = 32
+BLOCK_THREADS = 256  # of `to_padded`. A benchmark compares it with fewer
 _COPY, _ADD, _MULTIPLY = range(3)
 _ZEROS = bytes(16)
 
@@ -42,8 +42,8 @@ def _pattern(value: Any, dtype: torch.dtype) -> bytes:
     return torch.full((16 // dtype.itemsize,), value, dtype=dtype, device="cpu").view(torch.uint8).numpy().tobytes()
 
 
-def _slot_sequences(levels: Sequence[Tensor], lengths: Sequence[int]) -> Tensor:
-    """For each slot of a padded array, the innermost sequence that it holds or -1. Bad levels give any numbers."""
+def _sequences_in_cells(levels: Sequence[Tensor], lengths: Sequence[int]) -> Tensor:
+    """For each cell of a padded array, the innermost sequence that it holds or -1. Bad levels give any numbers."""
     device = levels[0].device
     sequences = torch.arange(levels[0].numel() - 1, device=device)
     for level, length in zip(levels[:-1], lengths, strict=False):
@@ -68,9 +68,9 @@ def _to_padded(
     out = empty(values, (max(levels[0].numel() - 1, 0), *lengths, *values.shape[1:]))
     with checked_levels(levels, total := values.shape[0]) as results:
         if out.numel():
-            bounds = levels[0] if len(levels) == 1 else _bounds(levels[-1], _slot_sequences(levels, lengths))
-            slots = bounds, bounds.ndim, lengths[-1]
-            kernels.to_padded(values, factors, total, _row_bytes(values), *slots, padding, out, BLOCK_THREADS)
+            bounds = levels[0] if len(levels) == 1 else _bounds(levels[-1], _sequences_in_cells(levels, lengths))
+            cells = bounds, bounds.ndim, lengths[-1]
+            kernels.to_padded(values, factors, total, _row_bytes(values), *cells, padding, out, BLOCK_THREADS)
         results.append(out)
     return out
 
@@ -83,12 +83,12 @@ def jagged_padded_product(x: Tensor, y: Tensor, max_lengths: Sequence[int], *off
     return _to_padded(x, plain(y), max_lengths, _ZEROS, offsets)
 
 
-def _places(levels: Sequence[Tensor], lengths: Sequence[int]) -> Tensor:
-    """For each innermost sequence, its slot or -1. The empty slots all write to one spare entry at the end."""
-    sequences = _slot_sequences(levels, lengths)
-    places = sequences.new_full(levels[-1].shape, -1)
-    places[sequences.clamp_(-1, places.numel() - 1)] = torch.arange(sequences.numel(), device=sequences.device)
-    return places
+def _cells_of_sequences(levels: Sequence[Tensor], lengths: Sequence[int]) -> Tensor:
+    """For each innermost sequence, its cell or -1. The empty cells all write to one spare entry at the end."""
+    sequences = _sequences_in_cells(levels, lengths)
+    cells = sequences.new_full(levels[-1].shape, -1)
+    cells[sequences.clamp_(-1, cells.numel() - 1)] = torch.arange(sequences.numel(), device=sequences.device)
+    return cells
 
 
 def _to_jagged(
@@ -110,8 +110,8 @@ def _to_jagged(
 
     def gather(total: int) -> Tensor:
         out = empty(dense, (total, *row_shape))
-        places = _places(levels, shape[1:]) if depth > 1 and span else None
-        kernels.to_jagged(operation, dense, span, stride, run_bytes, places, levels[-1], total, row_bytes, values, out)
+        cells = _cells_of_sequences(levels, shape[1:]) if depth > 1 and span else None
+        kernels.to_jagged(operation, dense, span, stride, run_bytes, cells, levels[-1], total, row_bytes, values, out)
         return out
 
     if values is not None:
@@ -138,7 +138,7 @@ def jagged_dense_mul(values: Tensor, dense: Tensor, *offsets: Tensor) -> Tensor:
 def _softmax(x: Tensor, grad: Tensor | None, offsets: Tensor) -> Tensor:
     check_like(grad, x.shape, x.dtype)
     total, cols = x.shape[0], math.prod(x.shape[1:])
-    *shape, slice_rows = plan_strips(total, cols, offsets.numel() - 1, x.element_size(), aligned(x, grad), _WARP)
+    *shape, slice_rows = plan_strips(total, cols, offsets.numel() - 1, x.element_size(), aligned(x, grad), WARP)
     plan, out = struct.pack("6q", total, cols, *shape, slice_rows), x.new_empty(size=x.shape)
     statistics = x.new_empty((total // slice_rows + 1, 2, cols, 2), dtype=torch.float32) if total > slice_rows else None
     with checked_offsets(offsets, total) as results:
@@ -158,10 +158,8 @@ def jagged_softmax_backward(grad: Tensor, output: Tensor, offsets: Tensor) -> Te
 def jagged_index_select(values: Tensor, offsets: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
     selection = Selection(plain(offsets), indices, values.shape[0])
     values, row_bytes, size = plain(values), _row_bytes(values), values.nbytes
-    out, runs = (
-        empty(values, (rows := selection.count_rows(), *values.shape[1:])),
-        (selection.starts, selection.offsets),
-    )
+    rows = selection.count_rows()
+    out, runs = empty(values, (rows, *values.shape[1:])), (selection.starts, selection.offsets)
     kernels.to_jagged(_COPY, values, size, row_bytes, size, *runs, rows, row_bytes, None, out)
     return out, selection.offsets.to(offsets.dtype)
 

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from hotrow.arrays import check_float
-from hotrow.gpu.device import aligned, check_like, empty, plain
+from hotrow.gpu.device import WARP
 from hotrow.gpu.loader import kernels
 from hotrow.gpu.offsets import checked_offsets, total_of
+from hotrow.gpu.tensors import aligned, check_like, empty, plain
 from hotrow.launch.launch_plans import plan_strips
 
 __all__ = ["jagged_max_backward", "jagged_positions", "jagged_reduce", "jagged_repeat"]
 
 _MODES = {"sum": 0, "mean": 1, "max": 2}  # as in jagged_reduce.cu
-_WARP = 32
 
 
 def sequence_of_each_row(offsets: Tensor, total: int) -> Tensor:
@@ -33,7 +33,7 @@ def reduce_rows(
     values, cols, count = plain(values), math.prod(values.shape[1:]), offsets.numel() - 1
     out = empty(values, (count, *values.shape[1:]), dtype if dtype is values.dtype else torch.float32)
     total = values.shape[0] if rows is None else rows.numel()
-    strips = plan_strips(total, cols, count, values.element_size(), aligned(values), _WARP)[:3]
+    strips = plan_strips(total, cols, count, values.element_size(), aligned(values), WARP)[:3]
     kernels.jagged_reduce(_MODES[mode], values, values.shape[0], cols, offsets, rows, factors, *strips, out)
     return out.to(dtype)
 

@@ -92,9 +92,8 @@ class Kernels:
 
     def load(self, path: Path) -> None:
         if not path.exists():
-            raise _unavailable(
-                "it was installed without its kernels; put nvcc on PATH, unset HOTROW_CUDA, and install it again"
-            )
+            remedy = "put nvcc on PATH, unset HOTROW_CUDA and CUDA_HOME, and install it again"
+            raise _unavailable(f"it was installed without its kernels; {remedy}")
         device_type, problem, functions = binding().open_library(str(path))
         if problem:
             raise _unavailable(

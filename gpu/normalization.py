@@ -6,8 +6,9 @@ import struct
 import torch
 from torch import Tensor
 
-from hotrow.gpu.device import aligned, check_like, multiprocessors, plain
+from hotrow.gpu.device import multiprocessors
 from hotrow.gpu.loader import kernels
+from hotrow.gpu.tensors import aligned, check_like, plain
 from hotrow.launch.reduction_plan import plan_reduction
 
 __all__ = ["layer_norm", "layer_norm_backward", "rms_norm", "rms_norm_backward", "softmax", "softmax_backward"]

@@ -1,6 +1,7 @@
 """The conditions that offsets must meet. Where one fails, the CPU back end words the exception."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,54 +10,48 @@ from torch import Tensor
 
 from hotrow import cpu
 from hotrow.coercion import as_indices
+from hotrow.devices import to_host
 from hotrow.gpu.checks import Checked, Condition, checked_end
-from hotrow.gpu.device import plain
 from hotrow.gpu.loader import kernels
-
-LARGEST = {torch.int32: 2**31 - 1, torch.int64: 2**63 - 1}
-
-
-def on_host(tensor: Tensor) -> Any:
-    return tensor.numpy(force=True)
+from hotrow.gpu.tensors import LARGEST_INDEX, plain
 
 
-def rows_without_data(total: int | None, offsets: Any) -> Any:
-    """Values that cost nothing, for having the CPU back end check host `offsets`. None: as many as those ask for."""
-    if total is None:
-        total = max(int(offsets[-1]), 0) if len(offsets) else 0
+def _rows_without_data(total: int) -> Any:
+    """Values that cost nothing, for having the CPU back end check offsets."""
     return np.empty((total, 0), np.uint8)
 
 
-def check_on_host(levels: Sequence[Any], total: int | None) -> None:
-    cpu.jagged_to_padded_dense(rows_without_data(total, levels[-1]), [0] * len(levels), 0, *levels)
+def _explain_levels(levels: Sequence[Tensor], total: int | None) -> None:
+    """Without a `total`, there are as many rows as the last level asks for."""
+    copies = [to_host(level) for level in levels]
+    if total is None:
+        total = max(int(copies[-1][-1]), 0) if len(copies[-1]) else 0
+    cpu.jagged_to_padded_dense(_rows_without_data(total), [0] * len(copies), 0, *copies)
 
 
 def dividing(offsets: Tensor, total: int | None, name: str = "offsets") -> Condition:
     """That the plain `offsets` divide `total` rows, or any number. What their shape rules out is refused at once."""
-    if len(shape := offsets.shape) != 1 or offsets.dtype not in LARGEST:
+    if len(shape := offsets.shape) != 1 or offsets.dtype not in LARGEST_INDEX:
         as_indices(name, offsets)
     if shape[0] < (2 if total else 1):
-        explain_offsets(offsets, total, name)
-    return kernels.check_offsets, (offsets,), (0, LARGEST[torch.int64]) if total is None else (total, total)
+        _explain_offsets(offsets, total, name)
+    return kernels.check_offsets, (offsets,), (0, LARGEST_INDEX[torch.int64]) if total is None else (total, total)
 
 
-def explain_offsets(offsets: Tensor, total: int | None, name: str = "offsets") -> None:
+def _explain_offsets(offsets: Tensor, total: int | None, name: str = "offsets") -> None:
     try:
-        check_on_host([on_host(offsets)], total)
+        _explain_levels([offsets], total)
     except ValueError as error:
         raise ValueError(str(error).replace("offsets", name)) from None
 
 
 def checked_offsets(offsets: Tensor, total: int) -> Checked:
-    return Checked([dividing(offsets, total)], lambda: explain_offsets(offsets, total))
+    return Checked([dividing(offsets, total)], lambda: _explain_offsets(offsets, total))
 
 
 def _of_levels(levels: Sequence[Tensor], total: int | None) -> tuple[list[Condition], Any]:
     """Each of the plain `levels` divides the sequences of the next, and the last divides `total` rows, if given."""
-
-    def explain() -> None:
-        check_on_host([on_host(level) for level in levels], total)
-
+    explain = partial(_explain_levels, levels, total)
     ends = [*(level.numel() - 1 for level in levels[1:]), total]
     try:
         return list(map(dividing, levels, ends)), explain
@@ -74,7 +69,7 @@ def total_of(levels: Sequence[Tensor]) -> int:
     return checked_end(*_of_levels(levels, None))
 
 
-def running_sums(lengths: Tensor) -> Tensor:
+def _running_sums(lengths: Tensor) -> Tensor:
     """int64, from 0. A negative length or an overflow shows as a decrease."""
     sums = lengths.new_zeros(lengths.numel() + 1, dtype=torch.int64)
     torch.cumsum(lengths, 0, dtype=torch.int64, out=sums[1:])
@@ -82,12 +77,12 @@ def running_sums(lengths: Tensor) -> Tensor:
 
 
 def _fitting(sums: Tensor, dtype: torch.dtype) -> Condition:
-    return kernels.check_offsets, (sums,), (0, LARGEST[dtype])
+    return kernels.check_offsets, (sums,), (0, LARGEST_INDEX[dtype])
 
 
 def lengths_to_offsets(lengths: Tensor) -> Tensor:
-    sums = running_sums(as_indices("lengths", lengths))
-    with Checked([_fitting(sums, lengths.dtype)], lambda: cpu.lengths_to_offsets(on_host(lengths))) as results:
+    sums = _running_sums(as_indices("lengths", lengths))
+    with Checked([_fitting(sums, lengths.dtype)], lambda: cpu.lengths_to_offsets(to_host(lengths))) as results:
         results.append(offsets := sums.to(lengths.dtype, copy=True))
     return offsets
 
@@ -99,11 +94,11 @@ class Selection:
         self._given, self._divides = (offsets, as_indices("indices", indices), total), dividing(offsets, total)
         self.starts, lengths = indices.new_empty((2, indices.numel()), dtype=torch.int64)
         kernels.select_sequences(offsets, plain(indices), self.starts, lengths)
-        self.offsets = running_sums(lengths)
+        self.offsets = _running_sums(lengths)
 
     def _explain(self) -> None:
         offsets, indices, total = self._given
-        cpu.jagged_index_select(rows_without_data(total, None), on_host(offsets), on_host(indices))
+        cpu.jagged_index_select(_rows_without_data(total), to_host(offsets), to_host(indices))
 
     def count_rows(self) -> int:
         """The host waits for it."""

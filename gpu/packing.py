@@ -24,12 +24,11 @@ def _padded(size: int) -> int:
 
 def _codes(scaled: Tensor) -> Tensor:
     rows, cols = scaled.shape
-    return F.pad(
-        scaled.nan_to_num_(0, 0, 0).round_().to(torch.int8), (0, _padded(cols) - cols, 0, _padded(rows) - rows)
-    )
+    codes = scaled.nan_to_num_(0, 0, 0).round_().to(torch.int8)
+    return F.pad(codes, (0, _padded(cols) - cols, 0, _padded(rows) - rows))
 
 
-def _visibly(step: Tensor) -> Tensor:
+def _nan_unless_finite(step: Tensor) -> Tensor:
     """A row that is not finite gets NaN results."""
     return step.nan_to_num_(torch.nan, torch.nan, torch.nan)
 
@@ -38,7 +37,7 @@ def pack_weight(weight: Tensor, dtype: str) -> Tensor:
     if dtype != "int8":
         return weight.to(_DTYPES[dtype], copy=True).contiguous().flatten().view(torch.int8)
     weight = weight.float()
-    scale = _visibly(F.pad(weight.abs(), (0, 1)).amax(1) / 127)
+    scale = _nan_unless_finite(F.pad(weight.abs(), (0, 1)).amax(1) / 127)
     codes = _codes(weight / scale[:, None])
     tail = torch.cat([scale, codes[: len(scale)].sum(1).float()])
     return torch.cat([codes.flatten(), tail.view(torch.int8)])
@@ -50,7 +49,7 @@ def _int8_product(x: Tensor, packed: Tensor, n: int) -> Tensor:
     if not (m and n and k):
         return x.new_zeros((m, n))
     low, high = x.aminmax(dim=1, keepdim=True)
-    step = _visibly((high - low) / 255)
+    step = _nan_unless_finite((high - low) / 255)
     # A constant row has no step, and is all in `low`.
     x_codes = _codes(((x - low) / step).clamp_(0, 255).sub_(128))
     codes = packed[: -8 * n].view(_padded(n), _padded(k))

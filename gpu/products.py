@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from hotrow.arrays import check_float, check_ndim
-from hotrow.gpu.device import by_rows, check_like, empty, multiprocessors, plain
+from hotrow.gpu.device import multiprocessors
 from hotrow.gpu.loader import kernels
 from hotrow.gpu.offsets import checked_offsets
+from hotrow.gpu.tensors import by_rows, check_like, empty, plain
 
 __all__ = ["jagged_dense_bmm", "jagged_jagged_bmm"]
 

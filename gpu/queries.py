@@ -8,9 +8,10 @@ from torch import Tensor
 
 from hotrow.arrays import Array
 from hotrow.devices import to_host
-from hotrow.gpu.device import Report, current_stream, plain
+from hotrow.gpu.device import Report, current_stream
 from hotrow.gpu.loader import kernels
 from hotrow.gpu.table_streams import CrossStream, streams_of, upload
+from hotrow.gpu.tensors import plain
 from hotrow.spec import Groups, Query
 
 __all__ = ["group_by_row"]
@@ -19,7 +20,8 @@ MOST_IDS = 2**31 - 1
 
 # As in bounds.cu.
 NOTICE, FIND, REPAIR, DROP = range(4)
-BAD_IDS, LONG_BAGS, NOTICE_WORDS = 1, 3, 4
+BAD_IDS, LONG_BAGS, NOTICE_WORDS = 1, 3, 4  # two of the words of a `Notice`, and their number
+FEATURE_WORDS = 6  # in a `Feature` of tables.cuh
 
 
 class DeviceQuery:
@@ -40,14 +42,14 @@ class DeviceQuery:
 def inspect(query: Query, only_rows: bool = False) -> tuple[DeviceQuery, bool]:
     """For ids and offsets on the device: one wait gives their description, and whether any id is bad."""
     ids, features = query.indices, query.features
-    report = Report(NOTICE_WORDS + 6 * len(features), ids.device)
+    report = Report(NOTICE_WORDS + FEATURE_WORDS * len(features), ids.device)
     kernels.check_query(query.layout.specs, features, ids, query.offsets, NOTICE, only_rows, report.address)
     found = report.seal().read_bytes()
-    described = np.ndarray((len(features), 6), np.int64, found, 8 * NOTICE_WORDS)
+    described = np.ndarray((len(features), FEATURE_WORDS), np.int64, found, 8 * NOTICE_WORDS)
     return DeviceQuery(described, found[8 * LONG_BAGS] != 0), found[8 * BAD_IDS] != 0
 
 
-def describe(query: Query) -> DeviceQuery:
+def _describe(query: Query) -> DeviceQuery:
     """Threads that share a batch may each make one, so callers keep to the one that they got."""
     if (on_device := query.on_device) is None:
         if isinstance(query.offsets, Tensor):
@@ -58,13 +60,9 @@ def describe(query: Query) -> DeviceQuery:
     return on_device
 
 
-def features_of(query: Query) -> Array:
-    return describe(query).features
-
-
 def arrays_of(query: Query, stream: Any) -> tuple[DeviceQuery, Tensor, Tensor, Tensor | None]:
     """Its description, ids, offsets and weights. What is on the host is uploaded once. `stream` is the current one."""
-    on_device = query.on_device or describe(query)
+    on_device = query.on_device or _describe(query)
     if on_device.arrays is None:
         streams, ids, offsets, weights = streams_of(query.layout), query.indices, query.offsets, query.weights
         if not isinstance(ids, Tensor):
@@ -92,7 +90,7 @@ class TableStarts:
     """Where each table's distinct rows begin. Only a cache and a sum by row need that on the host, and wait for it."""
 
     def __init__(self, query: Query, sorted_ids: CrossStream) -> None:
-        self._features, self._device = features_of(query), streams_of(query.layout).device
+        self._features, self._device = _describe(query).features, streams_of(query.layout).device
         self._tables = len(query.layout.tables)
         self._sorted_ids = sorted_ids
         self._known: list[int] | None = None
@@ -113,7 +111,8 @@ def check_sortable(ids: Tensor) -> None:
         raise ValueError(f"a batch to train on must have at most {MOST_IDS:,} ids, not {total:,}")
 
 
-def _sort(query: Query, stream: Any) -> SortedIds:
+def group_by_row(query: Query, background: bool) -> tuple[TableStarts, Tensor, SortedIds, None]:
+    stream = current_stream((streams := streams_of(query.layout)).device)
     on_device, ids, _, _ = arrays_of(query, stream)
     check_sortable(ids)
     specs, features = query.layout.specs, on_device.features
@@ -122,13 +121,8 @@ def _sort(query: Query, stream: Any) -> SortedIds:
     if entries:
         scratch = ids.new_empty(kernels.sorting_bytes(specs, features, ids), dtype=torch.uint8)
         kernels.sort_ids(specs, features, ids, row_ids, order, scratch)
-    return SortedIds(streams_of(query.layout), row_ids, order, announced=True)
-
-
-def group_by_row(query: Query, background: bool) -> tuple[Any, Tensor, CrossStream, None]:
-    stream = current_stream(streams_of(query.layout).device)
-    sorted_ids = _sort(query, stream)
-    return TableStarts(query, sorted_ids), sorted_ids.on(stream)[0], sorted_ids, None
+    sorted_ids = SortedIds(streams, row_ids, order, announced=True)
+    return TableStarts(query, sorted_ids), row_ids, sorted_ids, None
 
 
 def places_by_id(query: Query, groups: Groups, places: Tensor) -> Tensor:

@@ -10,11 +10,11 @@ from torch import Tensor
 from hotrow.arrays import check_float, check_index_dtype, check_ndim, check_same_dtype
 from hotrow.gpu.checks import Checked
 from hotrow.gpu.dense import float32_product
-from hotrow.gpu.device import check_like, empty, plain
 from hotrow.gpu.jagged_reduce import reduce_rows, sequence_of_each_row
 from hotrow.gpu.loader import kernels
 from hotrow.gpu.offsets import checked_offsets
 from hotrow.gpu.packing import packed_linear
+from hotrow.gpu.tensors import check_like, empty, plain
 
 __all__ = [
     "gather_dot",
@@ -66,17 +66,17 @@ def _checked_targets(x: Tensor, weight: Tensor, bias: Tensor | None, targets: Te
 def _counted_rows(
     x: Tensor, targets: Tensor, items: int, ignore_index: int
 ) -> tuple[Iterator[tuple[Tensor, ...]], Tensor]:
-    """Chunks of the rows that count, each with their places and their targets as a column; and how many there are.
+    """Chunks of the rows that count, each with their positions and their targets as a column; and how many there are.
 
-    A CUDA graph cannot leave the other rows out. There they are zeros, and their place is one past the last row.
+    A CUDA graph cannot leave the other rows out. There they are zeros, and their position is one past the last row.
     """
     counts = _is_item(targets := targets.long(), items) & (targets != ignore_index)
     if kernels.is_capturing(x):
-        places = torch.arange(len(x), device=x.device).masked_fill_(~counts, len(x))
+        positions = torch.arange(len(x), device=x.device).masked_fill_(~counts, len(x))
         x, targets = F.pad(x, (0, 0, 0, 1)), F.pad(targets, (0, 1))
     else:
-        places = counts.nonzero()[:, 0]
-    chunks = (places[chunk] for chunk in _chunks(len(places), items))
+        positions = counts.nonzero()[:, 0]
+    chunks = (positions[chunk] for chunk in _chunks(len(positions), items))
     return ((x[some], some, targets[some, None]) for some in chunks), counts.sum()
 
 
@@ -107,28 +107,23 @@ def linear_cross_entropy(
         statistics, slopes = losses.new_zeros((len(losses), 4)), losses.new_zeros((len(losses) * for_x, x.shape[1]))
         weight_slopes = losses.new_zeros((len(weight) * for_weight, x.shape[1]))
         loss_weight = 1 / count.clamp(min=1).float() if reduction == "mean" else losses.new_ones(())
-        for rows, places, wanted in chunks:
+        for rows, positions, wanted in chunks:
             logits = _logits(rows, weight, bias, scale)
             largest = logits.amax(1, keepdim=True)
             gap = largest - logits.gather(1, wanted)
             weights = logits.sub_(largest).exp_().scatter_(1, wanted, 0)
             others = weights.sum(1, keepdim=True)
             total = others + (-gap).exp()
-            losses[places] = (gap + total.log())[:, 0]
-            statistics[places] = torch.cat([largest, 1 / total, others / total, loss_weight.expand_as(total)], 1)
+            losses[positions] = (gap + total.log())[:, 0]
+            statistics[positions] = torch.cat([largest, 1 / total, others / total, loss_weight.expand_as(total)], 1)
             weights = weights.scatter_(1, wanted, -others).div_(total).to(_sum_dtype(x))
             if for_x:
-                slopes[places] = float32_product(weights, weight.to(weights.dtype)).mul_(scale)
+                slopes[positions] = float32_product(weights, weight.to(weights.dtype)).mul_(scale)
             if for_weight:
                 weight_slopes += float32_product(weights.T, rows.to(weights.dtype))
         loss = losses[:-1] if reduction == "none" else losses[:-1].sum() / (count if reduction == "mean" else 1)
-        found = (
-            loss,
-            slopes[:-1],
-            weight_slopes.mul_(scale * loss_weight),
-            statistics[:-1].T.clone(memory_format=torch.contiguous_format),
-        )
-        results += found
+        statistics = statistics[:-1].T.clone(memory_format=torch.contiguous_format)
+        results += (found := (loss, slopes[:-1], weight_slopes.mul_(scale * loss_weight), statistics))
     return found
 
 
@@ -148,13 +143,13 @@ def linear_cross_entropy_backward(
         check_like(grad, x.shape[:1], torch.float32)
         check_like(statistics, (4, len(x)), torch.float32)
         grad_weight, grad_bias = grad.new_zeros(weight.shape if for_weight else 0), grad.new_zeros(len(weight))
-        # At the place past the last row, every weight is exp(-inf).
+        # At the position past the last row, every weight is exp(-inf).
         statistics, grad = F.pad(statistics, (0, 1)), F.pad(grad, (0, 1))
         statistics[0, -1:].fill_(math.inf)
-        for rows, places, wanted in _counted_rows(x, targets, len(weight), ignore_index)[0]:
-            largest, inverse, miss, _ = statistics[:, places, None]
+        for rows, positions, wanted in _counted_rows(x, targets, len(weight), ignore_index)[0]:
+            largest, inverse, miss, _ = statistics[:, positions, None]
             weights = _logits(rows, weight, bias, scale).sub_(largest).exp_().mul_(inverse)
-            weights.scatter_(1, wanted, -miss).mul_(grad[places, None])
+            weights.scatter_(1, wanted, -miss).mul_(grad[positions, None])
             grad_bias += weights.sum(0)
             if for_weight:
                 grad_weight += float32_product(weights.T.to(_sum_dtype(x)), rows.to(_sum_dtype(x)))
@@ -198,15 +193,15 @@ def gather_dot_backward(
 def _best(
     queries: Tensor, score: Callable[[Tensor], Tensor], count: int, k: int, excluded: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """`excluded` are places among the scores of all queries, in which each has a spare column after its `count`."""
+    """`excluded` are positions among the scores of all queries, in which each has a spare column after its `count`."""
     scores = empty(queries, (len(queries), k), torch.float32).fill_(-math.inf)
     best = torch.full_like(scores, -1, dtype=torch.int64)
     for chunk in _chunks(len(queries), 4 * count):  # sorting takes several times the room of the scores
         # The sort is ascending and stable, and puts NaN last.
         keys = F.pad(score(queries[chunk]).neg_(), (0, 1), value=math.nan)
         if excluded is not None:
-            places = excluded - chunk.start * (count + 1)
-            keys.view(-1).index_fill_(0, places.masked_fill_(~_is_item(places, keys.numel()), count), math.nan)
+            positions = excluded - chunk.start * (count + 1)
+            keys.view(-1).index_fill_(0, positions.masked_fill_(~_is_item(positions, keys.numel()), count), math.nan)
         keys, order = (each[:, :k] for each in keys.masked_fill_(keys.isnan(), math.nan).sort(dim=1, stable=True))
         scores[chunk, : count + 1] = keys.neg().masked_fill_(keys.isnan(), -math.inf)
         best[chunk, : count + 1] = order.masked_fill(keys.isnan(), -1)

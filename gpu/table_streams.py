@@ -1,4 +1,4 @@
-"""The streams that one set of tables is used on, and the ways of arrays from the host and between streams.
+"""The streams that one set of tables is used on, and how arrays get from the host, and from one stream to another.
 
 Rows change in place, and the caller may come on any thread and stream. So all work on them takes *turns*: it is
 launched under a lock, behind the event that ended the turn before. Prefetching takes none. It has a side stream, and
@@ -22,6 +22,7 @@ from torch import Tensor
 from hotrow.arrays import Array
 from hotrow.gpu.device import current_stream, pinned, resolve, runtime
 from hotrow.gpu.loader import kernels
+from hotrow.gpu.tensors import MOST_ELEMENTS
 from hotrow.spec import Layout
 
 
@@ -141,7 +142,7 @@ class TableStreams:
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype, remedy: str) -> Tensor:
         """Zeros that kernels reach by address, on any stream that ever has a turn."""
         try:
-            if np.prod(shape, dtype=np.float64) > 2**46:
+            if np.prod(shape, dtype=np.float64) > MOST_ELEMENTS:
                 raise torch.OutOfMemoryError
             with torch.inference_mode(False):
                 tensor = torch.zeros(shape, dtype=dtype, device=self.device)
