@@ -1,5 +1,6 @@
 """Click logs, read a block at a time: labels, numeric columns, and categorical columns as bags of hashed ids."""
 
+import argparse
 import functools
 import json
 import zlib
@@ -147,6 +148,16 @@ class GeneratedLog:
             logits += np.add.reduceat(hr.hash_ids(values, TABLE_ROWS) / TABLE_ROWS * 2 - 1, offsets[:-1])
             bags[name] = hashed(pa.array(values).cast(pa.string())), offsets  # as if read from a file
         return Samples((random.logistic(size=samples) < logits).astype(np.float32), scaled(dense), bags)
+
+
+def add_format_options(parser: argparse.ArgumentParser) -> None:
+    layout = "no header, a label, 13 numbers, 26 categories"
+    parser.add_argument("--criteo", action="store_true", help=f"FILE has Criteo's layout: {layout}")
+    files.add_format_options(parser)
+
+
+def format_of(options: argparse.Namespace) -> Format:
+    return Format(CRITEO_COLUMNS if options.criteo else None, options.decimal, options.encoding)
 
 
 def require_both_labels(log: ClickLog, start: int, where: object) -> None:

@@ -52,8 +52,8 @@ class Windows:
 
     def steps(self) -> Steps:
         items, times = self.histories.items, self.histories.times
-        places, offsets = _runs(self.starts, self.stops)
-        return Steps(items[places], times[places], items[places + 1], times[places + 1], offsets)
+        positions, offsets = _runs(self.starts, self.stops)
+        return Steps(items[positions], times[positions], items[positions + 1], times[positions + 1], offsets)
 
     def target_counts(self) -> np.ndarray:
         """How often each item is a target."""
@@ -67,8 +67,8 @@ class Windows:
 
     def seen(self) -> tuple[np.ndarray, np.ndarray]:
         """Every item before each window's last target, also from before the window, and their offsets."""
-        places, offsets = _runs(self.histories.offsets[self.users], self.stops)
-        return self.histories.items[places], offsets
+        positions, offsets = _runs(self.histories.offsets[self.users], self.stops)
+        return self.histories.items[positions], offsets
 
 
 @dataclass(frozen=True)

@@ -47,8 +47,8 @@ class Auc:
         self._waiting, self._waiting_bins = [], 0
         while len((merged := np.unique(bins & (-1 << self._dropped_bits), return_inverse=True))[0]) > MOST_BINS:
             self._dropped_bits += 1
-        self._bins, places = merged
-        self._counts = np.stack([np.bincount(places, its) for its in counts])
+        self._bins, bin_numbers = merged
+        self._counts = np.stack([np.bincount(bin_numbers, its) for its in counts])
 
 
 def auc(labels: np.ndarray, scores: np.ndarray) -> float:

@@ -12,11 +12,11 @@ class NegativeSampler:
         self._count, self._random = count, random
 
     def sample(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The targets' places among the candidates, the candidates, and the bias of each one's logit.
+        """The targets' positions among the candidates, the candidates, and the bias of each one's logit.
 
         The bias is minus the log of the chance to be a candidate. Without it, popular items would be pushed down.
         """
         drawn = self._random.choice(len(self._frequencies), self._count, replace=False)
-        candidates, places = np.unique(np.concatenate([targets, drawn]), return_inverse=True)
+        candidates, positions = np.unique(np.concatenate([targets, drawn]), return_inverse=True)
         left_out = (1 - self._frequencies[candidates]) ** len(targets) * (1 - self._count / len(self._frequencies))
-        return places[: len(targets)], candidates, -np.log1p(-left_out).astype(np.float32)
+        return positions[: len(targets)], candidates, -np.log1p(-left_out).astype(np.float32)

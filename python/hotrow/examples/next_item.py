@@ -92,12 +92,21 @@ def train(model: NextItemModel, data: Histories, options: argparse.Namespace) ->
         model.load_state_dict(best_state)
 
 
+def check_recommendations(path: Path, log: Path | None) -> None:
+    """So that a bad path fails now, and not after the training."""
+    if log and log.is_dir() and path.resolve().is_relative_to(log.resolve()):
+        raise ValueError("--recommend would become a part of the log; give it a file outside that folder")
+    path.open("a").close()
+    if log and any(map(path.samefile, files.find_files(log))):
+        raise ValueError("--recommend would overwrite the log; give it another file")
+
+
 def write_recommendations(path: Path, data: Histories, best: np.ndarray) -> None:
-    users, places = np.nonzero(best >= 0)
+    users, ranks = np.nonzero(best >= 0)
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["user", "rank", "item"])
-        writer.writerows(zip(data.user_names[users], places + 1, data.item_names[best[users, places]], strict=True))
+        writer.writerows(zip(data.user_names[users], ranks + 1, data.item_names[best[users, ranks]], strict=True))
 
 
 def by_model(name: str) -> str:
@@ -143,15 +152,7 @@ def main() -> None:
     format = files.Format(decimal=options.decimal, encoding=options.encoding)
     data = histories.read(options.file, format) if options.file else histories.generate(options.users)
     if options.recommend:
-        if (
-            options.file
-            and options.recommend.resolve().is_relative_to(options.file.resolve())
-            and options.file.is_dir()
-        ):
-            raise ValueError("--recommend would become a part of the log; give it a file outside that folder")
-        options.recommend.open("a").close()  # a bad path should fail now, and not after the training
-        if options.file and any(map(options.recommend.samefile, files.find_files(options.file))):
-            raise ValueError("--recommend would overwrite the log; give it another file")
+        check_recommendations(options.recommend, options.file)
     repeats = data.repeated_fraction()
     options.seen = options.seen or ("keep" if repeats >= FEWEST_REPEATS else "exclude")
     verdict = "stay in" if options.seen == "keep" else "are left out of"

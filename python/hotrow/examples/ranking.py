@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -104,8 +103,7 @@ def open_log(options: argparse.Namespace) -> ClickLog:
     if not options.file:
         return click_log.GeneratedLog(options.samples)
     numeric = click_log.CRITEO_DENSE if options.criteo else [name for name in options.dense.split(",") if name.strip()]
-    format = files.Format(click_log.CRITEO_COLUMNS if options.criteo else None, options.decimal, options.encoding)
-    log = click_log.StoredLog(options.file, options.label, numeric, format=format)
+    log = click_log.StoredLog(options.file, options.label, numeric, format=click_log.format_of(options))
     if not len(log):
         raise files.BadInput(f"{options.file} has no data rows")
     if not log.categorical:
@@ -116,23 +114,12 @@ def open_log(options: argparse.Namespace) -> ClickLog:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m hotrow.examples.ranking", description=__doc__)
     add = parser.add_argument
-    add(
-        "file",
-        nargs="?",
-        type=console.path,
-        metavar="FILE",
-        help="CSV, TSV or Parquet, or a folder of parts, in time order (default: a generated log)",
-    )
+    formats = "CSV, TSV or Parquet, or a folder of parts, in time order (default: a generated log)"
+    add("file", nargs="?", type=console.path, metavar="FILE", help=formats)
     add("--label", default="label", metavar="COLUMN", help="the column of 0s and 1s (default: %(default)s)")
     add("--dense", default="", metavar="A,B", help="numeric columns; the others are categorical, with | between values")
-    add("--criteo", action="store_true", help="FILE has Criteo's layout: no header, a label, 13 numbers, 26 categories")
-    files.add_format_options(parser)
-    add(
-        "--path",
-        type=console.path,
-        metavar="DIR",
-        help="keep the tables here, and resume from them (default: a temporary folder)",
-    )
+    click_log.add_format_options(parser)
+    add("--path", type=console.path, metavar="DIR", help="keep the tables here, and resume (default: temporary)")
     add("--admit-after", type=console.positive, metavar="N", help="give a value a row once it has occurred N times")
     add("--expire-after", type=console.positive, metavar="N", help="remove a row after N samples without its value")
     add("--export", type=console.path, metavar="DIR", help="write the model here for hotrow.examples.score")
@@ -185,12 +172,12 @@ def main() -> None:
         if options.export:
             check_export(options.export, tables, options.export_dtype, options.seed)
         if ranks.rank() == 0:  # a column left out of --dense is easy to miss
-            print(f"numeric: {log.numeric}, categorical: {log.categorical}", file=sys.stderr)
+            console.note(f"numeric: {log.numeric}, categorical: {log.categorical}")
         model = DLRM(len(log.numeric), len(log.categorical), options.dim).to(device)
         train(model, tables, log, order, options)
         if ranks.rank() == 0 and any(lifetime.values()):
             counts = {name: getattr(tables.stats(), name).total() for name in ("admitted", "waiting", "expired")}
-            print(", ".join(f"{count:,} {name}" for name, count in counts.items()), file=sys.stderr)
+            console.note(", ".join(f"{count:,} {name}" for name, count in counts.items()))
         if options.export:
             export(options.export, model, tables, log.numeric, options.export_dtype)
         auc = evaluate(model, tables, log.read(training, len(log)), options.batch_size)

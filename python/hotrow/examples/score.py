@@ -10,7 +10,7 @@ import safetensors.numpy
 
 import hotrow as hr
 from hotrow.examples import click_log, console
-from hotrow.examples.files import BadInput, Format, add_format_options
+from hotrow.examples.files import BadInput
 from hotrow.examples.metrics import Auc
 from hotrow.examples.streaming import read_ahead
 
@@ -59,16 +59,14 @@ def main() -> None:
         "file", type=console.path, metavar="FILE", help="or a folder of parts, with the model's columns"
     )
     parser.add_argument("--label", metavar="COLUMN", help="print the AUC against this column, and not the scores")
-    parser.add_argument("--criteo", action="store_true", help="FILE has Criteo's layout")
     parser.add_argument("--cache-mib", type=console.positive, default=256, metavar="N", help="memory for rows")
-    add_format_options(parser)
+    click_log.add_format_options(parser)
     options = parser.parse_args()
 
     layers = DenseLayers((file := options.model / "dense.safetensors").read_bytes(), file)
     with hr.Embeddings.open(options.model / "tables", cache_bytes=options.cache_mib << 20, read_only=True) as tables:
         scorer = Scorer(tables, layers.weights, layers.dtype)
-        format = Format(click_log.CRITEO_COLUMNS if options.criteo else None, options.decimal, options.encoding)
-        categorical = [table.name for table in tables.tables]
+        categorical, format = [table.name for table in tables.tables], click_log.format_of(options)
         log, auc = click_log.StoredLog(options.file, options.label, layers.numeric, categorical, format), Auc()
         if options.label:
             click_log.require_both_labels(log, 0, options.file)

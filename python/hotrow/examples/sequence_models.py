@@ -120,7 +120,7 @@ class NextItemModel(torch.nn.Module):
         candidates: torch.Tensor | None = None,
         bias: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Cross-entropy among all items, or among `candidates`, in which case `targets` are places among those."""
+        """Cross-entropy among all items, or among `candidates`, in which case `targets` are positions in those."""
         return hr.linear_cross_entropy(states, self.item_vectors(candidates), targets, bias=bias, scale=self.scale)
 
 
