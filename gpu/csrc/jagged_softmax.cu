@@ -62,11 +62,11 @@ __global__ void __launch_bounds__(THREADS, 3)
         }
     };
     float largest[N], sum[N] = {};
+    UNROLLED(j, N) largest[j] = BACKWARD ? 0.0f : -INFINITY;
     const auto raise_to = [&](int j, float value) {
         sum[j] *= exponential(largest[j] - softmax_shift(value));
         largest[j] = value;
     };
-    UNROLLED(j, N) largest[j] = BACKWARD ? 0.0f : -INFINITY;
 
     if (strips.pass != Pass::finish) {
 #pragma unroll 1
