@@ -5,8 +5,8 @@ An id without a row is never ready in the cache, so it is always among its batch
 
 from libc.stdint cimport int32_t, int64_t
 
-from hotrow.cpu.cache.directory cimport Claim, Miss
 from hotrow.cpu.cache.gate cimport lock_shared, unlock
+from hotrow.cpu.cache.locking cimport Claim, Miss
 from hotrow.cpu.cache.slots cimport SLOT_ABSENT, SLOT_READY, Slot, fetch_soon, word_add, word_load
 from hotrow.cpu.cache.transfer cimport Mover
 from hotrow.cpu.cache.waiting cimport COUNTED_AT_ONCE, ENOUGH, LANES, Occurrence, Waiting

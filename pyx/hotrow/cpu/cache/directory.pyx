@@ -1,34 +1,19 @@
-"""The cache's policy: which row is in which line, which are locked, and which make way. It does no I/O.
-
-A batch first locks its hits, side by side with any other batches. Only if it has misses does it take the directory
-for itself, and divide their sets among the threads. A miss takes the cheapest slot of its set or, when all are locked,
-a place in the pad; either way it is left to be loaded. A dirty row that makes way moves to the pad, where it can still
-be found until the store has it.
-
-Locking and unlocking are atomic operations, which cost as much as the rest of a hit. A training step that finds nobody
-else at work on the slots takes them all for a moment instead, and uses plain stores.
-"""
+"""The cache's memory: the banks' lines and slots, the pad, and finding a row in either. locking.pyx moves rows in."""
 
 cimport cython
-from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint16_t, uint64_t
 from libc.stdlib cimport calloc, free
-from libc.string cimport memcpy, memset
+from libc.string cimport memset
 from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, madvise, mmap, munmap
 
-from hotrow.cpu.cache.gate cimport lock_exclusive, lock_shared, make_rwlock, try_exclusive, unlock
-from hotrow.cpu.cache.pad cimport (give_row, pad_add, pad_find, pad_free, pad_record, pad_reindex, pad_row_bytes,
+from hotrow.cpu.cache.gate cimport lock_exclusive, make_rwlock, unlock
+from hotrow.cpu.cache.pad cimport (PadRow, give_row, pad_find, pad_free, pad_record, pad_reindex, pad_row_bytes,
                                    pad_sweep)
-from hotrow.cpu.cache.sampler cimport Sample
-from hotrow.cpu.cache.slots cimport (ALREADY_MINE, FIRST_LOCK, MOST_WAYS, SLOT_ABSENT, SLOT_DIRTY, SLOT_IN_PAD,
-                                     SLOT_LOCKS, SLOT_ONE_LINE, SLOT_ONE_LOCK, SLOT_ONE_USE, SLOT_READY, Probing,
-                                     cache_spot, cache_tag, cache_window_bits, fetch_soon, forgotten_uses, halves_uses,
-                                     line_of, lock_slot, slot_line, slot_used, slots_of, spot_in, spot_set, spot_way,
-                                     tags_of, unlock_slot, word_add, word_load)
+from hotrow.cpu.cache.slots cimport (MOST_WAYS, SLOT_DIRTY, SLOT_IN_PAD, SLOT_LOCKS, cache_spot, cache_window_bits,
+                                     fetch_soon, line_of, slots_of, spot_in, spot_set, spot_way, tags_of, word_load)
 from hotrow.cpu.kernels.sets cimport Kernels
 from hotrow.cpu.runtime.machine cimport load_kernels
-from hotrow.cpu.runtime.pool cimport give_back, take
 from hotrow.cpu.runtime.rounding cimport round_up
-from hotrow.cpu.runtime.threads cimport for_each, for_each_static
 
 
 cdef extern from *:
@@ -40,19 +25,6 @@ cdef extern from *:
     #endif
     """
     int MADV_HUGEPAGE, MADV_WIPEONFORK
-
-cdef enum:
-    AHEAD = 4  # misses whose sets are prefetched
-    UNLOCK_AHEAD = 96
-
-cdef struct Job:
-    void* directory
-    Claim* claim
-    const char* changed_tables
-    int64_t* shard_starts
-    bint undisturbed
-    bint out_of_memory
-    Probing* probing
 
 cdef const Kernels* kernels = <const Kernels*>load_kernels("sets")
 
@@ -74,234 +46,6 @@ cdef int64_t _set_bytes(int ways) noexcept:
     return _tag_bytes(ways) + ways * sizeof(Slot)
 
 
-cdef void _probe_span(void* argument, int64_t item, int worker) noexcept nogil:
-    cdef Job* job = <Job*>argument
-    cdef Span* span = &job.claim.spans[item]
-    cdef const Member* member = &(<Directory>job.directory).members[span.table]
-    kernels.lock_hits(job.probing, member.bank, member.first_key, span)
-
-
-cdef inline bint _guesses(Directory directory) noexcept nogil:
-    """Whether most rows are in their preferred group of slots. One that evicts another is there only by chance."""
-    return <int64_t>word_load(&directory.counts.evictions) <= directory.lines // 4
-
-
-cdef void _note_samples(Directory directory, const Claim* claim, uint64_t clock) noexcept nogil:
-    cdef const Member* member
-    cdef const Span* span
-    cdef int64_t number, i, count = 0
-    for number in range(claim.span_count):
-        count += claim.spans[number].samples
-    cdef Sample* samples = <Sample*>take(count * sizeof(Sample)) if count else NULL
-    count = 0
-    for number in range(claim.span_count if samples else 0):
-        span = claim.spans + number
-        member = directory.members + span.table
-        for i in range(span.samples):
-            samples[count].key = member.first_key + claim.ids[span.start + claim.sampled[span.start + i]]
-            samples[count].bank = member.bank - directory.banks
-            count += 1
-    directory.sampler.note(samples, count, clock)
-    give_back(samples)
-
-
-cdef inline Miss _miss_in(Directory directory, const Claim* claim, const Span* span, int64_t number) noexcept nogil:
-    cdef const Member* member = &directory.members[span.table]
-    cdef int64_t position = claim.findings[span.stop - 1 - number].missed_position
-    cdef uint64_t key = member.first_key + claim.ids[position]
-    return Miss(NULL, NULL, position, spot_set(spot_in(member.bank, key)), span.table)
-
-
-cdef void _sort_misses(Directory directory, Claim* claim, int64_t* starts) noexcept nogil:
-    """Lists the misses shard by shard, each shard's in the order of the batch."""
-    cdef int64_t cursors[SHARDS]
-    cdef int64_t span, number, shard
-    cdef Miss miss
-    memset(starts, 0, (SHARDS + 1) * sizeof(int64_t))
-    for span in range(claim.span_count):
-        for number in range(claim.spans[span].misses):
-            starts[_miss_in(directory, claim, &claim.spans[span], number).set_number % SHARDS + 1] += 1
-    for shard in range(SHARDS):
-        cursors[shard] = starts[shard]
-        starts[shard + 1] += starts[shard]
-    for span in range(claim.span_count):
-        for number in range(claim.spans[span].misses):
-            miss = _miss_in(directory, claim, &claim.spans[span], number)
-            claim.misses[cursors[miss.set_number % SHARDS]] = miss
-            cursors[miss.set_number % SHARDS] += 1
-
-
-cdef inline PadRow* _add_to_pad(Directory directory, int64_t shard, int64_t table, int64_t row_id, uint64_t state,
-                                Counts* counts) noexcept nogil:
-    cdef int64_t record_bytes = directory.record_bytes[table]
-    cdef PadRow* row = pad_add(&directory.pad[shard], directory.spares_of[table], table, row_id, record_bytes,
-                               state | SLOT_IN_PAD)
-    if row != NULL:
-        counts.pad_rows += 1
-        counts.pad_bytes += sizeof(PadRow) + record_bytes
-    return row
-
-
-cdef inline bint _make_way(Directory directory, const Bank* bank, Slot* slot, Miss* miss,
-                           Counts* counts) noexcept nogil:
-    cdef uint64_t state = word_load(&slot.state)
-    cdef const Member* owner
-    if state & SLOT_DIRTY:
-        owner = directory.member_at(bank, slot.key)
-        miss.evicted = _add_to_pad(directory, miss.set_number % SHARDS, owner.table, slot.key - owner.first_key, state,
-                                   counts)
-        if miss.evicted == NULL:
-            return False
-    counts.evictions += state & SLOT_READY != 0
-    return True
-
-
-cdef inline void _hold(Claim* claim, Miss* miss, Slot* slot, char* record, Counts* counts) noexcept nogil:
-    """Locks a row that turned out to have a place: in the pad, or in a line that it was given after the probe."""
-    cdef int locked = lock_slot(slot, claim.now, SLOT_ONE_USE * claim.counts_hits)
-    claim.places[miss.position] = <int64_t>record
-    if locked != ALREADY_MINE:
-        miss.slot = slot
-        if locked == FIRST_LOCK and not word_load(&slot.state) & (SLOT_READY | SLOT_ABSENT):  # it was emptied
-            counts.misses += 1
-        else:
-            counts.hits += claim.counts_hits
-    if locked == FIRST_LOCK and word_load(&slot.state) & SLOT_IN_PAD:
-        counts.locked_pad_rows += 1
-    elif locked == FIRST_LOCK:
-        counts.locked_lines += 1
-
-
-cdef inline void _halve_uses(Slot* slots, int ways) noexcept nogil:
-    cdef int way
-    for way in range(ways):
-        word_add(&slots[way].state, -forgotten_uses(word_load(&slots[way].state)))
-
-
-cdef inline bint _assign(Directory directory, Claim* claim, Miss* miss, Counts* counts) noexcept nogil:
-    cdef const Member* member = &directory.members[miss.table]
-    cdef const Bank* bank = member.bank
-    cdef int64_t row_id = claim.ids[miss.position]
-    cdef Slot* slots = slots_of(bank, miss.set_number)
-    cdef uint64_t key = member.first_key + row_id, fresh = slot_used(SLOT_ONE_LOCK, claim.now, 0)
-    cdef uint16_t* tags = tags_of(bank, miss.set_number)
-    cdef int line, patience = directory.sampler.banks[bank - directory.banks].patience
-    cdef int way = kernels.find_way(bank, miss.set_number, key)
-    if way >= 0:
-        _hold(claim, miss, slots + way, line_of(bank, miss.set_number, word_load(&slots[way].state)), counts)
-        return True
-    cdef PadRow* row = pad_find(&directory.pad[miss.set_number % SHARDS], miss.table, row_id)
-    if row != NULL:
-        _hold(claim, miss, &row.slot, pad_record(row), counts)
-        return True
-    way = kernels.cheapest_way(slots, bank.ways, <uint32_t>word_load(&directory.clock), patience,
-                               spot_way(spot_in(bank, key), bank.ways))
-    if way >= 0:
-        if not _make_way(directory, bank, slots + way, miss, counts):
-            return False
-        if slots[way].state & SLOT_READY and halves_uses(key, claim.now, patience):
-            _halve_uses(slots, bank.ways)
-        line = slot_line(slots[way].state) if tags[way] else kernels.used_ways(bank, miss.set_number)
-        tags[way] = cache_tag(key)
-        miss.slot = slots + way
-        miss.slot[0] = Slot(key, fresh + line * SLOT_ONE_LINE)
-        claim.places[miss.position] = <int64_t>line_of(bank, miss.set_number, miss.slot.state)
-        counts.locked_lines += 1
-    else:
-        row = _add_to_pad(directory, miss.set_number % SHARDS, miss.table, row_id, fresh, counts)
-        if row == NULL:
-            return False
-        miss.slot = &row.slot
-        claim.places[miss.position] = <int64_t>pad_record(row)
-        counts.locked_pad_rows += 1
-        counts.conflict_misses += 1
-    counts.misses += 1
-    return True
-
-
-cdef inline void _fetch_range(const void* start, int64_t size) noexcept nogil:
-    cdef int64_t offset = 0
-    while offset < size:
-        fetch_soon(<const char*>start + offset)
-        offset += 64
-
-
-cdef inline Slot* _preferred_slot(const Member* member, int64_t row_id) noexcept nogil:
-    cdef uint64_t spot = spot_in(member.bank, member.first_key + row_id)
-    return slots_of(member.bank, spot_set(spot)) + spot_way(spot, member.bank.ways)
-
-
-cdef inline void _add_counts(Counts* total, const Counts* counts) noexcept nogil:
-    cdef size_t i
-    for i in range(sizeof(Counts) // sizeof(uint64_t)):
-        if (<const uint64_t*>counts)[i]:
-            word_add(<uint64_t*>total + i, (<const uint64_t*>counts)[i])
-
-
-cdef void _assign_shard(void* argument, int64_t shard, int worker) noexcept nogil:
-    cdef Job* job = <Job*>argument
-    cdef Claim* claim = job.claim
-    cdef const int64_t* record_bytes = (<Directory>job.directory).record_bytes
-    cdef int64_t start = job.shard_starts[shard], stop = job.shard_starts[shard + 1], i
-    cdef const Member* member
-    cdef Miss* miss
-    cdef bint evicts = word_load(&(<Directory>job.directory).counts.evictions) != 0
-    cdef Counts counts
-    memset(&counts, 0, sizeof(Counts))
-    for i in range(start, stop):
-        if i + AHEAD < stop:
-            miss = &claim.misses[i + AHEAD]
-            member = (<Directory>job.directory).members + miss.table
-            _fetch_range(tags_of(member.bank, miss.set_number), member.bank.set_bytes if evicts else 1)
-            if not evicts:
-                fetch_soon(_preferred_slot(member, claim.ids[miss.position]))
-        if not _assign(<Directory>job.directory, claim, &claim.misses[i], &counts):
-            job.out_of_memory = True
-            break
-    for i in range(start, stop):
-        if i + AHEAD < stop and claim.misses[i + AHEAD].evicted != NULL:
-            miss = &claim.misses[i + AHEAD]
-            _fetch_range(<char*>claim.places[miss.position], min(record_bytes[miss.table], 512))
-        miss = &claim.misses[i]
-        if miss.evicted != NULL:
-            memcpy(pad_record(miss.evicted), <char*>claim.places[miss.position], record_bytes[miss.table])
-    if counts.misses:
-        word_add(&claim.new_rows, counts.misses)
-    _add_counts(&(<Directory>job.directory).counts, &counts)
-
-
-cdef inline void _unlock(Slot* slot, bint changed, bint undisturbed, Counts* counts) noexcept nogil:
-    cdef uint64_t state = unlock_slot(slot, changed, undisturbed) & (SLOT_LOCKS | SLOT_IN_PAD)
-    counts.locked_lines -= state == 0
-    counts.locked_pad_rows -= state == SLOT_IN_PAD
-
-
-cdef void _unlock_span(void* argument, int64_t item, int worker) noexcept nogil:
-    """Unlocks a span's hits, and a portion of the misses."""
-    cdef Job* job = <Job*>argument
-    cdef const Claim* claim = job.claim
-    cdef const Span* span = &claim.spans[item]
-    cdef const Finding* hits = claim.findings + span.start
-    cdef const Miss* misses = claim.misses
-    cdef const char* changed = job.changed_tables
-    cdef bint span_changed = changed != NULL and changed[span.table], undisturbed = job.undisturbed
-    cdef int64_t count = span.hits, i
-    cdef Counts counts
-    memset(&counts, 0, sizeof(Counts))
-    for i in range(min(count, <int64_t>UNLOCK_AHEAD)):
-        fetch_soon(hits[i].hit)
-    for i in range(count):
-        fetch_soon(hits[min(i + UNLOCK_AHEAD, count - 1)].hit)
-        _unlock(hits[i].hit, span_changed, undisturbed, &counts)
-    count = claim.miss_count * (item + 1) // claim.span_count
-    for i in range(claim.miss_count * item // claim.span_count, count):
-        fetch_soon(misses[min(i + UNLOCK_AHEAD, count - 1)].slot)
-        if misses[i].slot != NULL:
-            span_changed = changed != NULL and changed[misses[i].table]
-            _unlock(misses[i].slot, span_changed and not word_load(&misses[i].slot.state) & SLOT_ABSENT, False, &counts)
-    _add_counts(&(<Directory>job.directory).counts, &counts)
-
-
 cdef void _sweep(Directory directory, uint64_t kept, bint renamed) noexcept nogil:
     cdef int64_t rows = 0
     cdef int shard
@@ -311,14 +55,6 @@ cdef void _sweep(Directory directory, uint64_t kept, bint renamed) noexcept nogi
             pad_reindex(&directory.pad[shard])
         rows += directory.pad[shard].count
     directory.counts.pad_rows = rows
-
-
-cdef inline bint _enter_states(Directory directory, const Claim* claim) noexcept nogil:
-    """Whether the claim has the slots to itself."""
-    if claim.may_hog and not try_exclusive(&directory.states):
-        return True
-    lock_shared(&directory.states)
-    return False
 
 
 @cython.final
@@ -376,31 +112,9 @@ cdef class Directory:
         free(self.spares_of)
         free(self.spares)
 
-    cdef const Member* member_at(self, const Bank* bank, uint64_t key) noexcept nogil:
-        """The table that a key of this bank belongs to."""
-        cdef const Member* first = self.ordered_members
-        cdef const Member* middle
-        cdef int64_t count = self.table_count
-        while count > 1:
-            middle = first + count // 2
-            first = middle if (middle.bank < bank) | ((middle.bank == bank) & (middle.first_key <= key)) else first
-            count -= count // 2
-        return first
-
     cdef void prefetch_set(self, int64_t table, int64_t row_id) noexcept nogil:
         cdef const Bank* bank = self.members[table].bank
         fetch_soon(tags_of(bank, spot_set(spot_in(bank, self.members[table].first_key + row_id))))
-
-    cdef void prefetch_probes(self, const Claim* claim) noexcept nogil:
-        """Probing looks ahead only within a span, so short spans would wait for memory one after another."""
-        cdef int64_t span, position
-        cdef bint guesses = _guesses(self)
-        for span in range(claim.span_count):
-            for position in range(claim.spans[span].start, claim.spans[span].stop):
-                if guesses:
-                    fetch_soon(_preferred_slot(self.members + claim.spans[span].table, claim.ids[position]))
-                else:
-                    self.prefetch_set(claim.spans[span].table, claim.ids[position])
 
     cdef Slot* slot_of(self, int64_t table, int64_t row_id, char** record) noexcept nogil:
         """A row's slot, in a line or in the pad, or NULL. Nobody may be assigning places."""
@@ -415,52 +129,6 @@ cdef class Directory:
         if row:
             record[0] = pad_record(row)
         return &row.slot if row else NULL
-
-    cdef void lock_hits(self, Claim* claim, int team) noexcept nogil:
-        """Gives the batch its timestamp, and locks the rows that are ready in lines."""
-        cdef Probing probing = Probing(claim.ids, claim.places, claim.findings, claim.sampled,
-                                       SLOT_ONE_USE * claim.counts_hits, 0, _enter_states(self, claim), _guesses(self))
-        cdef Job job = Job(<void*>self, claim, NULL, NULL, False, False, &probing)
-        cdef uint64_t clock = word_add(&self.clock, 1)
-        cdef Counts counts
-        cdef int64_t span
-        memset(&counts, 0, sizeof(Counts))
-        claim.now = probing.now = <uint32_t>clock
-        counts.claims = 1
-        lock_shared(&self.lock)
-        for_each_static(_probe_span, &job, claim.span_count, team)
-        unlock(&self.lock)
-        unlock(&self.states)
-        for span in range(claim.span_count):
-            counts.hits += claim.spans[span].hits * claim.counts_hits
-            counts.locked_lines += claim.spans[span].newly_locked
-        _add_counts(&self.counts, &counts)
-        if claim.counts_hits:
-            _note_samples(self, claim, clock)
-
-    cdef bint assign_misses(self, Claim* claim, int team) noexcept nogil:
-        """Gives the other rows a place and locks them. False if memory ran out; the claim can still be unlocked."""
-        cdef int64_t starts[SHARDS + 1]
-        cdef Job job = Job(<void*>self, claim, NULL, &starts[0], False, False, NULL)
-        cdef int64_t count = count_misses(claim)
-        claim.misses = <Miss*>take(count * sizeof(Miss))
-        if claim.misses == NULL:
-            return False
-        claim.miss_count = count
-        _sort_misses(self, claim, starts)
-        lock_shared(&self.states)
-        lock_exclusive(&self.lock)
-        for_each(_assign_shard, &job, SHARDS, 1 if self.spares else team)  # the shards share the spares
-        unlock(&self.lock)
-        unlock(&self.states)
-        return not job.out_of_memory
-
-    cdef void unlock_rows(self, Claim* claim, const char* changed_tables, int team) noexcept nogil:
-        """The rows of tables flagged in `changed_tables`, which may be NULL, become dirty."""
-        cdef Job job = Job(<void*>self, claim, changed_tables, NULL, _enter_states(self, claim), False, NULL)
-        for_each_static(_unlock_span, &job, claim.span_count, team)
-        unlock(&self.states)
-        word_add(&self.counts.claims, -1)
 
     cdef void sweep_pad(self) noexcept nogil:
         """Frees the rows that are neither locked nor dirty."""

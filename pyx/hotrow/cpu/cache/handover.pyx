@@ -7,8 +7,9 @@ cimport cython
 from libc.stdint cimport int32_t, int64_t, uint64_t
 from libc.string cimport memset
 
-from hotrow.cpu.cache.directory cimport Directory, Member, Miss
+from hotrow.cpu.cache.directory cimport Directory, Member, member_at
 from hotrow.cpu.cache.gate cimport lock_exclusive, unlock
+from hotrow.cpu.cache.locking cimport Miss
 from hotrow.cpu.cache.pad cimport PadRow, pad_row_bytes, row_of_record
 from hotrow.cpu.cache.rowcache cimport Lease
 from hotrow.cpu.cache.sampler cimport Sample, SampledBank, Sampler
@@ -193,7 +194,7 @@ cdef class Handover:
             miss.slot, row.slot.state = NULL, 0
             moved, evictions = moved + 1, evictions + (arrival.outcome >= EVICTED_CLEAN_ROW)
             if arrival.outcome == EVICTED_DIRTY_ROW:
-                owner = directory.member_at(directory.members[row.table].bank, arrival.key)
+                owner = member_at(directory, directory.members[row.table].bank, arrival.key)
                 row.slot.state = SLOT_READY | SLOT_DIRTY | SLOT_IN_PAD
                 row.id, row.table = arrival.key - owner.first_key, owner.table
         directory.refile_pad()

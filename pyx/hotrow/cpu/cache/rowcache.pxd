@@ -1,8 +1,9 @@
 cimport cython
 from libc.stdint cimport int64_t
 
-from hotrow.cpu.cache.directory cimport Claim, Directory
+from hotrow.cpu.cache.directory cimport Directory
 from hotrow.cpu.cache.gate cimport RWLock
+from hotrow.cpu.cache.locking cimport Claim
 from hotrow.cpu.cache.transfer cimport Copies, Mover
 from hotrow.cpu.cache.waiting cimport Waiting
 from hotrow.cpu.embeddings.lookup cimport Lookup

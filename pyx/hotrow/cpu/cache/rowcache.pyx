@@ -13,8 +13,9 @@ from libc.stdint cimport int32_t, int64_t, uint16_t
 from posix.mman cimport MADV_DONTNEED, madvise
 
 from hotrow.cpu.cache.admission cimport COUNTS_PER_THREAD, admit
-from hotrow.cpu.cache.directory cimport Claim, Directory, count_misses
+from hotrow.cpu.cache.directory cimport Directory
 from hotrow.cpu.cache.gate cimport Gate, RWLock, lock_exclusive, lock_shared, make_rwlock, try_shared, unlock
+from hotrow.cpu.cache.locking cimport Claim, assign_misses, count_misses, lock_hits, prefetch_probes, unlock_rows
 from hotrow.cpu.cache.slots cimport SLOT_DIRTY, SPAN_IDS, Finding, Span
 from hotrow.cpu.cache.transfer cimport Copies, Mover
 from hotrow.cpu.cache.waiting cimport Waiting
@@ -106,8 +107,8 @@ cdef class RowCache:
         if not self.retired:
             lease.locked, lease.epoch = True, self.epoch
             if lease.count <= MOST_IDS_ANNOUNCED:
-                self.directory.prefetch_probes(&lease.claim)
-            self.directory.lock_hits(&lease.claim, lease.team())
+                prefetch_probes(self.directory, &lease.claim)
+            lock_hits(self.directory, &lease.claim, lease.team())
             if count_misses(&lease.claim):
                 lease.begin_waiting()
                 status = self._bring_misses(&lease.claim, lease.threads, &fault)
@@ -127,7 +128,7 @@ cdef class RowCache:
         # While the store takes no rows, evicting more of them would only pile them up in the pad.
         if self.mover.behind and self.mover.write_back(fault):
             return -1
-        if not self.directory.assign_misses(claim, team):
+        if not assign_misses(self.directory, claim, team):
             return fail(fault, OUT_OF_MEMORY)
         # A batch that found all its rows in memory does not wait for the store. A GPU evicts only after loading.
         return self.mover.load(claim, team, claim.new_rows and not self.directory.spares, fault)
@@ -361,7 +362,7 @@ cdef class Lease:
         self.locked = False
         if live:
             with nogil:
-                self.cache.directory.unlock_rows(&self.claim, changed_tables, team)
+                unlock_rows(self.cache.directory, &self.claim, changed_tables, team)
 
     def release(self):
         self.end(NULL, team_size(len(self.places), IDS_PER_THREAD))
@@ -411,7 +412,7 @@ cdef bint _look_up(Lease lease, const Lookup* lookup) except -1 nogil:
     if live:
         run_lookup(lookup)
         lease.locked = False
-        lease.cache.directory.unlock_rows(&lease.claim, NULL, lease.team())
+        unlock_rows(lease.cache.directory, &lease.claim, NULL, lease.team())
     if lease.gate:
         unlock(lease.gate)
     lease.end_waiting()

@@ -1,7 +1,8 @@
 cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
-from hotrow.cpu.cache.directory cimport Claim, Directory
+from hotrow.cpu.cache.directory cimport Directory
+from hotrow.cpu.cache.locking cimport Claim
 from hotrow.cpu.embeddings.rows cimport TableSpec
 from hotrow.cpu.store.log cimport RowLog
 from hotrow.cpu.store.system cimport pthread_cond_t, pthread_mutex_t

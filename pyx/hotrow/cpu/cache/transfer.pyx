@@ -9,8 +9,9 @@ cimport cython
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy, memset
 
-from hotrow.cpu.cache.directory cimport SHARDS, Member, Miss
+from hotrow.cpu.cache.directory cimport SHARDS, Member, member_at
 from hotrow.cpu.cache.gate cimport lock_exclusive, lock_shared, unlock
+from hotrow.cpu.cache.locking cimport Miss
 from hotrow.cpu.cache.pad cimport PadRow, PadShard, pad_record
 from hotrow.cpu.cache.slots cimport (SLOT_ABSENT, SLOT_DIRTY, SLOT_LOADING, SLOT_LOCKS, SLOT_READY, Bank, Slot,
                                      fetch_soon, line_of, slots_of, word_add, word_clear_bits, word_load, word_replace,
@@ -189,7 +190,7 @@ cdef int _flush_bank(Mover mover, const Bank* bank, Parcel* parcel, Fault* fault
         for way in range(bank.ways):
             slot = slots_of(bank, set_number) + way
             if word_load(&slot.state) & SLOT_DIRTY:
-                owner = mover.directory.member_at(bank, slot.key)
+                owner = member_at(mover.directory, bank, slot.key)
                 _pack_dirty(parcel, slot, owner.table, slot.key - owner.first_key,
                             line_of(bank, set_number, slot.state))
     return _append(mover, parcel, fault)
@@ -211,7 +212,7 @@ cdef void _copy_dirty_lines(Mover mover, const Bank* bank, Copies* by_table) noe
         for way in range(bank.ways):
             slot = slots_of(bank, set_number) + way
             if word_load(&slot.state) & SLOT_DIRTY:
-                owner = mover.directory.member_at(bank, slot.key)
+                owner = member_at(mover.directory, bank, slot.key)
                 _copy_row(by_table + owner.table, slot.key - owner.first_key, line_of(bank, set_number, slot.state),
                           bank.line_bytes)
 
