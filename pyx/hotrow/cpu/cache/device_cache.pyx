@@ -407,7 +407,7 @@ cdef class DeviceLease:
         _, firsts, rows, occurrences = np.unique(in_pad.places, True, True, True)
         starts = np.zeros(in_pad.count + 1, np.int32)
         starts[firsts + 1] = occurrences
-        in_pad.count_and_admit(waiting, starts.cumsum(dtype=np.int32) if counts else None, repeats if counts else None)
+        in_pad.count_and_admit(waiting, starts.cumsum(dtype=np.int32) if counts else None, repeats)
         self.places.index_fill_(0, self.cache.lines.upload(self.locks.positions[in_pad.places[firsts][rows] < 0]), -1)
 
     cdef void end(self) noexcept:

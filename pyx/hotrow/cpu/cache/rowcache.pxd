@@ -8,7 +8,6 @@ from hotrow.cpu.cache.transfer cimport Copies, Mover
 from hotrow.cpu.cache.waiting cimport Waiting
 from hotrow.cpu.embeddings.lookup cimport Lookup
 from hotrow.cpu.embeddings.queries cimport QueryView
-from hotrow.cpu.runtime.pool cimport Block
 from hotrow.cpu.store.types cimport Fault
 
 
@@ -30,7 +29,6 @@ cdef class RowCache:
     cdef int _give_up(self, Lease lease, Fault* fault) except -1 with gil
     cdef int _bring_misses(self, Claim* claim, int threads, Fault* fault) noexcept nogil
     cdef void _copy_dirty(self, Copies* by_table) noexcept
-    cdef Block _describe(self, int64_t table, ids, records)
 
 
 @cython.final

@@ -27,6 +27,7 @@ from hotrow.cpu.runtime.pool cimport Block, allocate, give_back, new_block
 from hotrow.cpu.runtime.rounding cimport ceil_div, clamp
 from hotrow.cpu.runtime.threads cimport team_size
 from hotrow.cpu.runtime.views cimport View
+from hotrow.cpu.store.row_arrays cimport describe_rows
 from hotrow.cpu.store.types cimport OUT_OF_MEMORY, Fault, Row, fail
 
 import numpy as np
@@ -186,28 +187,14 @@ cdef class RowCache:
             for table, ids, records in found if by_table[table].count
         ]
 
-    cdef Block _describe(self, int64_t table, ids, records):
-        cdef View view
-        ids = contiguous(ids, &view)
-        if view.dtype != INT64 or not 0 <= table < self.directory.table_count or (view.size and ids.min() < 0):
-            raise ValueError("ids must be int64 and not negative, of a table that the cache has")
-        cdef Block rows = new_block(view.size * sizeof(Row))
-        cdef int64_t i, size = 0 if records is None else self.directory.record_bytes[table]
-        if records is not None and records.shape != (view.size, size):
-            raise ValueError(f"records must have shape {(view.size, size)}, not {records.shape}")
-        cdef char* data = <char*>data_of(records)
-        for i in range(view.size):
-            (<Row*>rows.data)[i] = Row((<int64_t*>view.data)[i], data + i * size, table, 0, 0)
-        return rows
-
     def peek(self, int64_t table, ids, out):
         """Which rows exist, in the store or so far only here. Their records go to `out`, unless that is None.
 
         The caller keeps updates out, and the cache must not be retired.
         """
-        if self.retired or (out is not None and not (out.flags.c_contiguous and out.dtype == np.uint8)):
-            raise ValueError("the cache is retired, or `out` is no contiguous array of uint8")
-        cdef Block memory = self._describe(table, ids, out)
+        if self.retired:
+            raise ValueError("the cache is retired")
+        cdef Block memory = describe_rows(self.mover.log, table, ids, out, True)
         cdef int64_t count = len(ids)
         cdef Fault fault
         found = np.empty(count, np.bool_)
@@ -222,7 +209,7 @@ cdef class RowCache:
 
     def forget(self, int64_t table, ids):
         """For rows that have changed in the store. The caller keeps lookups and updates out."""
-        cdef Block memory = self._describe(table, ids, None)
+        cdef Block memory = describe_rows(self.mover.log, table, ids, None, False)
         cdef int64_t count = len(ids)
         with nogil:
             lock_exclusive(&self.activity)
@@ -236,7 +223,7 @@ cdef class RowCache:
         After an error each row has its old value or its new one. The caller keeps lookups and updates out.
         """
         records = None if records is None else np.ascontiguousarray(records, np.uint8)
-        cdef Block memory = self._describe(table, ids, records)
+        cdef Block memory = describe_rows(self.mover.log, table, ids, records, False)
         cdef Row* rows = <Row*>memory.data
         cdef int64_t i, count = len(ids), changed = count if records is not None else 0
         cdef Fault fault
@@ -342,12 +329,12 @@ cdef class Lease:
 
         `repeats` are those of their query. Unless the change `counts` as occurrences, all are due.
         """
-        self.count_and_admit(waiting, groups.starts if counts else None, repeats if counts else None)
+        self.count_and_admit(waiting, groups.starts if counts else None, repeats)
 
     cdef int count_and_admit(self, Waiting waiting, starts, repeats) except -1:
         cdef const int32_t* occurrences = <const int32_t*>data_of(starts)
         cdef const int64_t* more = <const int64_t*>data_of(repeats)
-        cdef int64_t count = 0 if repeats is None else len(repeats)
+        cdef int64_t count = 0 if starts is None or repeats is None else len(repeats)
         cdef int team = team_size(self.claim.miss_count, COUNTS_PER_THREAD)
         with nogil:
             lock_shared(&self.cache.activity)  # or a forked child could inherit the directory's lock

@@ -42,6 +42,10 @@ cdef inline int64_t _faded(const Queue* queue) noexcept nogil:
     return count
 
 
+cdef inline Index* _index_of(Waiting waiting, int64_t table) noexcept nogil:
+    return waiting.indexes[table % LANES]
+
+
 @cython.final
 cdef class Waiting:
     """For each table: the count that admits an id, and about how many ids may wait."""
@@ -100,21 +104,22 @@ cdef class Waiting:
 
     cdef void _sweep(self, int64_t table, int64_t pages) noexcept nogil:
         cdef Probe entries[MOST_ENTRIES]
+        cdef Index* index = _index_of(self, table)
         cdef Queue* queue = self.queues + table
         cdef int64_t i, faded
         while pages > 0 and _faded(queue):
-            queue.next_page, faded = (queue.next_page + 1) % self.indexes[table % LANES].tables[table].count, 0
-            for i in range(list_page(self.indexes[table % LANES], table, queue.next_page, entries)):
+            queue.next_page, faded = (queue.next_page + 1) % index.tables[table].count, 0
+            for i in range(list_page(index, table, queue.next_page, entries)):
                 if _age(queue, entries[i].value) >= GENERATIONS:
                     entries[faded] = Probe(entries[i].hash, ABSENT, table)
                     faded += 1
-            self._exchange(self.indexes[table % LANES], entries, faded)
+            self._exchange(index, entries, faded)
             pages -= 1
 
     cdef void _next_generation(self, int64_t table) noexcept nogil:
         cdef Queue* queue = self.queues + table
         while queue.sizes[(queue.newest + 1) % MARKS]:  # or they would pass for the newest
-            self._sweep(table, self.indexes[table % LANES].tables[table].count)
+            self._sweep(table, _index_of(self, table).tables[table].count)
         queue.newest = (queue.newest + 1) % MARKS
 
     cdef void end_update(self, int lane) noexcept nogil:
@@ -153,9 +158,9 @@ cdef class Waiting:
         for i in range(count):
             value = min(<int64_t>listed[i].count, queue.threshold) * MARKS + _age(queue, listed[i].age)
             value = value if value >= MARKS else ABSENT
-            probes[i % COUNTED_AT_ONCE] = probe_for(self.indexes[table % LANES], table, listed[i].id, value)
+            probes[i % COUNTED_AT_ONCE] = probe_for(_index_of(self, table), table, listed[i].id, value)
             if (i + 1) % COUNTED_AT_ONCE == 0 or i + 1 == count:
-                if not self._exchange(self.indexes[table % LANES], probes, i % COUNTED_AT_ONCE + 1):
+                if not self._exchange(_index_of(self, table), probes, i % COUNTED_AT_ONCE + 1):
                     raise MemoryError("there is no memory to count the ids that await admission")
 
     def entries(self, int64_t table):
@@ -165,11 +170,11 @@ cdef class Waiting:
         cdef Probe entries[MOST_ENTRIES]
         cdef int64_t page, i, count = 0
         cdef int age
-        cdef const Index* index = self.indexes[table % LANES]
-        found = np.empty(self.indexes[table % LANES].tables[table].rows - _faded(queue), WAITING)
+        cdef const Index* index = _index_of(self, table)
+        found = np.empty(index.tables[table].rows - _faded(queue), WAITING)
         cdef Listed* listed = <Listed*>data_of(found)
-        for page in range(self.indexes[table % LANES].tables[table].count):
-            for i in range(list_page(self.indexes[table % LANES], table, page, entries)):
+        for page in range(index.tables[table].count):
+            for i in range(list_page(index, table, page, entries)):
                 age = _age(queue, entries[i].value)
                 if age < GENERATIONS:
                     listed[count] = Listed(id_of(index, entries[i].hash), entries[i].value // MARKS, age)
@@ -179,7 +184,7 @@ cdef class Waiting:
     def counts(self, int64_t table):
         """How many ids have been admitted, and how many are waiting. Any thread may ask."""
         self._check(table)
-        return self.queues[table].admitted, self.indexes[table % LANES].tables[table].rows - _faded(self.queues + table)
+        return self.queues[table].admitted, _index_of(self, table).tables[table].rows - _faded(self.queues + table)
 
     @property
     def size_in_bytes(self):

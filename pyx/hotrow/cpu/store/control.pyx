@@ -11,7 +11,6 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memset
 
 from hotrow.cpu.runtime.arrays cimport contiguous
-from hotrow.cpu.runtime.dtypes cimport INT64
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.threads cimport team_size
 from hotrow.cpu.runtime.views cimport View
@@ -24,6 +23,7 @@ from hotrow.cpu.store.index cimport (
 from hotrow.cpu.store.keys cimport Keys, free_keys, has_more_keys, load_block
 from hotrow.cpu.store.log cimport MOST_SEGMENTS, Choice, Slot, Step, offset_of, slot_of
 from hotrow.cpu.store.replay cimport replay
+from hotrow.cpu.store.row_arrays cimport describe_rows
 from hotrow.cpu.store.segment cimport IN_MEMORY, Segment, Sizes, close_file, finish_closing, open_segment
 from hotrow.cpu.store.system cimport (
     atomic_add,
@@ -102,38 +102,9 @@ cdef class Log(CompactingLog):
                 self.slots[slot].segment.pinned |= keep_files and not self.read_only
                 self._drop_segment(slot)
 
-    cdef Block _describe_rows(self, tables, ids, records, bint writable):
-        """`tables` is one number, or an array with one for each id. Without `records` the rows have no data."""
-        cdef View table_view, id_view, record_view
-        tables, ids = contiguous(np.asarray(tables, np.int64), &table_view), contiguous(ids, &id_view)
-        if id_view.dtype != INT64 or id_view.ndim != 1:
-            raise TypeError("ids must be a vector of int64")
-        if table_view.ndim and table_view.size != id_view.size:
-            raise ValueError("there must be one table, or one for each id")
-        cdef const int64_t* numbers = <int64_t*>table_view.data
-        cdef int64_t i, size = 0
-        record_view.data = NULL
-        if records is not None:
-            if not (records.flags.c_contiguous and records.flags.writeable >= writable and records.dtype == np.uint8):
-                raise TypeError("records must be a contiguous array of uint8")
-            contiguous(records, &record_view)
-            size = records.shape[1] if record_view.ndim == 2 and len(records) == id_view.size else -1
-        for i in range(table_view.size):
-            if not 0 <= numbers[i] < self.table_count:
-                raise IndexError(f"the store has no table {numbers[i]}")
-            if records is not None and size != self.tables[numbers[i]].record_bytes:
-                shape = id_view.size, self.tables[numbers[i]].record_bytes
-                raise ValueError(f"records must have shape {shape}, not {records.shape}")
-        cdef Block block = new_block(id_view.size * sizeof(Row))
-        for i in range(id_view.size):
-            (<Row*>block.data)[i] = Row(
-                (<int64_t*>id_view.data)[i], record_view.data + i * size, numbers[i if table_view.ndim else 0], False, 0
-            )
-        return block
-
     def read_records(self, table, ids, out):
         """Returns which rows exist. `out` may be None."""
-        cdef Block block = self._describe_rows(table, ids, out, writable=True)
+        cdef Block block = describe_rows(self, table, ids, out, writable=True)
         cdef Row* rows = <Row*>block.data
         cdef int64_t i, count = len(ids)
         cdef Fault fault
@@ -148,7 +119,7 @@ cdef class Log(CompactingLog):
         return found
 
     def append_records(self, table, ids, records not None):
-        cdef Block block = self._describe_rows(table, ids, records, writable=False)
+        cdef Block block = describe_rows(self, table, ids, records, writable=False)
         cdef int64_t count = len(ids)
         cdef Fault fault
         with nogil:
@@ -158,7 +129,7 @@ cdef class Log(CompactingLog):
 
     def change_records(self, table, ids, records, times=None):
         """Appends, or without `records` deletes, and compacts nothing. `times` stand in for the log's own."""
-        cdef Block block = self._describe_rows(table, ids, records, writable=False)
+        cdef Block block = describe_rows(self, table, ids, records, writable=False)
         cdef int64_t i, count = len(ids)
         cdef bint keep_times = times is not None
         cdef Fault fault
