@@ -6,7 +6,7 @@ An id without a row is never ready in the cache, so it is always among its batch
 from libc.stdint cimport int32_t, int64_t
 
 from hotrow.cpu.cache.gate cimport lock_shared, unlock
-from hotrow.cpu.cache.locking cimport Claim, Miss
+from hotrow.cpu.cache.locking cimport LeasedRows, Miss
 from hotrow.cpu.cache.slots cimport SLOT_ABSENT, SLOT_READY, Slot, fetch_soon, word_add, word_load
 from hotrow.cpu.cache.transfer cimport Mover
 from hotrow.cpu.cache.waiting cimport COUNTED_AT_ONCE, ENOUGH, LANES, Occurrence, Waiting
@@ -20,7 +20,7 @@ cdef enum:
 cdef struct Admitting:
     void* mover
     void* waiting
-    Claim* claim
+    LeasedRows* leased
     const int32_t* starts
     const int64_t* repeats
     int64_t repeat_count
@@ -33,7 +33,7 @@ cdef inline bint _is_absent(const Slot* slot) noexcept nogil:
 
 cdef inline bint _count_repeats(Mover mover, Waiting waiting, const int64_t* repeats, int64_t count,
                                 int lane) noexcept nogil:
-    """Their ids are in the claim too, and are admitted from there."""
+    """Their ids are leased too, and are admitted from there."""
     cdef Occurrence seen[COUNTED_AT_ONCE]
     cdef const int64_t* repeat
     cdef char* record
@@ -52,30 +52,30 @@ cdef inline bint _count_repeats(Mover mover, Waiting waiting, const int64_t* rep
     return counted
 
 
-cdef inline bint _admit_misses(Mover mover, Claim* claim, Waiting waiting, const int32_t* starts,
+cdef inline bint _admit_misses(Mover mover, LeasedRows* leased, Waiting waiting, const int32_t* starts,
                                int lane) noexcept nogil:
     cdef Occurrence seen[COUNTED_AT_ONCE]
     cdef const Miss* missed[COUNTED_AT_ONCE]
     cdef const Miss* miss
     cdef int64_t i, j, at, listed = 0
-    for i in range(claim.miss_count):
-        miss = claim.misses + min(i + 32, claim.miss_count - 1)
+    for i in range(leased.miss_count):
+        miss = leased.misses + min(i + 32, leased.miss_count - 1)
         fetch_soon(miss.slot if miss.table % LANES == lane else NULL)
-        miss, at = claim.misses + i, claim.misses[i].position
+        miss, at = leased.misses + i, leased.misses[i].position
         if miss.table % LANES == lane and _is_absent(miss.slot) and (starts == NULL or mover.specs[miss.table].trains):
-            seen[listed] = Occurrence(miss.table, claim.ids[at], starts[at + 1] - starts[at] if starts else ENOUGH)
+            seen[listed] = Occurrence(miss.table, leased.ids[at], starts[at + 1] - starts[at] if starts else ENOUGH)
             missed[listed] = miss
             listed += 1
-        if listed < COUNTED_AT_ONCE and i < claim.miss_count - 1:
+        if listed < COUNTED_AT_ONCE and i < leased.miss_count - 1:
             continue
         if not waiting.count(seen, listed, True):
             return False
         for j in range(listed):
             if seen[j].count == ENOUGH:
-                initialize_record(mover.specs + seen[j].table, seen[j].id, <char*>claim.places[missed[j].position])
+                initialize_record(mover.specs + seen[j].table, seen[j].id, <char*>leased.places[missed[j].position])
                 word_add(&missed[j].slot.state, SLOT_READY - SLOT_ABSENT)
             else:
-                claim.places[missed[j].position] = -1
+                leased.places[missed[j].position] = -1
         listed = 0
     waiting.end_update(lane)
     return True
@@ -86,13 +86,13 @@ cdef inline void _admit_lane(void* argument, int64_t lane, int worker) noexcept 
     if job.repeat_count and not _count_repeats(<Mover>job.mover, <Waiting>job.waiting, job.repeats, job.repeat_count,
                                                lane):
         job.out_of_memory = True
-    elif not _admit_misses(<Mover>job.mover, job.claim, <Waiting>job.waiting, job.starts, lane):
+    elif not _admit_misses(<Mover>job.mover, job.leased, <Waiting>job.waiting, job.starts, lane):
         job.out_of_memory = True
 
 
-cdef inline bint admit(Mover mover, Claim* claim, Waiting waiting, const int32_t* starts, const int64_t* repeats,
+cdef inline bint admit(Mover mover, LeasedRows* leased, Waiting waiting, const int32_t* starts, const int64_t* repeats,
                        int64_t repeat_count, int team) noexcept nogil:
     """As `Lease.admit`. Returns False when memory runs out."""
-    cdef Admitting job = Admitting(<void*>mover, <void*>waiting, claim, starts, repeats, repeat_count, False)
+    cdef Admitting job = Admitting(<void*>mover, <void*>waiting, leased, starts, repeats, repeat_count, False)
     for_each(_admit_lane, &job, waiting.lanes, min(team, waiting.lanes))
     return not job.out_of_memory

@@ -23,7 +23,7 @@ from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 
 from hotrow.cpu.cache.directory cimport Counts
 from hotrow.cpu.cache.handover cimport Arrival, Handover, Listed, Tally
-from hotrow.cpu.cache.rowcache cimport Lease, RowCache, check_claims, check_runs
+from hotrow.cpu.cache.rowcache cimport Lease, RowCache, check_leases, check_runs
 from hotrow.cpu.cache.sampler cimport Sampler
 from hotrow.cpu.cache.slots cimport SLOT_DIRTY, word_add
 from hotrow.cpu.runtime.rounding cimport round_up_pow2
@@ -86,7 +86,7 @@ cdef class DeviceCache:
     cdef object process
     cdef bint busy
     cdef uint64_t clock
-    cdef int64_t claims  # batches with locks on the device
+    cdef int64_t leases  # batches with locks on the device
     cdef int64_t epoch  # rises when rows are forgotten, which ends every lease
     cdef long hitting_thread  # that of the last batch if it only hit, or 0
     cdef Counts settled_counts
@@ -108,7 +108,7 @@ cdef class DeviceCache:
         self.ended, self.released = deque(), []
         self.mutex, self.process = threading.RLock(), os.getpid()
 
-    cdef object _alone(self, work, tuple arguments):
+    cdef object _exclusively(self, work, tuple arguments):
         """Calls `work` with the slots to itself, unless the cache is retired."""
         if self.process != os.getpid():
             raise RuntimeError("tables on a GPU cannot be used in a forked process")
@@ -163,7 +163,7 @@ cdef class DeviceCache:
             self.lines.announce(stream, locks.held)
             self.kernels.release_lines(locks.runs, locks.changed_tables, locks.held, self.tally)
             self.released.append(self.ended.popleft())
-            self.claims -= 1
+            self.leases -= 1
             self._expect_tally(stream)
         return 0
 
@@ -193,7 +193,7 @@ cdef class DeviceCache:
         """
         cdef DeviceLease lease = DeviceLease.__new__(DeviceLease)
         lease.cache = self
-        self._alone(self._probe, (lease, ids, runs, counts_hits, background, hopeful))
+        self._exclusively(self._probe, (lease, ids, runs, counts_hits, background, hopeful))
         self._write_back(lease)
         return lease
 
@@ -201,7 +201,7 @@ cdef class DeviceCache:
         cdef Locks locks = Locks.__new__(Locks)
         locks.thread, locks.background = PyThread_get_thread_ident(), background
         check_runs(runs, len(ids), len(self.handover.members))
-        check_claims(self.claims)
+        check_leases(self.leases)
         self._take_over()
         ids, locks.count, locks.counts_hits = self.lines.upload(ids), len(ids), counts_hits
         locks.runs, locks.changed_tables = np.array(runs, np.int64), bytes(len(self.handover.members))
@@ -216,7 +216,7 @@ cdef class DeviceCache:
                 <int64_t>self.handover.listed(), self.tally, <int64_t>self.handover.tally(),
             )
             self.stream, self.awaited, self.latest = stream, PROBE, locks
-            self.claims += 1
+            self.leases += 1
             lease.locks, lease.places, lease.epoch = locks, locks.places, self.epoch
         if not (hopeful and self.hitting_thread == locks.thread):
             self._serve(lease)
@@ -233,15 +233,15 @@ cdef class DeviceCache:
         locks.positions, ids, runs = self.handover.misses_in_order(locks.runs, locks.count)
         self.handover.make_room(self.pad.directory, self.lines, runs)
         locks.in_pad = self.pad.acquire(ids, runs, False, locks.counts_hits)
-        cdef int64_t count = len(ids), shards = round_up_pow2(count // ARRIVALS_PER_WARP + 1)
-        self.handover.arrivals.fit(self.lines, count * sizeof(Arrival) + (shards + 1) * sizeof(int32_t))
+        cdef int64_t count = len(ids), stripes = round_up_pow2(count // ARRIVALS_PER_WARP + 1)
+        self.handover.arrivals.fit(self.lines, count * sizeof(Arrival) + (stripes + 1) * sizeof(int32_t))
         cdef int32_t* starts = <int32_t*>(self.handover.arrivals.data + count * sizeof(Arrival))
         with self.lines.aside(False) if locks.background else self.lines.turn as stream:
             self.lines.announce(stream, locks.places, locks.held)
-            self.handover.list_arrivals(locks.in_pad, locks.positions, starts, shards)
+            self.handover.list_arrivals(locks.in_pad, locks.positions, starts, stripes)
             self.stream, self.awaited = stream, ASSIGNMENT  # if the launch fails, every arrival is a conflict
             self.kernels.assign_lines(
-                self.members_on_device, <int64_t>self.handover.arrivals.data, <int64_t>starts, shards,
+                self.members_on_device, <int64_t>self.handover.arrivals.data, <int64_t>starts, stripes,
                 <int64_t>self.handover.listed(), count, <uint32_t>locks.clock, locks.places, locks.held,
             )
             locks.abandoned = False
@@ -250,7 +250,7 @@ cdef class DeviceCache:
     cdef int _write_back(self, DeviceLease lease) except -1:
         """Outside the mutex, so that the next batch can load meanwhile."""
         cdef Locks locks = lease.locks
-        if not self.retired and locks is not None and locks.in_pad is not None and locks.in_pad.claim.new_rows:
+        if not self.retired and locks is not None and locks.in_pad is not None and locks.in_pad.leased.new_rows:
             try:
                 locks.in_pad.cache.write_back()
             except BaseException:
@@ -274,12 +274,12 @@ cdef class DeviceCache:
         self.pad.flush()
         self.pad.retire()
         counts[0] = self.pad.directory.counts
-        counts.pad_rows = counts.locked_pad_rows = counts.pad_bytes = counts.claims = 0
+        counts.pad_rows = counts.locked_pad_rows = counts.pad_bytes = counts.leases = 0
         self.pad, self.epoch, self.handover.slab_bytes = pad, self.epoch + 1, 0
         self.lines.slabs.clear()
 
     def flush(self):
-        self._alone(self._flush, ())
+        self._exclusively(self._flush, ())
 
     def _flush(self):
         self._settle()
@@ -290,7 +290,7 @@ cdef class DeviceCache:
         self._wait()
 
     def dirty_rows(self):
-        return self._alone(self._dirty_rows, ()) or []
+        return self._exclusively(self._dirty_rows, ()) or []
 
     def _dirty_rows(self):
         self._settle()
@@ -301,7 +301,7 @@ cdef class DeviceCache:
         return [(table, *map(np.concatenate, zip(*parts))) for table, parts in sorted(by_table.items())]
 
     def peek(self, int64_t table, ids, out):
-        found = self._alone(self._peek, (table, ids, out))
+        found = self._exclusively(self._peek, (table, ids, out))
         return self.pad.peek(table, ids, out) if found is None else found  # which raises, being retired
 
     def _peek(self, int64_t table, ids, out):
@@ -319,10 +319,10 @@ cdef class DeviceCache:
         return found | (states & DIRTY != 0)
 
     def forget(self, int64_t table, ids):
-        self._alone(self._change, (self.pad.forget, table, ids))
+        self._exclusively(self._change, (self.pad.forget, table, ids))
 
     def replace(self, int64_t table, ids, records):
-        if not self._alone(self._change, (self.pad.replace, table, ids, records)):
+        if not self._exclusively(self._change, (self.pad.replace, table, ids, records)):
             self.pad.replace(table, ids, records)
 
     def _change(self, change, int64_t table, ids, *arguments):
@@ -345,7 +345,7 @@ cdef class DeviceCache:
         """Waits for the calls in progress and for the device, and drops the lines."""
         try:
             if self.process == os.getpid():
-                self._alone(self._drop, ())
+                self._exclusively(self._drop, ())
         finally:
             self.retired = True
 
@@ -362,7 +362,7 @@ cdef class DeviceCache:
         if self.process == os.getpid() and self.mutex.acquire(False):
             try:
                 if not self.busy:
-                    self._alone(self._count, ())
+                    self._exclusively(self._count, ())
             finally:
                 self.mutex.release()
         return self.settled_counts
@@ -393,7 +393,7 @@ cdef class DeviceLease:
     def confirm(self):
         """Serves the misses of an unconfirmed lease. Returns whether what was read through it is right as it is."""
         cdef Locks locks = self.locks
-        self.cache._alone(self.cache._serve, (self,))
+        self.cache._exclusively(self.cache._serve, (self,))
         self.cache._write_back(self)
         return locks is not None and locks.served and not locks.missed
 
@@ -434,7 +434,7 @@ cdef class DeviceLease:
             self.end()
         if locks is not None and self.cache._is_due_for_renewal(locks):
             with suppress(OSError, MemoryError):  # the rows have changed, so no error may say that they have not
-                self.cache._alone(self.cache._renew_pad, ())
+                self.cache._exclusively(self.cache._renew_pad, ())
         return result
 
     def __dealloc__(self):

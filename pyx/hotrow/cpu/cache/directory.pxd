@@ -2,13 +2,13 @@ cimport cython
 from libc.stdint cimport int32_t, int64_t, uint64_t
 
 from hotrow.cpu.cache.gate cimport RWLock
-from hotrow.cpu.cache.pad cimport PadShard, Spares
+from hotrow.cpu.cache.pad cimport PadStripe, Spares
 from hotrow.cpu.cache.sampler cimport Sampler
 from hotrow.cpu.cache.slots cimport Bank, Slot
 
 
 cdef enum:
-    SHARDS = 64
+    STRIPES = 64
 
 cdef struct Member:
     # A table in its bank. A row's key there is the first key plus its id.
@@ -25,7 +25,7 @@ cdef struct Counts:
     uint64_t pad_rows
     uint64_t locked_pad_rows
     uint64_t pad_bytes
-    uint64_t claims
+    uint64_t leases
 
 
 @cython.final
@@ -40,7 +40,7 @@ cdef class Directory:
     cdef Member* ordered_members  # by bank, then by first key
     cdef int64_t* record_bytes
     cdef int64_t table_count
-    cdef PadShard pad[SHARDS]
+    cdef PadStripe pad[STRIPES]
     cdef Spares* spares  # by bank, if the pad borrows its rows; otherwise NULL
     cdef Spares** spares_of  # by table
     cdef object lender  # keeps them alive

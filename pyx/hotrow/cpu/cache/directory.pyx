@@ -48,12 +48,12 @@ cdef int64_t _set_bytes(int ways) noexcept:
 
 cdef void _sweep(Directory directory, uint64_t kept, bint renamed) noexcept nogil:
     cdef int64_t rows = 0
-    cdef int shard
-    for shard in range(SHARDS):
-        if pad_sweep(&directory.pad[shard], kept, directory.spares_of, directory.record_bytes,
+    cdef int stripe
+    for stripe in range(STRIPES):
+        if pad_sweep(&directory.pad[stripe], kept, directory.spares_of, directory.record_bytes,
                      &directory.counts.pad_bytes) or renamed:
-            pad_reindex(&directory.pad[shard])
-        rows += directory.pad[shard].count
+            pad_reindex(&directory.pad[stripe])
+        rows += directory.pad[stripe].count
     directory.counts.pad_rows = rows
 
 
@@ -101,9 +101,9 @@ cdef class Directory:
             bank += 1
 
     def __dealloc__(self):
-        cdef int shard
-        for shard in range(SHARDS):
-            pad_free(&self.pad[shard], self.spares != NULL)
+        cdef int stripe
+        for stripe in range(STRIPES):
+            pad_free(&self.pad[stripe], self.spares != NULL)
         if self.memory != NULL and self.memory != MAP_FAILED:
             munmap(self.memory, self.memory_bytes)
         free(self.banks)
@@ -125,7 +125,7 @@ cdef class Directory:
         if way >= 0:
             record[0] = line_of(bank, set_number, word_load(&slots_of(bank, set_number)[way].state))
             return slots_of(bank, set_number) + way
-        cdef PadRow* row = pad_find(&self.pad[set_number % SHARDS], table, row_id)
+        cdef PadRow* row = pad_find(&self.pad[set_number % STRIPES], table, row_id)
         if row:
             record[0] = pad_record(row)
         return &row.slot if row else NULL

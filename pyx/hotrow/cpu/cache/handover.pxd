@@ -37,7 +37,7 @@ cdef class Handover:
     cdef Sampler sampler
     cdef object members  # a `DeviceMember` for each table
     cdef Pinned report  # a `Tally`, and then the `Listed`
-    cdef Pinned arrivals  # an `Arrival` for each miss, and then where each shard's start
+    cdef Pinned arrivals  # an `Arrival` for each miss, and then where each stripe's start
     cdef int64_t slab_bytes
     cdef int64_t admitted_misses  # of rows that have been in the pad since before their admission
 
@@ -50,5 +50,5 @@ cdef class Handover:
     cdef int note_samples(self, Directory directory, batch_runs, int64_t id_count, uint64_t clock) except -1
     cdef tuple misses_in_order(self, batch_runs, int64_t id_count)
     cdef int make_room(self, Directory directory, lines, list runs) except -1
-    cdef int list_arrivals(self, Lease in_pad, miss_positions, int32_t* starts, int64_t shards) except -1
+    cdef int list_arrivals(self, Lease in_pad, miss_positions, int32_t* starts, int64_t stripes) except -1
     cdef void adopt_evicted(self, Directory directory, Lease in_pad) noexcept nogil

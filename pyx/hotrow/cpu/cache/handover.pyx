@@ -127,24 +127,24 @@ cdef class Handover:
                 self.slab_bytes += size
         return 0
 
-    cdef int list_arrivals(self, Lease in_pad, miss_positions, int32_t* starts, int64_t shards) except -1:
-        """Sorts the rows that are new in the pad into shards, and answers each miss."""
+    cdef int list_arrivals(self, Lease in_pad, miss_positions, int32_t* starts, int64_t stripes) except -1:
+        """Sorts the rows that are new in the pad into stripes, and answers each miss."""
         cdef Directory directory = in_pad.cache.directory
         cdef const DeviceMember* members = <const DeviceMember*>data_of(self.members)
         cdef const int64_t* positions = <const int64_t*>data_of(miss_positions)
-        cdef const int64_t* places = in_pad.claim.places
+        cdef const int64_t* places = in_pad.leased.places
         cdef int64_t i, number, table, count = in_pad.count
-        cdef Block memory = new_block((count + shards) * sizeof(int32_t))
-        cdef int32_t* shard_of = <int32_t*>memory.data
-        cdef int32_t* cursors = shard_of + count
+        cdef Block memory = new_block((count + stripes) * sizeof(int32_t))
+        cdef int32_t* stripe_of = <int32_t*>memory.data
+        cdef int32_t* cursors = stripe_of + count
         cdef Listed* answers = self.listed()
         cdef PadRow* row
         cdef uint64_t state
         with nogil:
-            memset(cursors, 0, shards * sizeof(int32_t))
+            memset(cursors, 0, stripes * sizeof(int32_t))
             for i in range(count):
                 fetch_soon(row_of_record(places[min(i + AHEAD, count - 1)]))
-                row, shard_of[i] = row_of_record(places[i]), -1
+                row, stripe_of[i] = row_of_record(places[i]), -1
                 state, table = word_load(&row.slot.state), row.table
                 if row.slot.key != NEW_ROW:
                     self.admitted_misses += row.slot.key == CAME_ABSENT and state & SLOT_READY != 0
@@ -154,17 +154,17 @@ cdef class Handover:
                 else:
                     row.slot.key = STAYS_IN_PAD
                     if state & SLOT_LOCKS == SLOT_ONE_LOCK:  # or else an interrupted batch still points to it
-                        shard_of[i] = (_set_of(members + table, members[table].first_key + row.id)
-                                       + _bank_of(directory, table)) & (shards - 1)
-                        cursors[shard_of[i]] += 1
+                        stripe_of[i] = (_set_of(members + table, members[table].first_key + row.id)
+                                        + _bank_of(directory, table)) & (stripes - 1)
+                        cursors[stripe_of[i]] += 1
             starts[0] = 0
-            for i in range(shards):
+            for i in range(stripes):
                 starts[i + 1], cursors[i] = starts[i] + cursors[i], starts[i]
             for i in range(count):
                 row = row_of_record(places[i])
-                if shard_of[i] >= 0:
-                    number, table = cursors[shard_of[i]], row.table
-                    cursors[shard_of[i]] += 1
+                if stripe_of[i] >= 0:
+                    number, table = cursors[stripe_of[i]], row.table
+                    cursors[stripe_of[i]] += 1
                     row.slot.key = FIRST_ARRIVAL + number
                     (<Arrival*>self.arrivals.data)[number] = Arrival(
                         members[table].first_key + row.id, places[i], positions[i], table,
@@ -182,9 +182,9 @@ cdef class Handover:
         cdef PadRow* row
         cdef int64_t i, moved = 0, evictions = 0
         lock_exclusive(&directory.lock)
-        for i in range(in_pad.claim.miss_count):
-            fetch_soon(in_pad.claim.misses[min(i + AHEAD, in_pad.claim.miss_count - 1)].slot)
-            miss = in_pad.claim.misses + i
+        for i in range(in_pad.leased.miss_count):
+            fetch_soon(in_pad.leased.misses[min(i + AHEAD, in_pad.leased.miss_count - 1)].slot)
+            miss = in_pad.leased.misses + i
             row = <PadRow*>miss.slot
             if row == NULL or row.slot.key < FIRST_ARRIVAL:
                 continue

@@ -13,7 +13,7 @@ cdef struct Miss:
     uint32_t set_number
     int32_t table
 
-cdef struct Claim:
+cdef struct LeasedRows:
     # One batch's rows.
     const int64_t* ids
     int64_t* places
@@ -29,17 +29,17 @@ cdef struct Claim:
     bint may_hog  # its ids are distinct, and it is worth making others wait while it locks or unlocks them
 
 # Probing looks ahead only within a span, so short spans would wait for memory one after another.
-cdef void prefetch_probes(Directory directory, const Claim* claim) noexcept nogil
+cdef void prefetch_probes(Directory directory, const LeasedRows* leased) noexcept nogil
 # Gives the batch its timestamp, and locks the rows that are ready in lines.
-cdef void lock_hits(Directory directory, Claim* claim, int team) noexcept nogil
+cdef void lock_hits(Directory directory, LeasedRows* leased, int team) noexcept nogil
 # Gives the other rows a place and locks them. False if memory ran out; the batch can still be unlocked.
-cdef bint assign_misses(Directory directory, Claim* claim, int team) noexcept nogil
+cdef bint assign_misses(Directory directory, LeasedRows* leased, int team) noexcept nogil
 # The rows of tables flagged in `changed_tables`, which may be NULL, become dirty.
-cdef void unlock_rows(Directory directory, Claim* claim, const char* changed_tables, int team) noexcept nogil
+cdef void unlock_rows(Directory directory, LeasedRows* leased, const char* changed_tables, int team) noexcept nogil
 
 
-cdef inline int64_t count_misses(const Claim* claim) noexcept nogil:
+cdef inline int64_t count_misses(const LeasedRows* leased) noexcept nogil:
     cdef int64_t count = 0, span
-    for span in range(claim.span_count):
-        count += claim.spans[span].misses
+    for span in range(leased.span_count):
+        count += leased.spans[span].misses
     return count

@@ -12,7 +12,7 @@ else at work on the slots takes them all for a moment instead, and uses plain st
 from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
-from hotrow.cpu.cache.directory cimport SHARDS, Counts, Member, member_at
+from hotrow.cpu.cache.directory cimport STRIPES, Counts, Member, member_at
 from hotrow.cpu.cache.gate cimport lock_exclusive, lock_shared, try_exclusive, unlock
 from hotrow.cpu.cache.pad cimport pad_add, pad_find, pad_record
 from hotrow.cpu.cache.sampler cimport Sample
@@ -32,9 +32,9 @@ cdef enum:
 
 cdef struct Job:
     void* directory
-    Claim* claim
+    LeasedRows* leased
     const char* changed_tables
-    int64_t* shard_starts
+    int64_t* stripe_starts
     bint undisturbed
     bint out_of_memory
     Probing* probing
@@ -44,7 +44,7 @@ cdef const Kernels* kernels = <const Kernels*>load_kernels("sets")
 
 cdef void _probe_span(void* argument, int64_t item, int worker) noexcept nogil:
     cdef Job* job = <Job*>argument
-    cdef Span* span = &job.claim.spans[item]
+    cdef Span* span = &job.leased.spans[item]
     cdef const Member* member = &(<Directory>job.directory).members[span.table]
     kernels.lock_hits(job.probing, member.bank, member.first_key, span)
 
@@ -54,55 +54,56 @@ cdef inline bint _guesses(Directory directory) noexcept nogil:
     return <int64_t>word_load(&directory.counts.evictions) <= directory.lines // 4
 
 
-cdef void _note_samples(Directory directory, const Claim* claim, uint64_t clock) noexcept nogil:
+cdef void _note_samples(Directory directory, const LeasedRows* leased, uint64_t clock) noexcept nogil:
     cdef const Member* member
     cdef const Span* span
     cdef int64_t number, i, count = 0
-    for number in range(claim.span_count):
-        count += claim.spans[number].samples
+    for number in range(leased.span_count):
+        count += leased.spans[number].samples
     cdef Sample* samples = <Sample*>take(count * sizeof(Sample)) if count else NULL
     count = 0
-    for number in range(claim.span_count if samples else 0):
-        span = claim.spans + number
+    for number in range(leased.span_count if samples else 0):
+        span = leased.spans + number
         member = directory.members + span.table
         for i in range(span.samples):
-            samples[count].key = member.first_key + claim.ids[span.start + claim.sampled[span.start + i]]
+            samples[count].key = member.first_key + leased.ids[span.start + leased.sampled[span.start + i]]
             samples[count].bank = member.bank - directory.banks
             count += 1
     directory.sampler.note(samples, count, clock)
     give_back(samples)
 
 
-cdef inline Miss _miss_in(Directory directory, const Claim* claim, const Span* span, int64_t number) noexcept nogil:
+cdef inline Miss _miss_in(Directory directory, const LeasedRows* leased, const Span* span,
+                          int64_t number) noexcept nogil:
     cdef const Member* member = &directory.members[span.table]
-    cdef int64_t position = claim.findings[span.stop - 1 - number].missed_position
-    cdef uint64_t key = member.first_key + claim.ids[position]
+    cdef int64_t position = leased.findings[span.stop - 1 - number].missed_position
+    cdef uint64_t key = member.first_key + leased.ids[position]
     return Miss(NULL, NULL, position, spot_set(spot_in(member.bank, key)), span.table)
 
 
-cdef void _sort_misses(Directory directory, Claim* claim, int64_t* starts) noexcept nogil:
-    """Lists the misses shard by shard, each shard's in the order of the batch."""
-    cdef int64_t cursors[SHARDS]
-    cdef int64_t span, number, shard
+cdef void _sort_misses(Directory directory, LeasedRows* leased, int64_t* starts) noexcept nogil:
+    """Lists the misses stripe by stripe, each stripe's in the order of the batch."""
+    cdef int64_t cursors[STRIPES]
+    cdef int64_t span, number, stripe
     cdef Miss miss
-    memset(starts, 0, (SHARDS + 1) * sizeof(int64_t))
-    for span in range(claim.span_count):
-        for number in range(claim.spans[span].misses):
-            starts[_miss_in(directory, claim, &claim.spans[span], number).set_number % SHARDS + 1] += 1
-    for shard in range(SHARDS):
-        cursors[shard] = starts[shard]
-        starts[shard + 1] += starts[shard]
-    for span in range(claim.span_count):
-        for number in range(claim.spans[span].misses):
-            miss = _miss_in(directory, claim, &claim.spans[span], number)
-            claim.misses[cursors[miss.set_number % SHARDS]] = miss
-            cursors[miss.set_number % SHARDS] += 1
+    memset(starts, 0, (STRIPES + 1) * sizeof(int64_t))
+    for span in range(leased.span_count):
+        for number in range(leased.spans[span].misses):
+            starts[_miss_in(directory, leased, &leased.spans[span], number).set_number % STRIPES + 1] += 1
+    for stripe in range(STRIPES):
+        cursors[stripe] = starts[stripe]
+        starts[stripe + 1] += starts[stripe]
+    for span in range(leased.span_count):
+        for number in range(leased.spans[span].misses):
+            miss = _miss_in(directory, leased, &leased.spans[span], number)
+            leased.misses[cursors[miss.set_number % STRIPES]] = miss
+            cursors[miss.set_number % STRIPES] += 1
 
 
-cdef inline PadRow* _add_to_pad(Directory directory, int64_t shard, int64_t table, int64_t row_id, uint64_t state,
+cdef inline PadRow* _add_to_pad(Directory directory, int64_t stripe, int64_t table, int64_t row_id, uint64_t state,
                                 Counts* counts) noexcept nogil:
     cdef int64_t record_bytes = directory.record_bytes[table]
-    cdef PadRow* row = pad_add(&directory.pad[shard], directory.spares_of[table], table, row_id, record_bytes,
+    cdef PadRow* row = pad_add(&directory.pad[stripe], directory.spares_of[table], table, row_id, record_bytes,
                                state | SLOT_IN_PAD)
     if row != NULL:
         counts.pad_rows += 1
@@ -116,7 +117,7 @@ cdef inline bint _make_way(Directory directory, const Bank* bank, Slot* slot, Mi
     cdef const Member* owner
     if state & SLOT_DIRTY:
         owner = member_at(directory, bank, slot.key)
-        miss.evicted = _add_to_pad(directory, miss.set_number % SHARDS, owner.table, slot.key - owner.first_key, state,
+        miss.evicted = _add_to_pad(directory, miss.set_number % STRIPES, owner.table, slot.key - owner.first_key, state,
                                    counts)
         if miss.evicted == NULL:
             return False
@@ -124,16 +125,16 @@ cdef inline bint _make_way(Directory directory, const Bank* bank, Slot* slot, Mi
     return True
 
 
-cdef inline void _hold(Claim* claim, Miss* miss, Slot* slot, char* record, Counts* counts) noexcept nogil:
+cdef inline void _hold(LeasedRows* leased, Miss* miss, Slot* slot, char* record, Counts* counts) noexcept nogil:
     """Locks a row that turned out to have a place: in the pad, or in a line that it was given after the probe."""
-    cdef int locked = lock_slot(slot, claim.now, SLOT_ONE_USE * claim.counts_hits)
-    claim.places[miss.position] = <int64_t>record
+    cdef int locked = lock_slot(slot, leased.now, SLOT_ONE_USE * leased.counts_hits)
+    leased.places[miss.position] = <int64_t>record
     if locked != ALREADY_MINE:
         miss.slot = slot
         if locked == FIRST_LOCK and not word_load(&slot.state) & (SLOT_READY | SLOT_ABSENT):  # it was emptied
             counts.misses += 1
         else:
-            counts.hits += claim.counts_hits
+            counts.hits += leased.counts_hits
     if locked == FIRST_LOCK and word_load(&slot.state) & SLOT_IN_PAD:
         counts.locked_pad_rows += 1
     elif locked == FIRST_LOCK:
@@ -146,41 +147,41 @@ cdef inline void _halve_uses(Slot* slots, int ways) noexcept nogil:
         word_add(&slots[way].state, -forgotten_uses(word_load(&slots[way].state)))
 
 
-cdef inline bint _assign(Directory directory, Claim* claim, Miss* miss, Counts* counts) noexcept nogil:
+cdef inline bint _assign(Directory directory, LeasedRows* leased, Miss* miss, Counts* counts) noexcept nogil:
     cdef const Member* member = &directory.members[miss.table]
     cdef const Bank* bank = member.bank
-    cdef int64_t row_id = claim.ids[miss.position]
+    cdef int64_t row_id = leased.ids[miss.position]
     cdef Slot* slots = slots_of(bank, miss.set_number)
-    cdef uint64_t key = member.first_key + row_id, fresh = slot_used(SLOT_ONE_LOCK, claim.now, 0)
+    cdef uint64_t key = member.first_key + row_id, fresh = slot_used(SLOT_ONE_LOCK, leased.now, 0)
     cdef uint16_t* tags = tags_of(bank, miss.set_number)
     cdef int line, patience = directory.sampler.banks[bank - directory.banks].patience
     cdef int way = kernels.find_way(bank, miss.set_number, key)
     if way >= 0:
-        _hold(claim, miss, slots + way, line_of(bank, miss.set_number, word_load(&slots[way].state)), counts)
+        _hold(leased, miss, slots + way, line_of(bank, miss.set_number, word_load(&slots[way].state)), counts)
         return True
-    cdef PadRow* row = pad_find(&directory.pad[miss.set_number % SHARDS], miss.table, row_id)
+    cdef PadRow* row = pad_find(&directory.pad[miss.set_number % STRIPES], miss.table, row_id)
     if row != NULL:
-        _hold(claim, miss, &row.slot, pad_record(row), counts)
+        _hold(leased, miss, &row.slot, pad_record(row), counts)
         return True
     way = kernels.cheapest_way(slots, bank.ways, <uint32_t>word_load(&directory.clock), patience,
                                spot_way(spot_in(bank, key), bank.ways))
     if way >= 0:
         if not _make_way(directory, bank, slots + way, miss, counts):
             return False
-        if slots[way].state & SLOT_READY and halves_uses(key, claim.now, patience):
+        if slots[way].state & SLOT_READY and halves_uses(key, leased.now, patience):
             _halve_uses(slots, bank.ways)
         line = slot_line(slots[way].state) if tags[way] else kernels.used_ways(bank, miss.set_number)
         tags[way] = cache_tag(key)
         miss.slot = slots + way
         miss.slot[0] = Slot(key, fresh + line * SLOT_ONE_LINE)
-        claim.places[miss.position] = <int64_t>line_of(bank, miss.set_number, miss.slot.state)
+        leased.places[miss.position] = <int64_t>line_of(bank, miss.set_number, miss.slot.state)
         counts.locked_lines += 1
     else:
-        row = _add_to_pad(directory, miss.set_number % SHARDS, miss.table, row_id, fresh, counts)
+        row = _add_to_pad(directory, miss.set_number % STRIPES, miss.table, row_id, fresh, counts)
         if row == NULL:
             return False
         miss.slot = &row.slot
-        claim.places[miss.position] = <int64_t>pad_record(row)
+        leased.places[miss.position] = <int64_t>pad_record(row)
         counts.locked_pad_rows += 1
         counts.conflict_misses += 1
     counts.misses += 1
@@ -206,11 +207,11 @@ cdef inline void _add_counts(Counts* total, const Counts* counts) noexcept nogil
             word_add(<uint64_t*>total + i, (<const uint64_t*>counts)[i])
 
 
-cdef void _assign_shard(void* argument, int64_t shard, int worker) noexcept nogil:
+cdef void _assign_stripe(void* argument, int64_t stripe, int worker) noexcept nogil:
     cdef Job* job = <Job*>argument
-    cdef Claim* claim = job.claim
+    cdef LeasedRows* leased = job.leased
     cdef const int64_t* record_bytes = (<Directory>job.directory).record_bytes
-    cdef int64_t start = job.shard_starts[shard], stop = job.shard_starts[shard + 1], i
+    cdef int64_t start = job.stripe_starts[stripe], stop = job.stripe_starts[stripe + 1], i
     cdef const Member* member
     cdef Miss* miss
     cdef bint evicts = word_load(&(<Directory>job.directory).counts.evictions) != 0
@@ -218,23 +219,23 @@ cdef void _assign_shard(void* argument, int64_t shard, int worker) noexcept nogi
     memset(&counts, 0, sizeof(Counts))
     for i in range(start, stop):
         if i + AHEAD < stop:
-            miss = &claim.misses[i + AHEAD]
+            miss = &leased.misses[i + AHEAD]
             member = (<Directory>job.directory).members + miss.table
             _fetch_range(tags_of(member.bank, miss.set_number), member.bank.set_bytes if evicts else 1)
             if not evicts:
-                fetch_soon(_preferred_slot(member, claim.ids[miss.position]))
-        if not _assign(<Directory>job.directory, claim, &claim.misses[i], &counts):
+                fetch_soon(_preferred_slot(member, leased.ids[miss.position]))
+        if not _assign(<Directory>job.directory, leased, &leased.misses[i], &counts):
             job.out_of_memory = True
             break
     for i in range(start, stop):
-        if i + AHEAD < stop and claim.misses[i + AHEAD].evicted != NULL:
-            miss = &claim.misses[i + AHEAD]
-            _fetch_range(<char*>claim.places[miss.position], min(record_bytes[miss.table], 512))
-        miss = &claim.misses[i]
+        if i + AHEAD < stop and leased.misses[i + AHEAD].evicted != NULL:
+            miss = &leased.misses[i + AHEAD]
+            _fetch_range(<char*>leased.places[miss.position], min(record_bytes[miss.table], 512))
+        miss = &leased.misses[i]
         if miss.evicted != NULL:
-            memcpy(pad_record(miss.evicted), <char*>claim.places[miss.position], record_bytes[miss.table])
+            memcpy(pad_record(miss.evicted), <char*>leased.places[miss.position], record_bytes[miss.table])
     if counts.misses:
-        word_add(&claim.new_rows, counts.misses)
+        word_add(&leased.new_rows, counts.misses)
     _add_counts(&(<Directory>job.directory).counts, &counts)
 
 
@@ -247,10 +248,10 @@ cdef inline void _unlock(Slot* slot, bint changed, bint undisturbed, Counts* cou
 cdef void _unlock_span(void* argument, int64_t item, int worker) noexcept nogil:
     """Unlocks a span's hits, and a portion of the misses."""
     cdef Job* job = <Job*>argument
-    cdef const Claim* claim = job.claim
-    cdef const Span* span = &claim.spans[item]
-    cdef const Finding* hits = claim.findings + span.start
-    cdef const Miss* misses = claim.misses
+    cdef const LeasedRows* leased = job.leased
+    cdef const Span* span = &leased.spans[item]
+    cdef const Finding* hits = leased.findings + span.start
+    cdef const Miss* misses = leased.misses
     cdef const char* changed = job.changed_tables
     cdef bint span_changed = changed != NULL and changed[span.table], undisturbed = job.undisturbed
     cdef int64_t count = span.hits, i
@@ -261,8 +262,8 @@ cdef void _unlock_span(void* argument, int64_t item, int worker) noexcept nogil:
     for i in range(count):
         fetch_soon(hits[min(i + UNLOCK_AHEAD, count - 1)].hit)
         _unlock(hits[i].hit, span_changed, undisturbed, &counts)
-    count = claim.miss_count * (item + 1) // claim.span_count
-    for i in range(claim.miss_count * item // claim.span_count, count):
+    count = leased.miss_count * (item + 1) // leased.span_count
+    for i in range(leased.miss_count * item // leased.span_count, count):
         fetch_soon(misses[min(i + UNLOCK_AHEAD, count - 1)].slot)
         if misses[i].slot != NULL:
             span_changed = changed != NULL and changed[misses[i].table]
@@ -270,69 +271,70 @@ cdef void _unlock_span(void* argument, int64_t item, int worker) noexcept nogil:
     _add_counts(&(<Directory>job.directory).counts, &counts)
 
 
-cdef inline bint _enter_states(Directory directory, const Claim* claim) noexcept nogil:
-    """Whether the claim has the slots to itself."""
-    if claim.may_hog and not try_exclusive(&directory.states):
+cdef inline bint _enter_states(Directory directory, const LeasedRows* leased) noexcept nogil:
+    """Whether the batch has the slots to itself."""
+    if leased.may_hog and not try_exclusive(&directory.states):
         return True
     lock_shared(&directory.states)
     return False
 
 
-cdef void prefetch_probes(Directory directory, const Claim* claim) noexcept nogil:
+cdef void prefetch_probes(Directory directory, const LeasedRows* leased) noexcept nogil:
     cdef const Member* member
-    cdef int64_t span, position
+    cdef int64_t span, position, row_id
     cdef bint guesses = _guesses(directory)
-    for span in range(claim.span_count):
-        member = directory.members + claim.spans[span].table
-        for position in range(claim.spans[span].start, claim.spans[span].stop):
+    for span in range(leased.span_count):
+        member = directory.members + leased.spans[span].table
+        for position in range(leased.spans[span].start, leased.spans[span].stop):
+            row_id = leased.ids[position]
             if guesses:
-                fetch_soon(_preferred_slot(member, claim.ids[position]))
+                fetch_soon(_preferred_slot(member, row_id))
             else:
-                fetch_soon(tags_of(member.bank, spot_set(spot_in(member.bank, member.first_key + claim.ids[position]))))
+                fetch_soon(tags_of(member.bank, spot_set(spot_in(member.bank, member.first_key + row_id))))
 
 
-cdef void lock_hits(Directory directory, Claim* claim, int team) noexcept nogil:
-    cdef bint undisturbed = _enter_states(directory, claim)
-    cdef Probing probing = Probing(claim.ids, claim.places, claim.findings, claim.sampled,
-                                   SLOT_ONE_USE * claim.counts_hits, 0, undisturbed, _guesses(directory))
-    cdef Job job = Job(<void*>directory, claim, NULL, NULL, False, False, &probing)
+cdef void lock_hits(Directory directory, LeasedRows* leased, int team) noexcept nogil:
+    cdef bint undisturbed = _enter_states(directory, leased)
+    cdef Probing probing = Probing(leased.ids, leased.places, leased.findings, leased.sampled,
+                                   SLOT_ONE_USE * leased.counts_hits, 0, undisturbed, _guesses(directory))
+    cdef Job job = Job(<void*>directory, leased, NULL, NULL, False, False, &probing)
     cdef uint64_t clock = word_add(&directory.clock, 1)
     cdef Counts counts
     cdef int64_t span
     memset(&counts, 0, sizeof(Counts))
-    claim.now = probing.now = <uint32_t>clock
-    counts.claims = 1
+    leased.now = probing.now = <uint32_t>clock
+    counts.leases = 1
     lock_shared(&directory.lock)
-    for_each_static(_probe_span, &job, claim.span_count, team)
+    for_each_static(_probe_span, &job, leased.span_count, team)
     unlock(&directory.lock)
     unlock(&directory.states)
-    for span in range(claim.span_count):
-        counts.hits += claim.spans[span].hits * claim.counts_hits
-        counts.locked_lines += claim.spans[span].newly_locked
+    for span in range(leased.span_count):
+        counts.hits += leased.spans[span].hits * leased.counts_hits
+        counts.locked_lines += leased.spans[span].newly_locked
     _add_counts(&directory.counts, &counts)
-    if claim.counts_hits:
-        _note_samples(directory, claim, clock)
+    if leased.counts_hits:
+        _note_samples(directory, leased, clock)
 
 
-cdef bint assign_misses(Directory directory, Claim* claim, int team) noexcept nogil:
-    cdef int64_t starts[SHARDS + 1]
-    cdef Job job = Job(<void*>directory, claim, NULL, &starts[0], False, False, NULL)
-    cdef int64_t count = count_misses(claim)
-    claim.misses = <Miss*>take(count * sizeof(Miss))
-    if claim.misses == NULL:
+cdef bint assign_misses(Directory directory, LeasedRows* leased, int team) noexcept nogil:
+    cdef int64_t starts[STRIPES + 1]
+    cdef Job job = Job(<void*>directory, leased, NULL, &starts[0], False, False, NULL)
+    cdef int64_t count = count_misses(leased)
+    leased.misses = <Miss*>take(count * sizeof(Miss))
+    if leased.misses == NULL:
         return False
-    claim.miss_count = count
-    _sort_misses(directory, claim, starts)
+    leased.miss_count = count
+    _sort_misses(directory, leased, starts)
     lock_shared(&directory.states)
     lock_exclusive(&directory.lock)
-    for_each(_assign_shard, &job, SHARDS, 1 if directory.spares else team)  # the shards share the spares
+    for_each(_assign_stripe, &job, STRIPES, 1 if directory.spares else team)  # the stripes share the spares
     unlock(&directory.lock)
     unlock(&directory.states)
     return not job.out_of_memory
 
 
-cdef void unlock_rows(Directory directory, Claim* claim, const char* changed_tables, int team) noexcept nogil:
-    cdef Job job = Job(<void*>directory, claim, changed_tables, NULL, _enter_states(directory, claim), False, NULL)
-    for_each_static(_unlock_span, &job, claim.span_count, team)
+cdef void unlock_rows(Directory directory, LeasedRows* leased, const char* changed_tables, int team) noexcept nogil:
+    cdef Job job = Job(<void*>directory, leased, changed_tables, NULL, _enter_states(directory, leased), False, NULL)
+    for_each_static(_unlock_span, &job, leased.span_count, team)
     unlock(&directory.states)
-    word_add(&directory.counts.claims, -1)
+    word_add(&directory.counts.leases, -1)

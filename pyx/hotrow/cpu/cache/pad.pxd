@@ -1,7 +1,7 @@
 """The scratch pad: the rows that are in memory but not in a line.
 
 They are conflict misses, and dirty rows that were evicted and are not in the store yet. All batches share the pad, so a
-row has one live copy. Each shard serves its own sets, and is a list of rows with an open-addressed index.
+row has one live copy. Each stripe serves its own sets, and is a list of rows with an open-addressed index.
 Rows come from malloc, unless the pad has been lent memory that a GPU can reach.
 """
 
@@ -23,15 +23,15 @@ cdef struct Spares:
     PadRow* first
     int64_t count
 
-cdef struct PadShard:
+cdef struct PadStripe:
     PadRow** rows
     int32_t* index  # twice the capacity; each is a position in `rows` plus one, or zero
     int64_t count
     int64_t capacity  # a power of two, or zero
-    int64_t padding[4]  # threads fill neighbouring shards
+    int64_t padding[4]  # threads fill neighbouring stripes
 
 cdef enum:
-    SMALLEST_SHARD = 64
+    SMALLEST_STRIPE = 64
 
 
 cdef inline char* pad_record(PadRow* row) noexcept nogil:
@@ -65,83 +65,84 @@ cdef inline void give_row(Spares* spares, PadRow* row) noexcept nogil:
         spares[0] = Spares(row, spares.count + 1)
 
 
-cdef inline int32_t* _pad_entry(const PadShard* shard, int64_t table, int64_t row_id) noexcept nogil:
+cdef inline int32_t* _pad_entry(const PadStripe* stripe, int64_t table, int64_t row_id) noexcept nogil:
     """The index's entry for a row, or the empty one where it would go."""
     cdef uint64_t mixed = (<uint64_t>row_id + <uint64_t>table * 0xff51afd7ed558ccdULL) * 0xc4ceb9fe1a85ec53ULL
-    cdef uint64_t mask = 2 * shard.capacity - 1, position = ((mixed ^ mixed >> 32) * 0xd6e8feb86659fd93ULL >> 32) & mask
+    cdef uint64_t mask = 2 * stripe.capacity - 1
+    cdef uint64_t position = ((mixed ^ mixed >> 32) * 0xd6e8feb86659fd93ULL >> 32) & mask
     cdef PadRow* row
-    while shard.index[position]:
-        row = shard.rows[shard.index[position] - 1]
+    while stripe.index[position]:
+        row = stripe.rows[stripe.index[position] - 1]
         if row.id == row_id and row.table == table:
             break
         position = (position + 1) & mask
-    return shard.index + position
+    return stripe.index + position
 
 
-cdef inline void pad_reindex(PadShard* shard) noexcept nogil:
+cdef inline void pad_reindex(PadStripe* stripe) noexcept nogil:
     cdef int64_t i
-    if not shard.capacity:
+    if not stripe.capacity:
         return
-    memset(shard.index, 0, 2 * shard.capacity * sizeof(int32_t))
-    for i in range(shard.count):
-        _pad_entry(shard, shard.rows[i].table, shard.rows[i].id)[0] = i + 1
+    memset(stripe.index, 0, 2 * stripe.capacity * sizeof(int32_t))
+    for i in range(stripe.count):
+        _pad_entry(stripe, stripe.rows[i].table, stripe.rows[i].id)[0] = i + 1
 
 
-cdef inline bint _pad_resize(PadShard* shard, int64_t capacity) noexcept nogil:
+cdef inline bint _pad_resize(PadStripe* stripe, int64_t capacity) noexcept nogil:
     cdef PadRow** rows = <PadRow**>malloc(capacity * (sizeof(PadRow*) + 2 * sizeof(int32_t)))
     if rows == NULL:
         return False
-    if shard.count:
-        memcpy(rows, shard.rows, shard.count * sizeof(PadRow*))
-    free(shard.rows)
-    shard.rows = rows
-    shard.index = <int32_t*>(rows + capacity)
-    shard.capacity = capacity
-    pad_reindex(shard)
+    if stripe.count:
+        memcpy(rows, stripe.rows, stripe.count * sizeof(PadRow*))
+    free(stripe.rows)
+    stripe.rows = rows
+    stripe.index = <int32_t*>(rows + capacity)
+    stripe.capacity = capacity
+    pad_reindex(stripe)
     return True
 
 
-cdef inline PadRow* pad_find(const PadShard* shard, int64_t table, int64_t row_id) noexcept nogil:
-    cdef int32_t entry = _pad_entry(shard, table, row_id)[0] if shard.count else 0
-    return shard.rows[entry - 1] if entry else NULL
+cdef inline PadRow* pad_find(const PadStripe* stripe, int64_t table, int64_t row_id) noexcept nogil:
+    cdef int32_t entry = _pad_entry(stripe, table, row_id)[0] if stripe.count else 0
+    return stripe.rows[entry - 1] if entry else NULL
 
 
-cdef inline PadRow* pad_add(PadShard* shard, Spares* spares, int64_t table, int64_t row_id, int64_t record_bytes,
+cdef inline PadRow* pad_add(PadStripe* stripe, Spares* spares, int64_t table, int64_t row_id, int64_t record_bytes,
                             uint64_t state) noexcept nogil:
     """Makes room for a row that is not in the pad. NULL if memory ran out."""
-    if shard.count == shard.capacity and not _pad_resize(shard, max(2 * shard.capacity, <int64_t>SMALLEST_SHARD)):
+    if stripe.count == stripe.capacity and not _pad_resize(stripe, max(2 * stripe.capacity, <int64_t>SMALLEST_STRIPE)):
         return NULL
     cdef PadRow* row = _take_row(spares, record_bytes)
     if row != NULL:
         row[0] = PadRow(Slot(0, state), row_id, table)
-        shard.rows[shard.count] = row
-        shard.count += 1
-        _pad_entry(shard, table, row_id)[0] = shard.count
+        stripe.rows[stripe.count] = row
+        stripe.count += 1
+        _pad_entry(stripe, table, row_id)[0] = stripe.count
     return row
 
 
-cdef inline bint pad_sweep(PadShard* shard, uint64_t kept, Spares** spares, const int64_t* record_bytes,
+cdef inline bint pad_sweep(PadStripe* stripe, uint64_t kept, Spares** spares, const int64_t* record_bytes,
                            uint64_t* bytes_held) noexcept nogil:
     """Frees the rows that have no bit of `kept`, and says whether the index is out of date. Arrays are by table."""
-    cdef int64_t before = shard.count, i
+    cdef int64_t before = stripe.count, i
     cdef PadRow* row
-    shard.count = 0
+    stripe.count = 0
     for i in range(before):
-        fetch_soon(shard.rows[min(i + 8, before - 1)])
-        row = shard.rows[i]
+        fetch_soon(stripe.rows[min(i + 8, before - 1)])
+        row = stripe.rows[i]
         if word_load(&row.slot.state) & kept:
-            shard.rows[shard.count] = row
-            shard.count += 1
+            stripe.rows[stripe.count] = row
+            stripe.count += 1
         else:
             bytes_held[0] -= sizeof(PadRow) + record_bytes[row.table]
             give_row(spares[row.table], row)
-    if shard.capacity > max(8 * before, <int64_t>SMALLEST_SHARD) and _pad_resize(shard, shard.capacity // 2):
+    if stripe.capacity > max(8 * before, <int64_t>SMALLEST_STRIPE) and _pad_resize(stripe, stripe.capacity // 2):
         return False
-    return shard.count < before
+    return stripe.count < before
 
 
-cdef inline void pad_free(PadShard* shard, bint lent) noexcept nogil:
+cdef inline void pad_free(PadStripe* stripe, bint lent) noexcept nogil:
     cdef int64_t i
-    for i in range(0 if lent else shard.count):
-        free(shard.rows[i])
-    free(shard.rows)
+    for i in range(0 if lent else stripe.count):
+        free(stripe.rows[i])
+    free(stripe.rows)

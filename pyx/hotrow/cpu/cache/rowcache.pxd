@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t
 
 from hotrow.cpu.cache.directory cimport Directory
 from hotrow.cpu.cache.gate cimport RWLock
-from hotrow.cpu.cache.locking cimport Claim
+from hotrow.cpu.cache.locking cimport LeasedRows
 from hotrow.cpu.cache.transfer cimport Copies, Mover
 from hotrow.cpu.cache.waiting cimport Waiting
 from hotrow.cpu.embeddings.lookup cimport Lookup
@@ -27,7 +27,7 @@ cdef class RowCache:
     cdef int write_back(self) except -1
     cdef int _lock(self, Lease lease) except -1 nogil
     cdef int _give_up(self, Lease lease, Fault* fault) except -1 with gil
-    cdef int _bring_misses(self, Claim* claim, int threads, Fault* fault) noexcept nogil
+    cdef int _bring_misses(self, LeasedRows* leased, int threads, Fault* fault) noexcept nogil
     cdef void _copy_dirty(self, Copies* by_table) noexcept
 
 
@@ -37,7 +37,7 @@ cdef class Lease:
     cdef readonly RowCache cache
     cdef readonly object places
     cdef object ids
-    cdef Claim claim
+    cdef LeasedRows leased
     cdef bint locked
     cdef int64_t epoch
     cdef int64_t count  # of ids
@@ -59,7 +59,7 @@ cdef class Lease:
 
 
 cdef int check_runs(list runs, int64_t count, int64_t table_count) except -1
-cdef int check_claims(int64_t claims) except -1 nogil
+cdef int check_leases(int64_t leases) except -1 nogil
 
 # A lookup through the cache, for native callers. It follows the rules of `cache_access.py`.
 

@@ -15,7 +15,7 @@ from posix.mman cimport MADV_DONTNEED, madvise
 from hotrow.cpu.cache.admission cimport COUNTS_PER_THREAD, admit
 from hotrow.cpu.cache.directory cimport Directory
 from hotrow.cpu.cache.gate cimport Gate, RWLock, lock_exclusive, lock_shared, make_rwlock, try_shared, unlock
-from hotrow.cpu.cache.locking cimport Claim, assign_misses, count_misses, lock_hits, prefetch_probes, unlock_rows
+from hotrow.cpu.cache.locking cimport LeasedRows, assign_misses, count_misses, lock_hits, prefetch_probes, unlock_rows
 from hotrow.cpu.cache.slots cimport SLOT_DIRTY, SPAN_IDS, Finding, Span
 from hotrow.cpu.cache.transfer cimport Copies, Mover
 from hotrow.cpu.cache.waiting cimport Waiting
@@ -41,8 +41,8 @@ cdef enum:
     IDS_PER_THREAD = 2048
     MISSES_PER_THREAD = 128
     MISSES_PER_THREAD_FOR_A_GPU = 32  # whose host has cores to spare, even for a prefetch
-    MOST_IDS_ANNOUNCED = 256
-    MOST_CLAIMS = 1_000_000  # below what a slot can count, by more than there are threads
+    MOST_IDS_PREFETCHED = 256
+    MOST_LEASES = 1_000_000  # below what a slot can count, by more than there are threads
 
 cdef set _caches = set()  # weak references
 cdef dict _paused = {}  # by forking thread
@@ -59,10 +59,10 @@ cdef int check_runs(list runs, int64_t count, int64_t table_count) except -1:
     return 0
 
 
-cdef int check_claims(int64_t claims) except -1 nogil:
-    if claims >= MOST_CLAIMS:
+cdef int check_leases(int64_t leases) except -1 nogil:
+    if leases >= MOST_LEASES:
         with gil:
-            raise RuntimeError(f"{MOST_CLAIMS:,} batches have rows locked in the cache; drop those that are finished")
+            raise RuntimeError(f"{MOST_LEASES:,} batches have rows locked in the cache; drop those that are finished")
     return 0
 
 
@@ -94,8 +94,8 @@ cdef class RowCache:
         lease.describe(ids, runs, self.directory.table_count)
         grain = MISSES_PER_THREAD_FOR_A_GPU if self.directory.spares else MISSES_PER_THREAD
         lease.cache, lease.threads = self, 1 if background else team_size(lease.count, grain)
-        lease.claim.counts_hits = counts_hits
-        lease.claim.may_hog = distinct and not background  # a background thread may lose its core while others wait
+        lease.leased.counts_hits = counts_hits
+        lease.leased.may_hog = distinct and not background  # a background thread may lose its core while others wait
         with nogil:
             self._lock(lease)
         return lease
@@ -103,16 +103,16 @@ cdef class RowCache:
     cdef int _lock(self, Lease lease) except -1 nogil:
         cdef Fault fault
         cdef int status = 0
-        check_claims(self.directory.counts.claims)
+        check_leases(self.directory.counts.leases)
         lease.enter(&self.activity)
         if not self.retired:
             lease.locked, lease.epoch = True, self.epoch
-            if lease.count <= MOST_IDS_ANNOUNCED:
-                prefetch_probes(self.directory, &lease.claim)
-            lock_hits(self.directory, &lease.claim, lease.team())
-            if count_misses(&lease.claim):
+            if lease.count <= MOST_IDS_PREFETCHED:
+                prefetch_probes(self.directory, &lease.leased)
+            lock_hits(self.directory, &lease.leased, lease.team())
+            if count_misses(&lease.leased):
                 lease.begin_waiting()
-                status = self._bring_misses(&lease.claim, lease.threads, &fault)
+                status = self._bring_misses(&lease.leased, lease.threads, &fault)
         unlock(&self.activity)
         if status:
             lease.end_waiting()
@@ -124,15 +124,15 @@ cdef class RowCache:
         self.mover.log.raise_fault(fault)
         return 0
 
-    cdef int _bring_misses(self, Claim* claim, int threads, Fault* fault) noexcept nogil:
-        cdef int team = clamp(count_misses(claim) // MISSES_PER_THREAD, 1, threads)
+    cdef int _bring_misses(self, LeasedRows* leased, int threads, Fault* fault) noexcept nogil:
+        cdef int team = clamp(count_misses(leased) // MISSES_PER_THREAD, 1, threads)
         # While the store takes no rows, evicting more of them would only pile them up in the pad.
         if self.mover.behind and self.mover.write_back(fault):
             return -1
-        if not assign_misses(self.directory, claim, team):
+        if not assign_misses(self.directory, leased, team):
             return fail(fault, OUT_OF_MEMORY)
         # A batch that found all its rows in memory does not wait for the store. A GPU evicts only after loading.
-        return self.mover.load(claim, team, claim.new_rows and not self.directory.spares, fault)
+        return self.mover.load(leased, team, leased.new_rows and not self.directory.spares, fault)
 
     cdef int write_back(self) except -1:
         cdef Fault fault
@@ -268,17 +268,17 @@ cdef class Lease:
     """The locks on one batch's rows. `places` has the address of each id's record, or -1."""
 
     cdef int make_room(self, const int64_t* ids, int64_t count, int64_t runs) except -1:
-        self.claim.ids, self.count = ids, count
+        self.leased.ids, self.count = ids, count
         cdef int64_t spans = ceil_div(count, SPAN_IDS) + runs
-        self.claim.findings = <Finding*>allocate(count * (sizeof(Finding) + sizeof(uint16_t)) + spans * sizeof(Span))
-        self.claim.spans = <Span*>(self.claim.findings + count)
-        self.claim.sampled = <uint16_t*>(self.claim.spans + spans)
+        self.leased.findings = <Finding*>allocate(count * (sizeof(Finding) + sizeof(uint16_t)) + spans * sizeof(Span))
+        self.leased.spans = <Span*>(self.leased.findings + count)
+        self.leased.sampled = <uint16_t*>(self.leased.spans + spans)
         return 0
 
     cdef void add_run(self, int64_t start, int64_t stop, int64_t table) noexcept:
         while start < stop:
-            self.claim.spans[self.claim.span_count] = Span(start, min(start + SPAN_IDS, stop), 0, 0, 0, 0, table)
-            self.claim.span_count += 1
+            self.leased.spans[self.leased.span_count] = Span(start, min(start + SPAN_IDS, stop), 0, 0, 0, 0, table)
+            self.leased.span_count += 1
             start += SPAN_IDS
 
     cdef int describe(self, ids, list runs, int64_t table_count) except -1:
@@ -287,7 +287,7 @@ cdef class Lease:
         self.ids = contiguous(ids, &view)
         if view.dtype != INT64:
             raise TypeError("ids must be int64")
-        self.places = empty(self.ids, 1, &view.size, INT64, <char**>&self.claim.places)
+        self.places = empty(self.ids, 1, &view.size, INT64, <char**>&self.leased.places)
         self.make_room(<const int64_t*>view.data, view.size, len(runs))
         check_runs(runs, self.count, table_count)
         for start, stop, table in runs:
@@ -335,10 +335,10 @@ cdef class Lease:
         cdef const int32_t* occurrences = <const int32_t*>data_of(starts)
         cdef const int64_t* more = <const int64_t*>data_of(repeats)
         cdef int64_t count = 0 if starts is None or repeats is None else len(repeats)
-        cdef int team = team_size(self.claim.miss_count, COUNTS_PER_THREAD)
+        cdef int team = team_size(self.leased.miss_count, COUNTS_PER_THREAD)
         with nogil:
             lock_shared(&self.cache.activity)  # or a forked child could inherit the directory's lock
-            admitted = admit(self.cache.mover, &self.claim, waiting, occurrences, more, count, team)
+            admitted = admit(self.cache.mover, &self.leased, waiting, occurrences, more, count, team)
             unlock(&self.cache.activity)
         if not admitted:
             raise MemoryError("there is no memory to count the ids that await admission")
@@ -349,7 +349,7 @@ cdef class Lease:
         self.locked = False
         if live:
             with nogil:
-                unlock_rows(self.cache.directory, &self.claim, changed_tables, team)
+                unlock_rows(self.cache.directory, &self.leased, changed_tables, team)
 
     def release(self):
         self.end(NULL, team_size(len(self.places), IDS_PER_THREAD))
@@ -374,8 +374,8 @@ cdef class Lease:
 
     def __dealloc__(self):
         self.end(NULL, 1)
-        give_back(self.claim.findings)
-        give_back(self.claim.misses)
+        give_back(self.leased.findings)
+        give_back(self.leased.misses)
 
 
 cdef object prepare_lease(object cache, object gate, const QueryView* query, int64_t* places):
@@ -383,7 +383,7 @@ cdef object prepare_lease(object cache, object gate, const QueryView* query, int
     cdef int64_t feature, start
     lease.cache, lease.gate = <RowCache?>cache, (<Gate?>gate).lock_for_reading()
     lease.threads = team_size(query.size, MISSES_PER_THREAD)
-    lease.claim.places, lease.claim.counts_hits = places, True
+    lease.leased.places, lease.leased.counts_hits = places, True
     lease.make_room(query.indices, query.size, query.feature_count)
     for feature in range(query.feature_count):
         start = first_position(query, feature)
@@ -399,7 +399,7 @@ cdef bint _look_up(Lease lease, const Lookup* lookup) except -1 nogil:
     if live:
         run_lookup(lookup)
         lease.locked = False
-        unlock_rows(lease.cache.directory, &lease.claim, NULL, lease.team())
+        unlock_rows(lease.cache.directory, &lease.leased, NULL, lease.team())
     if lease.gate:
         unlock(lease.gate)
     lease.end_waiting()

@@ -110,7 +110,7 @@ cdef class Sampler:
         if self.banks == NULL:
             raise MemoryError
         self.bank_count, self.lines = len(plan.banks), sum([planned.lines for planned in plan.banks])
-        cdef bint shares = sum([planned.sets >= FEWEST_SETS for planned in plan.banks]) > 1
+        cdef bint competes = sum([planned.sets >= FEWEST_SETS for planned in plan.banks]) > 1
         cdef bint evicts = any([planned.lines < planned.keys for planned in plan.banks])
         cdef SampledBank* bank = self.banks
         for planned in plan.banks:
@@ -120,8 +120,8 @@ cdef class Sampler:
                 bank.trials = <Slot*>calloc(bank.sampled_sets * PATIENCES * bank.ways, sizeof(Slot))
                 most_lines = min(plan.bytes // planned.line_bytes, planned.keys) * bank.sampled_sets // bank.sets
                 bank.sighting_bits = min((SIGHTINGS_PER_LINE * most_lines + 1).bit_length(), MOST_SIGHTING_BITS)
-                bank.sightings = <Sighting*>calloc(1 << bank.sighting_bits, sizeof(Sighting)) if shares else NULL
-                if bank.trials == NULL or (shares and bank.sightings == NULL):
+                bank.sightings = <Sighting*>calloc(1 << bank.sighting_bits, sizeof(Sighting)) if competes else NULL
+                if bank.trials == NULL or (competes and bank.sightings == NULL):
                     raise MemoryError
             bank += 1
 

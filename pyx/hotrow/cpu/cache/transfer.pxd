@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport int64_t, uint64_t
 
 from hotrow.cpu.cache.directory cimport Directory
-from hotrow.cpu.cache.locking cimport Claim
+from hotrow.cpu.cache.locking cimport LeasedRows
 from hotrow.cpu.embeddings.rows cimport TableSpec
 from hotrow.cpu.store.log cimport RowLog
 from hotrow.cpu.store.system cimport pthread_cond_t, pthread_mutex_t
@@ -35,6 +35,6 @@ cdef class Mover:
 
     # Each returns 0, or -1 with a fault.
     cdef int peek(self, Row* rows, int64_t count, char* found, Fault* fault) noexcept nogil
-    cdef int load(self, const Claim* claim, int team, bint writes_back, Fault* fault) noexcept nogil
+    cdef int load(self, const LeasedRows* leased, int team, bint writes_back, Fault* fault) noexcept nogil
     cdef int write_back(self, Fault* fault) noexcept nogil
     cdef int flush(self, Fault* fault) noexcept nogil

@@ -9,10 +9,10 @@ cimport cython
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy, memset
 
-from hotrow.cpu.cache.directory cimport SHARDS, Member, member_at
+from hotrow.cpu.cache.directory cimport STRIPES, Member, member_at
 from hotrow.cpu.cache.gate cimport lock_exclusive, lock_shared, unlock
 from hotrow.cpu.cache.locking cimport Miss
-from hotrow.cpu.cache.pad cimport PadRow, PadShard, pad_record
+from hotrow.cpu.cache.pad cimport PadRow, PadStripe, pad_record
 from hotrow.cpu.cache.slots cimport (SLOT_ABSENT, SLOT_DIRTY, SLOT_LOADING, SLOT_LOCKS, SLOT_READY, Bank, Slot,
                                      fetch_soon, line_of, slots_of, word_add, word_clear_bits, word_load, word_replace,
                                      word_set_bits)
@@ -39,7 +39,7 @@ cdef struct Parcel:
 
 cdef struct Loading:
     void* mover
-    const Claim* claim
+    const LeasedRows* leased
     int64_t parts
     int64_t writing_item  # the one that writes back
     bint writes_back
@@ -103,7 +103,7 @@ cdef void _await_others(Mover mover, const Miss* misses, int64_t count) noexcept
             pthread_mutex_unlock(&mover.arrival_mutex)
 
 
-cdef int _load(Mover mover, const Claim* claim, const Miss* misses, int64_t count, Fault* fault) noexcept nogil:
+cdef int _load(Mover mover, const LeasedRows* leased, const Miss* misses, int64_t count, Fault* fault) noexcept nogil:
     cdef Parcel parcel
     cdef bint busy = True
     cdef int status = 0
@@ -117,7 +117,7 @@ cdef int _load(Mover mover, const Claim* claim, const Miss* misses, int64_t coun
             fetch_soon(misses[min(i + 4 * AHEAD, count - 1)].slot)
             if misses[i].slot != NULL and _start_loading(misses[i].slot, &busy):
                 position = misses[i].position
-                _pack(&parcel, misses[i].slot, misses[i].table, claim.ids[position], <char*>claim.places[position])
+                _pack(&parcel, misses[i].slot, misses[i].table, leased.ids[position], <char*>leased.places[position])
         if parcel.count:
             status = _read(mover, &parcel, fault)
         if busy and not status:
@@ -132,9 +132,9 @@ cdef void _serve_item(void* argument, int64_t item, int worker) noexcept nogil:
     cdef Fault fault
     cdef int status = 0
     if item != job.writing_item:
-        start = portion_start(job.claim.miss_count, job.parts, part)
-        stop = portion_start(job.claim.miss_count, job.parts, part + 1)
-        status = _load(<Mover>job.mover, job.claim, job.claim.misses + start, stop - start, &fault)
+        start = portion_start(job.leased.miss_count, job.parts, part)
+        stop = portion_start(job.leased.miss_count, job.parts, part + 1)
+        status = _load(<Mover>job.mover, job.leased, job.leased.misses + start, stop - start, &fault)
     elif job.writes_back and not word_load(&job.faults):
         status = (<Mover>job.mover).write_back(&fault)
     if status and word_add(&job.faults, 1) == 1:
@@ -159,16 +159,16 @@ cdef int _append(Mover mover, Parcel* parcel, Fault* fault) noexcept nogil:
 cdef int _empty_pad(Mover mover, uint64_t spared, Fault* fault) noexcept nogil:
     """Appends the pad's dirty rows, except those with any bit of `spared`, and frees what is then of no use."""
     cdef Parcel parcel
-    cdef const PadShard* shard
+    cdef const PadStripe* stripe
     cdef PadRow* row
     cdef int64_t number, i
     lock_exclusive(&mover.directory.lock)
     cdef bint opened = _open_parcel(&parcel, mover.directory.counts.pad_rows)
-    for number in range(SHARDS if opened else 0):
-        shard = &mover.directory.pad[number]
-        for i in range(shard.count):
-            fetch_soon(shard.rows[min(i + AHEAD, shard.count - 1)])
-            row = shard.rows[i]
+    for number in range(STRIPES if opened else 0):
+        stripe = &mover.directory.pad[number]
+        for i in range(stripe.count):
+            fetch_soon(stripe.rows[min(i + AHEAD, stripe.count - 1)])
+            row = stripe.rows[i]
             if word_load(&row.slot.state) & (SLOT_DIRTY | spared) == SLOT_DIRTY:
                 _pack_dirty(&parcel, &row.slot, row.table, row.id, pad_record(row))
     unlock(&mover.directory.lock)
@@ -237,7 +237,7 @@ cdef class Mover:
         """Nothing else may be assigning, moving or changing rows."""
         cdef PadRow* row
         cdef int64_t number, i
-        for number in range(SHARDS):
+        for number in range(STRIPES):
             for i in range(self.directory.pad[number].count):
                 row = self.directory.pad[number].rows[i]
                 if word_load(&row.slot.state) & SLOT_DIRTY:
@@ -282,10 +282,10 @@ cdef class Mover:
             found[i] |= rows[i].found
         return status
 
-    cdef int load(self, const Claim* claim, int team, bint writes_back, Fault* fault) noexcept nogil:
-        """Returns when all of the claim's rows are ready. A team writes back meanwhile, and one thread afterwards."""
+    cdef int load(self, const LeasedRows* leased, int team, bint writes_back, Fault* fault) noexcept nogil:
+        """Returns when all of the leased rows are ready. A team writes back meanwhile, and one thread afterwards."""
         cdef int64_t parts = PARTS_PER_THREAD * team if team > 1 else 1
-        cdef Loading job = Loading(<void*>self, claim, parts, team == 1, writes_back, 0, fault)
+        cdef Loading job = Loading(<void*>self, leased, parts, team == 1, writes_back, 0, fault)
         for_each(_serve_item, &job, parts + 1, team)
         return -1 if job.faults else 0
 

@@ -6,8 +6,8 @@ A table's rows are asked for in one of three ways, each a *run*:
 - For one feature of a table that one rank holds whole, the bags as they are.
 - For one feature of a spread table, each bag's part that a rank holds. The second query adds up the parts.
 
-A *segment* is what one run asks of one rank. The second query's ids are the replies' rows, given as the float at which
-each starts. It comes with its `Groups`, in which a segment is a table, so that gradients are summed into the same
+A *section* is what one run asks of one rank. The second query's ids are the replies' rows, given as the float at which
+each starts. It comes with its `Groups`, in which a section is a table, so that gradients are summed into the same
 places. Runs are counted, laid out and then written, each by one thread.
 """
 
@@ -32,7 +32,7 @@ import numpy as np
 cdef enum:
     IDS_PER_THREAD = 8192
 
-cdef struct Segment:
+cdef struct Section:
     Ask ask
     Body body
     int64_t entries  # in the second query
@@ -47,7 +47,7 @@ cdef struct Run:
     int64_t first  # its features
     int64_t last
     bint pooled
-    Segment* segments  # one for each rank, or only one for the table's owner
+    Section* sections  # one for each rank, or only one for the table's owner
     int64_t count
 
 cdef struct Job:
@@ -70,18 +70,18 @@ cdef struct Job:
 cdef void _count_rows(const Job* job, const Run* run) noexcept nogil:
     cdef GroupsView groups = job.groups
     cdef int64_t row, begin = groups.table_starts[run.table], end = groups.table_starts[run.table + 1]
-    cdef Segment* segment = run.segments
+    cdef Section* section = run.sections
     if run.count == 1:
-        segment.ask.rows = segment.ask.ids = end - begin
-        segment.entries = groups.starts[end] - groups.starts[begin]
+        section.ask.rows = section.ask.ids = end - begin
+        section.entries = groups.starts[end] - groups.starts[begin]
         return
     for row in range(begin, end):
         job.row_owners[row] = owner_of(groups.ids[row], job.ranks)
     for row in range(begin, end):
-        segment = run.segments + job.row_owners[row]
-        segment.ask.rows += 1
-        segment.ask.ids += 1
-        segment.entries += groups.starts[row + 1] - groups.starts[row]
+        section = run.sections + job.row_owners[row]
+        section.ask.rows += 1
+        section.ask.ids += 1
+        section.entries += groups.starts[row + 1] - groups.starts[row]
 
 
 cdef void _count_parts(const Job* job, const Run* run) noexcept nogil:
@@ -90,43 +90,43 @@ cdef void _count_parts(const Job* job, const Run* run) noexcept nogil:
     cdef const int64_t* ids = job.query.indices
     cdef int32_t* owners = job.id_owners
     cdef int64_t bag, position, rank, ranks = job.ranks
-    cdef Segment* segment
+    cdef Section* section
     for position in range(offsets[0], offsets[feature.bags]):
         owners[position] = owner_of(ids[position], ranks)
     for bag in range(feature.bags):
         for position in range(offsets[bag], offsets[bag + 1]):
             if ids[position] >= 0:
-                segment = run.segments + owners[position]
-                segment.ask.ids += 1
-                segment.ask.rows += segment.bags <= bag
-                segment.bags = bag + 1
+                section = run.sections + owners[position]
+                section.ask.ids += 1
+                section.ask.rows += section.bags <= bag
+                section.bags = bag + 1
     for rank in range(ranks):
-        run.segments[rank].entries, run.segments[rank].bags = run.segments[rank].ask.rows, 0
+        run.sections[rank].entries, run.sections[rank].bags = run.sections[rank].ask.rows, 0
 
 
 cdef void _count(void* given, int64_t item, int worker) noexcept nogil:
     cdef const Job* job = <const Job*>given
     cdef const Run* run = job.runs + item
-    cdef Segment* segment = run.segments
+    cdef Section* section = run.sections
     cdef int64_t number
-    memset(segment, 0, run.count * sizeof(Segment))
+    memset(section, 0, run.count * sizeof(Section))
     for number in range(run.count):
-        segment[number].ask.table, segment[number].ask.pooling = run.table, POOL_SUM if run.pooled else POOL_NONE
+        section[number].ask.table, section[number].ask.pooling = run.table, POOL_SUM if run.pooled else POOL_NONE
     if not run.pooled:
         _count_rows(job, run)
     elif run.count > 1:
         _count_parts(job, run)
     else:
-        segment.ask.pooling, segment.ask.ids = job.query.features[run.first].pooling, id_count(&job.query, run.first)
-        segment.entries = segment.ask.rows = job.query.features[run.first].bags
+        section.ask.pooling, section.ask.ids = job.query.features[run.first].pooling, id_count(&job.query, run.first)
+        section.entries = section.ask.rows = job.query.features[run.first].bags
 
 
-cdef inline void _put_id(Segment* segment, int64_t id) noexcept nogil:
-    if segment.body.wide:
-        (<int64_t*>segment.body.ids)[segment.next_id] = id
+cdef inline void _put_id(Section* section, int64_t id) noexcept nogil:
+    if section.body.wide:
+        (<int64_t*>section.body.ids)[section.next_id] = id
     else:
-        segment.body.ids[segment.next_id] = id
-    segment.next_id += 1
+        section.body.ids[section.next_id] = id
+    section.next_id += 1
 
 
 cdef inline void _put_ids(const Body* body, const int64_t* ids, int64_t count) noexcept nogil:
@@ -139,13 +139,13 @@ cdef inline void _put_ids(const Body* body, const int64_t* ids, int64_t count) n
             out[index] = ids[index]
 
 
-cdef inline int64_t _put_row(const Job* job, Segment* segment, int64_t entries, int64_t dim) noexcept nogil:
-    """Gives the segment's next row so many entries, and returns where it starts in the replies."""
-    job.starts[segment.next_row] = segment.next_entry
-    segment.next_row += 1
-    segment.next_entry += entries
-    segment.next_start += dim
-    return segment.next_start - dim
+cdef inline int64_t _put_row(const Job* job, Section* section, int64_t entries, int64_t dim) noexcept nogil:
+    """Gives the section's next row so many entries, and returns where it starts in the replies."""
+    job.starts[section.next_row] = section.next_entry
+    section.next_row += 1
+    section.next_entry += entries
+    section.next_start += dim
+    return section.next_start - dim
 
 
 cdef void _copy_features(const Job* job, const Run* run, bint with_gaps) noexcept nogil:
@@ -169,8 +169,8 @@ cdef void _write_rows(const Job* shared, const Run* run) noexcept nogil:
     cdef GroupsView groups = job.groups
     cdef int64_t begin = groups.table_starts[run.table], end = groups.table_starts[run.table + 1]
     cdef int64_t row, entry, number, ids = 0, dim = job.query.specs[run.table].dim
-    cdef Segment* segment
-    cdef Segment only = run.segments[0]
+    cdef Section* section
+    cdef Section only = run.sections[0]
     for number in range(run.first, run.last):
         ids += id_count(&job.query, number)
     _copy_features(&job, run, groups.starts[end] - groups.starts[begin] < ids)
@@ -181,10 +181,10 @@ cdef void _write_rows(const Job* shared, const Run* run) noexcept nogil:
             job.row_starts[row] = _put_row(&job, &only, groups.starts[row + 1] - groups.starts[row], dim)
     else:
         for row in range(begin, end):
-            segment = run.segments + job.row_owners[row]
-            _put_id(segment, groups.ids[row])
-            job.row_shifts[row] = segment.next_entry - groups.starts[row]
-            job.row_starts[row] = _put_row(&job, segment, groups.starts[row + 1] - groups.starts[row], dim)
+            section = run.sections + job.row_owners[row]
+            _put_id(section, groups.ids[row])
+            job.row_shifts[row] = section.next_entry - groups.starts[row]
+            job.row_starts[row] = _put_row(&job, section, groups.starts[row + 1] - groups.starts[row], dim)
     row = begin
     for entry in range(groups.starts[begin], groups.starts[end]):
         job.indices[groups.positions[entry]] = job.row_starts[row]
@@ -192,29 +192,29 @@ cdef void _write_rows(const Job* shared, const Run* run) noexcept nogil:
         row += groups.starts[row + 1] == entry + 1
 
 
-cdef inline void _end_part(const Job* job, Segment* segment, int64_t position, float weight,
+cdef inline void _end_part(const Job* job, Section* section, int64_t position, float weight,
                            int64_t dim) noexcept nogil:
     """Ends a bag in the request, whose sum becomes an id of the second query."""
-    segment.body.ends[segment.bags] = segment.next_id
-    segment.bags += 1
-    job.positions[segment.next_entry] = position
-    job.indices[position] = _put_row(job, segment, 1, dim)
+    section.body.ends[section.bags] = section.next_id
+    section.bags += 1
+    job.positions[section.next_entry] = position
+    job.indices[position] = _put_row(job, section, 1, dim)
     if job.weights:
         job.weights[position] = weight
 
 
 cdef void _write_bags(const Job* shared, const Run* run) noexcept nogil:
     cdef Job job = shared[0]
-    cdef Segment segment = run.segments[0]
+    cdef Section section = run.sections[0]
     cdef const int64_t* offsets = job.query.offsets + job.query.features[run.first].first_bag
     cdef int64_t* bounds = job.offsets + job.features[run.first].first_bag
     cdef int64_t bag, begin = offsets[0], position = bounds[0], dim = job.query.specs[run.table].dim
-    _put_ids(&segment.body, job.query.indices + begin, segment.ask.ids)
-    if segment.body.weights:
-        memcpy(segment.body.weights, job.query.weights + begin, segment.ask.ids * sizeof(float))
-    for bag in range(segment.ask.rows):
-        segment.next_id = offsets[bag + 1] - begin
-        _end_part(&job, &segment, position + bag, 1, dim)
+    _put_ids(&section.body, job.query.indices + begin, section.ask.ids)
+    if section.body.weights:
+        memcpy(section.body.weights, job.query.weights + begin, section.ask.ids * sizeof(float))
+    for bag in range(section.ask.rows):
+        section.next_id = offsets[bag + 1] - begin
+        _end_part(&job, &section, position + bag, 1, dim)
         bounds[bag + 1] = position + bag + 1
 
 
@@ -224,22 +224,22 @@ cdef void _write_parts(const Job* shared, const Run* run) noexcept nogil:
     cdef const int64_t* offsets = job.query.offsets + feature.first_bag
     cdef int64_t* bounds = job.offsets + job.features[run.first].first_bag
     cdef int64_t bag, position, rank, items, size = bounds[0], dim = job.query.specs[run.table].dim
-    cdef Segment* segment
+    cdef Section* section
     cdef float weight
     for bag in range(feature.bags):
         items = 0
         for position in range(offsets[bag], offsets[bag + 1]):
             if job.query.indices[position] >= 0:
-                segment = run.segments + job.id_owners[position]
+                section = run.sections + job.id_owners[position]
                 if job.query.weights:
-                    segment.body.weights[segment.next_id] = job.query.weights[position]
-                _put_id(segment, job.query.indices[position])
+                    section.body.weights[section.next_id] = job.query.weights[position]
+                _put_id(section, job.query.indices[position])
                 items += 1
         weight = <float>1 / <float>max(items, 1) if feature.pooling == POOL_MEAN else <float>1
         for rank in range(job.ranks if items else 0):
-            segment = run.segments + rank
-            if segment.next_id > (segment.body.ends[segment.bags - 1] if segment.bags else 0):
-                _end_part(&job, segment, size, weight, dim)
+            section = run.sections + rank
+            if section.next_id > (section.body.ends[section.bags - 1] if section.bags else 0):
+                _end_part(&job, section, size, weight, dim)
                 size += 1
         bounds[bag + 1] = size
 
@@ -258,20 +258,20 @@ cdef void _write(void* given, int64_t item, int worker) noexcept nogil:
 cdef class Splitter:
     cdef Job job
     cdef const int64_t* table_owners
-    cdef int64_t run_count, segment_count
+    cdef int64_t run_count, section_count
     cdef Block memory
 
     cdef int _cut_runs(self, const uint8_t* pooled) except -1:
         cdef const QueryView* query = &self.job.query
-        cdef int64_t rows = self.job.groups.count, most_segments = 0, first
+        cdef int64_t rows = self.job.groups.count, most_sections = 0, first
         for first in range(query.feature_count):
-            most_segments += self.job.ranks if self.table_owners[query.features[first].table] == SPREAD else 1
+            most_sections += self.job.ranks if self.table_owners[query.features[first].table] == SPREAD else 1
         self.memory = new_block(
-            query.feature_count * sizeof(Run) + most_segments * sizeof(Segment) + rows * 16 + query.size * 4
+            query.feature_count * sizeof(Run) + most_sections * sizeof(Section) + rows * 16 + query.size * 4
         )
         self.job.runs = <Run*>self.memory.data
-        cdef Segment* segments = <Segment*>(self.job.runs + query.feature_count)
-        self.job.row_starts = <int64_t*>(segments + most_segments)
+        cdef Section* sections = <Section*>(self.job.runs + query.feature_count)
+        self.job.row_starts = <int64_t*>(sections + most_sections)
         self.job.row_owners = <int32_t*>(self.job.row_starts + rows)
         self.job.row_shifts = self.job.row_owners + rows
         self.job.id_owners = self.job.row_shifts + rows
@@ -280,11 +280,11 @@ cdef class Splitter:
         while run.last < query.feature_count:
             run.first, run.table, run.pooled = run.last, query.features[run.last].table, pooled[run.last]
             run.last = run.first + 1 if run.pooled else table_end(query, run.first)
-            run.segments = segments + self.segment_count
+            run.sections = sections + self.section_count
             run.count = self.job.ranks if self.table_owners[run.table] == SPREAD else 1
             self.job.runs[self.run_count] = run
             self.run_count += 1
-            self.segment_count += run.count
+            self.section_count += run.count
         return 0
 
     cdef inline int64_t _rank_of(self, const Run* run, int64_t number) noexcept:
@@ -311,7 +311,7 @@ cdef class Splitter:
                 job.features[run.first].pooling = POOL_SUM
                 job.offsets[job.features[run.first].first_bag] = size
                 for member in range(run.count):
-                    size += run.segments[member].entries
+                    size += run.sections[member].entries
         job.weights = NULL
         weights = new_vector(size, FLOAT32, &job.weights) if weighted else None
         return features, new_vector(size, INT64, &job.indices), offsets, weights
@@ -324,16 +324,16 @@ cdef class Splitter:
         cdef int64_t* bodies = asks + job.ranks
         cdef int64_t* replies = bodies + job.ranks
         cdef int64_t number, member, rank, word = 0
-        cdef Segment* segment
+        cdef Section* section
         cdef int32_t* out
         for rank in range(job.ranks):
             asks[rank], bodies[rank], replies[rank] = 0, 0, STATUS_FLOATS
         for number in range(self.run_count):
             for member in range(job.runs[number].count):
-                segment, rank = job.runs[number].segments + member, self._rank_of(job.runs + number, member)
+                section, rank = job.runs[number].sections + member, self._rank_of(job.runs + number, member)
                 asks[rank] += 1
-                bodies[rank] += body_words(&segment.ask, job.query.specs, weighted)
-                replies[rank] += reply_floats(&segment.ask, job.query.specs)
+                bodies[rank] += body_words(&section.ask, job.query.specs, weighted)
+                replies[rank] += reply_floats(&section.ask, job.query.specs)
         word_counts = [HEADER_WORDS + asks[rank] * ASK_WORDS + bodies[rank] for rank in range(job.ranks)]
         reply_sizes = [replies[rank] for rank in range(job.ranks)]
         words = new_vector(sum(word_counts), INT32, &out)
@@ -346,33 +346,33 @@ cdef class Splitter:
             start += <int64_t>reply_sizes[rank] if rank != own else 0
         for number in range(self.run_count):
             for member in range(job.runs[number].count):
-                segment, rank = job.runs[number].segments + member, self._rank_of(job.runs + number, member)
-                (<Ask*>(out + asks[rank]))[0] = segment.ask
-                segment.body = body_at(out + bodies[rank], &segment.ask, job.query.specs, weighted)
-                segment.next_start = replies[rank]
+                section, rank = job.runs[number].sections + member, self._rank_of(job.runs + number, member)
+                (<Ask*>(out + asks[rank]))[0] = section.ask
+                section.body = body_at(out + bodies[rank], &section.ask, job.query.specs, weighted)
+                section.next_start = replies[rank]
                 asks[rank] += ASK_WORDS
-                bodies[rank] = segment.body.next - out
-                replies[rank] += reply_floats(&segment.ask, job.query.specs)
+                bodies[rank] = section.body.next - out
+                replies[rank] += reply_floats(&section.ask, job.query.specs)
         return words, word_counts, reply_sizes
 
     cdef tuple _lay_out_groups(self):
-        """The query's own tables come first, with no rows, and then the segments."""
+        """The query's own tables come first, with no rows, and then the sections."""
         cdef Job* job = &self.job
         cdef int64_t* first_rows
         cdef int64_t* tables
         cdef int64_t* starts
-        cdef int64_t number, rows = 0, entries = 0, count = job.query.table_count + self.segment_count
-        cdef Segment* segment = job.runs[0].segments if self.run_count else NULL
+        cdef int64_t number, rows = 0, entries = 0, count = job.query.table_count + self.section_count
+        cdef Section* section = job.runs[0].sections if self.run_count else NULL
         table_starts = new_vector(count + 1, INT64, &first_rows)
         places = new_vector(count, INT64, &tables), new_vector(count, INT64, &starts)
         for number in range(count):
             first_rows[number], tables[number], starts[number] = rows, number, 0
             if number >= job.query.table_count:
-                segment.next_row, segment.next_entry = rows, entries
-                tables[number], starts[number] = segment.ask.table, segment.next_start
-                rows += segment.ask.rows
-                entries += segment.entries
-                segment += 1
+                section.next_row, section.next_entry = rows, entries
+                tables[number], starts[number] = section.ask.table, section.next_start
+                rows += section.ask.rows
+                entries += section.entries
+                section += 1
         first_rows[count] = rows
         groups = (
             table_starts, np.empty(rows, np.int64), new_vector(rows + 1, INT32, &job.starts),

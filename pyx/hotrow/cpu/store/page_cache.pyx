@@ -1,6 +1,6 @@
 """The kernel's page cache as a second tier: which segments it should hold, and copying from them.
 
-The process has one budget, a share of the memory that is to spare, and gives it to the newest of its segments. Those
+The process has one budget, a part of the memory that is to spare, and gives it to the newest of its segments. Those
 are mapped, and are read and written through the page cache. All others keep to direct I/O, which a page fault could not
 match: it reads one page at a time. A thread that lives while there is work loads the files that join, and drops those
 that leave.
@@ -66,7 +66,7 @@ cdef bint _has_thread = False
 cdef bytes _gauges_owner
 cdef const char* _gauges
 cdef int64_t _limit = 0  # the user's
-cdef int64_t _share = 0  # of the spare memory
+cdef int64_t _affordable = 0  # of the spare memory
 cdef int64_t _ceiling = INT64_MAX // 2  # what the kernel has let us keep
 cdef int64_t _looked_at = 0  # in ms; also read without the lock
 
@@ -78,7 +78,7 @@ cdef int64_t _now() noexcept nogil:
 
 
 cdef inline int64_t _budget() noexcept nogil:
-    return min(_limit, _share, _ceiling)
+    return min(_limit, _affordable, _ceiling)
 
 
 cdef inline int64_t _length(const Mapping* mapping) noexcept nogil:
@@ -190,10 +190,10 @@ cdef void _fit_budget() noexcept nogil:
 
 
 cdef void _look() noexcept nogil:
-    global _share, _ceiling
+    global _affordable, _ceiling
     cdef int64_t now = _now(), spare = spare_bytes(_gauges, _kept_bytes(&_files))
-    _share = spare // 4 * 3  # the rest is for other files, and for what programs allocate before the next look
-    if _ceiling < _share:
+    _affordable = spare // 4 * 3  # the rest is for other files, and for what programs allocate before the next look
+    if _ceiling < _affordable:
         _ceiling += max(_ceiling, <int64_t>LEAST_RECOVERY) // RECOVERY_MS * (now - _looked_at)
     atomic_store(&_looked_at, now)
     _fit_budget()

@@ -48,7 +48,7 @@ cdef struct Queue:
     char* buffer
     int64_t buffer_bytes
 
-cdef struct Batch:
+cdef struct Reads:
     const Extent* extents
     int64_t count
     Deliver deliver
@@ -59,7 +59,7 @@ cdef struct Batch:
     int64_t taken
 
 cdef struct Reader:
-    Batch* batch
+    Reads* reads
     int lane
     pthread_t thread
     Fault fault
@@ -112,30 +112,30 @@ cdef bint _fit_buffer(Queue* queue, int64_t size) noexcept nogil:
     return True
 
 
-cdef int _read_now(const Batch* batch, const Extent* extent, int lane, Fault* fault) noexcept nogil:
-    cdef char* data = batch.buffer + lane * batch.lane_bytes
+cdef int _read_now(const Reads* reads, const Extent* extent, int lane, Fault* fault) noexcept nogil:
+    cdef char* data = reads.buffer + lane * reads.lane_bytes
     if read_at(extent.segment, data, extent.size, extent.offset, fault) < 0:
         return -1
-    batch.deliver(batch.job, extent, data)
+    reads.deliver(reads.job, extent, data)
     return 0
 
 
 cdef void* _read_in_turn(void* argument) noexcept nogil:
     cdef Reader* reader = <Reader*>argument
-    cdef Batch* batch = reader.batch
+    cdef Reads* reads = reader.reads
     cdef int64_t taken
     while True:
-        taken = atomic_add(&batch.taken, 1)
-        if taken > batch.count or _read_now(batch, batch.extents + taken - 1, reader.lane, &reader.fault) < 0:
+        taken = atomic_add(&reads.taken, 1)
+        if taken > reads.count or _read_now(reads, reads.extents + taken - 1, reader.lane, &reader.fault) < 0:
             return NULL
 
 
-cdef int _read_on_threads(Batch* batch, Fault* fault) noexcept nogil:
+cdef int _read_on_threads(Reads* reads, Fault* fault) noexcept nogil:
     cdef Reader readers[MOST_THREADS]
     cdef int lane, started = 1, status = 0
-    cdef int threads = clamp(batch.count // READS_PER_THREAD, 1, min(batch.lanes, <int>MOST_THREADS))
+    cdef int threads = clamp(reads.count // READS_PER_THREAD, 1, min(reads.lanes, <int>MOST_THREADS))
     for lane in range(threads):
-        readers[lane].batch = batch
+        readers[lane].reads = reads
         readers[lane].lane = lane
         readers[lane].fault.kind = NO_FAULT
     while started < threads and pthread_create(&readers[started].thread, NULL, _read_in_turn, readers + started) == 0:
@@ -150,78 +150,78 @@ cdef int _read_on_threads(Batch* batch, Fault* fault) noexcept nogil:
     return status
 
 
-cdef int _submit(const Batch* batch, Queue* queue, const int* lanes, int count) noexcept nogil:
+cdef int _submit(const Reads* reads, Queue* queue, const int* lanes, int count) noexcept nogil:
     """Starts the next extents in these lanes, and returns how many the kernel took."""
     cdef AioRequest requests[BURST]
     cdef AioRequest* pointers[BURST]
     cdef const Extent* extent
     cdef int i
     for i in range(count):
-        extent = batch.extents + batch.taken + i
+        extent = reads.extents + reads.taken + i
         pointers[i] = requests + i
-        aio_prepare(pointers[i], extent.segment.fd, batch.buffer + lanes[i] * batch.lane_bytes, extent.size,
-                    extent.offset, (batch.taken + i) * DEPTH + lanes[i])
+        aio_prepare(pointers[i], extent.segment.fd, reads.buffer + lanes[i] * reads.lane_bytes, extent.size,
+                    extent.offset, (reads.taken + i) * DEPTH + lanes[i])
     return max(aio_submit(queue.context, count, pointers), 0)
 
 
-cdef int _finish(const Batch* batch, const AioEvent* event, Fault* fault) noexcept nogil:
-    cdef const Extent* extent = batch.extents + event.tag // DEPTH
+cdef int _finish(const Reads* reads, const AioEvent* event, Fault* fault) noexcept nogil:
+    cdef const Extent* extent = reads.extents + event.tag // DEPTH
     cdef int lane = event.tag % DEPTH
     if event.result != extent.size:
-        return _read_now(batch, extent, lane, fault)  # succeeds, or finds out what is wrong
-    batch.deliver(batch.job, extent, batch.buffer + lane * batch.lane_bytes)
+        return _read_now(reads, extent, lane, fault)  # succeeds, or finds out what is wrong
+    reads.deliver(reads.job, extent, reads.buffer + lane * reads.lane_bytes)
     return 0
 
 
-cdef int _read_by_aio(Batch* batch, Queue* queue, Fault* fault) noexcept nogil:
+cdef int _read_by_aio(Reads* reads, Queue* queue, Fault* fault) noexcept nogil:
     cdef AioEvent events[DEPTH]
     cdef int lanes[DEPTH]  # those from `flying` on are free
     cdef int i, count, flying = 0, status = 0
-    for i in range(batch.lanes):
+    for i in range(reads.lanes):
         lanes[i] = i
     # After a fault nothing more is started, but the reads in flight still own the buffer.
-    while flying or (status == 0 and batch.taken < batch.count):
-        count = 0 if status else min(batch.count - batch.taken, batch.lanes - flying, <int>BURST)
+    while flying or (status == 0 and reads.taken < reads.count):
+        count = 0 if status else min(reads.count - reads.taken, reads.lanes - flying, <int>BURST)
         if count:
-            count = _submit(batch, queue, lanes + flying, count)
+            count = _submit(reads, queue, lanes + flying, count)
             if count == 0:
-                status = _read_now(batch, batch.extents + batch.taken, lanes[flying], fault)
+                status = _read_now(reads, reads.extents + reads.taken, lanes[flying], fault)
             flying += count
-            batch.taken += max(count, 1)
+            reads.taken += max(count, 1)
             continue
         count = aio_wait(queue.context, min(flying, <int>BURST), DEPTH, events)
         if count < 0 and errno != EINTR:
-            fail(fault, SYSTEM_ERROR, batch.extents.segment.number, errno)
+            fail(fault, SYSTEM_ERROR, reads.extents.segment.number, errno)
             aio_destroy(queue.context)
             queue.context = 0
             return -1
         for i in range(count):
-            status = status or _finish(batch, events + i, fault)
+            status = status or _finish(reads, events + i, fault)
             flying -= 1
             lanes[flying] = events[i].tag % DEPTH
     return status
 
 
 cdef int read_extents(const Extent* extents, int64_t count, Deliver deliver, void* job, Fault* fault) noexcept nogil:
-    cdef Batch batch = Batch(extents, count, deliver, job, NULL, PAGE, 0, 0)
+    cdef Reads reads = Reads(extents, count, deliver, job, NULL, PAGE, 0, 0)
     cdef bint asynchronous = count > 1
     cdef int64_t i
     for i in range(count):
-        batch.lane_bytes = max(batch.lane_bytes, extents[i].size)
+        reads.lane_bytes = max(reads.lane_bytes, extents[i].size)
         asynchronous &= extents[i].segment.alignment > 1
-    batch.lane_bytes = round_up(batch.lane_bytes, PAGE)
+    reads.lane_bytes = round_up(reads.lane_bytes, PAGE)
 
     cdef Queue* queue = _borrow_queue()
     if queue == NULL:
         return fail(fault, OUT_OF_MEMORY)
     cdef int status
-    if _fit_buffer(queue, round_up(batch.lane_bytes, BUFFER_BYTES)):
-        batch.buffer = queue.buffer
-        batch.lanes = min(queue.buffer_bytes // batch.lane_bytes, <int64_t>DEPTH)
+    if _fit_buffer(queue, round_up(reads.lane_bytes, BUFFER_BYTES)):
+        reads.buffer = queue.buffer
+        reads.lanes = min(queue.buffer_bytes // reads.lane_bytes, <int64_t>DEPTH)
         if asynchronous and (queue.context or aio_setup(DEPTH, &queue.context) == 0):
-            status = _read_by_aio(&batch, queue, fault)
+            status = _read_by_aio(&reads, queue, fault)
         else:
-            status = _read_on_threads(&batch, fault)
+            status = _read_on_threads(&reads, fault)
     else:
         status = fail(fault, OUT_OF_MEMORY)
     _return_queue(queue)
