@@ -95,6 +95,16 @@ def test_combinations_match_float64(data, queries, heads):
     check(arrays, one_of("softmax", "silu"), one_of(0.0, 0.0, 0.3), **options)
 
 
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
+@pytest.mark.parametrize(("activation", "dropout", "dim"), [("softmax", 0.3, 25), ("silu", 0.0, 32)])
+def test_targets_that_start_anywhere_in_a_block_match_float64(activation, dropout, dim, dtype):
+    queries, keys = [150, 70, 5, 90, 19], [187, 70, 40, 30, 19]
+    options = {"offsets": offsets_of(queries), "kv_offsets": offsets_of(keys), "position_bias": operand((2, 41))}
+    options |= {"num_targets": torch.tensor([150, 33, 20, 29, 19]), **time_options((2, 60), sum(queries), sum(keys))}
+    options["query_times"][:150] = 7
+    check(operands(sum(queries), sum(keys), 2, dim, 21, dtype), activation, dropout, causal=True, **options)
+
+
 LONG = [3, 421, 0, 130]
 KEYS = [300, 140, 5, 0]
 CUT = {

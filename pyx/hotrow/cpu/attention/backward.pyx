@@ -149,7 +149,7 @@ cdef inline void _differentiate(const Job* job, const Cell* cell, const Strip* s
     cdef TimeTerms times
     cdef float* largest
     if has_biases(problem):
-        times = add_biases(kernels, problem, cell, strip, scores, work.time_entries)
+        times = add_biases(kernels, problem, cell, strip, scores, work.time_entries, job.time_sums.sums != NULL)
     if problem.options.dropout:
         kernels.drop(scores[0], work.grads, dropout_mask(problem, cell, strip), work.words)
     if problem.options.softmax:

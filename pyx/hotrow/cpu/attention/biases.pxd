@@ -34,18 +34,19 @@ cdef inline int64_t target_entry(int64_t entries, const Cell* cell, const Strip*
 
 
 cdef inline TimeTerms add_biases(const AttentionKernels* kernels, const Problem* problem, const Cell* cell,
-                                 const Strip* strip, Scores* scores, int32_t* entries_read) noexcept nogil:
+                                 const Strip* strip, Scores* scores, int32_t* entries_read,
+                                 bint keeps_entries) noexcept nogil:
     """Leaves the scores scaled, and their scale 1. `entries_read` has room for a block like theirs."""
     cdef const AttentionOptions* options = &problem.options
     cdef float room[POSITION_FLOATS]
     cdef PositionTerms positions
-    cdef TimeTerms times = TimeTerms(NULL, options.time_bias.count, NULL, NULL, entries_read, 0)
+    cdef TimeTerms times = TimeTerms(NULL, options.time_bias.count, NULL, NULL, keeps_entries, entries_read, 0)
     cdef int64_t entries = options.position_bias.count, i
     cdef const float* bias
     if options.position_bias.entries:
         bias = options.position_bias.entries + cell.head * options.position_bias.head_stride
         positions = position_terms(cell, strip, room)
-        for i in range(1 - scores.keys, round_up(scores.queries, QUERY_STEP)):
+        for i in range(1 - scores.keys if positions.first_target else 0, round_up(positions.first_target, QUERY_STEP)):
             positions.by_diagonal[i] = bias[diagonal_entry(entries, cell, strip, i)]
         for i in range(scores.keys if positions.first_target < scores.queries else 0):
             positions.by_key[i] = bias[target_entry(entries, cell, strip, i)]

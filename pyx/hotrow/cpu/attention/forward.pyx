@@ -14,6 +14,7 @@ from hotrow.cpu.attention.plan cimport (
     Cell, Heads, Plan, Problem, is_empty, key_rows, keys_seen, new_plan, nth_range, queries_that_see, query_rows,
     scores_in,
 )
+from hotrow.cpu.attention.targets cimport add_own_biases, drop_own_weights, own_keys, own_scores, targets_among
 from hotrow.cpu.dense.blocking cimport Range
 from hotrow.cpu.dense.tile_runner cimport (
     TileRunner, Words, from_index, from_step, multiply, pace_fetching, pack_columns, pack_rows, want,
@@ -66,6 +67,16 @@ cdef inline Scratch _lay_out(const Problem* problem, float* memory) noexcept nog
     return scratch
 
 
+cdef inline void _activate(const Problem* problem, const Scores* scores, int64_t query, bint first, float* sums,
+                           const Scratch* scratch) noexcept nogil:
+    """`query` is the first of `scores`, counted within the cell."""
+    cdef Softmax running = Softmax(scratch.running.largest + query, scratch.running.total + query)
+    if problem.options.softmax:
+        kernels.softmax(scores, running, first, sums, problem.v.first.cols)
+    else:
+        kernels.silu(scores)
+
+
 cdef inline void _add_strip(const Problem* problem, const Cell* cell, const Strip* strip, Words k, Words v,
                             const Scratch* scratch, TileRunner* runner) noexcept nogil:
     """`k` and `v` start at the strip's keys."""
@@ -78,13 +89,8 @@ cdef inline void _add_strip(const Problem* problem, const Cell* cell, const Stri
     multiply(runner, k, scores.keys, Words(scratch.queries + block * problem.key_width + skipped, 1, BLOCK),
              scores.queries, problem.k.first.cols, scores.data, BLOCK, False)
     if has_biases(problem):
-        add_biases(kernels, problem, cell, strip, &scores, <int32_t*>scratch.weight_words)
-    if problem.options.softmax:
-        kernels.softmax(
-            &scores, Softmax(scratch.running.largest + query, scratch.running.total + query), not begun, sums, value_dim
-        )
-    else:
-        kernels.silu(&scores)
+        add_biases(kernels, problem, cell, strip, &scores, <int32_t*>scratch.weight_words, False)
+    _activate(problem, &scores, query, not begun, sums, scratch)
     if problem.options.dropout:
         kernels.drop(scores, scores.data, dropout_mask(problem, cell, strip), NULL)
     cdef Matrix values = key_rows(&problem.v, cell, strip.keys)
@@ -107,6 +113,22 @@ cdef void _attend_to_block(const Problem* problem, const Cell* cell, Range keys,
         while take_strip(problem, cell, nth_range(block, BLOCK, cell.queries.stop), &left, &strip):
             key = strip.keys.start - keys.start
             _add_strip(problem, cell, &strip, from_index(k, key), from_step(runner, v, key), scratch, runner)
+
+
+cdef void _attend_to_themselves(const Problem* problem, const Cell* cell, Range queries, const Scratch* scratch,
+                                TileRunner* runner) noexcept nogil:
+    """The targets among one block of queries."""
+    cdef int64_t block = queries.start - cell.queries.start
+    cdef float* sums = scratch.sums + block * problem.value_width
+    cdef Columns seen_by
+    cdef Words q = Words(scratch.queries + block * problem.key_width, 1, BLOCK)
+    cdef Scores scores = own_scores(problem, cell, queries, q, scratch.scores, scratch.keys, &seen_by, runner)
+    add_own_biases(kernels, problem, cell, queries, &scores)
+    _activate(problem, &scores, block, False, sums, scratch)
+    if problem.options.dropout:
+        drop_own_weights(kernels, problem, cell, queries, scores.data)
+    cdef Matrix values = key_rows(&problem.v, cell, own_keys(cell, targets_among(cell, queries)))
+    kernels.add_own_values(sums, scores.data, seen_by.start, &values)
 
 
 cdef void _clear_sums(const Problem* problem, const Cell* cell, const Scratch* scratch) noexcept nogil:
@@ -144,8 +166,8 @@ cdef void _attend(const void* context, const Cell* cell, const Cell* following, 
     cdef const Problem* problem = job.problem
     cdef Scratch scratch = _lay_out(problem, job.scratch + worker * _scratch_floats(problem))
     cdef int64_t count = cell.queries.stop - cell.queries.start, index, block
-    cdef Range seen = keys_seen(problem, cell, cell.queries)
-    seen.stop = min(round_up(seen.stop, STRIP), cell.lengths.keys)
+    cdef Range seen = keys_seen(problem, cell, cell.queries), targets = targets_among(cell, cell.queries)
+    seen.stop = min(round_up(seen.stop, STRIP), cell.lengths.history)
     cdef Matrix q = query_rows(&problem.q, cell, cell.queries), out = query_rows(&job.out, cell, cell.queries), rows
     cdef float* totals
     cdef float* statistics
@@ -158,6 +180,8 @@ cdef void _attend(const void* context, const Cell* cell, const Cell* following, 
         _clear_sums(problem, cell, &scratch)
     for index in range(seen.start // MOST_KEYS, ceil_div(seen.stop, MOST_KEYS)):
         _attend_to_block(problem, cell, nth_range(index, MOST_KEYS, seen.stop), &scratch, runner)
+    for index in range(targets.start // BLOCK, 0 if is_empty(targets) else ceil_div(targets.stop, BLOCK)):
+        _attend_to_themselves(problem, cell, nth_range(index, BLOCK, targets.stop), &scratch, runner)
     if not problem.square:
         _settle_masked_queries(problem, cell, &scratch)
     for index in range(ceil_div(count, BLOCK)):

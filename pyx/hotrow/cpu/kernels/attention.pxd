@@ -24,6 +24,8 @@ cdef struct AttentionKernels:
     # sums[key * width + j] gets the sum over the queries, each with a row.
     bint (*masked_over_queries)(const Scores* scores, const float* weights, const Matrix* rows, float* sums,
                                 int64_t width, bint accumulate) noexcept nogil
+    # sums[j * BLOCK + query] += weights[query] * values(query - first, j), for as many queries as `values` has rows.
+    void (*add_own_values)(float* sums, const float* weights, int64_t first, const Matrix* values) noexcept nogil
     # dots[i] = row i of `a` . row i of `b`, both of unit column stride and of one dtype.
     void (*dot_rows)(const Matrix* a, const Matrix* b, float* dots) noexcept nogil
     # out(query, j) = sums[j * BLOCK + query] / divisors[query], or undivided if that is NULL.

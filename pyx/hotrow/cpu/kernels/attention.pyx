@@ -200,6 +200,33 @@ cdef bint masked_over_queries(const Scores* scores, const float* weights, const 
     return True
 
 
+cdef inline void _add_own_values(float* sums, const float* weights, int64_t first, Matrix values,
+                                 int dtype) noexcept nogil:
+    cdef vec square[LANES]
+    cdef int64_t vector, group, query, col, row
+    cdef float* at
+    cdef int i
+    for vector in range(first // LANES, ceil_div(first + values.rows, LANES)):
+        query = vector * LANES
+        for group in range(ceil_div(values.cols, LANES)):
+            col = group * LANES
+            for i in range(LANES):
+                row, square[i] = query + i - first, vzero()
+                if 0 <= row < values.rows:
+                    square[i] = vload_up_to(values.data, row * values.row_stride + col, values.cols - col, dtype)
+            vtranspose(square)
+            for i in range(LANES):
+                at = sums + (col + i) * BLOCK + query
+                vstore(at, vfma(square[i], vload(weights + query), vload(at)))
+
+
+cdef void add_own_values(float* sums, const float* weights, int64_t first, const Matrix* values) noexcept nogil:
+    if values.dtype == FLOAT32:
+        _add_own_values(sums, weights, first, values[0], FLOAT32)
+    else:
+        _add_own_values(sums, weights, first, values[0], values.dtype)
+
+
 cdef inline void _dot_rows(Matrix a, Matrix b, float* dots, int dtype) noexcept nogil:
     cdef int64_t row, a_bytes = a.row_stride * a.itemsize, b_bytes = b.row_stride * b.itemsize
     for row in range(a.rows):
@@ -287,6 +314,7 @@ kernels.softmax_backward = softmax_backward
 kernels.silu_backward = silu_backward
 kernels.masked_over_keys = masked_over_keys
 kernels.masked_over_queries = masked_over_queries
+kernels.add_own_values = add_own_values
 kernels.dot_rows = dot_rows
 kernels.store_transposed = store_transposed
 kernels.add_position_bias = add_position_bias

@@ -7,8 +7,8 @@ from hotrow.cpu.kernels.attention_types cimport (
     BLOCK, MOST_KEYS, PositionTerms, Scores, TimeTerms, WeightsMask, keys_seen_by,
 )
 from hotrow.cpu.kernels.simd cimport (
-    LANES, first_lanes, ivec, vabs, vadd, vec, vfma, vlargest, vless, vload, vmax, vmin, vmul, vround, vselect, vsplat,
-    vstore, vsub, vsum, vzero,
+    LANES, first_lanes, isplat, ivec, vabs, vadd, vec, vfma, vlargest, vless, vload, vmax, vmin, vmul, vround, vselect,
+    vsplat, vstore, vsub, vsum, vzero,
 )
 from hotrow.cpu.kernels.simd_dropout cimport DropoutSpec, dropout_factor, mask_row_key, plan_dropout
 from hotrow.cpu.kernels.simd_indices cimport any_lane, istore, lanes_outside, vexponent, vfraction, vgather, vtruncate
@@ -31,9 +31,14 @@ cdef inline void add_position_bias(Scores scores, PositionTerms terms) noexcept 
     for vector in range(ceil_div(scores.queries, LANES)):
         query = vector * LANES
         for key in range(keys_seen_by(scores, query + LANES - 1)):
-            at, bias = scores.data + key * BLOCK + query, vload(terms.by_diagonal + query - key)
-            if terms.first_target < scores.queries:
+            if query + LANES <= terms.first_target or terms.first_target == scores.queries:
+                bias = vload(terms.by_diagonal + query - key)
+            elif query >= terms.first_target:
+                bias = vsplat(terms.by_key[key])
+            else:
+                bias = vload(terms.by_diagonal + query - key)
                 bias = vselect(first_lanes(terms.first_target - query), bias, vsplat(terms.by_key[key]))
+            at = scores.data + key * BLOCK + query
             vstore(at, vfma(vload(at), scale, bias))
 
 
@@ -91,24 +96,40 @@ cdef inline bint _share_one_time(const int64_t* times, int64_t count) noexcept n
     return True
 
 
+cdef inline void _add_bias_of_one_time(Scores scores, TimeTerms* terms) noexcept nogil:
+    """A key has one entry for all the queries. Gaps have no sign, so the keys can take the queries' place in lanes."""
+    cdef float digits[DIGITS]
+    cdef int32_t entries[MOST_KEYS]
+    cdef TimeTerms swapped = terms[0]
+    cdef vec scale = vsplat(scores.scale), most = vzero(), bias
+    cdef int64_t vector, key, at
+    swapped.query_times, swapped.key_times, swapped.read = terms.key_times, terms.query_times, &entries[0]
+    _split_time(terms.query_times[0], digits, 1)
+    for vector in range(ceil_div(scores.keys, LANES)):
+        most = vmax(most, _find_entries(Scores(NULL, 1, scores.keys, 0, NULL, 1), swapped, vector * LANES, digits))
+    terms.entries_read = <int64_t>vlargest(most) + 1
+    for key in range(scores.keys):
+        bias = vsplat(swapped.bias[entries[key]])
+        for vector in range(ceil_div(scores.queries, LANES)):
+            at = key * BLOCK + vector * LANES
+            vstore(scores.data + at, vfma(vload(scores.data + at), scale, bias))
+            if swapped.keeps_entries:
+                istore(terms.read + at, isplat(entries[key]))
+
+
 cdef inline void add_time_bias(Scores scores, TimeTerms* terms) noexcept nogil:
     cdef float key_digits[MOST_KEYS * DIGITS]
     cdef vec scale = vsplat(scores.scale), most = vzero()
     cdef const float* bias = terms.bias
     cdef int32_t* read = terms.read
     cdef int64_t vector, query, key, at
+    if _share_one_time(terms.query_times, scores.queries):  # as the candidates of one request do
+        _add_bias_of_one_time(scores, terms)
+        return
     for key in range(scores.keys):
         _split_time(terms.key_times[key], key_digits + key * DIGITS, 1)
-    # The candidates of one request have its time. Unless masks differ, the first vector's entries then serve for all.
-    cdef bint alike = scores.shift + 1 >= scores.keys and _share_one_time(terms.query_times, scores.queries)
     for vector in range(ceil_div(scores.queries, LANES)):
         query = vector * LANES
-        if alike and query:
-            for key in range(scores.keys):
-                at = key * BLOCK + query
-                istore(read + at, iload(read + key * BLOCK))
-                vstore(scores.data + at, vfma(vload(scores.data + at), scale, vsplat(bias[read[key * BLOCK]])))
-            continue
         most = vmax(most, _find_entries(scores, terms[0], query, key_digits))
         for key in range(keys_seen_by(scores, query + LANES - 1)):
             at = key * BLOCK + query

@@ -37,6 +37,7 @@ cdef struct TimeTerms:
     int64_t entries
     const int64_t* query_times
     const int64_t* key_times
+    bint keeps_entries  # otherwise the results mean nothing
     # Results: the entry that each score read, laid out like the scores, and a bound on those.
     int32_t* read
     int64_t entries_read
