@@ -265,12 +265,14 @@ cdef void _finish(const Job* job, int64_t first, Sums* sums, float* turned) noex
     kernels.scale_columns(_rows_of(sums), job.held.cols, LOGIT_COLS, factors)
     cdef Matrix out = transposed(float_matrix(_rows_of(sums), job.held.cols, count, LOGIT_COLS))
     gemm.pack(&out, Panels(turned, job.width, 0))
+    if job.backward:
+        out = block_of(&job.out, first, count, 0, job.out.cols)
+        activations.finish(turned, job.width, NULL, IDENTITY, &out, NULL)
+        return
     for col in range(count):
-        place = first + col
-        if not job.backward:
-            place = job.places[first + col]
-            target_weight = -job.scale * _statistic(job, MISS)[place]
-            kernels.add_rows(turned + col * job.width, &job.streamed, job.targets + first + col, &target_weight, 1)
+        place = job.places[first + col]
+        target_weight = -job.scale * _statistic(job, MISS)[place]
+        kernels.add_rows(turned + col * job.width, &job.streamed, job.targets + first + col, &target_weight, 1)
         out = block_of(&job.out, place, 1, 0, job.out.cols)
         activations.finish(turned + col * job.width, 0, NULL, IDENTITY, &out, NULL)
 

@@ -68,9 +68,16 @@ cdef void _dot_portion(void* context, int64_t portion, int worker) noexcept nogi
 cdef void _sum_portion(void* context, int64_t portion, int worker) noexcept nogil:
     cdef const Job* job = <Job*>context
     cdef float* sums = job.scratch + worker * job.width
-    cdef int64_t row, start
+    cdef int64_t row = portion * job.portion_rows, end = min(row + job.portion_rows, job.out.rows), first, start
     cdef Matrix out
-    for row in range(portion * job.portion_rows, min((portion + 1) * job.portion_rows, job.out.rows)):
+    while row < end:
+        first = row
+        while job.starts and row < end and job.starts[row] == job.starts[row + 1]:  # most items of a large catalogue
+            row += 1
+        out = block_of(&job.out, first, row - first, 0, job.out.cols)
+        if out.rows:
+            memset(out.data, 0, out.rows * out.cols * out.itemsize)
+            continue
         memset(sums, 0, 4 * job.width)
         if job.starts:
             start = job.starts[row]
@@ -78,8 +85,9 @@ cdef void _sum_portion(void* context, int64_t portion, int worker) noexcept nogi
         else:
             start = row * job.bag
             kernels.add_rows(sums, &job.source, job.ids + start, job.weights + row * job.weights_stride, job.bag)
-        out = block_of(&job.out, row, 1, 0, job.out.cols)
+        out.rows = 1
         activations.finish(sums, 0, NULL, IDENTITY, &out, NULL)
+        row += 1
 
 
 cdef object _run(Task task, Job* job, object like, Matrix form, int64_t pairs):

@@ -41,6 +41,7 @@ cdef enum:
     FEWEST_THREAD_QUERIES = 128  # with fewer, each thread's reading all of the items would show
     FEWEST_SPARE_PLACES = 16  # in a shortlist
     STEPS_PER_THREAD = 400_000
+    QUERY_STEPS = 3000  # that its shortlist costs, however few the items
     CANDIDATES_PER_THREAD = 500
 
 cdef struct Ranking:
@@ -197,7 +198,8 @@ cdef class BestItems:
         cdef Search search
         search.ranking, search.product, search.items, search.ids = self.ranking, product, items, ids
         # Even one query costs as much as a few, because the items have to be fetched.
-        cdef int team = team_size((queries + 4.0) * items * (self.queries.cols + 8), STEPS_PER_THREAD)
+        cdef double steps = (queries + 4.0) * items * (self.queries.cols + 8) + <double>queries * <int>QUERY_STEPS
+        cdef int team = team_size(steps, STEPS_PER_THREAD)
         search.by_column = by_column
         _plan(&search, team)
         cdef Block scratch = new_block(team * search.scratch_each)
