@@ -47,6 +47,15 @@ def test_the_first_maximum_or_nan_takes_the_gradient(length):
     assert grad.T.nonzero().tolist() == [[0, 1], [1, 2], [2, 0], [3, length - 1]]
 
 
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES, ids=str)
+@pytest.mark.parametrize("place", [0, 5, 15, 16, 40])
+def test_the_maximum_of_one_column_finds_a_nan_anywhere(place, dtype):
+    values = -1 - torch.arange(44.0).to(dtype)
+    values[2 + place] = torch.nan
+    expected = torch.tensor([-1, 0, torch.nan, -44], dtype=dtype)
+    torch.testing.assert_close(hr.jagged_reduce(values, [0, 2, 2, 43, 44], "max"), expected, equal_nan=True)
+
+
 def test_second_derivatives():
     def penalty_gradient(reduce, repeat, x):
         offsets = torch.tensor([0, 2, 2, 7])

@@ -15,10 +15,12 @@ def jagged_reduce(values: Array, offsets: Any, mode: str = "sum") -> Array:
 
     `mode` is "sum", "mean" or "max". An empty sequence gives zeros.
     """
-    check_float("values", values)
-    check_rows("values", values)
     if mode not in MODES:
         raise ValueError(f"mode must be 'sum', 'mean' or 'max', not {mode!r}")
+    if not hasattr(offsets, "mask") and (result := _reduce.attempt(values, offsets, mode)) is not None:
+        return result
+    check_float("values", values)
+    check_rows("values", values)
     return _reduce(values, as_integers("offsets", offsets, values), mode)
 
 

@@ -4,12 +4,13 @@ A long sequence is cut into slices at boundaries that depend on its width alone.
 reduction then reduces their float32 results in order.
 """
 
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 
 from hotrow.cpu.jagged.offsets cimport ANY_TOTAL, Offsets, Part, Parts, checked_offsets, split_by_rows
 from hotrow.cpu.jagged.runs cimport empty_with, jagged_values, kernels
 from hotrow.cpu.kernels.gemm_types cimport block_of, float_matrix
+from hotrow.cpu.kernels.jagged_types cimport Reduction
 from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, empty
 from hotrow.cpu.runtime.dtypes cimport FLOAT16, FLOAT32, dtype_bytes, store_index
 from hotrow.cpu.runtime.pool cimport Block, new_block
@@ -32,11 +33,13 @@ cdef enum:
 
 cdef enum:
     MOST_COPIED_BYTES = 8192  # at a time, so that their source stays in L1
+    SPLASH_WORDS = 8  # that a narrow row is repeated in at a time
+    FEWEST_ROW_BYTES = 32  # to be worth a copy of their own
 
 cdef struct Job
 
-# Does rows [begin, end) of a sequence. `slot` numbers that slice, and is -1 for a whole sequence.
-ctypedef void (*SequenceTask)(const Job* job, int64_t sequence, int64_t begin, int64_t end, int64_t slot) noexcept nogil
+# Does the rows [bounds[i], bounds[i + 1]) of each of the part's `count` sequences.
+ctypedef void (*PartTask)(const Job* job, const Part* part, const int64_t* bounds, int64_t count) noexcept nogil
 
 cdef struct Job:
     Matrix source
@@ -47,7 +50,7 @@ cdef struct Job:
     const char* maxima
     const char* grad
     # Set by `_run`
-    SequenceTask task
+    PartTask task
     const int64_t* starts
     const Part* parts
 
@@ -63,19 +66,18 @@ cdef inline float _divisor(const Job* job, int64_t sequence) noexcept nogil:
 cdef void _do_part(void* context, int64_t item, int _worker) noexcept nogil:
     cdef const Job* job = <const Job*>context
     cdef const Part* part = job.parts + item
-    cdef int64_t sequence
+    cdef int64_t[2] slice_bounds = [part.begin, part.end]
     if part.slices > 1:
-        job.task(job, part.first, part.begin, part.end, part.slot)
-        return
-    for sequence in range(part.first, part.last):
-        job.task(job, sequence, job.starts[sequence], job.starts[sequence + 1], -1)
+        job.task(job, part, slice_bounds, 1)
+    else:
+        job.task(job, part, job.starts + part.first, part.last - part.first)
 
 
 cdef Parts _split(Offsets offsets, int64_t cols):
     return split_by_rows(offsets, safe_div(GROUP, cols), clamp(SLICE // cols, SHORTEST_SLICE, LONGEST_SLICE))
 
 
-cdef int _run(SequenceTask task, Job* job, Offsets offsets, Parts parts) except -1:
+cdef int _run(PartTask task, Job* job, Offsets offsets, Parts parts) except -1:
     cdef double work = <double>offsets.total * job.source.cols + <double>offsets.count * <int>SEQUENCE_COST
     cdef int team = team_size(work, GRAIN)
     job.task, job.starts, job.parts = task, offsets.starts, parts.items
@@ -100,13 +102,20 @@ cdef Offsets _offsets_ending_at(object offsets, object total):
     return checked_offsets(offsets, ANY_TOTAL if total is None else total)
 
 
-cdef void _reduce(const Job* job, int64_t sequence, int64_t begin, int64_t end, int64_t slot) noexcept nogil:
-    cdef Matrix rows = block_of(&job.source, begin, end - begin, 0, job.source.cols)
-    cdef char* out = job.out + sequence * _row_bytes(job)
-    if slot < 0:
-        kernels.reduce_rows(&rows, job.largest, _divisor(job, sequence), out, rows.dtype)
+cdef void _reduce(const Job* job, const Part* part, const int64_t* bounds, int64_t count) noexcept nogil:
+    if part.slices == 1:
+        kernels.reduce_sequences(&job.source, bounds, count, Reduction(job.largest, job.mean, 1, job.source.dtype),
+                                 job.out + part.first * _row_bytes(job))
     else:
-        kernels.reduce_rows(&rows, job.largest, 1, <char*>(job.slice_results + slot * rows.cols), FLOAT32)
+        kernels.reduce_sequences(&job.source, bounds, 1, Reduction(job.largest, False, 1, FLOAT32),
+                                 <char*>(job.slice_results + part.slot * job.source.cols))
+
+
+cdef void _reduce_for(const Job* job, int64_t sequence, Matrix rows, char* out) noexcept nogil:
+    """All of `rows`, with the divisor of `sequence`."""
+    cdef int64_t[2] bounds = [0, rows.rows]
+    cdef Reduction how = Reduction(job.largest, False, _divisor(job, sequence), job.source.dtype)
+    kernels.reduce_sequences(&rows, bounds, 1, how, out)
 
 
 def jagged_reduce(values, offsets, str mode):
@@ -128,16 +137,16 @@ def jagged_reduce(values, offsets, str mode):
         part = parts.items[item]
         if part.slices > 1 and part.slice == 0:
             slices = float_matrix(job.slice_results + part.slot * cols, part.slices, cols, cols)
-            kernels.reduce_rows(
-                &slices, job.largest, _divisor(&job, part.first), job.out + part.first * _row_bytes(&job), whole.dtype
-            )
+            _reduce_for(&job, part.first, slices, job.out + part.first * _row_bytes(&job))
     return out
 
 
-cdef void _route(const Job* job, int64_t sequence, int64_t begin, int64_t end, int64_t _slot) noexcept nogil:
-    cdef Matrix rows = block_of(&job.source, begin, end - begin, 0, job.source.cols)
-    cdef int64_t size = _row_bytes(job)
-    kernels.route_to_largest(&rows, job.maxima + sequence * size, job.grad + sequence * size, job.out + begin * size)
+cdef void _route(const Job* job, const Part* part, const int64_t* bounds, int64_t count) noexcept nogil:
+    cdef int64_t size = _row_bytes(job), i, at
+    cdef Matrix rows
+    for i in range(count):
+        rows, at = block_of(&job.source, bounds[i], bounds[i + 1] - bounds[i], 0, job.source.cols), part.first + i
+        kernels.route_to_largest(&rows, job.maxima + at * size, job.grad + at * size, job.out + bounds[i] * size)
 
 
 def jagged_max_backward(grad, values, maxima, offsets):
@@ -157,21 +166,57 @@ def jagged_max_backward(grad, values, maxima, offsets):
     return out
 
 
-cdef void _repeat(const Job* job, int64_t sequence, int64_t begin, int64_t end, int64_t _slot) noexcept nogil:
-    if begin == end:
+cdef inline void _fill(char* out, int64_t size, const char* row, int64_t row_bytes) noexcept nogil:
+    cdef int64_t done = 0, step
+    if row_bytes >= FEWEST_ROW_BYTES:
+        while done < size:
+            memcpy(out + done, row, row_bytes)
+            done += row_bytes
         return
-    cdef Matrix row = block_of(&job.source, sequence, 1, 0, job.source.cols)
-    cdef int64_t done = _row_bytes(job), step = done, size = (end - begin) * done
-    cdef char* out = job.out + begin * done
-    if job.mean:
-        kernels.reduce_rows(&row, False, _divisor(job, sequence), out, row.dtype)
-    else:
-        memcpy(out, row.data, done)
+    memcpy(out, row, min(row_bytes, size))
+    done = step = row_bytes
     while done < size:  # by doubling, so that narrow rows take few copies
         memcpy(out + done, out, min(step, size - done))
         done += step
         if done <= MOST_COPIED_BYTES:
             step = done
+
+
+cdef inline void _splash(char* out, int64_t size, const char* row, int row_bytes) noexcept nogil:
+    """For rows that divide a word. It writes past the end, so that a short sequence needs no branch on its length."""
+    cdef uint64_t word
+    cdef char* end = out + size
+    cdef int i
+    for i in range(8 // row_bytes):
+        memcpy(<char*>&word + i * row_bytes, row, row_bytes)
+    while True:
+        for i in range(SPLASH_WORDS):
+            memcpy(out + 8 * i, &word, 8)
+        out += 8 * SPLASH_WORDS
+        if out >= end:
+            return
+
+
+cdef void _repeat(const Job* job, const Part* part, const int64_t* bounds, int64_t count) noexcept nogil:
+    cdef int64_t row_bytes = _row_bytes(job), i, size
+    cdef const char* row
+    cdef char* out
+    cdef bint has_room
+    for i in range(count):
+        row, out = job.source.data + (part.first + i) * row_bytes, job.out + bounds[i] * row_bytes
+        size = (bounds[i + 1] - bounds[i]) * row_bytes
+        if job.mean and size:
+            _reduce_for(job, part.first + i, block_of(&job.source, part.first + i, 1, 0, job.source.cols), out)
+            row, out, size = out, out + row_bytes, size - row_bytes
+        has_room = (bounds[count] - bounds[i + 1]) * row_bytes >= 8 * SPLASH_WORDS
+        if has_room and row_bytes == 2:
+            _splash(out, size, row, 2)
+        elif has_room and row_bytes == 4:
+            _splash(out, size, row, 4)
+        elif has_room and row_bytes == 8:
+            _splash(out, size, row, 8)
+        else:
+            _fill(out, size, row, row_bytes)
 
 
 def jagged_repeat(rows, offsets, total, bint mean):
@@ -182,18 +227,20 @@ def jagged_repeat(rows, offsets, total, bint mean):
     if job.source.rows != checked.count:
         raise ValueError(f"rows must have one row for each of the {checked.count} sequences, not {job.source.rows}")
     out = empty_with(rows, [checked.total], &whole, 1, &job.out)
-    job.mean = mean
+    job.mean, job.largest = mean, False
     if whole.size:
         _run(_repeat, &job, checked, _split(checked, job.source.cols))
     return out
 
 
-cdef void _number(const Job* job, int64_t sequence, int64_t begin, int64_t end, int64_t _slot) noexcept nogil:
-    cdef int64_t start = job.starts[sequence], row
+cdef void _number(const Job* job, const Part* part, const int64_t* bounds, int64_t count) noexcept nogil:
+    cdef int64_t i, start, row
     cdef int dtype = job.source.dtype
     cdef char* out = job.out
-    for row in range(begin, end):
-        store_index(out, row, row - start, dtype)
+    for i in range(count):
+        start = job.starts[part.first + i]
+        for row in range(bounds[i], bounds[i + 1]):
+            store_index(out, row, row - start, dtype)
 
 
 def jagged_positions(offsets, total):

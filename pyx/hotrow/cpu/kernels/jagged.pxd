@@ -1,5 +1,6 @@
 from libc.stdint cimport int64_t
 
+from hotrow.cpu.kernels.jagged_types cimport Reduction
 from hotrow.cpu.runtime.views cimport Matrix
 
 
@@ -37,7 +38,8 @@ cdef struct Kernels:
     # For e in [begin, end), out[e] is the sum of source[places[k] + e] over k below `count`, in that order.
     void (*add_runs)(char* out, const char* source, const int64_t* places, int64_t count, int64_t begin, int64_t end,
                      int dtype) noexcept nogil
-    # out[j] is the sum, or the largest, of column j, over `divisor`; or 0 without rows. The column stride is 1.
-    void (*reduce_rows)(const Matrix* rows, bint largest, float divisor, char* out, int out_dtype) noexcept nogil
+    # Row i of `out` is the reduction of the rows [bounds[i], bounds[i + 1]), or 0 without any. Both are contiguous.
+    void (*reduce_sequences)(const Matrix* values, const int64_t* bounds, int64_t count, Reduction how,
+                             char* out) noexcept nogil
     # Fills `out`, contiguous rows like `values`, with zeros, and grad[j] where column j first has largest[j] or a NaN.
     void (*route_to_largest)(const Matrix* values, const char* largest, const char* grad, char* out) noexcept nogil
