@@ -117,7 +117,7 @@ $(VENV)/installed: $(VENV)/buildable
 
 $(VENV)/peers: $(VENV)/installed requirements-peers.txt
 	$(INSTALL) -r requirements-peers.txt
-	$(INSTALL) --no-deps torchrec==1.8.0  # its dependencies would bring the CUDA build of FBGEMM
+	$(INSTALL) --no-deps torchrec==1.9.2  # its dependencies would bring the CUDA build of FBGEMM
 	touch $@
 
 # Beside `make test` it waits for the peers, so that two pips do not write one package at once.
