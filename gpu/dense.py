@@ -19,6 +19,8 @@ __all__ = [
     "dot_interaction",
     "dot_interaction_backward",
     "dropout",
+    "joined_interaction",
+    "joined_interaction_backward",
     "linear",
     "linear_by_torch",
     "linear_keeping_input",
@@ -154,6 +156,25 @@ def dot_interaction_backward(grad: Tensor, x: Tensor) -> Tensor:
     out = empty(x, x.shape)
     kernels.dot_interaction_backward(plain(grad), by_rows(x), out)
     return out
+
+
+def _joined(dense: Tensor, x: Tensor) -> Tensor:
+    check_float("dense", dense)
+    check_like(dense, (_samples_and_pairs(x)[0], x.shape[2]))
+    return torch.cat([dense[:, None], x], 1, out=empty(dense, (len(x), x.shape[1] + 1, x.shape[2])))
+
+
+def joined_interaction(dense: Tensor, x: Tensor) -> Tensor:
+    pairs = dot_interaction(_joined(dense, x))
+    return torch.cat([dense, pairs], 1, out=empty(dense, (len(x), dense.shape[1] + pairs.shape[1])))
+
+
+def joined_interaction_backward(grad: Tensor, dense: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    check_ndim("grad", grad, "[B, D + pairs]")
+    features = _joined(dense, x)
+    grads = dot_interaction_backward(grad[:, x.shape[2] :], features)
+    grad_dense = torch.add(grads[:, 0], grad[:, : x.shape[2]], out=empty(dense, dense.shape))
+    return grad_dense, empty(x, x.shape).copy_(grads[:, 1:])
 
 
 def dropout(x: Tensor, seed: Tensor, p: float) -> Tensor:

@@ -37,6 +37,8 @@ def examples():
         "matmul": (leaf(2, 4, 5), leaf(2, 4, 3), True, False),
         "dot_interaction": (leaf(3, 4, 5),),
         "dot_interaction_backward": (plain(3, 6), plain(3, 4, 5)),
+        "joined_interaction": (leaf(3, 5), leaf(3, 4, 5)),
+        "joined_interaction_backward": (plain(3, 15), plain(3, 5), plain(3, 4, 5)),
         "dropout": (leaf(5, 4), torch.tensor(7), 0.3),
         "linear_cross_entropy": (leaf(3, 4), leaf(5, 4), plain(5), picks, 0.5, -100, "mean", True, True),
         "linear_cross_entropy_backward": (

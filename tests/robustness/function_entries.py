@@ -53,7 +53,10 @@ def linear(x, weight, bias=None, activation=None):
     return ACTIVATIONS[activation](x @ weight.T + (0 if bias is None else bias))
 
 
-def dot_interaction(x):
+def dot_interaction(x, dense=None):
+    if dense is not None:
+        require(x.ndim == 3 and dense.shape == x.shape[::2])
+        return torch.cat([dense, dot_interaction(torch.cat([dense[:, None], x], 1))], 1)
     return torch.einsum("bid,bjd->bij", x, x)[(slice(None), *torch.tril_indices(x.shape[1], x.shape[1], -1))]
 
 
@@ -249,6 +252,12 @@ OPERATORS = [
     # Sums of that length need no memory, only days.
     Entry(
         "dot_interaction", hr.dot_interaction, dot_interaction, {"x": floats(2, 4, 6)}, left_out=("x = axis 2 huge",)
+    ),
+    Entry(
+        "dot_interaction",
+        hr.dot_interaction,
+        dot_interaction,
+        {"x": floats(2, 4, 6), "dense": floats(2, 6)},
     ),
     Entry(
         "dropout",

@@ -49,6 +49,7 @@ TRAINED = {
     "linear, one row": (hr.linear, [(1, 1031), (1033, 1031), (1033,)]),
     "matmul": (hr.matmul, [(37, 53, 61), (37, 61, 47)]),
     "matmul, deep": (hr.matmul, [(7, 40009), (40009, 11)]),
+    "dot_interaction, dense": (lambda x, dense: hr.dot_interaction(x, dense=dense), [(401, 26, 40), (401, 40)]),
     "dot_interaction": (hr.dot_interaction, [(523, 27, 19)]),
     "dropout": (lambda x: hr.dropout(x, 0.3, seed=1), [(2003, 259)]),
     "linear_cross_entropy": (

@@ -38,5 +38,14 @@ class DenseBackend(Protocol):
     def dot_interaction_backward(self, grad: Array, x: Array) -> Array:
         """The gradient of x."""
 
+    def joined_interaction(self, dense: Array, x: Array) -> Array:
+        """dense [B, D], and beside it the `dot_interaction` of it and x [B, F, D], with dense as the first feature.
+
+        The result has the dtype of dense. x has any floating dtype, and may be rounded to that.
+        """
+
+    def joined_interaction_backward(self, grad: Array, dense: Array, x: Array) -> tuple[Array, Array]:
+        """The gradients of dense and of x, each in its own dtype."""
+
     def dropout(self, x: Array, seed: Array, p: float) -> Array:
         """x times the mask of shared/dropout.h. `seed` is an int64 array without axes."""

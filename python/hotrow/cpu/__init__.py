@@ -6,7 +6,12 @@ from hotrow.cpu.attention.products import jagged_dense_bmm, jagged_jagged_bmm
 from hotrow.cpu.dense.activation import activation_backward, sum_rows
 from hotrow.cpu.dense.dropout import dropout
 from hotrow.cpu.dense.entry_points import linear, linear_keeping_input, matmul, packed_linear
-from hotrow.cpu.dense.interaction import dot_interaction, dot_interaction_backward
+from hotrow.cpu.dense.interaction import (
+    dot_interaction,
+    dot_interaction_backward,
+    joined_interaction,
+    joined_interaction_backward,
+)
 from hotrow.cpu.dense.packed import pack_weight
 from hotrow.cpu.embeddings.bounds import check_bounds, find_bad_ids, snapshot_ids
 from hotrow.cpu.embeddings.grouping import group_by_row

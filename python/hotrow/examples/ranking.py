@@ -38,8 +38,7 @@ class DLRM(torch.nn.Module):
 
     def forward(self, dense: torch.Tensor, pooled: torch.Tensor) -> torch.Tensor:
         numbers = self.bottom(dense)
-        embeddings = torch.cat([numbers, pooled], 1).unflatten(1, (-1, numbers.shape[1]))
-        return self.top(torch.cat([numbers, hr.dot_interaction(embeddings)], 1))[:, 0]
+        return self.top(hr.dot_interaction(pooled.unflatten(1, (-1, numbers.shape[1])), dense=numbers))[:, 0]
 
 
 def forward(

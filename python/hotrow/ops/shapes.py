@@ -52,6 +52,14 @@ def dot_interaction_backward(grad: Tensor, x: Tensor) -> Tensor:
     return _like(x)
 
 
+def joined_interaction(dense: Tensor, x: Tensor) -> Tensor:
+    return dense.new_empty((x.shape[0], x.shape[2] + x.shape[1] * (x.shape[1] + 1) // 2))
+
+
+def joined_interaction_backward(grad: Tensor, dense: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+    return _like(dense), _like(x)
+
+
 def dropout(x: Tensor, seed: Tensor, p: float) -> Tensor:
     return _like(x)
 

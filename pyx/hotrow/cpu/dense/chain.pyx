@@ -15,7 +15,7 @@ from hotrow.cpu.dense.packed cimport code_bytes, describe, quantize_input
 from hotrow.cpu.dense.threaded_product cimport run_on_team
 from hotrow.cpu.kernels.activation cimport RELU, activation_code
 from hotrow.cpu.kernels.gemm_types cimport FLOAT_WORDS, word_depth
-from hotrow.cpu.kernels.triangle cimport LONGEST_SHORT_ROW, TriangleKernels
+from hotrow.cpu.kernels.triangle cimport LONGEST_SHORT_ROW, TURNED_FLOATS, Ahead, TriangleKernels
 from hotrow.cpu.runtime.arrays cimport contiguous, empty, rows, view
 from hotrow.cpu.runtime.dtypes cimport FLOAT32, INT32
 from hotrow.cpu.runtime.machine cimport load_kernels
@@ -65,11 +65,11 @@ cdef void _gather_input(const Chain* chain, Range block, char* scratch) noexcept
     cdef int64_t row, dim = chain.parts.cols
     cdef float* target = <float*>scratch
     cdef float* turned = <float*>(scratch + chain.activation_bytes)
-    cdef float* joined = turned + LONGEST_SHORT_ROW * LONGEST_SHORT_ROW
+    cdef float* joined = turned + <int>TURNED_FLOATS
     for row in range(block.start, block.stop):
         _join(chain, Range(row, row + 1), <char*>joined)
         memcpy(target, joined, 4 * dim)
-        triangles.multiply(joined, dim, chain.features, dim, turned, target + dim)
+        triangles.multiply(joined, dim, chain.features, dim, turned, target + dim, Ahead(<char*>joined, 0))
         target += chain.layers.a.cols
 
 
@@ -147,7 +147,7 @@ cdef Plan plan_chain(const Matrix* parts, int64_t part_count, tuple layers, int6
         if width % parts.cols:
             return None
         chain.features = width // parts.cols
-        own_bytes = round_up(4 * (LONGEST_SHORT_ROW * LONGEST_SHORT_ROW + width), 64)
+        own_bytes = round_up(4 * (TURNED_FLOATS + width), 64)
         width = parts.cols + chain.features * (chain.features - 1) // 2
     if not layers or width != in_features:
         return None

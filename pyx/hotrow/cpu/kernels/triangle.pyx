@@ -6,8 +6,8 @@ from libc.stdint cimport int64_t
 from hotrow.cpu.kernels.gemm_tiny cimport dot
 from hotrow.cpu.kernels.gemm_types cimport float_matrix
 from hotrow.cpu.kernels.simd cimport (
-    LANES, load_as, store_as, vadd, vec, vfma, vload, vload_part, vload_part_as, vload_up_to, vsplat, vstore,
-    vstore_part, vstore_part_as, vstore_up_to, vtranspose, vzero,
+    LANES, load_as, prefetch_l2, store_as, vadd, vec, vfma, vload, vload_part, vload_part_as, vload_up_to, vsplat,
+    vstore, vstore_part, vstore_part_as, vstore_up_to, vtranspose, vzero,
 )
 from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.rounding cimport ceil_div, clamp
@@ -65,7 +65,7 @@ cdef void differentiate_few(const Matrix* x, const char* pairs, char* out) noexc
 
 
 cdef void multiply(const float* x, int64_t x_stride, int64_t side, int64_t dim, float* scratch,
-                   float* pairs) noexcept nogil:
+                   float* pairs, Ahead ahead) noexcept nogil:
     cdef vec block[LANES]
     cdef vec sums[BAND_ROWS]
     cdef const float* band[BAND_ROWS]
@@ -74,6 +74,10 @@ cdef void multiply(const float* x, int64_t x_stride, int64_t side, int64_t dim, 
     if side <= FEW_ROWS:
         _multiply_few(float_matrix(<void*>x, side, dim, x_stride), <char*>pairs, FLOAT32)
         return
+    cdef int64_t bands = 0
+    for vector in range(ceil_div(side - 1, LANES)):
+        bands += ceil_div(side - 1 - vector * LANES, BAND_ROWS)
+    cdef int64_t ahead_step = ceil_div(ahead.size, max(bands * dim, 1))
     for vector in range(ceil_div(side - 1, LANES)):
         col = vector * LANES
         for part in range(ceil_div(dim, LANES)):
@@ -88,6 +92,8 @@ cdef void multiply(const float* x, int64_t x_stride, int64_t side, int64_t dim, 
             for i in range(BAND_ROWS):
                 sums[i], band[i] = vzero(), x + min(top + i, side - 1) * x_stride
             for k in range(dim):
+                prefetch_l2(ahead.start)
+                ahead.start += ahead_step
                 for i in range(BAND_ROWS):
                     sums[i] = vfma(vsplat(band[i][k]), vload(scratch + k * LANES), sums[i])
             for i in range(BAND_ROWS):
