@@ -230,3 +230,28 @@ def test_torchrecs_interaction(features):
         output = layer(*inputs)
         results.append([output, torch.autograd.grad(output.sin().sum(), inputs, materialize_grads=True)])
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("activation", [torch.relu, torch.nn.SiLU(), torch.tanh])
+def test_torchrecs_perceptron(activation):
+    pytest.importorskip("torchrec.models.dlrm")
+    theirs = pytest.importorskip("torchrec.modules.mlp").Perceptron(5, 3, activation=activation)
+    ours = hr.optimize(copy.deepcopy(theirs))
+    assert type(ours) is not type(theirs)
+    x, results = torch.randn(4, 5, requires_grad=True), []
+    for layer in ours, theirs:
+        output = layer(x)
+        results.append([output, torch.autograd.grad(output.sin().sum(), [x, *layer.parameters()])])
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("order", [["a", "b"], ["b", "a"]])
+def test_torchrecs_sparse_features_keep_their_order(order):
+    dlrm, torchrec = pytest.importorskip("torchrec.models.dlrm"), pytest.importorskip("torchrec")
+    configs = [torchrec.EmbeddingBagConfig(9, 4, name, feature_names=[name]) for name in "ab"]
+    theirs = dlrm.SparseArch(torchrec.EmbeddingBagCollection(configs))
+    theirs.sparse_feature_names[:] = order
+    ours = hr.optimize(copy.deepcopy(theirs))
+    assert type(ours) is not type(theirs)
+    ids = torchrec.KeyedJaggedTensor(["a", "b"], torch.arange(6), lengths=torch.tensor([1, 0, 2, 3]))
+    torch.testing.assert_close(ours(ids), theirs(ids), rtol=0, atol=0)

@@ -20,13 +20,16 @@ def _is_observed(layer: torch.nn.Module) -> bool:
     return has_hooks(layer) or "forward" in layer.__dict__
 
 
-def _fusable_activation(layer: Any, following: Any) -> str | None:
-    if type(layer) not in (Linear, PackedLinear) or layer.activation is not None:
+def fusable_activation(layer: Any, following: Any) -> str | None:
+    """The name under which `layer` can apply the module or function `following` itself, if it can."""
+    if type(layer) not in (Linear, PackedLinear) or layer.activation is not None or _is_observed(layer):
         return None
+    if following is torch.relu:
+        return "relu"
     activation = _ACTIVATIONS.get(type(following))
     if activation is None or (activation == "gelu" and following.approximate != "none"):
         return None
-    return None if _is_observed(layer) or _is_observed(following) else activation
+    return None if _is_observed(following) else activation
 
 
 class FusedSequential(torch.nn.Sequential):
@@ -38,7 +41,7 @@ class FusedSequential(torch.nn.Sequential):
         for layer, following in zip(layers, [*layers[1:], None], strict=False):
             if activation is not None:  # the layer before has applied it
                 activation = None
-            elif (activation := _fusable_activation(layer, following)) is not None:
+            elif (activation := fusable_activation(layer, following)) is not None:
                 input = layer.with_activation(input, activation)
             else:
                 input = layer(input)
