@@ -23,11 +23,11 @@ class GemmPlan:
         shares: For each thread, the ranges that it computes.
     """
 
-    tile: tuple[int, int]  # rows and columns held in registers
+    tile: tuple[int, int]
     threads: tuple[int, int, int]
     cache_blocks: tuple[int, int, int]
     k_slices: int
-    shares: tuple[tuple[range, range, range], ...] = field(repr=False)  # what each thread computes
+    shares: tuple[tuple[range, range, range], ...] = field(repr=False)
 
 
 def plan_gemm(m: int, n: int, k: int, threads: int | None = None) -> GemmPlan:

@@ -10,7 +10,7 @@ from hotrow.cpu.kernels.simd cimport (
     vstore_part, vstore_up_to, vsub, vzero,
 )
 from hotrow.cpu.kernels.vmath cimport vnormal_cdf, vnormal_pdf, vsigmoid, vsilu, vsilu_slope
-from hotrow.cpu.runtime.dtypes cimport FLOAT32
+from hotrow.cpu.runtime.dtypes cimport BFLOAT16, FLOAT32
 from hotrow.cpu.runtime.views cimport Matrix
 
 
@@ -51,14 +51,22 @@ cdef inline void _finish_vector(const float* sums, const float* bias, int activa
     vstore_up_to(out.data, row * out.row_stride + col, _activate(x, activation), count, out.dtype)
 
 
-cdef void _finish(const float* sums, int64_t stride, const float* bias, int activation, Matrix out,
-                  char* before) noexcept nogil:
+cdef inline void _finish_rows(const float* sums, int64_t stride, const float* bias, int activation, Matrix out,
+                              char* before) noexcept nogil:
     cdef int64_t row, vector, rest = out.cols % LANES
     for row in range(out.rows):
         for vector in range(out.cols // LANES):
             _finish_vector(sums + row * stride, bias, activation, out, before, row, vector * LANES, LANES)
         if rest:
             _finish_vector(sums + row * stride, bias, activation, out, before, row, out.cols - rest, rest)
+
+
+cdef void _finish(const float* sums, int64_t stride, const float* bias, int activation, Matrix out,
+                  char* before) noexcept nogil:
+    if activation == IDENTITY and bias == NULL and before == NULL:
+        _finish_rows(sums, stride, NULL, IDENTITY, out, NULL)
+    else:
+        _finish_rows(sums, stride, bias, activation, out, before)
 
 
 cdef inline bint _can_join(const Matrix* block) noexcept nogil:
@@ -116,6 +124,8 @@ cdef void _add_backward(Matrix grad, Matrix saved, int activation, Matrix out, f
         _backward(grad, saved, RELU, out, totals, FLOAT32)
     elif grad.dtype == FLOAT32 and activation == IDENTITY:
         _backward(grad, saved, IDENTITY, out, totals, FLOAT32)
+    elif grad.dtype == BFLOAT16 and activation == RELU:
+        _backward(grad, saved, RELU, out, totals, BFLOAT16)
     else:
         _backward(grad, saved, activation, out, totals, grad.dtype)
 
