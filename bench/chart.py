@@ -15,18 +15,20 @@ class Headline(NamedTuple):
     title: str  # matches the start of a comparison's title
 
 
+# Whole models are as published, against the faster of eager and compiled torch. The tables' shapes are drawn at random.
 HEADLINES = [
-    Headline("Embedding lookup and update", "FBGEMM", "embeddings", "Step: lookup and row-wise Adagrad"),
-    Headline("The same on disk, 10% of the rows cached", "RocksDB", "disk", "Lookup and update, cache 10%"),
-    Headline("DLRM training step", "FBGEMM with torch layers", "dlrm", "DLRM training step"),
-    Headline("Linear layer, forward and backward", "torch", "dense", "linear, forward and backward"),
-    Headline(
-        "Jagged attention, forward and backward",
-        "padded or per-sequence torch",
-        "attention",
-        "Softmax attention, with backward",
+    Headline("Embedding lookup and update", "FBGEMM", "random_tables", "Lookup and row-wise Adagrad"),
+    Headline("Embedding lookup", "FBGEMM or torch", "random_tables", "Lookup, random shapes"),
+    Headline("Lookup and update on disk, 10% cached", "RocksDB", "disk", "Lookup and update, cache 10%"),
+    *(
+        Headline(f"Training {work}, {dtype}", against, suite, f"{title}, hotrow eager, {dtype}")
+        for work, against, suite, title in (
+            ("DLRM", "FBGEMM with eager or compiled torch", "dlrm", "DLRM as published, training step"),
+            ("HSTU, SASRec, BERT4Rec", "padded torch, eager or compiled", "sequence_models", "A sequence model's step"),
+        )
+        for dtype in ("float32", "bfloat16")
     ),
-    Headline("DLRM scoring latency", "torch, Inductor or ONNX Runtime", "serving", "DLRM scoring latency"),
+    Headline("DLRM scoring latency", "torch, Inductor or ONNX Runtime", "serving", "DLRM as published, scoring"),
 ]
 
 WIDTH, ROW, BARS_START, BARS_END = 750, 42, 330, 690

@@ -1,3 +1,4 @@
+import importlib
 from xml.etree import ElementTree
 
 import pytest
@@ -17,3 +18,10 @@ def test_a_bar_is_the_geometric_mean_against_the_fastest_peers():
         chart.mean_ratio(second, records)
     svg = ElementTree.fromstring(chart.draw({first: 4.0, second: 2.0}))
     assert [bar.get("width") for bar in svg.findall("{*}rect")] == ["360", "180"]
+
+
+@pytest.mark.parametrize("headline", chart.HEADLINES, ids=lambda headline: headline.work)
+def test_a_headline_names_one_comparison(headline):
+    pytest.importorskip("fbgemm_gpu")
+    comparisons = importlib.import_module(f"bench.suites.{headline.suite}").COMPARISONS
+    assert sum(comparison.title.startswith(headline.title) for comparison in comparisons) == 1

@@ -138,7 +138,8 @@ def product(batch: int, m: int, n: int, k: int, layout: str) -> Case:
 
 def torch_interaction(x: torch.Tensor) -> torch.Tensor:
     rows, cols = torch.tril_indices(x.shape[1], x.shape[1], -1, device=x.device)
-    return torch.bmm(x, x.mT)[:, rows, cols]
+    # Indexing by rows and columns, as most DLRMs do, takes up to twice as long.
+    return torch.bmm(x, x.mT).flatten(1).gather(1, (rows * x.shape[1] + cols).expand(len(x), -1))
 
 
 def interaction(batch: int, features: int, dim: int) -> Case:

@@ -1,6 +1,9 @@
-"""A whole DLRM training step, with the tables in memory."""
+"""A whole DLRM training step, with the tables in memory. hotrow runs eager.
 
-from collections.abc import Callable, Sequence
+The published models have their papers' layers and one id a bag, but equal tables that are small enough for any machine.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -9,9 +12,10 @@ import torch
 import torch.nn.functional as F
 
 import hotrow as hr
-from bench.harness import Case, Comparison, assert_close
+from bench.harness import Case, assert_close
 from bench.suites import embeddings
 from bench.suites.dense import torch_interaction
+from bench.torch_at_its_best import Forward, Precision, both_ways, in_both_precisions
 
 DENSE_FEATURES = 13
 
@@ -37,6 +41,10 @@ def _layers(widths: Sequence[int], ours: bool) -> list[torch.nn.Module]:
     return [layer for pair in pairwise(widths) for layer in (torch.nn.Linear(*pair), torch.nn.ReLU(inplace=True))]
 
 
+def _torch_interaction(x: torch.Tensor, dense: torch.Tensor) -> torch.Tensor:
+    return torch.cat([dense, torch_interaction(torch.cat([dense[:, None], x.to(dense.dtype)], 1))], 1)
+
+
 class DenseLayers(torch.nn.Module):
     """Everything but the tables, from hotrow's layers or from torch's, with the same initial weights."""
 
@@ -49,51 +57,63 @@ class DenseLayers(torch.nn.Module):
             *_layers([pairs + shape.dim, *shape.top], ours),
             (hr.nn.Linear if ours else torch.nn.Linear)(shape.top[-1], 1),
         )
-        self.interact: Callable[[torch.Tensor], torch.Tensor] = hr.dot_interaction if ours else torch_interaction
-        self.optimizer = torch.optim.SGD(self.parameters(), lr=0.01)
+        self.interact = hr.dot_interaction if ours else _torch_interaction
+        self.optimizer = torch.optim.SGD(self.parameters(), lr=0.01, fused=True)
 
     def forward(self, dense: torch.Tensor, pooled: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, ...]:
         bottom = self.bottom(dense)
-        features = torch.cat([bottom, pooled], 1).view(len(dense), -1, bottom.shape[1])
-        logits = self.top(torch.cat([bottom, self.interact(features)], 1))[:, 0]
+        logits = self.top(self.interact(pooled.view(len(dense), -1, bottom.shape[1]), dense=bottom))[:, 0]
         return F.binary_cross_entropy_with_logits(logits, labels), logits
 
-    def step(self, dense: torch.Tensor, pooled: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    def step(
+        self, dense: torch.Tensor, pooled: torch.Tensor, labels: torch.Tensor, forward: Forward | None = None
+    ) -> torch.Tensor:
         """Forward, backward (into `pooled` too) and the dense update. Returns the logits."""
-        loss, logits = self.forward(dense, pooled, labels)
+        loss, logits = (forward or self.forward)(dense, pooled, labels)
         loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
         return logits
 
 
-def step(shape: Shape) -> Case:
+def step(shape: Shape, precision: Precision) -> Case:
     tables = embeddings.Shape(shape.tables, shape.rows, shape.dim, shape.batch, shape.bag)
     module = tables.module(hr.RowwiseAdagrad(embeddings.LR))
     fbgemm = embeddings.fbgemm_tables(tables, module)
     our_layers, torch_layers = DenseLayers(shape, ours=True), DenseLayers(shape, ours=False)
     dense, labels = torch.randn(shape.batch, DENSE_FEATURES), torch.rand(shape.batch).round()
-    inputs = tables.inputs()
+    inputs, our_forward = tables.inputs(), precision.applied_to(our_layers.forward)
 
     def ours(ids: embeddings.Ids) -> torch.Tensor:
-        logits = our_layers.step(dense, module(hr.Batch(*ids)), labels)
+        logits = our_layers.step(dense, module(hr.Batch(*ids)), labels, our_forward)
         module.optimizer.step()
         return logits
 
-    def theirs(ids: embeddings.Ids) -> torch.Tensor:
-        return torch_layers.step(dense, fbgemm(*ids), labels)
+    def theirs(forward: Forward, ids: embeddings.Ids) -> torch.Tensor:
+        return torch_layers.step(dense, fbgemm(*ids), labels, forward)
+
+    peers = both_ways("FBGEMM and torch", torch_layers.forward, precision, lambda forward: partial(theirs, forward))
 
     def check() -> None:
-        for _ in range(2):  # the second step sees the first one's updates
-            assert_close(ours(inputs[0]), theirs(inputs[0]), 1e-2)
+        for peer in peers.values():  # they train the same weights, so the second step sees the first one's updates
+            assert_close(ours(inputs[0]), peer(inputs[0]), max(precision.tolerance, 1e-2))
 
-    return Case(inputs, ours, {"FBGEMM and torch": theirs}, check=check)
+    return Case(inputs, ours, peers, check=check)
 
 
-SHAPES = {
-    "dim 16, one id a bag": ONE_ID,
+PUBLISHED = {
+    "Criteo Kaggle, dim 16": ONE_ID,
+    "Criteo Terabyte, dim 64": Shape(64, 1, (512, 256), (512, 512, 256)),
+    "MLPerf, dim 128": Shape(128, 1, (512, 256), (1024, 1024, 512, 256), rows=100_000),
+}
+OTHERS = {
     "dim 64, 20 ids a bag": TWENTY_IDS,
-    "dim 128, 3 ids a bag, wide top": Shape(128, 3, (512, 256), (1024, 1024, 512, 256), rows=50_000, batch=1024),
     "dim 32, 8 tables, batch 256": Shape(32, 5, (128,), (256, 64), tables=8, batch=256),
 }
-COMPARISONS = [Comparison("DLRM training step", {label: partial(step, shape) for label, shape in SHAPES.items()})]
+COMPARISONS = [
+    comparison
+    for title, shapes in (("DLRM as published", PUBLISHED), ("DLRM in other shapes", OTHERS))
+    for comparison in in_both_precisions(
+        f"{title}, training step, hotrow eager", {label: partial(step, shape) for label, shape in shapes.items()}
+    )
+]

@@ -1,6 +1,7 @@
 """A whole training step of HSTU, SASRec and BERT4Rec, against the same models padded in plain PyTorch.
 
-The peers get their batch padded, and compute the loss for real rows only.
+The peers get their batch padded, and compute the loss for real rows only. The number of those varies, and matrix
+products take most of the loss's time, so the compiled peer compiles its encoder alone. hotrow runs eager.
 """
 
 from collections.abc import Callable
@@ -12,7 +13,8 @@ import torch.nn.functional as F
 
 import hotrow as hr
 from bench.bert4rec import MASKED, BERT4Rec, PaddedBERT4Rec
-from bench.harness import Case, Comparison, assert_close
+from bench.harness import Case, Contender, assert_close
+from bench.torch_at_its_best import FLOAT32, Forward, Precision, both_ways, in_both_precisions, warm_up
 from hotrow.examples.histories import Steps
 from hotrow.examples.sequence_models import HSTU, NextItemModel, SASRec, Settings
 from tests.examples.padded_models import Padded, PaddedHSTU, PaddedSASRec, pad
@@ -57,10 +59,8 @@ def our_loss(model: NextItemModel, sample: Sample) -> torch.Tensor:
     return model.loss(states, sample.targets)
 
 
-def padded_loss(model: Padded, sample: Sample) -> torch.Tensor:
-    states, items = model.states_and_items(
-        model.encode(sample.padded).flatten(0, 1).index_select(0, sample.padded_rows)
-    )
+def padded_loss(model: Padded, encode: Forward, sample: Sample) -> torch.Tensor:
+    states, items = model.states_and_items(encode(sample.padded).flatten(0, 1).index_select(0, sample.padded_rows))
     chunk = CHUNK if states.is_cpu else 128 * CHUNK
     chunks = zip(states.split(chunk), sample.targets.split(chunk), strict=True)
     if isinstance(model, PaddedHSTU):
@@ -86,6 +86,41 @@ MODELS = {
 }
 
 
+class Shape(NamedTuple):
+    batch: int
+    longest: int
+    dim: int
+    heads: int
+    layers: int
+    items: int
+
+
+class Twins:
+    """One model as jagged and as padded, with the same first weights, and the samples that both train on."""
+
+    def __init__(self, name: str, shape: Shape, precision: Precision) -> None:
+        jagged_kind, padded_kind, dropout = MODELS[name]
+        settings = Settings(shape.dim, shape.layers, shape.heads, shape.longest, dropout)
+        self.jagged, self.precision = jagged_kind(shape.items, settings).to(torch.get_default_device()), precision
+        self.padded = padded_kind(self.jagged)
+        self.samples = [make_sample(name, shape.batch, shape.longest, shape.items) for _ in range(4)]
+        self.our_adam = hr.nn.attach_tables(torch.optim.Adam(self.jagged.parameters(), fused=True), self.jagged)
+        self.their_adam = torch.optim.Adam(self.padded.weights.values(), fused=True)
+
+    def our_loss(self) -> Forward:
+        return self.precision.applied_to(partial(our_loss, self.jagged))
+
+    def their_loss(self, encode: Forward) -> Forward:
+        return self.precision.applied_to(partial(padded_loss, self.padded, encode))
+
+    @torch.no_grad()
+    def check_without_dropout(self) -> None:
+        self.padded.training = self.jagged.eval().training
+        losses = [loss_of(self.samples[0]) for loss_of in (self.our_loss(), self.their_loss(self.padded.encode))]
+        assert_close(*losses, self.precision.tolerance)
+        self.padded.training = self.jagged.train().training
+
+
 def step(
     name: str,
     batch: int,
@@ -96,40 +131,38 @@ def step(
     items: int,
     wrap: Callable[..., Any] = partial,
 ) -> Case:
-    """`wrap` may compile both sides' losses."""
-    jagged_kind, padded_kind, dropout = MODELS[name]
-    device = torch.get_default_device()
-    settings = Settings(dim, layers, heads, longest, dropout)
-    model = jagged_kind(items, settings).to(device)
-    padded, samples = padded_kind(model), [make_sample(name, batch, longest, items) for _ in range(4)]
-    ours, theirs = partial(our_loss, model), partial(padded_loss, padded)
-
-    @torch.no_grad()
-    def check_without_dropout() -> None:
-        padded.training = model.eval().training
-        assert_close(ours(samples[0]), theirs(samples[0]), 1e-4)
-        padded.training = model.train().training
-
-    adam = hr.nn.attach_tables(torch.optim.Adam(model.parameters(), fused=True), model)
-    peers = {"padded torch": partial(train, wrap(theirs), torch.optim.Adam(padded.weights.values(), fused=True))}
-    return Case(samples, partial(train, wrap(ours), adam), peers, check=check_without_dropout)
+    """For the GPU's suite. `wrap` may compile both sides' losses."""
+    twins = Twins(name, Shape(batch, longest, dim, heads, layers, items), FLOAT32)
+    peers = {"padded torch": partial(train, wrap(twins.their_loss(twins.padded.encode)), twins.their_adam)}
+    ours = partial(train, wrap(twins.our_loss()), twins.our_adam)
+    return Case(twins.samples, ours, peers, check=twins.check_without_dropout)
 
 
-# Batch, longest, dim, heads, layers, items
-SHAPES = {
-    "HSTU": [
-        (128, 200, 50, 1, 2, 3700),
-        (128, 200, 50, 2, 8, 3700),
-        (16, 1024, 128, 4, 2, 27_000),
-        (128, 50, 64, 2, 2, 12_000),
-    ],
-    "SASRec": [(128, 200, 64, 1, 2, 3700), (16, 1024, 128, 4, 2, 3700), (128, 50, 64, 1, 2, 12_000)],
-    "BERT4Rec": [(128, 200, 64, 2, 2, 3700), (16, 1024, 128, 4, 2, 3700), (128, 50, 64, 2, 2, 12_000)],
+def against_torch_at_its_best(name: str, shape: Shape, precision: Precision) -> Case:
+    twins = Twins(name, shape, precision)
+
+    def step_with(encode: Forward) -> Contender:
+        return partial(train, twins.their_loss(encode), twins.their_adam)
+
+    def check() -> None:
+        twins.check_without_dropout()
+        warm_up(case, twins.samples[:1])
+
+    peers = both_ways("padded torch", twins.padded.encode, precision, step_with)
+    case = Case(twins.samples, partial(train, twins.our_loss(), twins.our_adam), peers, check=check)
+    return case
+
+
+# As each paper has it for MovieLens-1M. Each further shape would take a minute to compile.
+PUBLISHED = {
+    "HSTU": Shape(128, 200, 50, 1, 2, 3700),
+    "SASRec": Shape(128, 200, 50, 1, 2, 3700),
+    "BERT4Rec": Shape(256, 200, 64, 2, 2, 3700),
 }
-COMPARISONS = [
-    Comparison(
-        f"{name} training step (B x L x dim x heads x layers x items)",
-        {" x ".join(map(str, shape)): partial(step, name, *shape) for shape in shapes},
-    )
-    for name, shapes in SHAPES.items()
-]
+COMPARISONS = in_both_precisions(
+    "A sequence model's step, hotrow eager",
+    {
+        f"{name}, {shape.batch} x {shape.longest}, dim {shape.dim}": partial(against_torch_at_its_best, name, shape)
+        for name, shape in PUBLISHED.items()
+    },
+)

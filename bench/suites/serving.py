@@ -143,14 +143,13 @@ def startup(statement: str) -> Case:
 
 
 COMPARISONS = [
-    Comparison(
-        "DLRM scoring latency",
-        {
-            f"{name}, batch {size}": partial(scoring, shape, size)
-            for name, shape in MODELS.items()
-            for size in BATCH_SIZES
-        },
-        latency=True,
+    *(
+        Comparison(
+            f"{title}, scoring latency",
+            {f"{name}, batch {size}": partial(scoring, MODELS[name], size) for size in BATCH_SIZES},
+            latency=True,
+        )
+        for title, name in zip(("DLRM as published", "A small DLRM"), MODELS, strict=True)
     ),
     Comparison(
         "Starting up",

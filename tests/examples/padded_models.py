@@ -32,7 +32,7 @@ class Padded:
         if not (p := self.settings.dropout * self.training) or not x.is_cpu:
             return F.dropout(x, p)
         # On the CPU, four draws from each random number are faster than F.dropout.
-        draws = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
+        draws = torch.randint(-(2**63), 2**63 - 1, [-(-x.numel() // 4)]).view(torch.int16)
         return x * draws[: x.numel()].view(x.shape).ge_(round((p - 0.5) * 2**16)).to(x.dtype).div_(1 - p)
 
     def by_head(self, x, parts):
