@@ -54,6 +54,31 @@ def test_all_ranks_go_back_together(ranks, placement, tmp_path):
     ranks(going_back, placement, tmp_path)
 
 
+def overtaken_reader(directory):
+    """The writer commits again just after the reader has read the catalog, and so releases what that named."""
+    writer = hr.nn.ShardedEmbeddings(mixed_tables(), ADAM, **placed("disk", directory))
+    reader = hr.nn.ShardedEmbeddings.open(directory, read_only=True, cache_bytes=1 << 14)
+    catalog, steps = reader._embeddings._storage._catalog, [2, 1]
+
+    def train_and_commit():
+        train(writer, [steps.pop()])
+        writer.compact()
+
+    def ask_slowly(*arguments, ask=catalog.ask):
+        ask(*arguments)
+        if steps:
+            train_and_commit()
+
+    train_and_commit()
+    with writer, reader, mock.patch.object(catalog, "ask", ask_slowly):
+        assert reader.refresh()
+        assert_same_bits(used_rows(reader), used_rows(writer))
+
+
+def test_a_refresh_that_the_writer_overtakes_goes_on_to_its_next_commit(two_ranks, tmp_path):
+    two_ranks(overtaken_reader, tmp_path)
+
+
 def resumable_run(directory, victim=None, target=None, calls=0):
     """The victim is killed just before its `calls`-th call of `target`."""
 

@@ -260,7 +260,13 @@ class ShardedStorage(Storage):
         if (pin := self._catalog.current) is None or (self._catalog.version == before and not self._out_of_step):
             return False
         self._out_of_step = True  # until every shard is where the catalog is
-        self._switch_rows("refresh()", partial(self._shard.restore, pin.id, pin.token), Standing.RESTORED)
+        try:
+            self._switch_rows("refresh()", partial(self._shard.restore, pin.id, pin.token), Standing.RESTORED)
+        except ValueError:  # a writer that has committed again meanwhile has released the pin
+            self._catalog.ask("refresh()", _go_to_head)
+            if self._catalog.current == pin:
+                raise
+            return self.refresh()
         return True
 
     def stats(self) -> Stats:
