@@ -35,7 +35,7 @@ jobs:
       matrix:
         include:
           - python: "3.10"
-            pins: torch==2.11.0 numpy==1.26.0 pyarrow==18.0.0 duckdb==1.3.2
+            pins: torch==2.11.0 numpy==1.26.4 pyarrow==18.0.0 duckdb==1.3.2
           - python: "3.15"
             pins: ""
     steps:

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 import hotrow as hr
+from hotrow.torch_compat import can_swap_memory
 from tests.support import assert_near, assert_same_bits
 
 pytestmark = pytest.mark.cpu_only
+SHARES = pytest.mark.skipif(torch.__version__ < "2.13" and not can_swap_memory(), reason="this torch gets a copy")
 
 
 def tables(**options):
@@ -19,6 +21,7 @@ def address(emb):
     return emb.state_dict()["t.weight"].data_ptr()
 
 
+@SHARES
 def test_a_step_copies_nothing_and_sums_both_uses():
     emb, ids = tables(), torch.tensor([4, 4, 7])
     own, plain = address(emb), emb.read_rows("t", range(9)).double().requires_grad_()
@@ -70,6 +73,7 @@ def test_max_norm_still_changes_a_swapped_modules_weight():
     assert model[0].weight[2].norm() <= 0.01
 
 
+@SHARES
 def test_rows_keep_their_values_and_outlive_the_tables():
     emb = tables()
     before, rows = emb.read_rows("t", range(9)), emb.rows("t").detach()

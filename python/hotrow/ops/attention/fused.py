@@ -52,7 +52,7 @@ WITH_OPTIONS_BACKWARD = Operator("jagged_attention_with_options_backward")
 def _checked_options(q: Array, given: AttentionOptions) -> AttentionOptions:
     """The back end checks the arrays' lengths, as it does their contents."""
 
-    def indices(name: str, values: Any) -> Array | None:
+    def indices(name: str, values: Any) -> Array:  # under Python 3.10, torch.compile cannot trace a union here
         return None if values is None else as_integers(name, values, q)
 
     for name, bias in ("position_bias", given.position_bias), ("time_bias", given.time_bias):
