@@ -84,6 +84,10 @@ class Tied(nn.Module):
         return self.item(ids[:, 0]) * self.seen(ids) + self.frozen(ids[:, 1]) + self.user(ids[:, 0] % 3)
 
 
+class Doubled(torch.autograd.Function):
+    forward = backward = staticmethod(lambda ctx, x: 2 * x)
+
+
 IDS = torch.tensor([[0, 4], [3, 4], [3, 1]])
 READS = {
     "modules": lambda model: model(IDS),
@@ -93,6 +97,9 @@ READS = {
     "added in place": lambda model: operator.iadd(model(IDS), model.user.weight),
     "copied": lambda model: torch.zeros(3, 4).copy_(model.user.weight) * model(IDS),
     "into out": lambda model: model(IDS) * torch.mul(model.frozen.weight, 2, out=torch.zeros(5, 4))[:3],
+    "sizes": lambda model: model(IDS) * model.user.weight.nbytes * model.user.weight.is_same_size(model(IDS)),
+    "by name": lambda model: model(IDS) * torch.ones_like(input=model.user.weight).sum(),
+    "custom function": lambda model: model(IDS) * Doubled.apply(model.user.weight[:]),
     "detached": lambda model: model(IDS) * model.item.weight.detach().mean(0) * model.user.weight.data[1],
 }
 
@@ -108,6 +115,20 @@ def test_tied_and_frozen_weights_and_reading_them(cache_bytes, read):
     assert [(name, p.shape) for name, p in models[1].named_parameters()] == [
         (n, p.shape) for n, p in models[0].named_parameters()
     ]
+
+
+def test_a_gradient_that_would_pass_the_tables_by_is_refused():
+    with pytest.raises(RuntimeError, match="invalid gradient"):
+        Doubled.apply(twins(nn.Embedding(4, 3))[1].weight).sum().backward()
+
+
+def test_options_that_are_set_later_apply_or_are_refused():
+    for module in (models := twins(nn.Embedding(5, 3))):
+        module.padding_idx = -1
+    assert_alike(models, lambda module: module(IDS))
+    for name in "max_norm", "scale_grad_by_freq":
+        with pytest.raises(RuntimeError, match=name):
+            setattr(models[1], name, 1)
 
 
 def test_all_tables_take_one_update_a_step(monkeypatch):

@@ -18,7 +18,7 @@ from hotrow.nn.embeddings.anchor_gradient import AnchorGradient
 from hotrow.nn.embeddings.lookup import look_up
 from hotrow.nn.embeddings.other_optimizers import watch_optimizers
 from hotrow.nn.embeddings.overriding import Function, call_plainly
-from hotrow.nn.embeddings.pending import PendingGradient, zero_on
+from hotrow.nn.embeddings.pending import ZERO_SHAPE, PendingGradient, zero_on
 from hotrow.nn.embeddings.read_only_copy import ReadOnlyCopy, read_only
 from hotrow.nn.embeddings.stepping import in_optimizer_code
 from hotrow.nn.embeddings.whole_table import whole_table
@@ -29,7 +29,8 @@ _SET_GRAD = torch.Tensor.grad.__set__  # type: ignore[union-attr]
 
 @torch_compat.never_compiled
 def _on_weights(_: type, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    name, kwargs, first = overriding.name_of(function), kwargs or {}, args[0] if args else None
+    args, kwargs = overriding.input_first(args, kwargs)
+    name, first = overriding.name_of(function), args[0] if args else None
     given = overriding.instances((args, kwargs), kinds := (Anchor, Detached))
     if any(in_optimizer_code(each.pending) for each in given):  # whatever it does is not meant for the tables
         return call_plainly(function, *args, **kwargs)
@@ -79,6 +80,10 @@ def _call_on_values(function: Function, args: Any, kwargs: dict[str, Any]) -> An
     return targets[0] if targets and isinstance(result, torch.Tensor) else result
 
 
+def _new_zero(pending: PendingGradient) -> torch.Tensor:
+    return torch.zeros(ZERO_SHAPE, dtype=torch.float32, device=pending.device)
+
+
 class Detached(torch.Tensor):
     """What `detach()` and `data` give where no view of the weights exists."""
 
@@ -87,7 +92,7 @@ class Detached(torch.Tensor):
 
     @classmethod
     def of(cls, pending: PendingGradient) -> "Detached":
-        detached = torch.zeros(1, dtype=torch.float32, device=pending.device).as_subclass(cls)
+        detached = _new_zero(pending).as_subclass(cls)
         detached.pending = pending
         return detached
 
@@ -104,7 +109,7 @@ class Anchor(torch.nn.Parameter):
 
     def __new__(cls, pending: PendingGradient, requires_grad: bool) -> "Anchor":
         with torch.inference_mode(False):
-            anchor = super().__new__(cls, torch.zeros(1, dtype=torch.float32, device=pending.device))
+            anchor = super().__new__(cls, _new_zero(pending))
         anchor.pending, pending.wanted = pending, True
         watch_optimizers()
         if pending.trains or pending.table is not None:
@@ -170,7 +175,7 @@ class Anchor(torch.nn.Parameter):
         plain: Any = torch.Tensor
         self.forget_autograds_zero()
         self.pending.zero = zero_on(self.pending.device)
-        call_plainly(plain.data.__set__, self, torch.zeros(1, dtype=torch.float32, device=self.pending.device))
+        call_plainly(plain.data.__set__, self, _new_zero(self.pending))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return Anchor, (self.pending, self.requires_grad)

@@ -84,7 +84,8 @@ class AnchorGradient(torch.Tensor):
     @classmethod
     @torch_compat.never_compiled
     def __torch_function__(cls, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs, first = overriding.name_of(function), kwargs or {}, args[0] if args else None
+        args, kwargs = overriding.input_first(args, kwargs)
+        name, first = overriding.name_of(function), args[0] if args else None
         if hasattr(function, "overloadpacket") and torch_compat.current_backward() >= 0:
             return call_plainly(function, *args, **kwargs)  # autograd's own accumulating, seen under a dispatch mode
         if isinstance(first, cls):

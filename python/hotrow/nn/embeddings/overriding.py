@@ -22,10 +22,12 @@ _SHAPE = {
     "dtype",
     "stride",
     "element_size",
+    "itemsize",
+    "nbytes",
 }
 _NEEDS_NO_VALUES = re.compile(
-    r"_?(is|has)_(?!nonzero).*|register_.*|.*_like|new_.*|requires_grad_|detach_|retain_grad|backward|grad|get_device"
-    r"|storage_offset|data_ptr|.*storage|result_type|__(hash|dir|format)__"
+    r"_?(is|has)_(?!nonzero|same_size).*|register_.*|.*_like|new_.*|requires_grad_|detach_|retain_grad|backward|grad"
+    r"|get_device|storage_offset|data_ptr|.*storage|result_type|__(hash|dir|format)__"
 )
 _IN_PLACE = re.compile(r".*[^_]_|__setitem__|__i(add|sub|mul|truediv|div|pow)__")
 
@@ -54,12 +56,18 @@ def takes_an_example(function: Function) -> bool:
     return (name := name_of(function)).endswith("_like") or name.startswith("new_")
 
 
+def input_first(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments of a call, with `input` passed by position."""
+    named = dict(kwargs or {})
+    return (named.pop("input"),) if not args and "input" in named else args, named
+
+
 def written(function: Function, args: Any, kwargs: dict[str, Any], kind: Any) -> list[Any]:
     """The arguments of this kind that the call writes to."""
     if (out := kwargs.get("out")) is not None:
         return instances(out, kind)
     if _IN_PLACE.fullmatch(name_of(function)) or kwargs.get("inplace") or is_collective(function):
-        return instances(args[:1] or [kwargs.get("tensor"), kwargs.get("input")], kind)
+        return instances(args[0] if args else kwargs.get("tensor"), kind)
     return []
 
 

@@ -25,7 +25,9 @@ from hotrow.tables.max_pooling import has_max, to_winners
 from hotrow.torch_compat import after_backward, current_backward, share_memory_with_others, version_of
 
 TABLES_KEY = "hotrow_tables"  # marks the parameter group of some tables in another optimizer
-
+# That of the zero which an anchor really holds. A custom autograd function gets the anchor itself, and returns the
+# gradient of a whole table. Autograd would silently sum that to a shape with fewer axes, but refuses this one.
+ZERO_SHAPE = 1, 1, 1
 
 # By id. Unlike a WeakSet, it can be listed while another thread adds to it.
 all_pending: "weakref.WeakValueDictionary[int, PendingGradient]" = weakref.WeakValueDictionary()
@@ -35,7 +37,8 @@ all_pending: "weakref.WeakValueDictionary[int, PendingGradient]" = weakref.WeakV
 def zero_on(device: torch.device) -> torch.Tensor:
     """Nobody may change it."""
     with torch.inference_mode(False):
-        return torch.zeros(1, dtype=torch.float32, device="cpu").to(device)  # a copy, which is complete for any stream
+        # A copy, which is complete for any stream.
+        return torch.zeros(ZERO_SHAPE, dtype=torch.float32, device="cpu").to(device)
 
 
 def _tensors(gradients: list[Gradient]) -> list[torch.Tensor]:

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from hotrow.nn.embeddings.overriding import Function, call_plainly, instances, needs_no_values, replaced, written
+from hotrow.nn.embeddings import overriding
+from hotrow.nn.embeddings.overriding import Function, call_plainly, replaced
 from hotrow.torch_compat import never_compiled
 
 
@@ -17,10 +18,10 @@ class ReadOnlyCopy(torch.Tensor):
     def __torch_function__(cls, function: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not all(issubclass(cls, kind) for kind in types):  # another of the arguments stands for something
             return NotImplemented
-        kwargs = kwargs or {}
-        if written(function, args, kwargs, cls) and not needs_no_values(function):
+        args, kwargs = overriding.input_first(args, kwargs)
+        if overriding.written(function, args, kwargs, cls) and not overriding.needs_no_values(function):
             raise RuntimeError("this tensor was made from stored tables, and is read-only; clone it, or use write_rows")
-        memory = set(map(_address, instances(args, cls)))
+        memory = set(map(_address, overriding.instances(args, cls)))
         result = call_plainly(function, *args, **kwargs)
         if isinstance(result, np.ndarray):
             result.flags.writeable = False

@@ -19,7 +19,13 @@ class StandIn(Anchored):
 
     tables: Embeddings
     padding_idx: int | None
+    num_embeddings: int
     _anchor_name = "weight"
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("max_norm", "scale_grad_by_freq") and value:
+            raise RuntimeError(f"hotrow's tables have no {name}; set it before hr.optimize, to keep torch's module")
+        super().__setattr__(name, value)
 
     def reset_parameters(self) -> None:
         """A table that was never in memory has its first values already."""
@@ -27,7 +33,8 @@ class StandIn(Anchored):
             super().reset_parameters()  # type: ignore[misc]
 
     def _look_up(self, pooling: int, ids: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
-        pending, padding = self._pending, -1 if self.padding_idx is None else self.padding_idx
+        pending, padding = self._pending, self.padding_idx
+        padding = -1 if padding is None else padding if padding >= 0 else padding + self.num_embeddings
         if is_dynamo_compiling() and pending.sharded:  # a compiler could reorder or drop collective calls
             return _outside_graph(self, pooling, ids, offsets, weights)
         if is_dynamo_compiling():
