@@ -2,12 +2,12 @@
 
 from libc.stdint cimport int64_t
 
-from hotrow.cpu.jagged.offsets cimport Offsets
+from hotrow.cpu.jagged.offsets cimport Offsets, integer_vector
 from hotrow.cpu.kernels.attention_rules cimport TIME_BUCKETS, Bias
 from hotrow.cpu.kernels.gemm cimport GemmKernels
 from hotrow.cpu.kernels.gemm_types cimport Panels, block_of
-from hotrow.cpu.runtime.arrays cimport view, view_and_matrix
-from hotrow.cpu.runtime.dtypes cimport FLOAT16, INT32, INT64, load_index
+from hotrow.cpu.runtime.arrays cimport view_and_matrix
+from hotrow.cpu.runtime.dtypes cimport FLOAT16, load_index
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport round_up
 from hotrow.cpu.runtime.views cimport Matrix, View
@@ -21,15 +21,13 @@ cdef inline char* owned_memory(double size, list owners) except NULL:
 
 cdef inline int64_t* read_integers(object array, str name, int64_t size, list owners) except NULL:
     cdef View given
-    array = view(array, &given)
-    if given.dtype != INT32 and given.dtype != INT64:
-        raise TypeError(f"{name} must be int32 or int64")
-    if given.ndim != 1 or given.size != size:
+    array = integer_vector(array, &given, name)
+    if given.size != size:
         raise ValueError(f"{name} must have the shape [{size}], not {list(array.shape)}")
     cdef int64_t* copy = <int64_t*>owned_memory(8.0 * size, owners)
     cdef int64_t i
     for i in range(size):
-        copy[i] = load_index(given.data, i * given.strides[0], given.dtype)
+        copy[i] = load_index(given.data, i, given.dtype)
     return copy
 
 

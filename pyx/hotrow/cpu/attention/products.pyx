@@ -16,8 +16,8 @@ from hotrow.cpu.dense.unblocked_product cimport (
     SMALL_FLOATS, SMALL_ROOM_BYTES, end_if_contiguous, largest_operand, multiply_unblocked,
 )
 from hotrow.cpu.jagged.offsets cimport Offsets, Part, Parts, checked_offsets, split_by_rows
+from hotrow.cpu.jagged.runs cimport kernels
 from hotrow.cpu.kernels.activation cimport IDENTITY, ActivationKernels
-from hotrow.cpu.kernels.attention cimport AttentionKernels
 from hotrow.cpu.kernels.gemm cimport GemmKernels
 from hotrow.cpu.kernels.gemm_types cimport block_of, float_matrix, transposed
 cimport hotrow.cpu.runtime.machine as machine
@@ -53,7 +53,6 @@ cdef struct Job:
 
 cdef const GemmKernels* gemm = <const GemmKernels*>machine.load_kernels("gemm")
 cdef const ActivationKernels* activations = <const ActivationKernels*>machine.load_kernels("activation")
-cdef const AttentionKernels* kernels = <const AttentionKernels*>machine.load_kernels("attention")
 
 
 cdef inline Matrix _dense_of(const Job* job, int64_t sequence) noexcept nogil:

@@ -1,6 +1,7 @@
 from libc.stdint cimport int64_t
 
 from hotrow.cpu.runtime.pool cimport Block
+from hotrow.cpu.runtime.views cimport View
 
 
 cdef enum:
@@ -16,6 +17,9 @@ cdef class Offsets:
     cdef int dtype  # that the caller's array had
     cdef Block memory
 
+
+# Describes an int32 or int64 array of one axis, made contiguous, and returns what owns it. Raises for any other.
+cdef object integer_vector(object array, View* out, str name)
 
 # Raises ValueError unless `offsets`, an int32 or int64 array, starts at 0, never decreases and ends at `total`.
 cdef Offsets checked_offsets(object offsets, int64_t total, str name=*)

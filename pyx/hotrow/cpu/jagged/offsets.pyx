@@ -27,6 +27,15 @@ cdef class Parts:
     pass
 
 
+cdef object integer_vector(object array, View* out, str name):
+    array = contiguous(array, out)
+    if out.dtype != INT32 and out.dtype != INT64:
+        raise TypeError(f"{name} must be int32 or int64")
+    if out.ndim != 1:
+        raise ValueError(f"{name} must have one axis")
+    return array
+
+
 cdef int _refuse_decrease(const int64_t* starts, str name) except -1:
     cdef int64_t at = 1
     while starts[at] >= starts[at - 1]:
@@ -36,11 +45,7 @@ cdef int _refuse_decrease(const int64_t* starts, str name) except -1:
 
 cdef Offsets checked_offsets(object offsets, int64_t total, str name="offsets"):
     cdef View given
-    offsets = contiguous(offsets, &given)
-    if given.dtype != INT32 and given.dtype != INT64:
-        raise TypeError(f"{name} must be int32 or int64")
-    if given.ndim != 1:
-        raise ValueError(f"{name} must have one axis")
+    offsets = integer_vector(offsets, &given, name)
     if given.size == 0:
         raise ValueError(f"{name} is empty, but must have one more entry than there are sequences, starting with 0")
 

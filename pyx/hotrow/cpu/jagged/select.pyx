@@ -7,10 +7,10 @@ threads never share an output and the bits do not depend on them.
 from libc.stdint cimport INT32_MAX, INT64_MAX, int64_t, uint64_t
 from libc.string cimport memset
 
-from hotrow.cpu.jagged.offsets cimport ANY_TOTAL, Offsets, Part, Parts, checked_offsets, split_by_rows
+from hotrow.cpu.jagged.offsets cimport ANY_TOTAL, Offsets, Part, Parts, checked_offsets, integer_vector, split_by_rows
 from hotrow.cpu.jagged.runs cimport empty_with, jagged_values, kernels, write_all
 from hotrow.cpu.kernels.jagged cimport Runs
-from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, contiguous, empty
+from hotrow.cpu.runtime.arrays cimport SAME_DTYPE, empty
 from hotrow.cpu.runtime.dtypes cimport FLOAT16, INT32, INT64, load_index, store_index
 from hotrow.cpu.runtime.pool cimport Block, new_block
 from hotrow.cpu.runtime.rounding cimport portion_start, safe_div
@@ -21,15 +21,6 @@ from hotrow.cpu.runtime.views cimport View
 cdef enum:
     PART = 32768  # elements read by one work item
     BLOCK = 8  # lengths added in one turn of the loop
-
-
-cdef object _integers(object array, View* out, str name):
-    array = contiguous(array, out)
-    if out.dtype != INT32 and out.dtype != INT64:
-        raise TypeError(f"{name} must be int32 or int64")
-    if out.ndim != 1:
-        raise ValueError(f"{name} must have one axis")
-    return array
 
 
 cdef inline int64_t _largest(int dtype) noexcept nogil:
@@ -75,7 +66,7 @@ cdef int _check_lengths(const View* lengths) except -1:
 
 def lengths_to_offsets(lengths):
     cdef View given
-    lengths = _integers(lengths, &given, "lengths")
+    lengths = integer_vector(lengths, &given, "lengths")
     cdef int64_t size = given.size + 1
     cdef uint64_t bound
     cdef char* out
@@ -99,7 +90,7 @@ cdef class Selection:
 
     def __init__(self, Offsets offsets, indices):
         cdef View given
-        indices = _integers(indices, &given, "indices")
+        indices = integer_vector(indices, &given, "indices")
         cdef int64_t count = given.size, total = 0, largest = _largest(offsets.dtype), index, length, i
         self.memory = new_block((2 * count + 1) * sizeof(int64_t))
         cdef int64_t* chosen = <int64_t*>self.memory.data

@@ -43,10 +43,3 @@ cdef struct AttentionKernels:
     void (*drop)(Scores scores, float* block, WeightsMask mask, float* factors) noexcept nogil
     # Multiplies `block` by `factors`, or by the scale if that is NULL.
     void (*scale_block)(Scores scores, float* block, const float* factors) noexcept nogil
-
-    # For contiguous columns, where sequence i of `count` is elements [bounds[i], bounds[i + 1]). The first multiplies
-    # each by its row of `factors`; the second stores each one's dot product in `out`, which is contiguous.
-    void (*scale_sequences)(const char* values, const int64_t* bounds, int64_t count, const Matrix* factors,
-                            char* out) noexcept nogil
-    void (*dot_sequences)(const char* x, const char* y, const int64_t* bounds, int64_t count, int dtype,
-                          const Matrix* out) noexcept nogil

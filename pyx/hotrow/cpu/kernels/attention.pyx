@@ -1,7 +1,4 @@
-"""The activations of attention and their gradients, on one block of scores while it is in L1.
-
-The jagged products of one column are here too: a tile would use one of its lanes.
-"""
+"""The activations of attention and their gradients, on one block of scores while it is in L1."""
 
 from cpython.pycapsule cimport PyCapsule_New
 from libc.float cimport FLT_MAX
@@ -13,12 +10,12 @@ from hotrow.cpu.kernels.attention_options cimport (
 from hotrow.cpu.kernels.attention_types cimport BLOCK, Columns, Scores, Softmax, keys_seen_by
 from hotrow.cpu.kernels.gemm_tiny cimport dot
 from hotrow.cpu.kernels.simd cimport (
-    LANES, first_lanes, ivec, load_as, store_as, vadd, vdiv, vec, vfma, vload, vload_as, vload_part, vload_part_as,
+    LANES, first_lanes, ivec, load_as, vadd, vdiv, vec, vfma, vload, vload_as, vload_part, vload_part_as,
     vload_up_to, vmax, vmul, vselect, vsplat, vstore, vstore_as, vstore_part_as, vsub, vsum, vtranspose, vzero,
 )
 from hotrow.cpu.kernels.simd_indices cimport lanes_outside
 from hotrow.cpu.kernels.vmath cimport vexp, vsigmoid, vsilu, vsilu_slope
-from hotrow.cpu.runtime.dtypes cimport FLOAT32, dtype_bytes
+from hotrow.cpu.runtime.dtypes cimport FLOAT32
 from hotrow.cpu.runtime.rounding cimport ceil_div
 from hotrow.cpu.runtime.views cimport Matrix
 
@@ -270,43 +267,6 @@ cdef void store_transposed(const float* sums, const float* divisors, const Matri
         _store_transposed(sums, divisors, out[0], out.dtype)
 
 
-cdef inline void _scale_sequences(const char* values, const int64_t* bounds, int64_t count, Matrix factors, char* out,
-                                  int dtype) noexcept nogil:
-    cdef int64_t sequence, row, stop
-    cdef vec factor
-    for sequence in range(count):
-        row, stop = bounds[sequence], bounds[sequence + 1]
-        factor = vsplat(load_as(factors.data, sequence * factors.row_stride, dtype))
-        while row + LANES <= stop:
-            vstore_as(out, row, vmul(vload_as(values, row, dtype), factor), dtype)
-            row += LANES
-        vstore_part_as(out, row, vmul(vload_part_as(values, row, stop - row, dtype), factor), stop - row, dtype)
-
-
-cdef void scale_sequences(const char* values, const int64_t* bounds, int64_t count, const Matrix* factors,
-                          char* out) noexcept nogil:
-    if factors.dtype == FLOAT32:
-        _scale_sequences(values, bounds, count, factors[0], out, FLOAT32)
-    else:
-        _scale_sequences(values, bounds, count, factors[0], out, factors.dtype)
-
-
-cdef inline void _dot_sequences(const char* x, const char* y, const int64_t* bounds, int64_t count, int dtype,
-                                Matrix out) noexcept nogil:
-    cdef int64_t sequence, start, length
-    for sequence in range(count):
-        start, length = bounds[sequence] * dtype_bytes(dtype), bounds[sequence + 1] - bounds[sequence]
-        store_as(out.data, sequence, dot(x + start, y + start, length, dtype), out.dtype)
-
-
-cdef void dot_sequences(const char* x, const char* y, const int64_t* bounds, int64_t count, int dtype,
-                        const Matrix* out) noexcept nogil:
-    if dtype == FLOAT32:
-        _dot_sequences(x, y, bounds, count, FLOAT32, out[0])
-    else:
-        _dot_sequences(x, y, bounds, count, dtype, out[0])
-
-
 cdef AttentionKernels kernels
 kernels.softmax = softmax
 kernels.silu = silu
@@ -323,7 +283,5 @@ kernels.sum_by_position = sum_by_position
 kernels.sum_by_time = sum_by_time
 kernels.drop = drop
 kernels.scale_block = scale_block
-kernels.scale_sequences = scale_sequences
-kernels.dot_sequences = dot_sequences
 
 table = PyCapsule_New(&kernels, NULL, NULL)

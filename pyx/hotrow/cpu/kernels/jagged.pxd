@@ -43,3 +43,9 @@ cdef struct Kernels:
                              char* out) noexcept nogil
     # Fills `out`, contiguous rows like `values`, with zeros, and grad[j] where column j first has largest[j] or a NaN.
     void (*route_to_largest)(const Matrix* values, const char* largest, const char* grad, char* out) noexcept nogil
+    # For contiguous columns, where sequence i of `count` is elements [bounds[i], bounds[i + 1]). The first multiplies
+    # each by its row of `factors`; the second stores each one's dot product in `out`, which is contiguous.
+    void (*scale_sequences)(const char* values, const int64_t* bounds, int64_t count, const Matrix* factors,
+                            char* out) noexcept nogil
+    void (*dot_sequences)(const char* x, const char* y, const int64_t* bounds, int64_t count, int dtype,
+                          const Matrix* out) noexcept nogil

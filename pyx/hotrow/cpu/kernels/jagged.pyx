@@ -9,6 +9,7 @@ from cpython.pycapsule cimport PyCapsule_New
 from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memcpy
 
+from hotrow.cpu.kernels.jagged_columns cimport dot_sequences, scale_sequences
 from hotrow.cpu.kernels.jagged_reduce cimport reduce_sequences, route_to_largest
 from hotrow.cpu.kernels.simd cimport (
     LANES, prefetch_l2, vadd, vec, vload, vload_as, vload_up_to, vmul, vstore, vstore_as, vzero,
@@ -263,5 +264,5 @@ cdef void add_runs(char* out, const char* source, const int64_t* places, int64_t
         add_runs_as(FLOAT16, out, source, places, count, begin, end)
 
 
-cdef Kernels kernels = Kernels(write_runs, add_runs, reduce_sequences, route_to_largest)
+cdef Kernels kernels = Kernels(write_runs, add_runs, reduce_sequences, route_to_largest, scale_sequences, dot_sequences)
 table = PyCapsule_New(&kernels, NULL, NULL)

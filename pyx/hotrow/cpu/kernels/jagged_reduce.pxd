@@ -29,6 +29,7 @@ cdef inline void _reduce_vectors(Matrix rows, int64_t col, int vectors, int64_t 
                                  char* out, int out_dtype, int dtype) noexcept nogil:
     """The last of the vectors has so many `lanes`."""
     cdef vec totals[COLUMN_VECTORS]
+    cdef vec values
     cdef int64_t row, at
     cdef int v
     for v in range(vectors):
@@ -36,7 +37,8 @@ cdef inline void _reduce_vectors(Matrix rows, int64_t col, int vectors, int64_t 
     for row in range(rows.rows):
         for v in range(vectors):
             at = row * rows.row_stride + col + v * LANES
-            totals[v] = _join(totals[v], vload_up_to(rows.data, at, LANES if v + 1 < vectors else lanes, dtype), largest)
+            values = vload_up_to(rows.data, at, LANES if v + 1 < vectors else lanes, dtype)
+            totals[v] = _join(totals[v], values, largest)
     for v in range(vectors):
         vstore_up_to(out, col + v * LANES, vdiv(totals[v], divisor), LANES if v + 1 < vectors else lanes, out_dtype)
 
