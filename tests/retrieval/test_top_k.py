@@ -61,6 +61,18 @@ def test_int8_items_are_ranked_by_the_scores_that_linear_gives(shape):
     assert all(map(torch.equal, found, expected))
 
 
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("count", [1, 3, 20])
+def test_items_that_do_not_fit_in_the_caches(count):
+    random = np.random.default_rng(count)
+    queries, items = draw(random, count, 70), draw(random, 1009, 70).repeat(61, 1)
+    items[-1] = 9 * queries[0]
+    scores, ids = hr.top_k(queries, items, 3)
+    assert torch.equal(ids[:, :1], (queries.double() @ items.double().T).argmax(1, keepdim=True))
+    assert_near(scores, gather_dot(queries.double(), items.double(), ids))
+    assert torch.equal(ids[1:, 2] - ids[1:, 1], torch.full((count - 1,), 1009))  # equal items tie, wherever they lie
+
+
 @pytest.mark.parametrize("count", [1, 20])
 @pytest.mark.parametrize("order", ["rising", "falling", "equal"])
 def test_items_in_an_unlucky_order(order, count):

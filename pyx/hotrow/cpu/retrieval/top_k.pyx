@@ -15,7 +15,7 @@ from hotrow.cpu.dense.blocked_product cimport Product, compute, new_product, scr
 from hotrow.cpu.dense.blocking cimport Range, run_of
 from hotrow.cpu.dense.operands cimport check_operand, refuse_shapes
 from hotrow.cpu.dense.packed cimport MOST_PLAIN_ROWS, prepare
-from hotrow.cpu.dense.tile_runner cimport word_format
+from hotrow.cpu.dense.tile_runner cimport CPU_LINE, prefetch, word_format
 from hotrow.cpu.jagged.offsets cimport Offsets, checked_offsets
 from hotrow.cpu.kernels.gemm cimport GemmKernels
 from hotrow.cpu.kernels.gemm_types cimport BFLOAT16_WORDS, float_matrix, transposed
@@ -29,8 +29,9 @@ cimport hotrow.cpu.runtime.machine as machine
 from hotrow.cpu.runtime.arrays cimport empty, view_and_matrix
 from hotrow.cpu.runtime.dtypes cimport FLOAT32, INT64
 from hotrow.cpu.runtime.pool cimport Block, new_block
-from hotrow.cpu.runtime.rounding cimport ceil_div, clamp, round_up
+from hotrow.cpu.runtime.rounding cimport ceil_div, clamp, round_up, round_up_pow2
 from hotrow.cpu.runtime.threads cimport for_each, for_each_static, team_size
+from hotrow.cpu.runtime.traffic cimport bypasses_caches
 from hotrow.cpu.runtime.views cimport Matrix, View
 
 from hotrow.cpu.dense.packed import pack_weight
@@ -42,6 +43,9 @@ cdef enum:
     FEWEST_SPARE_PLACES = 16  # in a shortlist
     STEPS_PER_THREAD = 400_000
     QUERY_STEPS = 3000  # that its shortlist costs, however few the items
+    RUN_BYTES = 4096  # as much as a core can have on its way from memory
+    FEWEST_RUN_ITEMS = 8
+    BYTES_AHEAD = 4 * RUN_BYTES
     CANDIDATES_PER_THREAD = 500
 
 cdef struct Ranking:
@@ -49,10 +53,17 @@ cdef struct Ranking:
     Limits limits  # k is no more than there can be items
     Shortlist* shortlists
 
+cdef struct Stream:
+    # Plain items that come from memory.
+    const char* data
+    int64_t row_bytes
+    int64_t run  # of items, or 0 where they need no help
+
 cdef struct Search:
     Ranking ranking
     const Product* product
     bint by_column  # whether the product is items by queries, and not queries by items
+    Stream stream
     int64_t items
     const int64_t* ids  # NULL where an item's id is its position
     int64_t blocks  # of queries; one if they are columns
@@ -88,6 +99,31 @@ cdef Block _new_shortlists(int64_t count, Limits limits):
     return memory
 
 
+cdef Stream _stream_of(Matrix items) noexcept:
+    """Products that read several short rows side by side confuse the hardware's prefetching."""
+    cdef int64_t row_bytes = items.row_stride * items.itemsize
+    cdef bint is_dense = items.col_stride == 1 and 0 < items.row_stride <= 2 * items.cols
+    if not (is_dense and row_bytes * FEWEST_RUN_ITEMS <= RUN_BYTES and bypasses_caches(items.rows * row_bytes)):
+        return Stream(NULL, 0, 0)
+    return Stream(items.data, row_bytes, round_up_pow2(<int64_t>RUN_BYTES // row_bytes + 1) // 2)
+
+
+cdef void _score_in_runs(const Search* search, const Product* product, Range queries, Range items,
+                         char* scratch) noexcept nogil:
+    """Before each run of items, it asks for a later one."""
+    cdef Stream stream = search.stream
+    cdef Range run = Range(items.start, items.start)
+    cdef int64_t at
+    while run.stop < items.stop:
+        run = Range(run.stop, min(run.stop + stream.run, items.stop))
+        at = run.start * stream.row_bytes + BYTES_AHEAD
+        while at < min(run.stop * stream.row_bytes + BYTES_AHEAD, search.items * stream.row_bytes):
+            prefetch(stream.data + at, 0, 2)
+            at += CPU_LINE
+        compute(product, run if search.by_column else queries, queries if search.by_column else run,
+                Range(0, product.b.rows), scratch)
+
+
 cdef void _search_portion(void* context, int64_t task, int worker) noexcept nogil:
     cdef const Search* search = <Search*>context
     cdef int64_t portion = task % search.portions
@@ -112,7 +148,10 @@ cdef void _search_portion(void* context, int64_t task, int worker) noexcept nogi
         # Of the whole product only this part exists, so its origin is wherever puts the part in the tile.
         product.out.data = <char*>(<uintptr_t>memory - 4 * (rows.start * tile.stride + cols.start))
         product.out.row_stride = tile.stride
-        compute(&product, rows, cols, Range(0, product.b.rows), memory + search.tile_bytes)
+        if search.stream.run:
+            _score_in_runs(search, &product, queries, items, memory + search.tile_bytes)
+        else:
+            compute(&product, rows, cols, Range(0, product.b.rows), memory + search.tile_bytes)
         kernels.offer_tile(&tile, shortlists + queries.start, search.ranking.limits)
 
 
@@ -191,7 +230,8 @@ cdef class BestItems:
             memory += id_set_bytes(count)
         return 0
 
-    cdef int _search(self, const Product* product, bint by_column, int64_t items, const int64_t* ids) except -1:
+    cdef int _search(self, const Product* product, bint by_column, Stream stream, int64_t items,
+                     const int64_t* ids) except -1:
         cdef int64_t queries = self.queries.rows, i
         if not (queries and items and self.ranking.limits.k):
             return 0
@@ -200,7 +240,7 @@ cdef class BestItems:
         # Even one query costs as much as a few, because the items have to be fetched.
         cdef double steps = (queries + 4.0) * items * (self.queries.cols + 8) + <double>queries * <int>QUERY_STEPS
         cdef int team = team_size(steps, STEPS_PER_THREAD)
-        search.by_column = by_column
+        search.by_column, search.stream = by_column, stream
         _plan(&search, team)
         cdef Block scratch = new_block(team * search.scratch_each)
         cdef Block later = _new_shortlists((search.portions - 1) * queries, self.ranking.limits)
@@ -231,6 +271,7 @@ cdef class BestItems:
         cdef Product product
         cdef int64_t count = rows.rows, queries = self.queries.rows
         cdef bint by_column = MOST_PLAIN_ROWS < queries <= MOST_COLUMNS and not suits_dots(queries, rows.cols)
+        cdef Stream stream = _stream_of(rows)
         if by_column:
             paired = word_format(gemm, rows.dtype) == word_format(gemm, self.queries.dtype) == BFLOAT16_WORDS
             dtype = "bfloat16" if paired else "float32"
@@ -239,13 +280,14 @@ cdef class BestItems:
         else:
             rows.rows = MOST_TILE_ITEMS  # the bits follow the planned shape, which so must not follow the chunk
             product = new_product(self.queries, transposed(rows), float_matrix(NULL, queries, rows.rows, 0))
-        self._search(&product, by_column, count, <int64_t*>copied.data)
+        self._search(&product, by_column, stream if by_column or product.by_rows else Stream(NULL, 0, 0), count,
+                     <int64_t*>copied.data)
 
     def add_packed(self, packed, int64_t count, str dtype):
         """Offers `count` items that `pack_weight` packed, under their positions."""
         cdef Product product
         _held = prepare(&product, self.queries, packed, dtype, float_matrix(NULL, self.queries.rows, count, 0))
-        self._search(&product, False, count, NULL)
+        self._search(&product, False, Stream(NULL, 0, 0), count, NULL)
 
     def results(self):
         """The scores and ids so far, as `top_k` gives them."""
