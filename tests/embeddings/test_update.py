@@ -23,7 +23,7 @@ def random_grads(rng, outputs):
 def test_steps_match_float64(optimizer, weighted):
     tables = [
         hr.Table(f"t{dim}", 25, dim, features={f"{dim}{p}": p for p in ("sum", "mean", None)}, init_range=1)
-        for dim in (1, 4, 7, 8, 16, 32, 40, 64, 100, 128, 250)
+        for dim in (1, 4, 7, 8, 11, 16, 19, 32, 44, 64, 77, 90, 100, 128, 250, 300)
     ]
     tables.insert(2, hr.Table("frozen", 5, 4, trainable=False))
     emb, rng = hr.Embeddings(tables, optimizer), np.random.default_rng(0)

@@ -11,7 +11,9 @@ from libc.stdint cimport int32_t, int64_t, uintptr_t
 from hotrow.cpu.kernels.simd cimport (
     LANES, REGISTERS, isplat, ivec, vadd, vec, vfma, vless, vmax, vmul, vselect, vsplat, vsum, vzero,
 )
-from hotrow.cpu.kernels.simd_rows cimport prefetch_bytes, prefetch_cpu_line, rarely, vload_row, vstore_row
+from hotrow.cpu.kernels.simd_rows cimport (
+    covered_bytes, prefetch_bytes, prefetch_cpu_line, rarely, vload_row, vstore_row,
+)
 
 from hotrow.cpu.embeddings.specs cimport (
     ROW_BFLOAT16, ROW_FLOAT16, ROW_FLOAT32, ROW_INT4, ROW_INT8, Addressing, state_at, weights_at,
@@ -40,7 +42,8 @@ cdef inline int64_t _rows_ahead(const Bags* bags) noexcept nogil:
 
 
 cdef inline void _prefetch_row(const Bags* bags, int64_t position) noexcept nogil:
-    cdef int64_t size = bags.spec.weight_bytes + QUANTIZED_STATE_BYTES * (bags.spec.format >= ROW_INT8)
+    cdef int64_t size = bags.spec.weight_bytes
+    size = size + QUANTIZED_STATE_BYTES if bags.spec.format >= ROW_INT8 else covered_bytes(size, bags.spec.format)
     prefetch_bytes(weights_at(bags.addressing, bags.places[position]), size, size, True, False)
 
 
@@ -102,7 +105,7 @@ cdef inline void _pool_columns(const Bags* given, int64_t first, int64_t last, i
     cdef bint straddles = not plain or table.weight_stride & 63
     cdef int64_t to_state = bags.spec.weight_bytes - _bytes_of(column, format)
     # One span has the state too: with two more requests for each row, narrow ones take up to twice as long.
-    cdef int64_t reach = to_state + QUANTIZED_STATE_BYTES if format >= ROW_INT8 else size
+    cdef int64_t reach = to_state + QUANTIZED_STATE_BYTES if format >= ROW_INT8 else covered_bytes(size, format)
     cdef int64_t unrolled = _bytes_of(vectors * LANES, format) * (vectors <= GROUP)
     cdef vec low[GROUP]  # the compiler would keep one longer array in memory
     cdef vec middle[GROUP]

@@ -167,15 +167,21 @@ PRIMITIVE void vstore_part(float *p, vec a, int count) {
 #endif
 }
 
-/* A masked access waits for every CPU cache line that its whole width covers, so a short end takes a narrow one. */
+/* A masked access waits for every CPU cache line that its whole width covers. So the end of a row takes accesses that
+   reach no further than the next multiple of four floats. */
 PRIMITIVE vec vload_end(const float *p, int count) {
 #if LANES == 16
     if (known(count == 4)) return _mm512_zextps128_ps512(_mm_loadu_ps(p));
     if (known(count == 8)) return _mm512_zextps256_ps512(_mm256_loadu_ps(p));
-    if (count <= 4) return _mm512_zextps128_ps512(_mm_maskz_loadu_ps(_bzhi_u32(0xf, count), p));
-    if (count <= 8) return _mm512_zextps256_ps512(_mm256_maskz_loadu_ps(_bzhi_u32(0xff, count), p));
+    unsigned mask = _bzhi_u32(0xffff, count);
+    if (count <= 4) return _mm512_zextps128_ps512(_mm_maskz_loadu_ps(mask, p));
+    if (count <= 8) return _mm512_zextps256_ps512(_mm256_maskz_loadu_ps(mask, p));
+    if (count <= 12)
+        return _mm512_insertf32x4(_mm512_zextps256_ps512(_mm256_loadu_ps(p)), _mm_maskz_loadu_ps(mask >> 8, p + 8), 2);
 #elif LANES == 8
     if (count == 4) return _mm256_zextps128_ps256(_mm_loadu_ps(p));
+    __m128i mask = _mm256_castsi256_si128((__m256i)first_lanes(count));
+    if (count < 4) return _mm256_zextps128_ps256(_mm_maskload_ps(p, mask));
 #endif
     return vload_part(p, count);
 }
@@ -184,8 +190,13 @@ PRIMITIVE void vstore_end(float *p, vec a, int count) {
 #if LANES == 16
     if (known(count == 4)) return _mm_storeu_ps(p, _mm512_castps512_ps128(a));
     if (known(count == 8)) return _mm256_storeu_ps(p, _mm512_castps512_ps256(a));
-    if (count <= 4) return _mm_mask_storeu_ps(p, _bzhi_u32(0xf, count), _mm512_castps512_ps128(a));
-    if (count <= 8) return _mm256_mask_storeu_ps(p, _bzhi_u32(0xff, count), _mm512_castps512_ps256(a));
+    unsigned mask = _bzhi_u32(0xffff, count);
+    if (count <= 4) return _mm_mask_storeu_ps(p, mask, _mm512_castps512_ps128(a));
+    if (count <= 8) return _mm256_mask_storeu_ps(p, mask, _mm512_castps512_ps256(a));
+    if (count <= 12) {
+        _mm256_storeu_ps(p, _mm512_castps512_ps256(a));
+        return _mm_mask_storeu_ps(p + 8, mask >> 8, _mm512_extractf32x4_ps(a, 2));
+    }
 #endif
     vstore_part(p, a, count);
 }

@@ -45,6 +45,12 @@ PRIMITIVE void prefetch_bytes(const void *p, int64_t bytes, int64_t most, int ma
     if (may_straddle) prefetch_cpu_line((uintptr_t)p + bytes - 1, writes);
 }
 
+/* The bytes that `vload_row` may wait for, in a row of `bytes` floating weights. */
+PRIMITIVE int64_t covered_bytes(int64_t bytes, int format) {
+    int64_t unit = format == ROW_FLOAT32 ? 16 : LANES == 16 ? 32 : 1;
+    return (bytes + unit - 1) & -unit;
+}
+
 /* The first `count` codes at p, as floats. Rows are padded to four bytes, and whole words of them may be read. */
 PRIMITIVE vec vload_bytes(const char *p, int count) {
 #if LANES == 16

@@ -14,6 +14,7 @@ cdef extern from "hotrow/cpu/kernels/simd_rows.h" nogil:
     vec vmax_magnitude(vec most, vec a)
     void prefetch_cpu_line(uintptr_t address, bint writes)
     void prefetch_bytes(const void* p, int64_t size, int64_t most, bint may_straddle, bint writes)
+    int64_t covered_bytes(int64_t size, int format)
     vec vload_row(const char* row, int64_t column, int count, int format)
     void vstore_row(char* row, int64_t column, vec a, int count, int format)
 

@@ -17,8 +17,8 @@ from hotrow.cpu.kernels.simd cimport (
     vround, vselect, vsplat, vsub, vsum, vzero,
 )
 from hotrow.cpu.kernels.simd_rows cimport (
-    column_bits, columns_from, initial_value, prefetch_bytes, rarely, round_stochastically, row_key, rowwise_rate,
-    saturated, step_key, stepped_weight, vload_row, vmax_magnitude, vstore_row,
+    column_bits, columns_from, covered_bytes, initial_value, prefetch_bytes, rarely, round_stochastically, row_key,
+    rowwise_rate, saturated, step_key, stepped_weight, vload_row, vmax_magnitude, vstore_row,
 )
 
 from hotrow.cpu.embeddings.specs cimport (
@@ -178,8 +178,8 @@ cdef bint all_below(const char* data, int dtype, int64_t rows, int64_t columns, 
 
 cdef inline void _prefetch_row(const Addressing* table, const TableSpec* spec, int64_t place, int shape,
                                int vectors) noexcept nogil:
-    cdef int64_t most = 4 * LANES * vectors or spec.weight_bytes
-    prefetch_bytes(weights_at(table, place), spec.weight_bytes, most, table.weight_stride & 63, True)
+    cdef int64_t size = covered_bytes(spec.weight_bytes, spec.format)
+    prefetch_bytes(weights_at(table, place), size, 4 * LANES * vectors or size, table.weight_stride & 63, True)
     if shape == ONE_PER_ROW:
         prefetch_bytes(state_at(table, place), 4, 4, False, True)
     elif shape != NO_STATE:
@@ -201,6 +201,7 @@ cdef inline void _apply_as(const RowRun* given_run, const Terms* given_terms, co
     cdef Terms terms = given_terms[0]
     cdef int64_t whole = (vectors - 1 if vectors else (spec.dim - 1) // LANES) * LANES, width = whole + LANES
     cdef int tail = fixed_tail or spec.dim - whole
+    spec.format = format
     if fixed_tail:
         spec.dim, spec.weight_bytes = whole + tail, 4 * (whole + tail)
     cdef int64_t turn, row, column, entry, end = run.starts[run.count]
