@@ -107,7 +107,7 @@ READERS = {
 
 
 @pytest.mark.parametrize("name", [*CALLS, *READERS])
-def test_a_tilde_is_the_home_folder_and_a_url_is_refused(tmp_path, monkeypatch, name):
+def test_a_tilde_is_the_home_folder_and_a_url_or_nothing_is_refused(tmp_path, monkeypatch, name):
     for folder in "home", "here":
         (tmp_path / folder).mkdir()
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
@@ -119,6 +119,8 @@ def test_a_tilde_is_the_home_folder_and_a_url_is_refused(tmp_path, monkeypatch, 
     for url in "s3://b/t", type(tmp_path)("gs://b/t"):
         with pytest.raises(ValueError, match="is a URL"):
             call(url)
+    with pytest.raises(ValueError, match="the path is empty"):
+        call("")
     assert (os.listdir(tmp_path / "home"), os.listdir()) == (["t"], [])
 
 

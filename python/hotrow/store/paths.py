@@ -11,6 +11,8 @@ def local_path(path: str | os.PathLike[str]) -> str:
     """What a caller means by a path."""
     if not isinstance(name := os.fspath(path), str):
         raise TypeError(f"a path must be a string or a pathlib.Path, not {type(name).__name__}")
+    if not name:  # usually from a variable that is not set
+        raise ValueError("the path is empty; for the current folder write '.'")
     if _URL.match(name):
         raise ValueError(f"{name!r} is a URL, and this needs a path on a file system; for such a folder write ./{name}")
     return os.path.expanduser(name)

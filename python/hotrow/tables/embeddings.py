@@ -468,7 +468,9 @@ class Embeddings:
         tables atomically.
 
         Raises:
-            FileExistsError: The directory has any other contents.
+            FileExistsError: The directory is the `path` of some tables, and not just a copy.
+            FileNotFoundError: It has other files, and no tables.
+            ValueError: It has a copy of other tables.
         """
         with on_all_rows(self._storage, "save()") as storage:
             write_copy(
