@@ -68,8 +68,8 @@ bench: build $(VENV)/peers
 ON_GPU := $(PYTHON) -m pytest -q --backend cuda
 SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no \
 	--kernel-name kns=hotrow
-# Those that need no peer but torch.
-CPU_SUITES ?= embeddings dense normalization dropout attention_options sequence_models
+# Those that need no peer but torch, and compile nothing.
+CPU_SUITES ?= embeddings dense normalization dropout attention_options
 gpu-%: export PYTHONPATH := $(CURDIR)/python
 gpu-%: export TORCH_EXTENSIONS_DIR ?= $(CURDIR)/build/torch_extensions
 gpu-check: export OMP_NUM_THREADS := 2
