@@ -45,7 +45,7 @@ def test_the_bits_are_those_of_linear(dtype, widths):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize(("features", "dim"), [(1, 3), (2, 32), (9, 16), (27, 7), (40, 17), (5, 33)])
+@pytest.mark.parametrize(("features", "dim"), [(1, 3), (2, 32), (9, 16), (27, 7), (40, 17), (9, 128), (5, 129)])
 def test_the_interaction_has_the_bits_of_dot_interaction(features, dim):
     layers, x = random_layers(dim + features * (features - 1) // 2, 130, 2), torch.randn(120, features, dim)
     packed = hr.PackedLayers(layers)

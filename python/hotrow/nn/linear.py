@@ -1,7 +1,5 @@
 """The linear layer."""
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 
@@ -9,13 +7,6 @@ from hotrow.nn.inputs import needs_torch
 from hotrow.ops.dense.linear import check_activation, linear
 
 __all__ = ["Linear"]
-
-_TORCH_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "relu": torch.relu,
-    "gelu": F.gelu,
-    "silu": F.silu,
-    "sigmoid": torch.sigmoid,
-}
 
 
 class Linear(torch.nn.Linear):
@@ -47,7 +38,7 @@ class Linear(torch.nn.Linear):
         if not needs_torch(input):
             return linear(input, self.weight, self.bias, activation)
         output = F.linear(input, self.weight, self.bias)
-        return output if activation is None else _TORCH_ACTIVATIONS[activation](output)
+        return output if activation is None else getattr(F, activation)(output)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, activation={self.activation!r}"

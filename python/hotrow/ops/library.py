@@ -50,10 +50,11 @@ def _schema(shape: Callable[..., Any]) -> str:
 
 def _register(operator: Registered, shape: Callable[..., Any], overload: str = "") -> None:
     name, schema = f"hotrow::{operator.name}{overload}", _schema(shape)
-    if not overload and "SymInt? total" in schema:
-        _TOTAL_AT[operator.name] = list(inspect.signature(shape).parameters).index("total")
+    parameters = list(inspect.signature(shape).parameters)
+    if "SymInt? total" in schema:
+        _TOTAL_AT[operator.name] = parameters.index("total")
     if nested := "Tensor[]" in schema:
-        _BEFORE_OFFSETS[operator.name] = len(inspect.signature(shape).parameters) - 1
+        _BEFORE_OFFSETS[operator.name] = len(parameters) - 1
 
     def flat(arguments: Sequence[Any]) -> Sequence[Any]:
         return (*arguments[:-1], *arguments[-1]) if nested else arguments

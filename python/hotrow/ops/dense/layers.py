@@ -37,7 +37,7 @@ def _joined(inputs: tuple[Array, ...]) -> Array:
             raise ValueError(f"the inputs may differ only in their last axis: {[list(x.shape) for x in inputs]}")
     if not is_compiling():
         backend_for(inputs)  # refuses a mix of kinds or devices
-    return _library_of(x).concatenate(inputs, -1) if len(inputs) > 1 else x
+    return _library_of(inputs[0]).concatenate(inputs, -1) if len(inputs) > 1 else inputs[0]
 
 
 class PackedLayers:
@@ -105,7 +105,7 @@ class PackedLayers:
     def _at_once(self, inputs: tuple[Array, ...], interact: bool) -> Array | None:
         if is_compiling() or route(inputs) != ON_CPU:
             return None
-        return packed_layers(inputs, self._flat, self.in_features, self.dtype, self._weight_count, interact)
+        return packed_layers(inputs, *self._described(), interact)
 
     def _described(self) -> tuple[Any, ...]:
         return self._flat, self.in_features, self.dtype, self._weight_count
