@@ -40,6 +40,7 @@ TOO_LARGE_TO_EMULATE = [
     "test_spoiled_objects_are_reported",
     "test_more_than_2_to_the_31_elements",
     "attention/test_against_fbgemm.py",
+    r"test_a_hold_has_one_version\[disk",  # every full version zeroes a new cache of the default size
     r"test_interleavings.py::.*\[\d*[3-9]\d\]",  # two in five of the seeds
     r"does_not_cross_the_mask\[(1|50|98)-.*16|does_not_cross_the_mask\[(1|50)-",  # one in three, with every dtype
     r"test_attention.py::test_cut_sequences.*\[(dtype0-\w+-full|dtype1-softmax-full|dtype2-silu)",  # five in twelve
