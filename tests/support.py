@@ -16,6 +16,14 @@ WITHOUT_QUARANTINE = {"ASAN_OPTIONS": os.environ.get("ASAN_OPTIONS", "") + ":qua
 MOST_THREAD_COUNTS = None  # the GPU back end uses none of the threads, so for it two runs say as much as five
 
 
+def jit_trace(*arguments, **options):
+    if not hasattr(torch.jit, "trace"):
+        import pytest  # the tests' child processes do not need it
+
+        pytest.skip("this torch no longer has jit.trace")
+    return torch.jit.trace(*arguments, **options)
+
+
 def to_numpy(tensor):
     """The same memory and strides as an ndarray."""
     tensor = tensor.detach()

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import hotrow as hr
 from tests.embeddings.reference import all_rows
-from tests.support import assert_near, assert_same_bits, run_python
+from tests.support import assert_near, assert_same_bits, jit_trace, run_python
 
 BATCH = hr.Batch([1, 5, 5, 2], [0, 3, 4])
 PLACEMENTS = pytest.mark.parametrize("options", [{}, {"cache_bytes": 1 << 20}], ids=["memory", "store"])
@@ -68,7 +68,7 @@ def test_inference_mode_leaves_the_batch_and_the_tables_fit_for_training(options
 def test_jit_trace_is_refused_since_it_would_keep_the_result():
     emb = tables().requires_grad_(False)
     with pytest.raises(RuntimeError, match="as a constant"):
-        torch.jit.trace(lambda ids: emb.rows("t", ids), torch.tensor([1, 2]))
+        jit_trace(lambda ids: emb.rows("t", ids), torch.tensor([1, 2]))
 
 
 def test_a_store_refuses_to_be_deep_copied(tmp_path):

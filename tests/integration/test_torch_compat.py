@@ -14,7 +14,7 @@ import hotrow as hr
 from hotrow import torch_compat
 from hotrow.ops import routing
 from tests.sharded.ranks import LOOPBACK
-from tests.support import run_python
+from tests.support import jit_trace, run_python
 
 
 @pytest.mark.parametrize("first_use", ["hr.nn", "hr.softmax(torch.ones(2))"])
@@ -84,14 +84,19 @@ def test_modes_are_seen():
     modes(x)
     torch.vmap(modes)(x)
     torch.autocast("cpu")(modes)(x)
-    torch.jit.trace(modes, x, check_trace=False)
     with FlopCounterMode(display=False):
         modes(x)
     with torch.autograd.forward_ad.dual_level():
         modes(x)
     assert [each[:2] for each in seen[:3]] == [(False, False), (True, False), (False, True)]
     plain, traced = routing.ON_CPU, routing.TRACED
-    assert [way for *_, way in seen] == [plain, traced, plain, traced, traced, routing.RECORDED_ON_CPU]
+    assert [way for *_, way in seen] == [plain, traced, plain, traced, routing.RECORDED_ON_CPU]
+
+
+def test_jit_tracing_is_seen():
+    seen = []
+    jit_trace(lambda x: seen.append(routing.route((x,))) or x + 1, torch.ones(1), check_trace=False)
+    assert seen == [routing.TRACED]
 
 
 def test_a_write_clears_the_mark_on_memory():

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import hotrow as hr
 import hotrow.nn
 from hotrow.ops.registry import OPERATORS
-from tests.support import assert_near, assert_same_bits, run_python
+from tests.support import assert_near, assert_same_bits, jit_trace, run_python
 
 
 def leaf(*shape):
@@ -128,7 +128,7 @@ def test_operands_that_do_not_go_together_are_refused_below_the_facade(name):
         lambda: torch.ops.hotrow.dot_interaction(torch.ones(4, 5)),
         lambda: torch.ops.hotrow.matmul(torch.ones(9, 2, 2), torch.ones(1, 2, 2), False, False),
         lambda: torch.ops.hotrow.matmul(torch.ones(2), torch.ones(2), False, False),
-        lambda: torch.jit.trace(hr.linear, (torch.ones(2, 3), torch.ones(4, 3)))(torch.ones(2, 999), torch.ones(4, 3)),
+        lambda: jit_trace(hr.linear, (torch.ones(2, 3), torch.ones(4, 3)))(torch.ones(2, 999), torch.ones(4, 3)),
     ],
 )
 @pytest.mark.filterwarnings("ignore")
@@ -219,7 +219,7 @@ def test_compiling_needs_no_import_beforehand():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("trace", [torch.jit.trace, lambda model, x: torch.export.export(model, (x,)).module()])
+@pytest.mark.parametrize("trace", [jit_trace, lambda model, x: torch.export.export(model, (x,)).module()])
 def test_other_tracers_record_the_call_and_not_its_result(trace):
     model = torch.nn.Sequential(hr.nn.Linear(4, 3), hr.nn.LayerNorm(3)).requires_grad_(False)
     x = torch.randn(5, 4)

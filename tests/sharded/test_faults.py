@@ -70,9 +70,10 @@ def bad_arguments():
     with pytest.raises(TypeError, match="cannot be copied"):
         copy.deepcopy(emb)
     good = batch(0)
-    with pytest.raises(RuntimeError, match="as a constant"), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.jit.trace(lambda x: x + emb(good), ones)
+    if hasattr(torch.jit, "trace"):
+        with pytest.raises(RuntimeError, match="as a constant"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            torch.jit.trace(lambda x: x + emb(good), ones)
     emb(batch(0)).sum().backward()
     emb.optimizer.param_groups[0]["lr"] = -1 if at_fault else 1
     with pytest.raises(ValueError, match="lr must be at least 0"):
