@@ -139,6 +139,8 @@ def as_scale(scale: Any, operand: str) -> float:
 def as_integer(name: str, value: Any) -> int:
     if type(value) is int:  # operator.index would make a traced one a constant
         return value
+    if is_compiling() and isinstance(value, (np.generic, np.ndarray)):  # few releases of torch trace their __index__
+        value = as_scalar(value)
     if not hasattr(type(value), "__index__"):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
     return operator.index(value)

@@ -39,8 +39,7 @@ def test_numbers_that_change_between_calls(option):
 
 @pytest.mark.parametrize("kind", [int, np.int64])
 def test_max_length(kind):
-    fullgraph = kind is int or torch.__version__ >= "2.13"  # an older one cannot trace NumPy's integers as indices
-    assert_as_in_eager_mode(lambda n: hr.jagged_to_padded_dense(ROWS, OFFSETS, n), map(kind, [2, 3, 4]), fullgraph)
+    assert_as_in_eager_mode(lambda length: hr.jagged_to_padded_dense(ROWS, OFFSETS, length), map(kind, [2, 3, 4]))
 
 
 @pytest.mark.parametrize("option", ["padding_value", "rms_norm's eps"])

@@ -4,13 +4,13 @@ Padding, unpadding and the elementwise operators are each other's gradients, so 
 """
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 from hotrow.arrays import (
     LARGEST_FLOATS,
     Array,
+    as_integer,
     as_scalar,
     as_size,
     check_float,
@@ -54,8 +54,7 @@ def jagged_to_padded_dense(
     check_rows("values", values)
     levels = _levels(offsets, values)
     given = max_length if isinstance(max_length, (list, tuple)) else (max_length,)
-    # Under torch.compile, operator.index would pin a length that varies to its first value.
-    lengths = [length if isinstance(length, int) else operator.index(length) for length in given]
+    lengths = [as_integer("max_length", length) for length in given]
     if len(lengths) != len(levels):
         raise ValueError(f"max_length must have one entry for each of the {len(levels)} levels, not {len(lengths)}")
     if min(lengths) < 0 or max(lengths) >= 2**63:
