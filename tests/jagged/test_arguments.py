@@ -114,3 +114,21 @@ def test_more_than_2_to_the_31_elements():
     assert not out[1024, 1:].any()
     assert not out[0].any()
     assert (hr.dense_to_jagged(out, offsets) == 7).all()
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, offsets: hr.jagged_attention(x, x, x, offsets),
+        lambda x, offsets: hr.jagged_dense_bmm(x[:, 0], offsets, x[:2].repeat(2, 1)),
+        lambda x, offsets: hr.jagged_jagged_bmm(x[:, 0], x[:, 0], offsets),
+        lambda x, offsets: hr.jagged_reduce(x, offsets),
+        lambda x, offsets: hr.lengths_to_offsets(offsets),
+    ],
+)
+def test_the_mask_of_offsets_is_heeded(call):
+    x, offsets = np.arange(6, dtype=np.float32).reshape(3, 1, 2), np.array([0, 1, 3])
+    np.testing.assert_array_equal(call(x, np.ma.array(offsets)), call(x, offsets))
+    with pytest.raises(ValueError, match="no missing values"):
+        call(x, np.ma.array(offsets, mask=[False, True, False]))

@@ -124,7 +124,7 @@ def lengths_to_offsets(lengths: Any) -> Array:
         >>> hr.lengths_to_offsets([3, 0, 1]).tolist()
         [0, 3, 3, 4]
     """
-    if not hasattr(lengths, "mask") and (result := _lengths_to_offsets.attempt(lengths)) is not None:
+    if (result := _lengths_to_offsets.attempt(lengths)) is not None:
         return result
     return _lengths_to_offsets(as_integers("lengths", lengths))
 

@@ -17,7 +17,7 @@ def jagged_reduce(values: Array, offsets: Any, mode: str = "sum") -> Array:
     """
     if mode not in MODES:
         raise ValueError(f"mode must be 'sum', 'mean' or 'max', not {mode!r}")
-    if not hasattr(offsets, "mask") and (result := _reduce.attempt(values, offsets, mode)) is not None:
+    if (result := _reduce.attempt(values, offsets, mode)) is not None:
         return result
     check_float("values", values)
     check_rows("values", values)

@@ -28,6 +28,8 @@ cdef class Parts:
 
 
 cdef object integer_vector(object array, View* out, str name):
+    if hasattr(array, "mask"):  # which an `attempt` brings here unread
+        raise TypeError(f"{name} must not be a masked array")
     array = contiguous(array, out)
     if out.dtype != INT32 and out.dtype != INT64:
         raise TypeError(f"{name} must be int32 or int64")
