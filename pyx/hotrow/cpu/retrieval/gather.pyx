@@ -26,6 +26,7 @@ cdef enum:
     ELEMENTS_PER_THREAD = 60_000
     PAIRS_PER_THREAD = 5000
     PORTIONS_PER_THREAD = 16
+    WIDENED_ROWS = 8
 
 cdef struct Job:
     # Row i of `out` goes with the rows of `source` that are listed in bag i of `ids`.
@@ -38,7 +39,7 @@ cdef struct Job:
     const float* weights  # the bags' are `weights_stride` apart, or follow `starts`
     int64_t weights_stride
     int64_t portion_rows
-    float* scratch  # one row of `width` for each thread
+    float* scratch  # WIDENED_ROWS rows of `width` for each thread
     int64_t width
 
 cdef struct Sorting:
@@ -55,19 +56,21 @@ cdef const RetrievalKernels* kernels = <const RetrievalKernels*>load_kernels("re
 
 cdef void _dot_portion(void* context, int64_t portion, int worker) noexcept nogil:
     cdef const Job* job = <Job*>context
-    cdef float* widened = job.scratch + worker * job.width
-    cdef int64_t row, end = min((portion + 1) * job.portion_rows, job.out.rows)
+    cdef float* widened = job.scratch + worker * job.width * WIDENED_ROWS
+    cdef int64_t first = portion * job.portion_rows, end = min(first + job.portion_rows, job.out.rows), row, place
     cdef Matrix x
-    for row in range(portion * job.portion_rows, end):
-        x = block_of(&job.x, row, 1, 0, job.x.cols)
-        gemm.pack(&x, Panels(widened, job.width, 0))
-        kernels.dot_rows(widened, &job.source, job.ids + row * job.bag, job.bag, job.ids + end * job.bag,
-                         block_of(&job.out, row, 1, 0, 0).data, job.out.dtype)
+    for row in range(first, end):
+        place = (row - first) % WIDENED_ROWS
+        if not place:
+            x = block_of(&job.x, row, min(end - row, <int64_t>WIDENED_ROWS), 0, job.x.cols)
+            gemm.pack(&x, Panels(widened, job.width, 0))
+        kernels.dot_rows(widened + place * job.width, &job.source, job.ids + row * job.bag, job.bag,
+                         job.ids + end * job.bag, block_of(&job.out, row, 1, 0, 0).data, job.out.dtype)
 
 
 cdef void _sum_portion(void* context, int64_t portion, int worker) noexcept nogil:
     cdef const Job* job = <Job*>context
-    cdef float* sums = job.scratch + worker * job.width
+    cdef float* sums = job.scratch + worker * job.width * WIDENED_ROWS
     cdef int64_t row = portion * job.portion_rows, end = min(row + job.portion_rows, job.out.rows), first, start
     cdef Matrix out
     while row < end:
@@ -101,7 +104,7 @@ cdef object _run(Task task, Job* job, object like, Matrix form, int64_t pairs):
     cdef int team = team_size((<double>pairs + form.rows) * (job.source.cols + 16), ELEMENTS_PER_THREAD)
     job.width = round_up(job.source.cols + 1, 32)  # whole vectors, and CPU cache lines that no two threads share
     job.portion_rows = ceil_div(form.rows, team * PORTIONS_PER_THREAD)
-    cdef Block scratch = new_block(4 * team * job.width)
+    cdef Block scratch = new_block(4 * team * job.width * WIDENED_ROWS)
     job.scratch = <float*>scratch.data
     with nogil:
         for_each(task, job, ceil_div(job.out.rows, job.portion_rows), team)
