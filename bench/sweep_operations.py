@@ -165,7 +165,7 @@ def _reduction(mode: str) -> Operation:
         return fbgemm.jagged_to_padded_dense(values.float(), [offsets], [int(offsets[1])]).max(1).values
 
     return Operation(
-        JAGGED,
+        JAGGED[:5],
         _jagged(lambda offsets, total, b, n, d: (torch.rand(total, d) + 1, offsets)),
         lambda values, offsets: hr.jagged_reduce(values, offsets, mode),
         {"torch": peer},
@@ -302,10 +302,11 @@ OPERATIONS = {
     "jagged_reduce, sum": _reduction("sum"),
     "jagged_reduce, max": _reduction("max"),
     "jagged_repeat": Operation(
-        JAGGED,
+        JAGGED[:5],
         _jagged(lambda offsets, total, b, n, d: (randn(b, d), offsets, offsets.diff(), total)),
         lambda rows, offsets, _, total: hr.jagged_repeat(rows, offsets, total=total),
         {"torch": lambda rows, _, lengths, total: rows.repeat_interleave(lengths, 0, output_size=total)},
+        compiled=False,
     ),
     "jagged_positions": Operation(
         [shape[:2] for shape in JAGGED[:4]],
@@ -338,6 +339,7 @@ OPERATIONS = {
         lambda n, v, d, k: (*_layer(n, v, d)[:2], torch.randint(v, (n, k))),
         hr.gather_dot,
         {"torch": lambda x, weight, ids: torch.bmm(F.embedding(ids, weight), x[..., None])[..., 0]},
+        compiled=False,
     ),
     "top_k": Operation(
         CATALOGUES,
