@@ -18,7 +18,7 @@ import torch.nn.functional as F
 import hotrow as hr
 from bench.harness import Case, Comparison, assert_close
 from bench.suites.embeddings import LR, Shape
-from bench.torch_at_its_best import Forward, Precision, both_ways, compiled, eager, in_both_precisions, warm_up
+from bench.torch_at_its_best import FLOAT32, Forward, Precision, both_ways, compiled, eager, in_both_precisions, warm_up
 
 ROWS, DIM, BATCH, FIELDS, NUMBERS, HISTORY = 100_000, 16, 1024, 26, 13, 50
 MLP = {"dims": [256, 128], "dropout": 0.2, "activation": "relu"}
@@ -93,6 +93,7 @@ def _dlrm() -> Published:
 
 
 MODELS: dict[str, Callable[[], Published]] = {}
+COMPILED_MODELS: dict[str, Callable[[], Published]] = {}  # on hotrow's side too
 if importlib.util.find_spec("torchrec"):
     MODELS["DLRM"] = _dlrm
 if importlib.util.find_spec("torch_rechub"):
@@ -100,17 +101,17 @@ if importlib.util.find_spec("torch_rechub"):
         "DeepFM": partial(_ranker, lambda zoo, dense, sparse: zoo.DeepFM(dense + sparse, sparse, MLP)),
         "DCN": partial(_ranker, lambda zoo, dense, sparse: zoo.DCN(dense + sparse, 3, MLP)),
         "Wide & Deep": partial(_ranker, lambda zoo, dense, sparse: zoo.WideDeep(dense, sparse, MLP)),
-        "DIN": partial(
-            _with_history,
-            lambda zoo, *features: zoo.ranking.DIN(*features, {"dims": [256, 128]}, {"dims": [64, 32]}),
-            "concat",
-        ),
         "two towers": partial(
             _with_history, lambda zoo, user, history, item: zoo.matching.DSSM(user + history, item, MLP, MLP), "mean"
         ),
     }
-# Most of its time goes to torch's elementwise operators, which only compiling fuses.
-OUR_WAYS = {"DIN": compiled}
+    # Most of DIN's time goes to torch's elementwise operators, which only compiling fuses. Its two graphs take half a
+    # minute to compile, so it runs in float32 alone.
+    COMPILED_MODELS["DIN"] = partial(
+        _with_history,
+        lambda zoo, *features: zoo.ranking.DIN(*features, {"dims": [256, 128]}, {"dims": [64, 32]}),
+        "concat",
+    )
 
 
 def _step(optimizers: list[Any], labels: torch.Tensor, forward: Forward, arguments: list[Any]) -> None:
@@ -161,11 +162,14 @@ def one_call(count: int) -> Case:
     return Case(inputs, partial(call, ours, ours.weight), {"Embedding": partial(call, theirs, theirs.weight)})
 
 
-_STEPS = {
-    f"{name}, hotrow {OUR_WAYS.get(name, eager).__name__}": partial(training_step, build, OUR_WAYS.get(name, eager))
-    for name, build in MODELS.items()
-}
 COMPARISONS = [
-    *in_both_precisions("A published model's training step", _STEPS),
+    *in_both_precisions(
+        "A published model's training step, hotrow eager",
+        {name: partial(training_step, build, eager) for name, build in MODELS.items()},
+    ),
+    Comparison(
+        "A published model's training step, hotrow compiled, float32",
+        {name: partial(training_step, build, compiled, FLOAT32) for name, build in COMPILED_MODELS.items()},
+    ),
     Comparison("One stand-in, forward and backward", {f"{10**n:,} ids": partial(one_call, 10**n) for n in range(6)}),
 ]
