@@ -232,6 +232,14 @@ def test_torchrecs_interaction(features):
     torch.testing.assert_close(*results)
 
 
+@pytest.mark.parametrize("autocasts", [False, True])
+def test_torchrecs_interaction_has_its_dtype_for_mixed_inputs(autocasts):
+    theirs = pytest.importorskip("torchrec.models.dlrm").InteractionArch(5)
+    ours, inputs = hr.optimize(copy.deepcopy(theirs)), (torch.rand(3, 4).bfloat16(), torch.rand(3, 5, 4))
+    with torch.autocast("cpu", torch.bfloat16, autocasts):
+        torch.testing.assert_close(ours(*inputs), theirs(*inputs))
+
+
 @pytest.mark.parametrize("activation", [torch.relu, torch.nn.SiLU(), torch.tanh])
 def test_torchrecs_perceptron(activation):
     pytest.importorskip("torchrec.models.dlrm")

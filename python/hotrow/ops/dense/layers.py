@@ -107,7 +107,7 @@ class PackedLayers:
             return None
         return packed_layers(inputs, *self._described(), interact)
 
-    def _described(self) -> tuple[Any, ...]:
+    def _described(self) -> tuple[tuple[Any, ...], int, str, int]:
         return self._flat, self.in_features, self.dtype, self._weight_count
 
     def _layer_by_layer(self, x: Array) -> Array:
