@@ -147,9 +147,7 @@ def open_site(url: str | os.PathLike[str], storage_options: Mapping[str, Any] | 
     if not isinstance(storage_options, Mapping | None):
         raise TypeError(f"storage_options must be a mapping, not {type(storage_options).__name__}")
     if not (isinstance(url, str) and "://" in url):
-        if not (path := local_path(url)):
-            raise ValueError("the url is empty")
-        return Folder(path)
+        return Folder(local_path(url))
     # Threads share a file system, and one could put an old listing back just after another has dropped it.
     defaults = {"use_listings_cache": False} if url.startswith(("s3://", "s3a://")) else {}
     try:
