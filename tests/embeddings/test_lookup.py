@@ -9,7 +9,7 @@ from tests.embeddings.reference import Reference, filled, random_features, value
 from tests.support import assert_near, assert_same_bits, assert_same_bits_on_any_thread_count
 
 pytestmark = pytest.mark.kernels
-DIMS = [1, 3, 4, 8, 10, 13, 16, 24, 28, 32, 33, 48, 50, 64, 80, 90, 112, 120, 128, 129, 300, 803]
+DIMS = [1, 3, 4, 8, 10, 13, 16, 24, 28, 32, 33, 48, 50, 64, 80, 90, 112, 120, 128, 129, 172, 201, 256, 300, 330, 803]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])

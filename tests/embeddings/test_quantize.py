@@ -16,7 +16,7 @@ from tests.support import assert_near, assert_same_bits
 def test_codes_are_the_nearest_and_lookups_decode_them(dtype, levels, weighted):
     tables = [
         hr.Table(f"t{dim}", 30, dim, features={f"{dim}{p}": p for p in ("sum", "mean", None)}, init_range=1)
-        for dim in (1, 2, 5, 8, 9, 16, 27, 36, 64, 100, 128, 131, 784)
+        for dim in (1, 2, 5, 8, 9, 16, 27, 36, 64, 100, 128, 131, 150, 201, 331, 784)
     ]
     source = hr.Embeddings(tables, seed=3)
     source.write_rows("t5", [0, 1], [[7.0] * 5, [1, 2, 3, 4, 16]])

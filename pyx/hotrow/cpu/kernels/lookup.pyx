@@ -23,6 +23,7 @@ from hotrow.cpu.runtime.rounding cimport clamp
 
 cdef enum:
     GROUP = 8
+    OVERLAPPING = 4
     MAX_GROUP = 4  # vectors of a max, each with its winners
     BYTES_AHEAD = 16384  # twice what a core has in flight from memory, since popular rows are in a cache already
     FEWEST_ROWS_AHEAD = 16  # a pass over wide rows asks for only a part of each
@@ -62,7 +63,12 @@ cdef inline int64_t _bytes_of(int64_t columns, int format) noexcept nogil:
     return columns * bits >> 3
 
 
-cdef inline void _add_group(vec* sums, int first, int vectors, int tail, vec scale, const char* row,
+cdef inline int _column_of(int v, int vectors, int width) noexcept nogil:
+    """The last few vectors of a wide pass overlap where `width` is short of them, so that it needs no mask."""
+    return min(v * LANES, width - LANES) if vectors > GROUP and v >= vectors - OVERLAPPING else v * LANES
+
+
+cdef inline void _add_group(vec* sums, int first, int vectors, int width, int tail, vec scale, const char* row,
                             const char* later_row, int format) noexcept nogil:
     """Adds up to GROUP of a row's `vectors` vectors, from the one numbered `first` on.
 
@@ -70,34 +76,42 @@ cdef inline void _add_group(vec* sums, int first, int vectors, int tail, vec sca
     """
     cdef int v, column
     for v in range(min(vectors - first, <int>GROUP)):
-        column = (first + v) * LANES
+        column = _column_of(first + v, vectors, width)
         sums[v] = vfma(scale, vload_row(row, column, LANES if first + v < vectors - 1 else tail, format), sums[v])
-        if vectors > GROUP and _bytes_of(column, format) % 64 == 0:
+        if vectors > GROUP and _bytes_of((first + v) * LANES, format) % 64 == 0:
             prefetch_cpu_line(<uintptr_t>later_row + _bytes_of(column, format), False)
 
 
-cdef inline void _store_group(vec* sums, int first, int vectors, int tail, vec bias, int64_t divisor, char* out,
-                              int format) noexcept nogil:
+cdef inline void _store_group(vec* sums, int first, int vectors, int width, int tail, vec bias, int64_t divisor,
+                              char* out, int format) noexcept nogil:
     """Writes the sums, and clears them for the next bag."""
-    cdef int v, count = min(vectors - first, <int>GROUP)
+    cdef int v, column, count = min(vectors - first, <int>GROUP)
     for v in range(count if format >= ROW_INT8 else 0):
         sums[v] = vadd(sums[v], bias)
     if divisor > 1:
         for v in range(count):
             sums[v] = vmul(sums[v], vsplat(<float>1 / <float>divisor))
     for v in range(count):
-        vstore_row(out, (first + v) * LANES, sums[v], LANES if first + v < vectors - 1 else tail, ROW_FLOAT32)
+        column = _column_of(first + v, vectors, width)
+        vstore_row(out, column, sums[v], LANES if first + v < vectors - 1 else tail, ROW_FLOAT32)
         sums[v] = vzero()
 
 
-cdef inline void _pool_columns(const Bags* given, int64_t first, int64_t last, int64_t column, int64_t ahead,
-                               int vectors, int lanes, int format, bint plain) noexcept nogil:
-    """`vectors` vectors of the bags [first, last), from `column` on. The last vector has at most `lanes` columns."""
+cdef inline int _pool_columns(const Bags* given, int64_t first, int64_t last, int64_t column, int64_t ahead,
+                              int vectors, int lanes, int format, bint plain) noexcept nogil:
+    """One pass over the bags [first, last), from `column` on. Returns how many columns it took.
+
+    It has `vectors` vectors, of which the last has at most `lanes` columns.
+    """
     cdef Bags bags = given[0]  # copies, which stores cannot alias
     cdef Addressing table = bags.addressing[0]
-    cdef bint whole = plain or vectors > GROUP
-    cdef int v, tail = LANES if whole else min(bags.spec.dim - column - (vectors - 1) * LANES, <int64_t>lanes)
-    cdef int64_t width = (vectors - 1) * LANES + tail, size = _bytes_of(width, format), prefetch_end = bags.end - ahead
+    cdef int v, width = min(bags.spec.dim - column, <int64_t>(vectors - 1) * LANES + lanes)
+    if plain and vectors <= GROUP:
+        width = vectors * LANES
+    elif format == ROW_INT4 and vectors > GROUP:  # every vector must begin at a byte
+        width &= ~1
+    cdef int tail = LANES if vectors > GROUP else width - (vectors - 1) * LANES
+    cdef int64_t size = _bytes_of(width, format), prefetch_end = bags.end - ahead
     cdef const int64_t* places_ahead = bags.places + ahead
     cdef const float* weights = bags.weights if bags.weights else &ONE
     cdef int64_t bag, stop, place, items, position = _start(&bags, first)
@@ -137,52 +151,53 @@ cdef inline void _pool_columns(const Bags* given, int64_t first, int64_t last, i
             if format >= ROW_INT8:
                 bias = vfma(scale, vsplat((<const float*>(row + to_state))[1]), bias)
                 scale = vmul(scale, vsplat((<const float*>(row + to_state))[0]))
-            _add_group(low, 0, vectors, tail, scale, row, later_row, format)
-            _add_group(middle, GROUP, vectors, tail, scale, row, later_row, format)
-            _add_group(high, 2 * GROUP, vectors, tail, scale, row, later_row, format)
+            _add_group(low, 0, vectors, width, tail, scale, row, later_row, format)
+            _add_group(middle, GROUP, vectors, width, tail, scale, row, later_row, format)
+            _add_group(high, 2 * GROUP, vectors, width, tail, scale, row, later_row, format)
         items = items if bags.mean else 1
-        _store_group(low, 0, vectors, tail, bias, items, out, format)
-        _store_group(middle, GROUP, vectors, tail, bias, items, out, format)
-        _store_group(high, 2 * GROUP, vectors, tail, bias, items, out, format)
+        _store_group(low, 0, vectors, width, tail, bias, items, out, format)
+        _store_group(middle, GROUP, vectors, width, tail, bias, items, out, format)
+        _store_group(high, 2 * GROUP, vectors, width, tail, bias, items, out, format)
         out += 4 * bags.out_stride
+    return width
 
 
 cdef inline void _pool_as(const Bags* bags, int format, bint plain) noexcept nogil:
     """`plain` rows are whole vectors, with no weights: a shorter loop lets the core look further ahead."""
     cdef int64_t first = 0, last, column, left, dim = bags.spec.dim, ahead = _rows_ahead(bags)
     cdef int widest = REGISTERS * 3 // 4
+    cdef bint one_pass = dim <= min(widest, 16) * LANES and not (format == ROW_INT4 and dim % 2 and dim > GROUP * LANES)
     while first < bags.count:
-        last = bags.count if dim <= GROUP * LANES else first + 1
+        last = bags.count if one_pass else first + 1
         while last < bags.count and _start(bags, last) - _start(bags, first) < IDS_PER_PASS:
             last += 1
         column = 0
         while column < dim:
             left = dim - column
-            if left >= widest * LANES:
-                _pool_columns(bags, first, last, column, ahead, widest, LANES, format, plain)
-                column += (widest - GROUP) * LANES
-            elif widest > 16 and left >= 16 * LANES:
-                _pool_columns(bags, first, last, column, ahead, 16, LANES, format, plain)
-                column += (16 - GROUP) * LANES
+            if left > (widest - OVERLAPPING) * LANES:
+                column += _pool_columns(bags, first, last, column, ahead, widest, LANES, format, plain)
+            elif left > 12 * LANES:
+                column += _pool_columns(bags, first, last, column, ahead, 16, LANES, format, plain)
+            elif left > 8 * LANES:
+                column += _pool_columns(bags, first, last, column, ahead, 12, LANES, format, plain)
             elif left > 7 * LANES:
-                _pool_columns(bags, first, last, column, ahead, 8, LANES, format, plain)
+                column += _pool_columns(bags, first, last, column, ahead, 8, LANES, format, plain)
             elif left > 6 * LANES:
-                _pool_columns(bags, first, last, column, ahead, 7, LANES, format, plain)
+                column += _pool_columns(bags, first, last, column, ahead, 7, LANES, format, plain)
             elif left > 5 * LANES:
-                _pool_columns(bags, first, last, column, ahead, 6, LANES, format, plain)
+                column += _pool_columns(bags, first, last, column, ahead, 6, LANES, format, plain)
             elif left > 4 * LANES:
-                _pool_columns(bags, first, last, column, ahead, 5, LANES, format, plain)
+                column += _pool_columns(bags, first, last, column, ahead, 5, LANES, format, plain)
             elif left > 3 * LANES:
-                _pool_columns(bags, first, last, column, ahead, 4, LANES, format, plain)
+                column += _pool_columns(bags, first, last, column, ahead, 4, LANES, format, plain)
             elif left > 2 * LANES:
-                _pool_columns(bags, first, last, column, ahead, 3, LANES, format, plain)
+                column += _pool_columns(bags, first, last, column, ahead, 3, LANES, format, plain)
             elif left > LANES:
-                _pool_columns(bags, first, last, column, ahead, 2, LANES, format, plain)
+                column += _pool_columns(bags, first, last, column, ahead, 2, LANES, format, plain)
             elif plain or left > 4 or LANES == 4:
-                _pool_columns(bags, first, last, column, ahead, 1, LANES, format, plain)
+                column += _pool_columns(bags, first, last, column, ahead, 1, LANES, format, plain)
             else:
-                _pool_columns(bags, first, last, column, ahead, 1, 4, format, plain)
-            column += GROUP * LANES
+                column += _pool_columns(bags, first, last, column, ahead, 1, 4, format, plain)
         first = last
 
 

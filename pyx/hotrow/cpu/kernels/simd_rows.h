@@ -79,7 +79,7 @@ PRIMITIVE vec vload_nibbles(const char *p, int count) {
 #endif
 }
 
-/* `count` weights from `column` on, a multiple of LANES; codes, if the row is quantized. Other lanes are finite. */
+/* `count` weights from `column` on, which for int4 is even; codes, if the row is quantized. Other lanes are finite. */
 PRIMITIVE vec vload_row(const char *row, int64_t column, int count, int format) {
     if (format == ROW_INT8) return vload_bytes(row + column, count);
     if (format == ROW_INT4) return vload_nibbles(row + (column >> 1), count);
