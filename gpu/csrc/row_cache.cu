@@ -133,11 +133,11 @@ __device__ void move_record(int64_t to, int64_t from, int64_t bytes, bool swaps)
 }
 
 // A warp takes the arrivals of some sets in turn, with a lane for each way. No lane touches another's slot.
-__global__ void assign_kernel(const Member* members, Arrival* arrivals, const int32_t* starts, int64_t shards,
+__global__ void assign_kernel(const Member* members, Arrival* arrivals, const int32_t* starts, int64_t stripes,
                               uint32_t now, Slot** held) {
     const int way = threadIdx.x % WARP;
-    for (int64_t shard = thread_in_grid() / WARP; shard < shards; shard += threads_in_grid() / WARP) {
-        for (int number = starts[shard], end = starts[shard + 1]; number < end; ++number) {
+    for (int64_t stripe = thread_in_grid() / WARP; stripe < stripes; stripe += threads_in_grid() / WARP) {
+        for (int number = starts[stripe], end = starts[stripe + 1]; number < end; ++number) {
             const Arrival arrival = arrivals[number];
             const Member member = members[arrival.table];
             const uint64_t spot = member.spot(arrival.key);
@@ -173,10 +173,10 @@ __global__ void place_kernel(const Listed* misses, int64_t count, const Arrival*
     }
 }
 
-// The arrivals come in shards, which share no set, each in order of first appearance.
-void assign_lines(cudaStream_t stream, const Member* members, Arrival* arrivals, const int32_t* starts, int64_t shards,
+// The arrivals come in stripes, which share no set, each in order of first appearance.
+void assign_lines(cudaStream_t stream, const Member* members, Arrival* arrivals, const int32_t* starts, int64_t stripes,
                   const Listed* misses, int64_t count, uint32_t now, int64_t* places, Slot** held) {
-    launch(assign_kernel, {grid_for(shards * WARP, 256), 256, stream}, members, arrivals, starts, shards, now, held);
+    launch(assign_kernel, {grid_for(stripes * WARP, 256), 256, stream}, members, arrivals, starts, stripes, now, held);
     launch(place_kernel, {grid_for(count, 256), 256, stream}, misses, count, arrivals, places);
 }
 HOTROW_EXPORT(assign_lines);
