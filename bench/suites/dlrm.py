@@ -95,8 +95,12 @@ def step(shape: Shape, precision: Precision) -> Case:
     peers = both_ways("FBGEMM and torch", torch_layers.forward, precision, lambda forward: partial(theirs, forward))
 
     def check() -> None:
-        for peer in peers.values():  # they train the same weights, so the second step sees the first one's updates
-            assert_close(ours(inputs[0]), peer(inputs[0]), max(precision.tolerance, 1e-2))
+        eager, compiled = peers.values()  # they train the same weights
+        assert_close(ours(inputs[0]), compiled(inputs[0]), precision.tolerance)
+        # The second step sees the first one's updates. Adagrad's first update magnifies bfloat16's roundings so much
+        # that torch itself then differs from float32 by up to a fifth.
+        if not precision.autocasts:
+            assert_close(ours(inputs[0]), eager(inputs[0]), 1e-2)
 
     return Case(inputs, ours, peers, check=check)
 
