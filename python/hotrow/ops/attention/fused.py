@@ -58,8 +58,6 @@ def _checked_options(q: Array, given: AttentionOptions) -> AttentionOptions:
     for name, bias in ("position_bias", given.position_bias), ("time_bias", given.time_bias):
         if bias is not None:
             check_float(name, bias)
-    if not (given.time_bias is None) == (given.query_times is None) == (given.key_times is None):
-        raise ValueError("time_bias, query_times and key_times go together: pass all three, or none")
     return AttentionOptions(
         indices("kv_offsets", given.kv_offsets),
         indices("num_targets", given.num_targets),
@@ -146,16 +144,17 @@ def jagged_attention(
         scale = float(max(shape[2], 1) ** -0.5)
     if type(dropout) is not float or dropout:
         dropout = check_probability("dropout", dropout)
+    if not (time_bias is None) == (query_times is None) == (key_times is None):
+        raise ValueError("time_bias, query_times and key_times go together: pass all three, or none")
     unmasked = kv_offsets is None and window is None and num_targets is None
-    unbiased = position_bias is None and time_bias is None and query_times is None and key_times is None
-    plain = unmasked and unbiased and not dropout
-    if plain and (results := JAGGED_ATTENTION.attempt(q, k, v, offsets, causal, activation, scale)) is not None:
-        return results[0]
+    operator, options = JAGGED_ATTENTION, None
+    if not unmasked or position_bias is not None or time_bias is not None or dropout:
+        arrays = kv_offsets, num_targets, position_bias, time_bias, query_times, key_times
+        operator, options = WITH_OPTIONS, AttentionOptions(*arrays, seed if dropout else None, window, dropout)
+    if window is None and not dropout:  # the driver checks arrays, but takes numbers as they come
+        results = operator.attempt(q, k, v, offsets, causal, activation, scale, *(() if options is None else options))
+        if results is not None:
+            return results[0]
     _check_operands(q, k, v, kv_offsets is not None)
     arguments = q, k, v, as_integers("offsets", offsets, q), causal, activation, scale
-    if plain:
-        return JAGGED_ATTENTION(*arguments)[0]
-    options = AttentionOptions(
-        kv_offsets, num_targets, position_bias, time_bias, query_times, key_times, seed, window, dropout
-    )
-    return WITH_OPTIONS(*arguments, *_checked_options(q, options))[0]
+    return operator(*arguments, *(() if options is None else _checked_options(q, options)))[0]
