@@ -23,7 +23,9 @@ def interrupt(call, moment):
     """Presses Ctrl-C at this one of the moments in `call`. Returns False if it has fewer."""
     moments = itertools.count()
 
-    def profile(frame, event, _):
+    def profile(frame, event, compiled):
+        if event == "c_return" and compiled.__name__ == "__enter__":  # Python 3.15 shows it, but runs no handler there
+            return
         module, function = frame.f_globals["__name__"], frame.f_code.co_name
         counts = module.startswith("hotrow.") and "progress" not in module and not function.startswith("<")
         if counts and event in ("call", "c_return") and next(moments) == moment:
