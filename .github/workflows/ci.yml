@@ -26,7 +26,7 @@ jobs:
       # One Python is enough for these, and what mypy says depends on the NumPy that each gets.
       - run: .ci/run test ${{ matrix.python == '3.11' && 'lint docs' || '' }}
 
-  # hotrow relies on private names of torch, so it is also installed as a user would, beside the oldest and the newest.
+  # hotrow relies on details of torch and Python, so it is also installed as a user would, beside the oldest and the newest.
   installed:
     runs-on: ubuntu-latest
     timeout-minutes: 30
@@ -45,4 +45,4 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: pip install ".[examples]" ${{ matrix.pins }} hypothesis ml_dtypes pandas polars pytest
       - run: python -m hotrow.examples.ranking
-      - run: python -m pytest -q tests/integration tests/twins tests/store/test_releases.py tests/store/test_old_pickles.py
+      - run: python -m pytest -q tests/integration tests/twins tests/store/test_{endings,old_pickles,releases}.py
