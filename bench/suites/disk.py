@@ -16,6 +16,7 @@ from bench.disk_workloads import LR, Workload, memory_full, on_disk
 from bench.harness import ROUNDS, Case, Comparison, assert_close
 from bench.limits import Limit
 from bench.suites import dlrm, embeddings, store
+from bench.torch_at_its_best import FLOAT32, Forward, both_ways
 
 Sample = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # dense features, ids, labels
 Stream = Iterator[torch.Tensor]
@@ -116,8 +117,10 @@ def _train_dlrm(layers: dlrm.DenseLayers, tables: Any, offsets: torch.Tensor, sa
     return logits
 
 
-def _train_fbgemm(layers: dlrm.DenseLayers, tables: Any, offsets: torch.Tensor, samples: list[Sample]) -> torch.Tensor:
-    return [layers.step(dense, tables(ids, offsets), labels) for dense, ids, labels in samples][-1]
+def _train_fbgemm(
+    layers: dlrm.DenseLayers, tables: Any, offsets: torch.Tensor, forward: Forward, samples: list[Sample]
+) -> torch.Tensor:
+    return [layers.step(dense, tables(ids, offsets), labels, forward) for dense, ids, labels in samples][-1]
 
 
 @memory_full()
@@ -129,7 +132,8 @@ def pipelined_dlrm(shape: dlrm.Shape, steps: int, against_fbgemm: bool) -> Case:
     ours = memory_full()(partial(_train_dlrm, dlrm.DenseLayers(shape, ours=True), tables, offsets))
     if against_fbgemm:
         theirs = embeddings.fbgemm_tables(embeddings.Shape(*astuple(workload)), memory)
-        peers = {"FBGEMM and torch": partial(_train_fbgemm, dlrm.DenseLayers(shape, ours=False), theirs, offsets)}
+        train = partial(_train_fbgemm, layers := dlrm.DenseLayers(shape, ours=False), theirs, offsets)
+        peers = both_ways("FBGEMM and torch", layers.forward, FLOAT32, lambda forward: partial(train, forward))
     else:
         peers = {"hotrow in memory": partial(_train_dlrm, dlrm.DenseLayers(shape, ours=True), memory, offsets)}
 
@@ -148,7 +152,7 @@ def pipelined_dlrm(shape: dlrm.Shape, steps: int, against_fbgemm: bool) -> Case:
         case.work = tables.stats().misses - before
 
     misses_before = tables.stats().misses
-    case = Case([draw(steps) for _ in range(2 * ROUNDS)], ours, peers, check=check)
+    case = Case([draw(steps) for _ in range((1 + len(peers)) * ROUNDS)], ours, peers, check=check)
     if shutil.which("fio"):
         case.limit = Limit("fio", lambda: store.fio_rate(store.files_of(256).flat))
     return case
