@@ -100,12 +100,15 @@ READS = {
     "sizes": lambda model: model(IDS) * model.user.weight.nbytes * model.user.weight.is_same_size(model(IDS)),
     "by name": lambda model: model(IDS) * torch.ones_like(input=model.user.weight).sum(),
     "custom function": lambda model: model(IDS) * Doubled.apply(model.user.weight[:]),
+    "constructed": lambda model: model(IDS) * torch.tensor(model.user.weight) * torch.tensor(model.user.weight.data),
+    "converted": lambda model: model(IDS) * torch.as_tensor(model.frozen.weight, dtype=torch.float64)[:3].float(),
     "detached": lambda model: model(IDS) * model.item.weight.detach().mean(0) * model.user.weight.data[1],
 }
 
 
 @PLACEMENTS
 @pytest.mark.parametrize("read", READS)
+@pytest.mark.filterwarnings("ignore:To copy construct")
 def test_tied_and_frozen_weights_and_reading_them(cache_bytes, read):
     models = twins(Tied(), cache_bytes=cache_bytes)
     for _ in range(2):
@@ -120,6 +123,8 @@ def test_tied_and_frozen_weights_and_reading_them(cache_bytes, read):
 def test_a_gradient_that_would_pass_the_tables_by_is_refused():
     with pytest.raises(RuntimeError, match="invalid gradient"):
         Doubled.apply(twins(nn.Embedding(4, 3))[1].weight).sum().backward()
+    with pytest.raises(RuntimeError, match="invalid gradient"):
+        torch.as_tensor(twins(nn.Embedding(4, 3))[1].weight, dtype=torch.float64).sum().backward()
 
 
 def test_options_that_are_set_later_apply_or_are_refused():

@@ -80,6 +80,15 @@ def _call_on_values(function: Function, args: Any, kwargs: dict[str, Any]) -> An
     return targets[0] if targets and isinstance(result, torch.Tensor) else result
 
 
+@torch_compat.never_compiled
+def _on_zero(_: type, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """Torch's constructors, such as `torch.tensor(weight)`, pass `__torch_function__` by, and copy with these."""
+    if operator.overloadpacket.__name__ in ("detach", "alias", "clone", "_to_copy"):
+        with torch.no_grad():
+            return operator(_read(args[0].pending, None), *args[1:], **kwargs or {})
+    return call_plainly(torch.Tensor.__torch_dispatch__, operator, types, args, kwargs or {})
+
+
 def _new_zero(pending: PendingGradient) -> torch.Tensor:
     return torch.zeros(ZERO_SHAPE, dtype=torch.float32, device=pending.device)
 
@@ -89,6 +98,7 @@ class Detached(torch.Tensor):
 
     pending: PendingGradient
     __torch_function__: Any = classmethod(_on_weights)
+    __torch_dispatch__: Any = classmethod(_on_zero)
 
     @classmethod
     def of(cls, pending: PendingGradient) -> "Detached":
@@ -106,6 +116,7 @@ class Detached(torch.Tensor):
 class Anchor(torch.nn.Parameter):
     pending: PendingGradient
     __torch_function__: Any = classmethod(_on_weights)
+    __torch_dispatch__: Any = classmethod(_on_zero)
 
     def __new__(cls, pending: PendingGradient, requires_grad: bool) -> "Anchor":
         with torch.inference_mode(False):

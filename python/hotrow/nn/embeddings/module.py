@@ -84,7 +84,7 @@ class Embeddings(Anchored):
 
     @classmethod
     def follow(cls, url: Path, **options: Any) -> "Embeddings":
-        """Returns a replica as a module. The arguments are those of `hotrow.Embeddings.follow`."""
+        """Returns a replica as a module, never sharded. The arguments are those of `hotrow.Embeddings.follow`."""
         return Embeddings(embeddings.Embeddings.follow(url, **options))
 
     @classmethod
