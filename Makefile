@@ -62,7 +62,7 @@ docs: $(VENV)/documentable
 bench: build $(VENV)/peers
 	$(INSTALL) -r bench/requirements.txt
 	$(INSTALL) --no-deps torch-rechub==0.9.0  # its dependencies would bring another torch
-	$(BIN)/python -m bench
+	$(BIN)/python -m bench --json build/bench.json
 
 # It installs nothing, so it needs no network: $(PYTHON) must have requirements-dev.txt, with a CUDA build of torch.
 ON_GPU := $(PYTHON) -m pytest -q --backend cuda
