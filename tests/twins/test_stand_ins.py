@@ -127,6 +127,16 @@ def test_a_gradient_that_would_pass_the_tables_by_is_refused():
         torch.as_tensor(twins(nn.Embedding(4, 3))[1].weight, dtype=torch.float64).sum().backward()
 
 
+def test_an_optimizer_that_copies_its_parameters_reads_no_rows():
+    class Remembering(torch.optim.SGD):
+        def step(self):
+            self.copies = [parameter.detach().clone() for parameter in self.param_groups[0]["params"]]
+
+    tables = hr.nn.Embeddings([hr.Table("t", 2**40, 4)], hr.SGD(0.1), cache_bytes=2**20)
+    (optimizer := Remembering(tables.parameters())).step()
+    assert [copy.numel() for copy in optimizer.copies] == [1]
+
+
 def test_options_that_are_set_later_apply_or_are_refused():
     for module in (models := twins(nn.Embedding(5, 3))):
         module.padding_idx = -1

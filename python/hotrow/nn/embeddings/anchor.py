@@ -83,7 +83,8 @@ def _call_on_values(function: Function, args: Any, kwargs: dict[str, Any]) -> An
 @torch_compat.never_compiled
 def _on_zero(_: type, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     """Torch's constructors, such as `torch.tensor(weight)`, pass `__torch_function__` by, and copy with these."""
-    if operator.overloadpacket.__name__ in ("detach", "alias", "clone", "_to_copy"):
+    copies = operator.overloadpacket.__name__ in ("detach", "alias", "clone", "_to_copy")
+    if copies and not in_optimizer_code(args[0].pending):
         with torch.no_grad():
             return operator(_read(args[0].pending, None), *args[1:], **kwargs or {})
     return call_plainly(torch.Tensor.__torch_dispatch__, operator, types, args, kwargs or {})
