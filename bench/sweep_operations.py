@@ -165,7 +165,7 @@ def _reduction(mode: str) -> Operation:
         return fbgemm.jagged_to_padded_dense(values.float(), [offsets], [int(offsets[1])]).max(1).values
 
     return Operation(
-        JAGGED[:5],
+        JAGGED,
         _jagged(lambda offsets, total, b, n, d: (torch.rand(total, d) + 1, offsets)),
         lambda values, offsets: hr.jagged_reduce(values, offsets, mode),
         {"torch": peer},
@@ -302,7 +302,7 @@ OPERATIONS = {
     "jagged_reduce, sum": _reduction("sum"),
     "jagged_reduce, max": _reduction("max"),
     "jagged_repeat": Operation(
-        JAGGED[:5],
+        JAGGED,
         _jagged(lambda offsets, total, b, n, d: (randn(b, d), offsets, offsets.diff(), total)),
         lambda rows, offsets, _, total: hr.jagged_repeat(rows, offsets, total=total),
         {"torch": lambda rows, _, lengths, total: rows.repeat_interleave(lengths, 0, output_size=total)},
