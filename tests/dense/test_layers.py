@@ -31,7 +31,7 @@ def one_by_one(x, layers, dtype="float32"):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
-@pytest.mark.parametrize("widths", [(13, 70, 33, 64, 1), (1100, 130, 3), (5, 7), (5, 0, 4)])
+@pytest.mark.parametrize("widths", [(13, 70, 33, 64, 1), (1100, 130, 3), (1100, 1000, 3), (5, 7), (5, 0, 4)])
 def test_the_bits_are_those_of_linear(dtype, widths):
     layers = random_layers(*widths)
     packed = hr.PackedLayers(layers, dtype)

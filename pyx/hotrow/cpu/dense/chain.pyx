@@ -27,7 +27,7 @@ from hotrow.cpu.runtime.views cimport Matrix, View
 
 cdef enum:
     MULTIPLICATIONS_PER_THREAD = 300_000
-    LAYER_STEPS_PER_THREAD = 800_000  # with less, passing the activations between cores costs more than it saves
+    LAYER_STEPS_PER_THREAD = 1_200_000  # with less, passing the activations between cores costs more than it saves
     BRIEF_MULTIPLICATIONS = 3_000_000  # take less time than handing the GIL to another thread and back
     MOST_BLOCK_ROWS = 96
     LISTED_COLS = 1024
@@ -155,7 +155,7 @@ cdef Plan plan_chain(const Matrix* parts, int64_t part_count, tuple layers, int6
     cdef Block memory = new_block(len(layers) * (sizeof(Product) + sizeof(int)))
     cdef Product* products = <Product*>memory.data
     cdef int* layer_teams = <int*>(products + len(layers))
-    cdef int64_t fewest_rows = 0 if weight_count <= SMALL_WEIGHTS else 6 if weight_count <= CACHED_WEIGHTS else 48
+    cdef int64_t fewest_rows = 0 if weight_count <= SMALL_WEIGHTS else 4 if weight_count <= CACHED_WEIGHTS else 48
     cdef bint by_columns = threads > 1 and parts.rows < threads * fewest_rows
     plan.held, plan.threads = [memory], threads
     chain.team = 1 if by_columns else max(min(<int64_t>threads, parts.rows), 1)
