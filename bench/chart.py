@@ -24,7 +24,7 @@ HEADLINES = [
         Headline(f"Training {work}, {dtype}", against, suite, f"{title}, hotrow eager, {dtype}")
         for work, against, suite, title in (
             ("DLRM", "FBGEMM with eager or compiled torch", "dlrm", "DLRM as published, training step"),
-            ("HSTU, SASRec, BERT4Rec", "padded torch, eager or compiled", "sequence_models", "A sequence model's step"),
+            ("sequence models", "padded torch, eager or compiled", "sequence_models", "A sequence model's step"),
         )
         for dtype in ("float32", "bfloat16")
     ),
