@@ -29,7 +29,7 @@ cdef enum:
     PIECE = 2048  # results depend on this
     SHORTEST_RUN = 64
     RUNS_PER_THREAD = 8
-    FLOATS_APART = 1024  # of two threads' scratch, or the cores' prefetchers compete
+    SCRATCH_GAP = 1024  # floats between two threads' scratch, or the cores' prefetchers compete
 
 cdef struct Item:
     # The rows [row, row + rows) of a table; or, with `partial`, the entries [bounds[0], bounds[1]) of a heavy row.
@@ -163,12 +163,12 @@ cdef int _run(Job* job, Sources sources, object groups) except -1:
     cdef int64_t table, in_table, width, partial_floats = 0, entries = starts[job.groups.count]
     job.terms = Terms(job.groups.positions, sources.rows, job.query.weights)
     job.item_count = job.tasks = job.heavy_count = 0
-    job.scratch_stride = LEAST_SCRATCH + FLOATS_APART
+    job.scratch_stride = LEAST_SCRATCH + SCRATCH_GAP
     for table in range(job.query.table_count):
         in_table = starts[job.groups.table_starts[table + 1]] - starts[job.groups.table_starts[table]]
         width = round_up(job.query.specs[table].dim, 16)
         partial_floats += 2 * (in_table // PIECE) * width
-        job.scratch_stride = max(job.scratch_stride, width + FLOATS_APART)
+        job.scratch_stride = max(job.scratch_stride, width + SCRATCH_GAP)
     cdef int64_t run_entries = clamp(entries // (job.team * RUNS_PER_THREAD), SHORTEST_RUN, PIECE)
     # Any two items in a row, within a table, hold more than `run_entries` entries, but for the ends of heavy rows.
     cdef int64_t capacity = 3 * (entries // run_entries) + job.query.table_count + 1

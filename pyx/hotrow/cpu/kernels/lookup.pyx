@@ -42,9 +42,16 @@ cdef inline int64_t _rows_ahead(const Bags* bags) noexcept nogil:
     return clamp(BYTES_AHEAD // bags.spec.weight_bytes + 1, FEWEST_ROWS_AHEAD, most)
 
 
+cdef inline int64_t _reach(int64_t size, int64_t to_state, int format) noexcept nogil:
+    """The bytes to prefetch for `size` bytes of a row, whose state begins `to_state` bytes after their start.
+
+    One span has a quantized row's state too: with two more requests for each row, narrow ones take up to twice as long.
+    """
+    return to_state + QUANTIZED_STATE_BYTES if format >= ROW_INT8 else covered_bytes(size, format)
+
+
 cdef inline void _prefetch_row(const Bags* bags, int64_t position) noexcept nogil:
-    cdef int64_t size = bags.spec.weight_bytes
-    size = size + QUANTIZED_STATE_BYTES if bags.spec.format >= ROW_INT8 else covered_bytes(size, bags.spec.format)
+    cdef int64_t size = _reach(bags.spec.weight_bytes, bags.spec.weight_bytes, bags.spec.format)
     prefetch_bytes(weights_at(bags.addressing, bags.places[position]), size, size, True, False)
 
 
@@ -118,8 +125,7 @@ cdef inline int _pool_columns(const Bags* given, int64_t first, int64_t last, in
     cdef int64_t weight_mask = -1 if bags.weights else 0, out_ahead = BAGS_AHEAD * 4 * bags.out_stride
     cdef bint straddles = not plain or table.weight_stride & 63
     cdef int64_t to_state = bags.spec.weight_bytes - _bytes_of(column, format)
-    # One span has the state too: with two more requests for each row, narrow ones take up to twice as long.
-    cdef int64_t reach = to_state + QUANTIZED_STATE_BYTES if format >= ROW_INT8 else covered_bytes(size, format)
+    cdef int64_t reach = _reach(size, to_state, format)
     cdef int64_t unrolled = _bytes_of(vectors * LANES, format) * (vectors <= GROUP)
     cdef vec low[GROUP]  # the compiler would keep one longer array in memory
     cdef vec middle[GROUP]
