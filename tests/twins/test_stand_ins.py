@@ -137,6 +137,13 @@ def test_an_optimizer_that_copies_its_parameters_reads_no_rows():
     assert [copy.numel() for copy in optimizer.copies] == [1]
 
 
+def test_freezing_the_shared_tables_alone_is_refused():
+    (tables,) = hr.nn.tables_of(model := twins(nn.Embedding(5, 3))[1])
+    with pytest.raises(RuntimeError, match="freeze the model"):
+        tables.requires_grad_(False)
+    assert not model.requires_grad_(False)(IDS).requires_grad
+
+
 def test_options_that_are_set_later_apply_or_are_refused():
     for module in (models := twins(nn.Embedding(5, 3))):
         module.padding_idx = -1
