@@ -117,7 +117,6 @@ EXEMPT = {
     "nn.RMSNorm.forward": "the entry nn.RMSNorm",
     "nn.Embeddings.forward": "the same function as lookup",
     "nn.Embeddings.zero_grad": "takes only a flag",
-    "nn.Embeddings.requires_grad_": "takes only a flag",
 }
 TORCHS_OWN = {"in_features", "out_features", "bias", "device", "dtype", "normalized_shape", "elementwise_affine"}
 

@@ -137,11 +137,30 @@ def test_an_optimizer_that_copies_its_parameters_reads_no_rows():
     assert [copy.numel() for copy in optimizer.copies] == [1]
 
 
-def test_freezing_the_shared_tables_alone_is_refused():
+@pytest.mark.parametrize(
+    "use",
+    [lambda model: model(IDS), lambda model: model.weight, lambda model: torch.compile(model, backend="eager")(IDS)],
+    ids=["lookup", "weight", "compiled"],
+)
+def test_freezing_the_shared_tables_alone_is_refused(use):
     (tables,) = hr.nn.tables_of(model := twins(nn.Embedding(5, 3))[1])
+    for parameter in tables.parameters():
+        parameter.requires_grad = False
     with pytest.raises(RuntimeError, match="freeze the model"):
-        tables.requires_grad_(False)
-    assert not model.requires_grad_(False)(IDS).requires_grad
+        use(model).sum().backward()
+    assert model.weight.grad is None
+    tables.requires_grad_(True)
+    use(model).sum().backward()
+    assert model.weight.grad is not None
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_model_that_holds_its_shared_tables_freezes_and_thaws(order):
+    (tables,) = hr.nn.tables_of(stand_in := twins(nn.Embedding(5, 3))[1])
+    nn.ModuleList([tables, stand_in][::order]).requires_grad_(False)
+    assert not stand_in(IDS).requires_grad
+    stand_in.requires_grad_(True)(IDS).sum().backward()
+    assert stand_in.weight.grad is not None
 
 
 def test_options_that_are_set_later_apply_or_are_refused():

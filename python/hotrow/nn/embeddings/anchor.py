@@ -167,15 +167,14 @@ class Anchor(torch.nn.Parameter):
 
     def requires_grad_(self, requires_grad: bool = True) -> "Anchor":
         call_plainly(torch.Tensor.requires_grad_, self, requires_grad)
-        self.pending.wanted = requires_grad
+        self.pending.want(requires_grad)
         return self
 
     def link(self) -> torch.Tensor:
         """A plain tensor whose gradient comes here, for a compiled graph to take."""
-        wanted = self.requires_grad
         with torch.inference_mode(False), torch.enable_grad():
-            link = call_plainly(torch.add, self.requires_grad_(), 0)
-        self.requires_grad_(wanted)
+            link = call_plainly(torch.add, call_plainly(torch.Tensor.requires_grad_, self), 0)
+        call_plainly(torch.Tensor.requires_grad_, self, self.requires_grad)
         return link
 
     def forget_autograds_zero(self) -> None:

@@ -320,12 +320,6 @@ class Embeddings(Anchored):
         self._drop_gradients()
         self._at_current_rate().__exit__(kind, error, traceback)
 
-    def requires_grad_(self, requires_grad: bool = True) -> "Embeddings":
-        """Freezes or thaws the tables. Those that `hotrow.optimize` made are frozen through their model instead."""
-        if not requires_grad and self.optimizer and len(self.optimizer._parts) > 1:
-            raise RuntimeError("the stand-ins would go on training these tables; freeze the model or its stand-ins")
-        return super().requires_grad_(requires_grad)
-
     def extra_repr(self) -> str:
         return "\n".join(f"{table.name}: {table.rows} x {table.dim}" for table in self.tables)
 

@@ -93,6 +93,7 @@ class PendingGradient:
     def __init__(self, embeddings: Embeddings, table: int | None = None, sharded: bool = False) -> None:
         self.embeddings, self.table, self.sharded = embeddings, table, sharded
         self.wanted = False  # the anchor's `requires_grad`
+        self.overruled = False  # whether the anchor of all the tables was frozen after that was set
         self.dtype = torch.float32  # the anchor's, as the caller sees it
         self.gradients: list[Gradient] = []  # several only for one table's lookups in one pass, which the step sums
         self.tensors: list[torch.Tensor] = []  # theirs, which are held and not copied
@@ -120,6 +121,14 @@ class PendingGradient:
     def attached(self) -> bool:
         """Whether another optimizer steps it."""
         return bool(own := self.optimizer and self.optimizer()) and TABLES_KEY in own.param_groups[0]
+
+    def want(self, wanted: bool) -> None:
+        """The stand-ins cannot follow the anchor of all the tables: a tool that saves and restores each parameter's
+        `requires_grad` in turn would then leave them frozen."""
+        if self.table is None and (own := self.optimizer and self.optimizer()):
+            for part in own._parts:
+                part.overruled = not wanted
+        self.wanted, self.overruled = wanted, False
 
     def is_recording(self) -> bool:
         """Whether a lookup now would give the tables a gradient."""
@@ -164,6 +173,8 @@ class PendingGradient:
         running = _passes[number]() if (number := current_backward()) in _passes else None
         if not (running and self.wanted and (recorded := running.recorded.get(self))):  # or frozen after the lookup
             return
+        if self.overruled:
+            raise RuntimeError("these tables were frozen, but not their stand-ins; freeze the model or its stand-ins")
         running.recorded[self] = []
         with self.lock:
             if len(recorded) > 1:
