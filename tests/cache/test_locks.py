@@ -155,3 +155,17 @@ def test_a_bad_size_is_refused_before_anything_is_made(size, error, tmp_path):
     with pytest.raises(error, match="cache_bytes"):
         hr.Embeddings([hr.Table("w", 4, 4)], path=tmp_path / "tables", cache_bytes=size)
     assert not (tmp_path / "tables").exists()
+
+
+def test_outputs_that_another_thread_drops_do_not_bring_deleted_rows_back():
+    hr.set_num_threads(1)
+    ids = np.arange(4000)
+    emb = hr.nn.Embeddings([hr.Table("w", len(ids), 4, init_range=0)], hr.SGD(1.0), cache_bytes=1 << 20)
+    for _ in range(30):
+        emb.write_rows("w", ids, np.full((len(ids), 4), 7, np.float32))
+        outputs = [emb(singles(ids)) for _ in range(200)]
+        (dropping := threading.Thread(target=outputs.clear)).start()
+        emb.delete_rows("w", ids)
+        dropping.join()
+        assert not emb.read_rows("w", ids).any()
+        assert emb.stats().locked_lines == 0

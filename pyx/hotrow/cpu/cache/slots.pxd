@@ -127,8 +127,8 @@ cdef inline int lock_slot_undisturbed(Slot* slot, uint32_t now, uint64_t use) no
 
 
 cdef inline uint64_t unlock_slot(Slot* slot, bint changed, bint undisturbed) noexcept nogil:
-    """Returns the new state."""
-    if undisturbed:
+    """Returns the new state. A row that was forgotten while locked may be loaded again at any time."""
+    if undisturbed and word_load(&slot.state) & SLOT_READY:
         slot.state = (slot.state | (SLOT_DIRTY if changed else 0)) - SLOT_ONE_LOCK
         return slot.state
     if changed and not word_load(&slot.state) & SLOT_DIRTY:

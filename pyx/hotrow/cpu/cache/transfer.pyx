@@ -254,12 +254,14 @@ cdef class Mover:
         cdef char* record
         cdef Slot* slot
         cdef int64_t i
+        lock_shared(&self.directory.states)  # a lease can end on any thread, at any time
         for i in range(count):
             self.directory.prefetch_set(rows[min(i + AHEAD, count - 1)].table, rows[min(i + AHEAD, count - 1)].id)
             slot = self.directory.slot_of(rows[i].table, rows[i].id, &record)
             if slot and not word_load(&slot.state) & spared:
                 locked |= word_load(&slot.state) & SLOT_LOCKS != 0
                 word_clear_bits(&slot.state, SLOT_READY | SLOT_ABSENT | SLOT_DIRTY)
+        unlock(&self.directory.states)
         return locked
 
     cdef int peek(self, Row* rows, int64_t count, char* found, Fault* fault) noexcept nogil:
