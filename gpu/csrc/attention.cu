@@ -37,7 +37,7 @@ __global__ void terms_kernel(Matrix grad, Matrix out, const float* statistics, i
             }
         }
     }
-    for (int flip = 1; flip < LANES_TO_A_ROW; flip *= 2) dot += __shfl_xor_sync(ALL_LANES, dot, flip);
+    dot = over_lanes(dot, LANES_TO_A_ROW, Sum{});
     const int64_t at = head * total + row;
     if (item < count && threadIdx.x % LANES_TO_A_ROW == 0)
         terms[at] = {softmax_shift(statistics[at]), 1 / statistics[count + at], dot, 0};

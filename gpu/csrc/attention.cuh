@@ -159,10 +159,7 @@ struct Block {
     }
 
     template <typename Combine>
-    __device__ __forceinline__ static float over_row(float value, Combine combine) {
-        value = combine(value, __shfl_xor_sync(ALL_LANES, value, 1));
-        return combine(value, __shfl_xor_sync(ALL_LANES, value, 2));
-    }
+    __device__ __forceinline__ static float over_row(float value, Combine combine) { return over_lanes(value, 4, combine); }
 
     // Turns scaled scores into weights, and moves the sums so far to the new largest score.
     __device__ __forceinline__ static void online_softmax(Scores& scores, Sums& sums, float (&largest)[2],
@@ -196,8 +193,8 @@ struct Block {
         }
     }
 
-    // Stores the results of the own rows [first, last), which see no row outside `all`. Returns whether any is NaN, in
-    // which case a call for several rows stores nothing.
+    // Stores the results of the own rows [first, last), which see no row outside `all`. If there are several and any
+    // result is NaN, it stores nothing and returns true: they must then be run one at a time.
     __device__ __forceinline__ bool attend(int first, int last, Step all) const {
         Sums sums[2] = {};
         float largest[2] = {-INFINITY, -INFINITY}, weight[2] = {};
@@ -290,7 +287,7 @@ struct Block {
             UNROLLED(half, 2) {
                 low[half] = high[half] = 0;
                 if (!OPTIONS && first <= row(half) && row(half) < last)
-                    find_seen(row(half), sequences.find(row(half), 1, earliest, latest + 1), low[half], high[half]);
+                    find_seen(row(half), sequences.find(row(half), earliest, latest + 1), low[half], high[half]);
             }
             if (!attend(first, last, all)) first = last;
             last = first + 1;

@@ -57,7 +57,7 @@ public:
         if (threadIdx.x < OWN) {
             const int own = top + threadIdx.x;
             OwnRow row = {0, 0, -1};
-            if (first <= own && own < last) row = described(own, job.sequences.find(own, 1, earliest, latest + 1));
+            if (first <= own && own < last) row = described(own, job.sequences.find(own, earliest, latest + 1));
             shared.rows[threadIdx.x] = row;
         } else if (job.options.time_bias.entries) {
             for (int i = threadIdx.x - OWN; i < TIME_BUCKETS; i += THREADS - OWN)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "launch.cuh"
+#include "reduce.cuh"
 
 namespace hotrow {
 
@@ -36,7 +37,7 @@ struct ExactSums {
             units += sum[bin], met |= sum[BINS];
         }
         double value = ldexp(double(static_cast<long long>(units)), bin * BIN_EXPONENTS - 150);
-        for (int flip = 1; flip < WARP; flip *= 2) value += __shfl_xor_sync(ALL_LANES, value, flip);
+        value = over_lanes(value, WARP, Sum{});
         return !met ? float(value) : met == PLUS_INFINITY ? INFINITY : met == MINUS_INFINITY ? -INFINITY : NAN;
     }
 };

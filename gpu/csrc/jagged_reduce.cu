@@ -78,7 +78,7 @@ HOTROW_EXPORT(jagged_reduce);
 
 __global__ void number_rows_kernel(Sequences sequences, bool positions, Indices out) {
     for (int64_t row = thread_in_grid(); row < out.size; row += threads_in_grid()) {
-        const int64_t sequence = sequences.find(row, 1, 0, sequences.count());
+        const int64_t sequence = sequences.find(row, 0, sequences.count());
         out.set(row, positions ? row - sequences.start(sequence) : sequence);
     }
 }

@@ -31,7 +31,7 @@ __device__ inline Rows rows_of(const Strips& strips, int64_t item) {
     const Sequences& sequences = strips.sequences;
     const bool whole = strips.pass == Pass::whole, second = item % 2;
     const int64_t top = item / 2 * strips.slice_rows, bottom = lesser(top + strips.slice_rows, sequences.total);
-    const int64_t sequence = whole ? item : sequences.find(second ? bottom - 1 : top, 1, 0, sequences.count());
+    const int64_t sequence = whole ? item : sequences.find(second ? bottom - 1 : top, 0, sequences.count());
     const int64_t begin = sequences.start(sequence), end = sequences.start(sequence + 1);
     if (whole != (end - begin <= strips.slice_rows) || (!whole && second && begin <= top)) return {};
     return whole ? Rows{begin, end, begin, end} : Rows{greater(begin, top), lesser(end, bottom), begin, end};

@@ -3,6 +3,7 @@
 // In `jagged_dense` a tile is rows of one sequence. Sequence s has the tiles from start(s) / rows + s on, which always
 // leaves it enough, so a block finds its own by a search and the host needs no lengths.
 // In `jagged_jagged` a tile is part of one result, and its depth is the sequence, or one of `parts` pieces of it.
+#include "reduce.cuh"
 #include "sequences.cuh"
 #include "tiles.cuh"
 
@@ -202,7 +203,7 @@ __global__ void __launch_bounds__(THIN_THREADS) thin_jagged_kernel(const __grid_
     for (int64_t row = begin + (threadIdx.x & (lanes - 1)); row < end; row += lanes)
         sum = fmaf(widen(*job.left.at<T>(0, row, element / job.n)), widen(*job.right.at<T>(0, row, element % job.n)),
                    sum);
-    for (int flip = 1; flip < lanes; flip *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, flip);
+    sum = over_lanes(sum, lanes, Sum{});
     if (!exists || threadIdx.x & (lanes - 1)) return;
     if (job.partials) job.partials[item] = sum;
     else *job.out.at<T>(0, 0, item) = narrow<T>(sum);

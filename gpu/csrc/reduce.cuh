@@ -6,11 +6,19 @@
 namespace hotrow {
 
 struct Sum {
-    __device__ float operator()(float a, float b) const { return a + b; }
+    template <typename T>
+    __device__ T operator()(T a, T b) const { return a + b; }
 };
 struct Max {
     __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
 };
+
+// Over each group of `lanes` neighbours, a power of two. Every lane of the warp must call this.
+template <typename T, typename Combine>
+__device__ __forceinline__ T over_lanes(T value, int lanes, Combine combine) {
+    for (int flip = 1; flip < lanes; flip *= 2) value = combine(value, __shfl_xor_sync(ALL_LANES, value, flip));
+    return value;
+}
 
 // Gives every thread the results over those threads along x that lie a multiple of `stride` away. The stride is a
 // power of two; so is blockDim.x, or else it is whole warps. Every thread of the block must call this.

@@ -98,8 +98,7 @@ struct MergingLanes {
     __device__ static constexpr unsigned size() { return MOST_CLUSTER_BLOCKS; }
     template <int COUNT, typename Combine>
     __device__ __forceinline__ static void combine(float (&values)[COUNT], Combine combine) {
-        for (int flip = 1; flip < MOST_CLUSTER_BLOCKS; flip *= 2)
-            UNROLLED(i, COUNT) values[i] = combine(values[i], __shfl_xor_sync(ALL_LANES, values[i], flip));
+        UNROLLED(i, COUNT) values[i] = over_lanes(values[i], MOST_CLUSTER_BLOCKS, combine);
     }
 };
 

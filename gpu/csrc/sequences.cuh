@@ -12,18 +12,18 @@ struct Sequences {
     __host__ __device__ int64_t count() const { return offsets.size - 1; }
     __device__ int64_t start(int64_t sequence) const { return clamp(offsets[sequence], 0, total); }
 
-    // The last sequence in [low, high) that starts at or before `position`, where each row takes `scale` positions.
-    __device__ int64_t find(int64_t position, int64_t scale, int64_t low, int64_t high) const {
+    // The last sequence in [low, high) that starts at or before `row`.
+    __device__ int64_t find(int64_t row, int64_t low, int64_t high) const {
 #pragma unroll 1
         while (high - low > 1) {
             const int64_t middle = (low + high) >> 1;
-            if (start(middle) * scale <= position) low = middle;
+            if (start(middle) <= row) low = middle;
             else high = middle;
         }
         return low;
     }
 
-    // The same over all sequences, by a whole warp, whose lanes probe 32 of them at once.
+    // The same over all sequences, by a whole warp, whose lanes probe 32 at once. A row takes `scale` positions.
     __device__ int64_t find_together(int64_t position, int64_t scale) const {
         return last_where(count(), [&](int64_t sequence) { return start(sequence) * scale <= position; });
     }

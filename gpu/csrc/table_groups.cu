@@ -21,7 +21,7 @@ struct Run {
     int begin, count;
     uint64_t keys;
 
-    int bits() const { return 64 - __builtin_clzll(keys - 1); }
+    int bits() const { return 64 - __builtin_clzll((keys - 1) | 1); }
 };
 
 struct Plan {
